@@ -1,0 +1,136 @@
+"""Mutable state that reads the same in compiled code and in Python: records, tables and their bundle."""
+
+import struct
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar, get_args, get_origin, get_type_hints
+
+import numpy as np
+from numpy.typing import NDArray
+
+Int32 = Annotated[int, "int32"]
+Ints = NDArray[np.int64]
+Ints32 = NDArray[np.int32]
+Floats = NDArray[np.float64]
+Bytes = NDArray[np.uint8]
+
+_FIELD_CODES: dict[Any, str] = {int: "q", Int32: "i", float: "d", bool: "?"}
+_ARRAY_DTYPES: dict[Any, Any] = {Ints: np.int64, Ints32: np.int32, Floats: np.float64, Bytes: np.uint8}
+
+
+def _field(code: str, offset: int) -> property:
+    packing = struct.Struct(code)
+    return property(
+        lambda row: packing.unpack_from(row._buffer, row._offset + offset)[0],
+        lambda row, value: packing.pack_into(row._buffer, row._offset + offset, value),
+    )
+
+
+class Record:
+    """A row of `int`, `Int32`, `float` and `bool` fields, declared by annotation, and zero until set.
+
+    An instance is a view: writing a field writes the table that it came from.
+    """
+
+    dtype: ClassVar[np.dtype[Any]]
+
+    def __init_subclass__(cls) -> None:
+        hints = get_type_hints(cls, include_extras=True)
+        codes = {name: _FIELD_CODES[hint] for name, hint in hints.items() if name != "dtype"}
+        cls.dtype = np.dtype(list(codes.items()), align=True)
+        for name, (_, offset, *_) in (cls.dtype.fields or {}).items():
+            setattr(cls, name, _field(codes[name], offset))
+
+    def __init__(self, **values: float) -> None:
+        """A record of its own, outside any table."""
+        self._buffer = np.zeros(self.dtype.itemsize, np.uint8).data
+        self._offset = 0
+        assign(self, **values)
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={getattr(self, name)}" for name in self.dtype.names or ())
+        return f"{type(self).__name__}({fields})"
+
+
+def assign(record: Record, **values: float) -> None:
+    """Set several fields by name, from Python."""
+    for name, value in values.items():
+        if name not in (record.dtype.names or ()):
+            raise AttributeError(f"{type(record).__name__} has no field {name!r}")
+        setattr(record, name, value)
+
+
+R = TypeVar("R", bound=Record)
+
+
+class Table(Generic[R]):
+    """A fixed number of zeroed records. Rows that are never touched take no memory.
+
+    Python reaches whole columns through `array`.
+    """
+
+    def __init__(self, record: type[R], rows: int) -> None:
+        self._record = record
+        self.array = np.zeros(rows, record.dtype)
+        self._buffer = self.array.view(np.uint8).data
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __getitem__(self, index: int) -> R:
+        if not 0 <= index < len(self.array):
+            raise IndexError(f"{self._record.__name__} {index} of {len(self.array)}")
+        row = object.__new__(self._record)
+        row._buffer = self._buffer
+        row._offset = int(index) * self.array.itemsize
+        return row
+
+    def __iter__(self) -> Iterator[R]:
+        return (self[index] for index in range(len(self)))
+
+    @classmethod
+    def of(cls, record: type[R], rows: list[R]) -> Self:
+        """A table that holds copies of `rows`."""
+        table = cls(record, len(rows))
+        size = record.dtype.itemsize
+        table._buffer[:] = b"".join(row._buffer[row._offset : row._offset + size] for row in rows)
+        return table
+
+
+class State:
+    """Named tables, records and one-dimensional arrays, which kernels receive as a single pointer.
+
+    Declare the members by annotation. A subclass extends its bases, so a kernel can name just the part that
+    it uses. Python may replace a member between calls; compiled code may only write into one.
+    """
+
+    layout: ClassVar[dict[str, tuple[np.dtype[Any], bool]]]
+    """For each member, its item type and whether it is a single record."""
+
+    def __init_subclass__(cls) -> None:
+        cls.layout = {}
+        for name, hint in get_type_hints(cls).items():
+            if get_origin(hint) is Table:
+                cls.layout[name] = (get_args(hint)[0].dtype, False)
+            elif hint in _ARRAY_DTYPES:
+                cls.layout[name] = (np.dtype(_ARRAY_DTYPES[hint]), False)
+            elif name != "layout":
+                cls.layout[name] = (hint.dtype, True)
+
+    def __init__(self, **members: Any) -> None:
+        if members.keys() != self.layout.keys():
+            raise TypeError(f"{type(self).__name__}: wrong members {members.keys() ^ self.layout.keys()}")
+        self.__dict__.update(members)
+
+    def addresses(self) -> Ints:
+        """The address and the length of each member, in declaration order."""
+        words = []
+        for name, (dtype, _) in self.layout.items():
+            member = getattr(self, name)
+            if isinstance(member, Record):
+                member = np.frombuffer(member._buffer, member.dtype, 1, member._offset)
+            elif isinstance(member, Table):
+                member = member.array
+            if member.dtype != dtype or member.ndim != 1 or not member.flags.c_contiguous:
+                raise TypeError(f"{type(self).__name__}.{name} must be a contiguous vector of {dtype}")
+            words += [member.__array_interface__["data"][0], len(member)]
+        return np.array(words, np.int64)

@@ -1,0 +1,61 @@
+"""A `State` in compiled code: a pointer to the address and length of each member."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import from_dtype, types
+from numba.core.typing.templates import AttributeTemplate, infer_getattr
+from numba.extending import NativeValue, lower_getattr_generic, models, register_model, unbox
+
+from kvsim_kernels._jit.state import State
+
+_WORD = ir.IntType(64)
+
+
+class StateType(types.Type):
+    def __init__(self, state: type[State]) -> None:
+        self.state = state
+        super().__init__(f"{state.__module__}.{state.__qualname__}")
+
+    def member(self, name: str) -> Any:
+        dtype, single = self.state.layout[name]
+        return from_dtype(dtype) if single else types.Array(from_dtype(dtype), 1, "C")
+
+
+@register_model(StateType)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, state_type: StateType) -> None:
+        super().__init__(manager, state_type, _WORD.as_pointer())
+
+
+@infer_getattr
+class _Members(AttributeTemplate):
+    key = StateType
+
+    def generic_resolve(self, state_type: StateType, name: str) -> Any:
+        return state_type.member(name) if name in state_type.state.layout else None
+
+
+@unbox(StateType)
+def _unbox(state_type: StateType, address: Any, c: Any) -> Any:
+    return NativeValue(c.builder.bitcast(c.pyapi.long_as_voidptr(address), _WORD.as_pointer()))
+
+
+@lower_getattr_generic(StateType)
+def _member(context: Any, builder: Any, state_type: StateType, block: Any, name: str) -> Any:
+    def word(index: int) -> Any:
+        load = builder.load(builder.gep(block, [_WORD(index)]))
+        load.set_metadata("invariant.load", builder.module.add_metadata([]))
+        return load
+
+    at = 2 * list(state_type.state.layout).index(name)
+    member = state_type.member(name)
+    if isinstance(member, types.Record):
+        return builder.inttoptr(word(at), context.get_value_type(member))
+    array = context.make_array(member)(context, builder)
+    size = _WORD(state_type.state.layout[name][0].itemsize)
+    data = builder.inttoptr(word(at), array.data.type)
+    context.populate_array(
+        array, data=data, shape=[word(at + 1)], strides=[size], itemsize=size, meminfo=None
+    )
+    return array._getvalue()

@@ -1,0 +1,1 @@
+"""The simulator: one event loop over load drivers, routers, schedulers, pools and host tiers."""

@@ -1,0 +1,1 @@
+"""Load drivers: what is sent, and when."""

@@ -1,0 +1,1 @@
+"""SGLang: the radix tree, HiCache and the prefill-first scheduler."""

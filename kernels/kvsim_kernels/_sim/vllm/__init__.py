@@ -1,0 +1,1 @@
+"""vLLM: the paged pool, its host tiers and its scheduler."""

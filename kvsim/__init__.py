@@ -1,0 +1,1 @@
+"""A KV-cache offload simulator and replay engine for agentic traces."""

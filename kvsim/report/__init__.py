@@ -1,0 +1,1 @@
+"""Private to kvsim: the public names are those of `kvsim.__all__`."""

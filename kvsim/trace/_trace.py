@@ -1,0 +1,76 @@
+"""A compiled trace: requests as columns, and their prompts as places in a prefix tree of chains."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Ints = NDArray[np.int64]
+_Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False)
+class Chains:
+    """A prefix tree cut into chains, each following the child that most requests pass through.
+
+    Positions are tokens from the start of the prompt. Chain c continues the first `start_tokens[c]` tokens of
+    the path through `parent[c]`; a root has parent -1 and starts at 0. Parents come before their children.
+    A prompt is its `leaf` chain and that chain's ancestors, up to `hashed_tokens`; the leaf is -1 if that is 0.
+    """
+
+    parent: _Ints
+    start_tokens: _Ints
+    leaf: _Ints  # for each request
+    hashed_tokens: _Ints  # for each request: at most its input; the rest of the prompt is never shared
+
+
+@dataclass(frozen=True, eq=False)
+class Requests:
+    """One entry for each request: session after session, in file order, with subagent groups flattened."""
+
+    start_s: _Floats  # from the session's start, inside groups too; from the trace's start if no sessions
+    api_time_s: _Floats  # 0 where it was not recorded
+    input_tokens: _Ints
+    output_tokens: _Ints  # as recorded, so it may be 0
+    listed_blocks: _Ints  # hash ids listed, which may be one more than `hashed_tokens` covers
+    model: _Ints  # equal numbers within a session mean the same model
+    outer: _Ints  # position in the session's list, of the request or of its group
+    group: _Ints  # index into `Groups`, or -1 at the top level
+
+
+@dataclass(frozen=True, eq=False)
+class Groups:
+    """Subagent groups, session after session, in file order."""
+
+    agent_id: tuple[str, ...]
+    session: _Ints
+    outer: _Ints
+    start_s: _Floats
+    duration_s: _Floats  # NaN where it was not recorded
+
+
+@dataclass(frozen=True, eq=False)
+class Sessions:
+    id: tuple[str, ...]
+    first_request: _Ints  # one more entry than there are sessions
+    preamble_tokens: _Ints  # tool and system tokens, which all plays of the session share
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """A workload, ready to replay. `kvsim.load_trace` makes one."""
+
+    name: str
+    block_size: int
+    fingerprint: str
+    """A hash of the compiled content: equal for equal workloads, however they were stored."""
+    stand_in: bool
+    """Whether it was generated from statistics, not recorded."""
+    _requests: Requests = field(repr=False)
+    _chains: Chains = field(repr=False)
+    _groups: Groups = field(repr=False)
+    _sessions: Sessions | None = field(repr=False)  # None where the file marks no sessions
+    _global_ids: bool = field(repr=False)  # whether different sessions can share blocks
+
+    def __len__(self) -> int:
+        return len(self._requests.start_s)
