@@ -1,8 +1,11 @@
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from kvsim.cli import main
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -18,3 +21,17 @@ def data():
         give_up = pytest.fail if os.environ.get("KVSIM_REQUIRE_TEST_DATA") else pytest.skip
         give_up(f"no test data in {folder}: set KVSIM_TEST_DATA")
     return folder
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run `kvsim` in this process: `cli("run", ...)` has `.code`, `.out` and `.err`."""
+
+    def run(*args):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(arg) for arg in args])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=stop.value.code, out=out, err=err)
+
+    return run

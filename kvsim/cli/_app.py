@@ -1,0 +1,33 @@
+"""The commands. Each file here imports the library inside its functions, which keeps `--help` quick."""
+
+from typing import Annotated
+
+import typer
+
+from kvsim import __version__
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"kvsim {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _kvsim(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Simulate KV-cache offload for agentic workloads: what does a host DRAM tier buy?
+
+    Try: `kvsim sweep minimax-m2.5-h100 --concurrency 16,32,64 --vary host.size=0,1.5TB`
+    """

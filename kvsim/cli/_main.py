@@ -1,0 +1,65 @@
+"""Runs a command, and turns whatever stops it into a line of text and an exit code."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NoReturn
+
+from kvsim._errors import InputError, KvsimWarning
+from kvsim.cli._app import app
+
+BAD_INPUT = 2
+
+
+def main(args: Sequence[str] | None = None) -> NoReturn:
+    """Run the command line. Exits 0 when done, 1 if a check or a point failed, 2 on bad input."""
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        with _each_warning_once():
+            try:
+                app(args, prog_name="kvsim")
+            finally:
+                sys.stdout.flush()
+    except InputError as error:
+        _fail(str(error), BAD_INPUT)
+    except MemoryError:
+        _fail("out of memory. Try a lower concurrency, a shorter duration or fewer --threads.", 1)
+    except OSError as error:
+        _discard_output()
+        if isinstance(error, BrokenPipeError):
+            sys.exit(1)
+        place = f"{error.filename}: " if error.filename else ""
+        _fail(f"{place}{error.strerror or error}", BAD_INPUT)
+    sys.exit(0)
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(code)
+
+
+def _discard_output() -> None:
+    """Keep Python's flush at exit from failing again, noisily, on a closed pipe or a full disk."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@contextmanager
+def _each_warning_once() -> Iterator[None]:
+    shown: set[str] = set()
+
+    def show(message: Warning | str, *_where: object, **_more: object) -> None:
+        if str(message) not in shown:
+            shown.add(str(message))
+            print(f"warning: {message}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", KvsimWarning)
+        warnings.showwarning = show
+        yield

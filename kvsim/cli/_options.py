@@ -1,0 +1,47 @@
+"""Arguments and options that several commands share, and their parsers."""
+
+from collections.abc import Iterable
+from typing import Annotated
+
+import typer
+
+from kvsim._errors import InputError
+
+ScenarioArgument = Annotated[
+    str, typer.Argument(metavar="SCENARIO", help="A TOML file, or a preset from `kvsim list`.")
+]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in `host.size=1.5TB`. Repeatable."),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
+SkipBadOption = Annotated[
+    bool, typer.Option("--skip-bad", help="Drop the trace's broken records, and say how many.")
+]
+BlockSizeOption = Annotated[
+    int | None,
+    typer.Option(metavar="TOKENS", help="Tokens for each hash id, where the trace does not settle it."),
+]
+SeedsOption = Annotated[
+    int,
+    typer.Option(metavar="N", help="Repeat each point on N seeds, and report the mean and the spread."),
+]
+
+
+def parse_settings(pairs: Iterable[str] | None, option: str = "--set") -> dict[str, str]:
+    """Split each `KEY=VALUE`. Values stay text, since the scenario's schema knows their types."""
+    settings = {}
+    for pair in pairs or ():
+        key, _, value = (part.strip() for part in pair.partition("="))
+        if not key or not value:
+            raise InputError(f"{option} {pair}: expected KEY=VALUE, as in {option} host.size=1.5TB")
+        settings[key] = value
+    return settings
+
+
+def parse_integers(text: str, option: str) -> list[int]:
+    """Read `16,32,64`."""
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise InputError(f"{option} {text}: expected whole numbers and commas, as in 16,32,64") from None

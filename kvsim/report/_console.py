@@ -1,0 +1,45 @@
+"""The terminal: one style of table, and progress bars."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+_PIPE_WIDTH = 120
+
+
+def console() -> Console:
+    """Standard output. Strings are never read as markup, since names come from users' files."""
+    terminal = Console(markup=False, emoji=False, highlight=False)
+    if not terminal.is_terminal and "COLUMNS" not in os.environ:
+        terminal.width = _PIPE_WIDTH
+    return terminal
+
+
+def table(*headers: str, text_columns: int = 1) -> Table:
+    """An empty table whose first `text_columns` are aligned left, and the rest, for numbers, right."""
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, header in enumerate(headers):
+        made.add_column(header, justify="left" if index < text_columns else "right", overflow="fold")
+    return made
+
+
+@contextmanager
+def progress_bar(label: str, total: float | None, *, shown: bool = True) -> Iterator[Callable[[float], None]]:
+    """Yield a function that advances a bar on standard error. Only a terminal gets the bar."""
+    if not (shown and sys.stderr.isatty()):
+        yield lambda _amount: None
+        return
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    terminal = Console(stderr=True)
+    with Progress(
+        *columns, TimeElapsedColumn(), console=terminal, transient=True, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda amount: bar.advance(task, amount)
