@@ -1,0 +1,51 @@
+"""The four operations through which the event loop sees whichever driver is in use."""
+
+from enum import IntEnum
+
+from kvsim_kernels._jit import Record, kernel
+from kvsim_kernels._sim.clock import NEVER
+from kvsim_kernels._sim.drivers import open_loop, sequential
+
+
+class DriverKind(IntEnum):
+    OPEN_LOOP = 0
+    SEQUENTIAL = 1
+
+
+class Choice(Record):
+    kind: int
+
+
+class DriverState(open_loop.OpenLoopState, sequential.SequentialState):
+    driver_choice: Choice
+
+
+@kernel
+def driver_next_ps(s: DriverState) -> int:
+    """When the earliest timer is due, or NEVER. A completion can change the answer."""
+    if s.driver_choice.kind == DriverKind.OPEN_LOOP:
+        due_ps = open_loop.next_ps(s)
+    else:
+        due_ps = sequential.next_ps(s)
+    return due_ps if due_ps < s.driver_window.end_ps else NEVER
+
+
+@kernel
+def driver_fire(s: DriverState, now_ps: int) -> bool:
+    """Handle the earliest timer, which is due. True if that put a request in `s.send`."""
+    if s.driver_choice.kind == DriverKind.OPEN_LOOP:
+        return open_loop.fire(s)
+    return sequential.fire(s)
+
+
+@kernel
+def driver_complete(s: DriverState, ticket: int, now_ps: int, ok: bool) -> None:
+    """Report that a request has finished, or, if not `ok`, that the server refused it."""
+    if s.driver_choice.kind == DriverKind.SEQUENTIAL:
+        sequential.complete(s, now_ps)
+
+
+@kernel
+def driver_window_ps(s: DriverState) -> tuple[int, int]:
+    """The start of the measured window, and its end with the grace. Each is NEVER while unknown."""
+    return s.driver_window.start_ps, s.driver_window.stop_ps
