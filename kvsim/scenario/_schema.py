@@ -1,0 +1,217 @@
+"""Every key of a scenario, with its type. docs/scenarios.md says what each means.
+
+None stands for the default of the engine, the model or the GPU, which `deploy` fills in.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Literal, get_args
+
+from kvsim._fields import (
+    Bytes,
+    BytesPerSecond,
+    Count,
+    Fraction,
+    Number,
+    Seconds,
+    Total,
+    Whole,
+    choice,
+)
+from kvsim._units import parse_whole
+from kvsim.scenario._values import PoolSize, RequestLimit, parse_retention
+
+Engine = Literal["vllm", "sglang"]
+Backend = Literal["none", "simple-cpu", "hicache", "mooncake", "lmcache", "offloading"]
+WritePolicy = Literal["eager", "lazy", "write_through", "write_through_selective", "write_back"]
+RouterPolicy = Literal[
+    "round-robin", "random", "consistent-hash", "least-loaded", "least-tokens", "cache-aware", "kv-cost"
+]
+KvDtype = Literal["bf16", "fp8"]
+
+_DTYPE_ALIASES = {"bfloat16": "bf16", "fp16": "bf16", "float16": "bf16"}
+_KV_ALIASES = _DTYPE_ALIASES | dict.fromkeys(("fp8_e4m3", "fp8_e5m2"), "fp8")
+_STATE_ALIASES = _DTYPE_ALIASES | {"float32": "fp32"}
+_BACKEND_ALIASES = {"vllm-simple": "simple-cpu", "SimpleCPUOffload": "simple-cpu", "native": "offloading"}
+_ROUTER_ALIASES = {
+    "kv": "kv-cost",
+    "consistent-hashing": "consistent-hash",
+    "total-requests": "least-loaded",
+    "total-tokens": "least-tokens",
+}
+_RouterPolicy = Annotated[RouterPolicy, choice(get_args(RouterPolicy), _ROUTER_ALIASES)]
+_Ranks = Annotated[int, partial(parse_whole, least=1, most=1024)]
+
+
+@dataclass(frozen=True)
+class RoleSettings:
+    """[serving], [prefill] or [decode]. Limits and pools are those of one rank."""
+
+    workers: _Ranks = 1
+    tp: _Ranks = 1  # the GPUs of one DP rank, so a worker has tp x dp
+    dp: _Ranks = 1
+    dcp: _Ranks = 1
+    ep: _Ranks = 1
+    pp: _Ranks = 1
+    prefill_cp: _Ranks = 1
+
+    memory_fraction: Fraction | None = None
+    kv_pool: Annotated[PoolSize, PoolSize.parse] | None = None
+    max_pool_tokens: Count | None = None
+    weights_per_gpu: Bytes | None = None
+    reserve_graph_memory: bool = True
+    engram: Literal["host", "gpu", "gpu-shared"] | None = None
+
+    max_running: Annotated[RequestLimit, RequestLimit.parse] | None = None
+    chunk_tokens: Count | None = None
+    long_prefill_threshold: Whole = 0
+    prefill_interval: Whole = 0
+    async_scheduling: bool | None = None
+    queue: Literal["fcfs", "lpm", "shortest-prefill-first"] = "fcfs"
+    prefill_delayer: bool | None = None
+    delayer_low_watermark: Fraction = 0.0
+
+    prefix_caching: bool | None = None
+    block_size: Count | None = None
+    match_unit: Count | None = None
+    retention_interval: Annotated[int | Literal["all"], parse_retention] | None = None
+    window_ratio: Number | None = None
+    window_tails: Whole | None = None
+    state_ratio: Number | None = None
+    state_slots: Count | None = None
+    state_track_interval: Count = 256
+    encoder_replay: bool | None = None
+    decoder_replay: bool | None = None
+
+    kv_dtype: Annotated[KvDtype, choice(get_args(KvDtype), _KV_ALIASES)] | None = None
+    kv_layout: Literal["plain", "packed", "mxfp8", "fp4"] | None = None
+    index_dtype: Annotated[str, choice(("fp8", "fp4"), {"mxfp4": "fp4"})] | None = None
+    state_dtype: Annotated[str, choice(("fp32", "bf16"), _STATE_ALIASES)] = "fp32"
+    layer_split: bool = False
+    attention_kernel: str | None = None
+    moe_kernel: str | None = None
+
+
+@dataclass(frozen=True)
+class HostSettings:
+    backend: Annotated[Backend, choice(get_args(Backend), _BACKEND_ALIASES)] = "none"
+    size: Bytes | None = None
+    size_per_rank: Bytes | None = None  # of each GPU's process, as the engines count ranks
+    ratio: Number | None = None
+    policy: WritePolicy | None = None
+    bandwidth: BytesPerSecond | None = None
+    latency: Seconds = 0.0
+    roles: tuple[Literal["prefill", "decode"], ...] | None = None
+    decode_lookup: bool = False
+
+    chunk_tokens: Count | None = None
+    high_watermark: Fraction | None = None
+    eviction_ratio: Fraction | None = None
+    lease: Seconds | None = None
+    stores_output: bool | None = None
+
+    # Under SGLang, Mooncake is the third level: these size the HiCache level before it.
+    local_size_per_rank: Bytes | None = None
+    local_ratio: Number | None = None
+
+
+@dataclass(frozen=True)
+class TransferSettings:
+    bandwidth: BytesPerSecond | None = None
+    latency: Seconds = 0.0
+
+
+@dataclass(frozen=True)
+class RouterSettings:
+    policy: _RouterPolicy = "consistent-hash"
+    affinity: Seconds = 0.0
+    decode_policy: _RouterPolicy | None = None
+    decode_affinity: Seconds | None = None
+    kv_events: bool = True
+    guess_ttl: Seconds = 120.0
+    prefill_load_scale: Number = 1.0
+    overlap_credit: Number = 1.0
+    cache_threshold: Fraction = 0.3
+    balance_absolute: Whole = 64
+    balance_relative: Number = 1.5
+
+
+@dataclass(frozen=True)
+class SpeculationSettings:
+    draft_tokens: Annotated[int, partial(parse_whole, most=64)] = 0
+    acceptance_length: Number | None = None
+    method: str | None = None  # one of the model's drafts
+    thinking: bool = True
+    adaptive_verification: bool = False
+
+
+@dataclass(frozen=True)
+class WorkloadSettings:
+    trace: str = "agentx"
+    trace_block_size: Count | None = None
+    concurrency: tuple[Count, ...] = ()
+    duration: Seconds | None = None
+    seed: Total = 42
+    driver: Literal["auto", "agentx", "open-loop", "sequential"] = "auto"
+    pacing: Literal["v1", "no-tree-cap", "gap-cut"] = "v1"
+    warmup: Literal["10-per-lane", "timed-600s", "primers", "none"] = "10-per-lane"
+    fork_effect: bool = True
+
+
+@dataclass(frozen=True)
+class TimingSettings:
+    calibration: str | None = None
+
+
+@dataclass(frozen=True)
+class Switches:
+    """The behaviours that differ between an engine's versions."""
+
+    # vLLM
+    drop_last_block: bool | None = None
+    key_covers_next_token: bool | None = None
+    dcp_sub_block_hits: bool | None = None
+    mid_chunk_checkpoint: bool | None = None
+    threshold_spares_lone_request: bool | None = None
+    interval_needs_dp: bool | None = None
+    keeps_aligned_end: bool | None = None
+    retires_old_states: bool | None = None
+    host_refresh_on_hit: bool | None = None
+    host_evicts_tail_first: bool | None = None
+    host_stores_last_step: bool | None = None
+    lazy_scans_from_front: bool | None = None
+    offloading_keeps_one_copy: bool | None = None
+    # SGLang
+    write_back_reclaims_copies: bool | None = None
+    spare_page: bool | None = None
+    index_keys_in_every_layer: bool | None = None
+
+
+SECTIONS: dict[str, type] = {
+    "serving": RoleSettings,
+    "prefill": RoleSettings,
+    "decode": RoleSettings,
+    "transfer": TransferSettings,
+    "host": HostSettings,
+    "router": RouterSettings,
+    "speculation": SpeculationSettings,
+    "workload": WorkloadSettings,
+    "timing": TimingSettings,
+    "switches": Switches,
+}
+ROLES = ("serving", "prefill", "decode")
+
+# The forms of one size: setting one clears the others.
+SIZE_FORMS = (
+    ("host.size", "host.size_per_rank", "host.ratio"),
+    ("host.local_size_per_rank", "host.local_ratio"),
+    *(
+        tuple(f"{role}.{key}" for key in keys)
+        for role in ROLES
+        for keys in (
+            ("kv_pool", "memory_fraction"),
+            ("window_tails", "window_ratio"),
+            ("state_slots", "state_ratio"),
+        )
+    ),
+)
