@@ -1,5 +1,6 @@
 """A compiled trace: requests as columns, and their prompts as places in a prefix tree of chains."""
 
+import hashlib
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,20 +16,22 @@ class Chains:
 
     Positions are tokens from the start of the prompt. Chain c continues the first `start_tokens[c]` tokens of
     the path through `parent[c]`; a root has parent -1 and starts at 0. Parents come before their children.
-    A prompt is its `leaf` chain and that chain's ancestors, up to `hashed_tokens`; the leaf is -1 if that is 0.
+    A prompt is its `leaf` chain and the ancestors of that, up to `hashed_tokens`; with none, the leaf is -1.
+    Chains start at whole blocks, but `hashed_tokens` ends inside one if the format hashes partial blocks.
     """
 
     parent: _Ints
     start_tokens: _Ints
     leaf: _Ints  # for each request
     hashed_tokens: _Ints  # for each request: at most its input; the rest of the prompt is never shared
+    listed_leaf: _Ints  # for each request: the chain of its last listed id, hashed or not
 
 
 @dataclass(frozen=True, eq=False)
 class Requests:
     """One entry for each request: session after session, in file order, with subagent groups flattened."""
 
-    start_s: _Floats  # from the session's start, inside groups too; from the trace's start if no sessions
+    start_s: _Floats  # inside groups too: from the start of the trace, or of a session with its own clock
     api_time_s: _Floats  # 0 where it was not recorded
     input_tokens: _Ints
     output_tokens: _Ints  # as recorded, so it may be 0
@@ -57,6 +60,17 @@ class Sessions:
 
 
 @dataclass(frozen=True, eq=False)
+class Origin:
+    """Facts about the file, which have no effect on a replay."""
+
+    format: str
+    think_time_s: _Floats  # for each request, NaN where it was not recorded; or empty
+    id_runs: _Ints  # for each request: runs of consecutive ids, as the file numbers them; or empty
+    skipped_records: int = 0
+    notes: tuple[str, ...] = ()  # what the reader assumed or left out
+
+
+@dataclass(frozen=True, eq=False)
 class Trace:
     """A workload, ready to replay. `kvsim.load_trace` makes one."""
 
@@ -71,6 +85,33 @@ class Trace:
     _groups: Groups = field(repr=False)
     _sessions: Sessions | None = field(repr=False)  # None where the file marks no sessions
     _global_ids: bool = field(repr=False)  # whether different sessions can share blocks
+    _origin: Origin = field(repr=False)
 
     def __len__(self) -> int:
         return len(self._requests.start_s)
+
+
+def assemble_trace(
+    name: str,
+    block_size: int,
+    requests: Requests,
+    chains: Chains,
+    *,
+    groups: Groups | None = None,
+    sessions: Sessions | None = None,
+    global_ids: bool = False,
+    stand_in: bool = False,
+    origin: Origin | None = None,
+) -> Trace:
+    """Put the parts together and fingerprint them."""
+    no_ints, no_floats = np.empty(0, np.int64), np.empty(0)
+    groups = groups or Groups((), no_ints, no_ints, no_floats, no_floats)
+    digest = hashlib.sha256(repr((int(block_size), bool(global_ids))).encode())
+    for part in (requests, chains, groups, sessions):
+        for column in vars(part).values() if part else ():
+            digest.update(ascii(column).encode() if isinstance(column, tuple) else column.tobytes())
+    origin = origin or Origin("generated", no_floats, no_ints)
+    fingerprint = digest.hexdigest()[:32]
+    return Trace(
+        name, block_size, fingerprint, stand_in, requests, chains, groups, sessions, global_ids, origin
+    )

@@ -1,0 +1,27 @@
+"""The largest inputs that kvsim takes. Each is well above real use; docs/limits.md lists them."""
+
+MAX_RECORD_BYTES = 512 * 2**20
+"""One line or JSON record of a trace, with the white space before it."""
+MAX_RECORD_VALUES = 2**25
+"""Fields and runs of consecutive ids that kvsim keeps from one record."""
+MAX_NESTING = 200
+"""Levels of lists and objects."""
+MAX_ARCHIVE_NESTING = 4
+"""Layers of compression and archives around a trace file."""
+MAX_DECOMPRESSED_BYTES = 16 * 2**30
+"""What one compressed file or archive may unpack to."""
+MAX_TRACE_REQUESTS = 20_000_000
+MAX_TRACE_RUNS = 2**26
+"""Distinct runs of consecutive ids in a trace. With hashes for ids, that is its distinct blocks."""
+MAX_REQUEST_TOKENS = 100_000_000
+MAX_TRACE_SPAN_S = 10 * 365 * 86_400
+
+MAX_TEXT_BYTES = 16 * 2**20
+"""A file that is read whole: a scenario, a recipe, a model config or a table of measurements."""
+MAX_YAML_ALIASES = 1_000
+MAX_YAML_NODES = 1_000_000
+"""Values in a YAML document once its aliases are expanded."""
+
+MAX_CONCURRENCY = 100_000
+MAX_DURATION_S = 7 * 86_400
+MAX_GRID_POINTS = 10_000
