@@ -76,7 +76,7 @@ class Draft:
     layers: Count = 1
     dense_parameters: Total = 0
     expert_parameters: Total = 0
-    attention: Attention | None = None  # its own KV; None: as one of the model's last layers
+    attention: Attention | None = None  # its layers, if they keep KV
     acceptance: tuple[Number, ...] = ()  # tokens a step, for 1, 2, ... draft tokens
     acceptance_without_thinking: tuple[Number, ...] = ()
 
@@ -99,6 +99,8 @@ class Model:
     experts: Whole = 0  # in one layer
     experts_per_token: Whole = 0
     expert_layers: Whole = 0
+    expert_width: Whole = 0  # of one expert's hidden layer
+    replicated_parameters: Total = 0  # the dense ones that TP does not split: routers, low-rank projections
     recurrent: Recurrent | None = None
     # Which of the engines' special cache layouts applies.
     family: Literal["standard", "deepseek-v4", "deepseek-v4.1"] = "standard"
