@@ -90,7 +90,8 @@ class Request(Record):
     computed: int  # tokens whose KV is in place, hits included
     generated: int
     carry: int  # the fraction of a token accepted so far
-    scheduled: int  # prefill tokens in the step under way
+    scheduled: int  # tokens in the step under way, where a decode counts 1; 0 if it sits the step out
+    context_ps: int  # what reading its context adds to its next decode step
     decoding: bool  # it has sampled a token since its latest admission
     admitted: bool  # its first admission is recorded
     previous: int
@@ -99,14 +100,14 @@ class Request(Record):
     ticket: int
     lane: int
     conversation: int
-    hashed: int
     depth: int  # segments in its path
     redo_until: int  # tokens that it had computed before a preemption
     ready_ps: int  # when the load or transfer that it waits for ends
     peer: int  # its other leg
     handed_over: bool  # P/D: this leg is ready for the transfer
-    transfer_bytes: int
+    transfer_bytes: int  # P/D, on a decode leg: what it lacks, on one GPU
     routed_prefill: int  # the prefill tokens that the router booked for it
+    elsewhere: int  # tokens of its prompt that another rank held when it arrived
 
 
 class Segment(Record):
@@ -133,6 +134,7 @@ class Group(Record):
     cached: bool
     copies: int
     block_bytes: int
+    store_bytes: int
 
 
 class Role(Record):
@@ -147,6 +149,7 @@ class Role(Record):
     chunk: int
     prefill_interval: int
     prefix_caching: bool
+    lookahead: int  # a block's key covers this many tokens after it, so segments end that much earlier
     drafts: int
     acceptance: int  # fixed-point tokens a decode step
     load_latency_ps: int
@@ -157,19 +160,20 @@ class Rank(Record):
     worker: int
     role: int
     store: int  # NIL if it uses none
+    peak_usage: float
     # The step under way.
     prefill_tokens: int
     prefill_chunks: int
     prefill_context: int
     prefill_pairs: int
     decodes: int
-    decode_context: int
+    decode_context_ps: int
     stall_ps: int  # host copies that overlap the step, which lasts at least this long
     blocked_ps: int  # host copies that the step has to wait for first
     # Links.
     load_free_ps: int
     transfer_free_ps: int
-    # Totals, in bytes on one GPU.
+    # Totals of its own host tier, in bytes on one GPU.
     host_written: int
     host_read: int
     # What a router sees.
@@ -189,6 +193,8 @@ class Worker(Record):
     started_ps: int
     ends_ps: int
     steps: int  # in the jump under way
+    first_step_ps: int
+    growth_ps: int  # each step of the jump takes this much longer than the one before
 
 
 class Event(Record):
@@ -200,6 +206,7 @@ class Event(Record):
 
 class Run(Record):
     now_ps: int
+    measuring: bool
     max_context: int
     max_depth: int
     max_jump: int  # 1 runs every step singly
@@ -212,6 +219,8 @@ class Run(Record):
     transfer_latency_ps: int
     transfer_byte_ps: float
     transferred_bytes: int
+    store_read_bytes: int
+    store_written_bytes: int
     # Counts of work that do not depend on the machine.
     event_count: int
     extent_operations: int
@@ -232,5 +241,7 @@ class Core(State):
     chain_start: Ints
     events: Table[Event]
     rows: Table[Row]
-    term_clocks: Floats  # for each worker and term: picoseconds so far, then those of the jump under way
-    row_terms: Floats  # for each row and term: picoseconds before its first token, then after; may be empty
+    # The next three are empty unless the run records where its time goes.
+    term_clocks: Floats  # for each worker and term: picoseconds before the jump under way
+    term_rates: Floats  # and each term's share of that jump
+    row_terms: Floats  # for each row and term: picoseconds before its first token, then after
