@@ -1,0 +1,122 @@
+"""What is published about each session of the corpus."""
+
+import csv
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+BLOCK_TOKENS = 64
+CONTEXT_EDGES_BLOCKS = (512, 1024, 2048, 4096, 8192)
+PAUSE_S = 60.0  # a longer gap between two request starts is a pause
+
+
+@dataclass(frozen=True)
+class GroupFacts:
+    spawn_s: float
+    duration_s: float
+    requests: int
+    side_streams: int
+    after_root_turn: int
+    join_root_turn: int | None
+
+
+@dataclass(frozen=True)
+class SessionFacts:
+    id: str
+    requests: int
+    in_subagents: int
+    root_requests: int
+    side_calls: int
+    top_split_streams: int
+    group_side_streams: int
+    groups: int
+    background_groups: int
+    max_parallel_groups: int
+    max_inflight: int
+    seams: int
+
+    input_blocks: int
+    peak_blocks: int
+    distinct_blocks: int
+    output_tokens: int
+    reaching_edges: tuple[int, ...]  # requests whose input and output reach each of CONTEXT_EDGES_BLOCKS
+
+    span_s: float
+    api_time_s: float  # summed over the requests
+    median_gap_s: float  # gaps run from start to start, over all streams
+    p95_gap_s: float
+    pauses: int
+
+    known_groups: tuple[GroupFacts, ...]  # all of the session's groups, or none
+    known_starts_s: tuple[tuple[int, float], ...]  # (root turn, its start)
+
+    @property
+    def top_level(self) -> int:
+        return self.requests - self.in_subagents
+
+
+def read_table(name: str) -> list[dict[str, str]]:
+    with (Path(__file__).parent / "data" / name).open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@cache
+def corpus_facts() -> tuple[SessionFacts, ...]:
+    groups = defaultdict(list)
+    for row in read_table("subagents_first27.csv"):
+        groups[row["id"]].append(_group_facts(row))
+    starts_s = defaultdict(list)
+    for row in read_table("request_sample.csv"):
+        if row["kind"] == "parent":
+            starts_s[row["session"]].append((int(row["turn"]), float(row["t_s"])))
+    return tuple(
+        _session_facts(row, groups[row["id"][:8]], starts_s[row["id"][:8]])
+        for row in read_table("sessions.csv")
+    )
+
+
+def _group_facts(row: dict[str, str]) -> GroupFacts:
+    return GroupFacts(
+        spawn_s=float(row["spawn_s"]),
+        duration_s=float(row["duration_s"]),
+        requests=int(row["requests"]),
+        side_streams=int(row["streams"]) - 1,
+        after_root_turn=int(row["after_root_turn"]),
+        join_root_turn=int(row["before_root_turn"]) if row["before_root_turn"] else None,
+    )
+
+
+def _session_facts(
+    row: dict[str, str], groups: list[GroupFacts], starts_s: list[tuple[int, float]]
+) -> SessionFacts:
+    number = {column: float(text) for column, text in row.items() if column != "id"}
+    count = {column: round(value) for column, value in number.items()}
+    return SessionFacts(
+        id=row["id"],
+        requests=count["requests"],
+        in_subagents=count["in_subagents"],
+        root_requests=count["root_stream_requests"],
+        side_calls=count["aux_requests"],
+        top_split_streams=count["top_level_split_streams"],
+        group_side_streams=count["streams"] - 1 - count["top_level_split_streams"] - count["subagent_groups"],
+        groups=count["subagent_groups"],
+        background_groups=count["background_groups"],
+        max_parallel_groups=count["max_parallel_groups"],
+        max_inflight=count["max_inflight"],
+        seams=count["top_seams"],
+        input_blocks=count["input_tokens"] // BLOCK_TOKENS,
+        peak_blocks=count["peak_input"] // BLOCK_TOKENS,
+        distinct_blocks=count["distinct_blocks"],
+        output_tokens=count["output_tokens"],
+        reaching_edges=tuple(
+            count[f"ctx_ge_{edge * BLOCK_TOKENS // 1024}k"] for edge in CONTEXT_EDGES_BLOCKS
+        ),
+        span_s=number["span_s"],
+        api_time_s=number["mean_inflight"] * number["span_s"],
+        median_gap_s=number["arrival_gap_p50_s"],
+        p95_gap_s=number["arrival_gap_p95_s"],
+        pauses=round(number["frac_arrival_gaps_gt_60s"] * (count["requests"] - 1)),
+        known_groups=tuple(groups),
+        known_starts_s=tuple(starts_s[:1] + starts_s[-1:]),
+    )

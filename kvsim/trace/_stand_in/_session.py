@@ -1,0 +1,117 @@
+"""Generates one session from its published facts."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import NDArray
+
+from kvsim.trace._stand_in._cast import Cast, draw_cast
+from kvsim.trace._stand_in._contexts import Contexts, draw_contexts
+from kvsim.trace._stand_in._facts import SessionFacts
+from kvsim.trace._stand_in._pauses import add_pauses
+from kvsim.trace._stand_in._sample import Floats, Ints, apportion
+from kvsim.trace._stand_in._timeline import lay_out
+
+_LONGEST_OUTPUT_TOKENS = 59_903
+_REQUEST = np.dtype(
+    [
+        ("start_s", float),
+        ("api_time_s", float),
+        ("output_tokens", np.int64),
+        ("blocks", np.int64),
+        ("line", np.int64),
+        ("group", np.int64),  # -1 at the top level
+        ("role", np.int64),  # written as the model, since replay never joins two models into a stream
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Session:
+    """Requests in no particular order, each a prefix of a *line* of blocks.
+
+    A line repeats the first `shared_blocks` of its parent, an earlier line, and is its own from there on.
+    """
+
+    id: str
+    requests: NDArray[np.void]
+    line_parent: Ints  # -1 for none
+    line_shared_blocks: Ints
+
+
+def draw_session(facts: SessionFacts, rng: Generator) -> Session:
+    cast = draw_cast(facts, rng)
+    requests = np.zeros(facts.requests, _REQUEST)
+    requests["group"], requests["role"] = cast.group, cast.role
+    requests["output_tokens"] = _outputs(facts, cast)
+    requests["start_s"], requests["api_time_s"] = add_pauses(facts, cast, lay_out(facts, cast, rng), rng)
+
+    contexts = draw_contexts(facts, cast, rng)
+    gap_s = np.diff(requests["start_s"][: cast.main_turns])
+    tail_blocks = _dropped_tails(facts, cast, contexts, gap_s, rng)
+    contexts = _with_rewind(cast, contexts, tail_blocks, rng)
+
+    line = np.searchsorted(contexts.founders, np.arange(facts.requests), side="right") - 1
+    parent = np.where(contexts.source < 0, -1, line[contexts.source])
+    tailed = np.flatnonzero(tail_blocks)
+    requests["blocks"], requests["line"] = contexts.blocks, line
+    requests["blocks"][tailed] += tail_blocks[tailed]
+    requests["line"][tailed] = len(parent) + np.arange(len(tailed))
+    return Session(
+        facts.id,
+        requests,
+        line_parent=np.concatenate([parent, line[tailed]]),
+        line_shared_blocks=np.concatenate([contexts.shared_blocks, contexts.blocks[tailed]]),
+    )
+
+
+def _outputs(facts: SessionFacts, cast: Cast) -> Ints:
+    weights = cast.drawn["output_tokens"]
+    tokens = apportion(facts.output_tokens, weights)
+    longest = _LONGEST_OUTPUT_TOKENS
+    tokens = apportion(facts.output_tokens, np.minimum(tokens, longest) + 0.5)
+    tokens[len(tokens) - cast.openers :] = weights[len(tokens) - cast.openers :]
+    return tokens
+
+
+def _dropped_tails(
+    facts: SessionFacts, cast: Cast, contexts: Contexts, gap_s: Floats, rng: Generator
+) -> Ints:
+    """For each main turn, the blocks at its end that the next turn drops. That mostly happens over a pause."""
+    blocks = contexts.blocks[: cast.main_turns]
+    room_blocks = facts.peak_blocks - blocks[:-1]
+    goes_on = (np.diff(cast.role[: cast.main_turns]) == 0) & (np.diff(blocks) >= 0) & (room_blocks > 0)
+    compactions = np.count_nonzero(contexts.founders < cast.main_turns) - 1
+    candidates = np.flatnonzero(goes_on)
+    likeliest = np.argsort(-(np.log(gap_s[candidates] + 1) + rng.gumbel(size=len(candidates)) * 1.5))
+    seams = candidates[likeliest[: max(facts.seams - compactions, 0)]]
+    tail_blocks = np.zeros(cast.main_turns, np.int64)
+    tail_blocks[seams] = np.minimum(rng.choice(_TAIL_BLOCKS, len(seams)), room_blocks[seams])
+    return tail_blocks
+
+
+_TAIL_BLOCKS = (1, 1, 1, 1, 3, 3, 6, 7, 9, 9)
+
+
+def _with_rewind(cast: Cast, contexts: Contexts, tail_blocks: Ints, rng: Generator) -> Contexts:
+    """Has one main turn rewrite the end of its context, to make up the session's distinct blocks."""
+    wanted_blocks = contexts.missing_blocks - int(tail_blocks.sum())
+    turns = np.setdiff1d(np.arange(1, cast.main_turns), contexts.founders)
+    if wanted_blocks <= 0 or not len(turns):
+        return contexts
+    before_blocks = contexts.blocks[turns - 1]
+    rewritten_blocks = np.minimum(wanted_blocks, 0.7 * before_blocks).astype(np.int64)
+    at_break = (tail_blocks[turns - 1] > 0) | (cast.role[turns] != cast.role[turns - 1])
+    chosen = np.argmax(rewritten_blocks + 0.5 * at_break + 0.4 * rng.random(len(turns)))
+    turn = turns[chosen]
+    place = np.searchsorted(contexts.founders, turn)
+    return Contexts(
+        contexts.blocks,
+        founders=np.insert(contexts.founders, place, turn),
+        source=np.insert(contexts.source, place, turn - 1),
+        shared_blocks=np.insert(
+            contexts.shared_blocks, place, before_blocks[chosen] - rewritten_blocks[chosen]
+        ),
+        missing_blocks=contexts.missing_blocks - rewritten_blocks[chosen],
+    )
