@@ -1,0 +1,22 @@
+"""How far off a prediction is likely to be, from the cross-validation in experiments/accuracy."""
+
+import tomllib
+from functools import cache
+from pathlib import Path
+
+from kvsim.simulation._calibration import Basis
+
+ERRORS = Path(__file__).parent / "data" / "errors.toml"
+COVERAGE = 0.8
+SHARES = ("gpu_hit", "host_hit", "prefill_avoided")  # errors are differences
+RATIOS = ("total_tokens_per_s", "p50_ttft_s", "p90_ttft_s", "mean_itl_s")  # errors are |ln(ratio)|
+
+
+@cache
+def _table() -> dict[str, dict[str, dict[str, float]]]:
+    return tomllib.loads(ERRORS.read_text(encoding="utf-8"))
+
+
+def expected_errors(basis: Basis, *, under_pressure: bool) -> dict[str, float]:
+    """By metric, the error that `COVERAGE` of the held-out points of this kind stayed within."""
+    return dict(_table()[basis]["under_pressure" if under_pressure else "roomy"])
