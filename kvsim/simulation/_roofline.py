@@ -163,7 +163,7 @@ class _Roofline:
         return 2 * parameters / self.layout.tp / self.gpu.flops_per_s(self.layout.precision.dense)
 
     def _collectives_s(self) -> float:
-        """For each token: two all-reduces a layer under TP, and the trip to its experts under DP attention."""
+        """For each token: two all-reduces a layer under TP, and the trip to its experts under DP."""
         model, gpu, layout = self.model, self.gpu, self.layout
         link = gpu.scale_up_bandwidth
         if layout.tp > gpu.scale_up_gpus:  # a node reduces first, then uses all its network cards

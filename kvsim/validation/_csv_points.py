@@ -1,0 +1,130 @@
+"""Reads a table of measured points."""
+
+import csv
+import io
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+
+from kvsim._errors import InputError, KvsimWarning
+from kvsim._fields import fold, located, suggest
+from kvsim._limits import MAX_GRID_POINTS
+from kvsim.validation._cells import clean, decimal_mark, is_empty, parse_cell
+from kvsim.validation._point import COLUMNS, MEASURED, SETTINGS, Point, Setup
+
+_BY_FOLD = {fold(name): name for name in COLUMNS}
+_DELIMITERS = ",;\t|"
+_MOST_TITLE_LINES = 50
+# Without a `sweep` column, the points that agree in these are one sweep.
+_SWEEP_COLUMNS = ("model", "gpu", "engine", "tp", "dp", "decode_tp", "decode_dp", "host_backend")
+
+Cells = dict[str, str]
+
+
+def parse_csv_points(text: str, name: str, *, skip_bad: bool = False) -> list[Point]:
+    lines = text.split("\n")
+    with located(name):
+        start, delimiter, header = _find_header(lines)
+        records = list(_records(lines, start, delimiter, header))
+        if len(records) > MAX_GRID_POINTS:
+            raise InputError(f"has more than {MAX_GRID_POINTS:,} rows; split it")
+    numeric = [COLUMNS.get(column, "text") not in ("text", "name") for column in header]
+    numbers = (cell for _, cells in records for cell, keep in zip(cells, numeric, strict=False) if keep)
+    mark = decimal_mark(numbers, delimiter)
+    points, problems = [], []
+    for number, (line, cells) in enumerate(records, 1):
+        try:
+            with located(f"{name}, line {line}"):
+                points.append(_point(_by_column(header, cells, delimiter), mark, f"row-{number}"))
+        except InputError as error:
+            if not skip_bad:
+                raise InputError(f"{error}. Correct the row, or drop it with --skip-bad.") from None
+            problems.append(str(error))
+    if problems:
+        warnings.warn(f"dropped {len(problems)} broken rows; the first: {problems[0]}", KvsimWarning, 2)
+    if not points:
+        raise InputError(f"{name}: has no points under its header; add one row for each run")
+    return points
+
+
+def _column_name(cell: str) -> str:
+    return _BY_FOLD.get(fold(re.sub(r"[()\[\]#]", "", clean(cell))), clean(cell))
+
+
+def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
+    """The first line that names `concurrency`, and the delimiter that shows it."""
+    for at, line in enumerate(lines[:_MOST_TITLE_LINES]):
+        for delimiter in _DELIMITERS:
+            try:
+                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            except csv.Error:
+                continue
+            header = [_column_name(cell) for cell in cells]
+            if "concurrency" in header:
+                if repeated := [column for column, count in Counter(header).items() if column and count > 1]:
+                    raise InputError(f"line {at + 1} names {repeated[0]} twice; keep one of the columns")
+                _warn_of_unknown(header)
+                return at + 1, delimiter, header
+    raise InputError("found no header with a `concurrency` column; docs/compare.md lists the columns")
+
+
+def _warn_of_unknown(header: list[str]) -> None:
+    for column in header:
+        if column and column not in COLUMNS and (cure := suggest(column, COLUMNS, "none")) != "none":
+            warnings.warn(f"the column {column} is not one of a table of points; {cure}", KvsimWarning, 2)
+
+
+def _records(
+    lines: list[str], start: int, delimiter: str, header: list[str]
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row with its line number. Blank rows, comments and repeats of the header are passed over."""
+    body = io.StringIO("\n".join(lines[start:]))
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True)
+    try:
+        for record in reader:
+            cells = [clean(cell) for cell in record]
+            is_comment = bool(cells) and cells[0].startswith("#") and not any(cells[1:])
+            if any(cells) and not is_comment and [_column_name(cell) for cell in cells] != header:
+                yield start + reader.line_num, cells
+    except csv.Error as error:
+        raise InputError(f"line {start + reader.line_num}: {error}; is a quote left open?") from None
+
+
+def _by_column(header: list[str], cells: list[str], delimiter: str) -> Cells:
+    named = max(at for at, column in enumerate(header) if column) + 1
+    if len(cells) < named or any(cells[len(header) :]):
+        cure = "is the file cut short?" if len(cells) < named else f"quote any cell with {delimiter!r} in it"
+        raise InputError(f"has {len(cells)} cells under a header of {len(header)}; {cure}")
+    return {
+        column: cell
+        for column, cell in zip(header, cells, strict=False)
+        if column and not is_empty(cell, COLUMNS.get(column, "text"))
+    }
+
+
+def _point(cells: Cells, mark: str | None, default_id: str) -> Point:
+    if "concurrency" not in cells:
+        raise InputError("concurrency is empty")
+    values = {}
+    for column in filter(COLUMNS.__contains__, cells):
+        with located(column):
+            values[column] = parse_cell(cells[column], COLUMNS[column], mark)
+    setup = Setup(
+        columns={column: values[column] for column in SETTINGS if column in values},
+        other={column: cell for column, cell in cells.items() if column not in COLUMNS}
+        | _pairs(values.get("other_settings", "")),
+        flags=frozenset(_pairs(values.get("flags", ""))),
+    )
+    sweep = "-".join(str(values[column]) for column in _SWEEP_COLUMNS if column in values) or "sweep"
+    measured = {column: values[column] for column in MEASURED if column in values}
+    return Point(values.get("id", default_id), values.get("sweep", sweep), setup, measured)
+
+
+def _pairs(cell: str) -> dict[str, str]:
+    """`a=1;b`, where a key alone is true."""
+    pairs = (item.partition("=") for item in cell.split(";") if item.strip())
+    return {
+        key.strip().lower(): re.sub(r"^(\d+),(\d{1,2})$", r"\1.\2", value.strip()) if equals else "true"
+        for key, equals, value in pairs
+    }
