@@ -5,6 +5,7 @@ pydantic would do this too, but importing it costs a tenth of a whole sweep.
 
 import dataclasses
 import difflib
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -72,9 +73,10 @@ def parse_boolean(value: object) -> bool:
 
 
 def parse_text(value: object) -> str:
-    if not isinstance(value, str):
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or "\0" in text:
         raise expected("text", value)
-    return value
+    return text
 
 
 def parse_table(value: object) -> Mapping[str, Any]:
@@ -130,10 +132,13 @@ def build(cls: type[T], table: object) -> T:
             raise InputError(f"unknown key {key}; {suggest(key, known)}")
         with located(key):
             values[key] = known[key](value)
-    missing = [name for name in known if name not in values and name not in _defaults(cls)]
-    if missing:
-        raise InputError(f"add {', '.join(missing)}")
+    if missing := required_keys(cls) - set(values):
+        raise InputError(f"add {', '.join(sorted(missing))}")
     return cls(**values)
+
+
+def required_keys(cls: Any) -> set[str]:
+    return set(parsers(cls)) - set(_defaults(cls))
 
 
 def _defaults(cls: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Literal, get_args
 
+from kvsim._errors import InputError
 from kvsim._fields import (
     Bytes,
     BytesPerSecond,
@@ -18,8 +19,13 @@ from kvsim._fields import (
     Whole,
     choice,
 )
+from kvsim._limits import MAX_CONCURRENCY
 from kvsim._units import parse_whole
-from kvsim.scenario._values import PoolSize, RequestLimit, parse_retention
+from kvsim.catalog._cache_format import KvLayout
+from kvsim.catalog._model import WeightDtype
+from kvsim.scenario._values import PoolSize, RequestLimit, parse_duration, parse_retention, parse_version
+
+FORMAT_VERSION = 1
 
 Engine = Literal["vllm", "sglang"]
 Backend = Literal["none", "simple-cpu", "hicache", "mooncake", "lmcache", "offloading"]
@@ -40,7 +46,37 @@ _ROUTER_ALIASES = {
     "total-tokens": "least-tokens",
 }
 _RouterPolicy = Annotated[RouterPolicy, choice(get_args(RouterPolicy), _ROUTER_ALIASES)]
+Concurrency = Annotated[int, partial(parse_whole, least=1, most=MAX_CONCURRENCY)]
 _Ranks = Annotated[int, partial(parse_whole, least=1, most=1024)]
+
+
+@dataclass(frozen=True)
+class TopSettings:
+    """The keys outside any table, apart from `model` and `gpu`, which the catalog reads."""
+
+    name: str = "scenario"
+    description: str = ""
+    engine: Engine = "vllm"
+    engine_version: Annotated[str, parse_version] | None = None
+    precision: Annotated[str, choice(("fp4", *get_args(WeightDtype)), _DTYPE_ALIASES)] | None = None
+    max_context_tokens: Count | None = None
+
+
+@dataclass(frozen=True)
+class PointRange:
+    """The concurrencies that a [[points]] entry applies to."""
+
+    concurrency: tuple[Concurrency, ...] = ()
+    from_concurrency: Whole = 0
+    to_concurrency: Count = MAX_CONCURRENCY
+
+    def __post_init__(self) -> None:
+        if self.from_concurrency > self.to_concurrency:
+            raise InputError("from_concurrency is above to_concurrency, so the entry never applies")
+
+    def covers(self, concurrency: int) -> bool:
+        is_listed = not self.concurrency or concurrency in self.concurrency
+        return is_listed and self.from_concurrency <= concurrency <= self.to_concurrency
 
 
 @dataclass(frozen=True)
@@ -84,7 +120,7 @@ class RoleSettings:
     decoder_replay: bool | None = None
 
     kv_dtype: Annotated[KvDtype, choice(get_args(KvDtype), _KV_ALIASES)] | None = None
-    kv_layout: Literal["plain", "packed", "mxfp8", "fp4"] | None = None
+    kv_layout: KvLayout | None = None
     index_dtype: Annotated[str, choice(("fp8", "fp4"), {"mxfp4": "fp4"})] | None = None
     state_dtype: Annotated[str, choice(("fp32", "bf16"), _STATE_ALIASES)] = "fp32"
     layer_split: bool = False
@@ -149,8 +185,8 @@ class SpeculationSettings:
 class WorkloadSettings:
     trace: str = "agentx"
     trace_block_size: Count | None = None
-    concurrency: tuple[Count, ...] = ()
-    duration: Seconds | None = None
+    concurrency: tuple[Concurrency, ...] = ()
+    duration: Annotated[float, parse_duration] | None = None
     seed: Total = 42
     driver: Literal["auto", "agentx", "open-loop", "sequential"] = "auto"
     pacing: Literal["v1", "no-tree-cap", "gap-cut"] = "v1"

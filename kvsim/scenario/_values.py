@@ -1,11 +1,13 @@
 """The kinds of value that only scenarios have."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
 from kvsim._errors import InputError
 from kvsim._fields import fold
-from kvsim._units import expected, parse_bytes, parse_whole, split_quantity
+from kvsim._limits import MAX_DURATION_S
+from kvsim._units import expected, parse_bytes, parse_seconds, parse_whole, split_quantity
 
 PoolUnit = Literal["bytes", "blocks", "tokens", "logged tokens"]
 _POOL_UNITS: dict[str, PoolUnit] = {"block": "blocks", "token": "tokens", "loggedtoken": "logged tokens"}
@@ -60,3 +62,18 @@ def parse_retention(value: object) -> int | Literal["all"]:
         return parse_whole(value, most=2**30)
     except InputError:
         raise expected('a number of tokens, 0 for prompt ends and forks only, or "all"', value) from None
+
+
+def parse_duration(value: object) -> float:
+    seconds = parse_seconds(value)
+    if not 0 < seconds <= MAX_DURATION_S:
+        raise expected(f"a time above 0, up to the limit of {MAX_DURATION_S // 86_400} days", value)
+    return seconds
+
+
+def parse_version(value: object) -> str:
+    """`0.27`, from `v0.27.1` too."""
+    match = re.match(r"v?(\d{1,4})(?:\.(\d{1,4}))?(?![\d,])", str(value).strip().lower())
+    if not match:
+        raise expected('a version such as "0.35"', value)
+    return f"{int(match[1])}.{int(match[2] or 0)}"

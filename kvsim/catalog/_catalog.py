@@ -1,0 +1,98 @@
+"""Finding a model or a GPU: by its name in the catalog, in a file, or in a table."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from kvsim._errors import InputError
+from kvsim._fields import build, fold, located, parse_text, plain, required_keys, suggest
+from kvsim.catalog._documents import read_document
+from kvsim.catalog._gpu import Gpu
+from kvsim.catalog._model import Model
+
+Entry = TypeVar("Entry", Model, Gpu)
+
+
+@dataclass(frozen=True)
+class Shelf(Generic[Entry]):
+    kind: type[Entry]
+    folder: Path
+    noise: str  # a pattern for the parts of a folded name that tell no entries apart
+    _loaded: dict[str, Entry] = field(default_factory=dict)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return list_names(self.folder)
+
+    def get(self, name: str) -> Entry:
+        if name not in self._loaded:
+            self._loaded[name] = self._from_file(self.folder / f"{name}.toml")
+        return self._loaded[name]
+
+    def match(self, name: str) -> str | None:
+        """The catalog's name for `Kimi-K3`, `moonshotai/Kimi-K3` or `NVIDIA H100 SXM`."""
+        wanted = re.sub(self.noise, "", fold(name))
+        return next((each for each in self.names if re.sub(self.noise, "", fold(each)) == wanted), None)
+
+    def find(self, value: object, folder: Path, earlier: Entry | None = None) -> Entry:
+        """`folder` is where relative paths start. A table that is not complete amends `earlier`."""
+        if isinstance(value, self.kind):
+            return value
+        if isinstance(value, Mapping):
+            return self._from_table(value, "custom", folder, earlier)
+        text = parse_text(value).strip()
+        path = folder / os.path.expanduser(text)
+        if os.path.isfile(path / "config.json") and "/" in text:
+            return self._from_file(path / "config.json")
+        if name := self.match(text):
+            return self.get(name)
+        if text and (os.path.exists(path) or path.suffix in (".json", ".toml")):
+            return self._from_file(path / "config.json" if os.path.isdir(path) else path)
+        cure = suggest(text, self.names, "`kvsim list` shows the catalog, and a file or a table adds to it")
+        raise InputError(f"{text!r} is neither in the catalog nor a file; {cure}")
+
+    def as_plain(self, entry: Entry) -> str | dict[str, Any]:
+        """What `find` reads back, with no need of any file."""
+        return entry.name if entry.name in self.names and entry == self.get(entry.name) else plain(entry)
+
+    def _from_file(self, path: Path) -> Entry:
+        table = read_document(path)
+        name = path.resolve().parent.name if path.stem == "config" else path.stem.removesuffix("_config")
+        with located(str(path)):
+            return self._from_table(table, self.match(name) or name, path.parent, None)
+
+    def _from_table(self, table: Mapping[str, Any], name: str, folder: Path, earlier: Entry | None) -> Entry:
+        if self.kind is Model and not {"num_hidden_layers", "text_config", "model_type"}.isdisjoint(table):
+            from kvsim.catalog._hugging_face import model_from_config
+
+            return self.find(model_from_config(table, name), folder)
+        own = {key: value for key, value in table.items() if key != "extends"}
+        if "extends" in table:
+            with located("extends"):
+                base = parse_text(table["extends"])
+                if base.endswith(".toml") or not (self.match(base) or base.endswith(".json")):
+                    cure = suggest(base, self.names)
+                    raise InputError(f"{base!r} is neither in the catalog nor a config.json; {cure}")
+                earlier = self.find(base, folder)
+        elif required_keys(self.kind) <= {"name", *own}:
+            earlier = None
+        return build(self.kind, _merge(plain(earlier) if earlier else {"name": name}, own))
+
+
+@cache
+def list_names(folder: Path) -> tuple[str, ...]:
+    return tuple(sorted(path.stem for path in folder.glob("*.toml")))
+
+
+def _merge(base: Any, change: Any) -> Any:
+    if isinstance(base, Mapping) and isinstance(change, Mapping):
+        return {**base, **{key: _merge(base.get(key), value) for key, value in change.items()}}
+    return change
+
+
+MODELS = Shelf(Model, Path(__file__).parent / "models", noise=r"^[^/.]+/(meta)?|a\d+b$|open$|instruct$")
+GPUS = Shelf(Gpu, Path(__file__).parent / "gpus", noise=r"nvidia|amd|instinct|hgx|sxm\d?|nvl72")

@@ -1,0 +1,90 @@
+"""Dotted keys: which there are, and how a table becomes checked settings."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from kvsim._errors import InputError
+from kvsim._fields import fold, located, parse_table, parsers, plain, suggest
+from kvsim.catalog._catalog import GPUS, MODELS, Shelf
+from kvsim.scenario._schema import SECTIONS, TopSettings
+
+SHELVES: dict[str, Shelf[Any]] = {"model": MODELS, "gpu": GPUS}
+PARSERS = parsers(TopSettings) | {
+    f"{section}.{name}": parse for section, cls in SECTIONS.items() for name, parse in parsers(cls).items()
+}
+_OTHER_KEYS = (*SHELVES, *SECTIONS, "extends", "points", "format_version")
+
+
+def parse_settings(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Tables and dotted keys may be mixed. `model` and `gpu` stay as written, since they can amend others."""
+    settings: dict[str, Any] = {}
+    for key, value in _flatten(table):
+        shelf, _, member = key.partition(".")
+        if shelf in SHELVES and member:
+            settings[shelf] = _with_member(settings.get(shelf, {}), member.split("."), value)
+        elif shelf in SHELVES:
+            settings[shelf] = value
+        elif value is not None:
+            settings[key] = _parse_setting(key, value, folder)
+    return settings
+
+
+def plain_setting(key: str, value: object) -> Any:
+    """A value as results record it: sizes in bytes, times in seconds, names as the catalog spells them."""
+    shelf, _, member = key.partition(".")
+    if shelf not in SHELVES:
+        return plain(_parse_setting(key, value, Path()))
+    with located(key):
+        if member:
+            parse = parsers(SHELVES[shelf].kind).get(member)
+            return plain(parse(value)) if parse else value
+        return SHELVES[shelf].find(value, Path()).name
+
+
+def _flatten(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if key in SECTIONS:
+            with located(key):
+                yield from ((f"{key}.{name}", item) for name, item in parse_table(value).items())
+        else:
+            yield str(key), value
+
+
+def _with_member(table: object, path: list[str], value: object) -> dict[str, Any]:
+    for name in reversed(path[1:]):
+        value = {name: value}
+    return {**(table if isinstance(table, Mapping) else {"extends": table}), path[0]: value}
+
+
+def _parse_setting(key: str, value: object, folder: Path) -> Any:
+    if key not in PARSERS:
+        raise InputError(f"unknown key {key}; {_suggest_key(key)}")
+    with located(key):
+        parsed = PARSERS[key](value)
+        if key == "timing.calibration" or (key == "workload.trace" and not _is_built_in(parsed)):
+            if not parsed.strip():
+                raise InputError("expected a path, not empty text")
+            return os.path.abspath(folder / os.path.expanduser(parsed))
+    return parsed
+
+
+def _is_built_in(trace: str) -> bool:
+    return trace in ("agentx", "agentx-256k") or "://" in trace
+
+
+def _suggest_key(key: str) -> str:
+    section, _, name = key.rpartition(".")
+    if name in ("extends", "points", "format_version"):
+        return f"{name} belongs at the top of a scenario file"
+    same_name = [known for known in (*PARSERS, *SHELVES) if fold(known.rpartition(".")[2]) == fold(name)]
+    otherwise = "docs/scenarios.md lists the keys"
+    if same_name:
+        nearest = suggest(key, same_name, f"did you mean {same_name[0]}?")
+        return nearest if "." in same_name[0] or not section else f"{nearest} It goes above the first table."
+    if section in SECTIONS:
+        names = parsers(SECTIONS[section])
+        cure = suggest(name, names, f"[{section}] takes {', '.join(names)}" if len(names) < 16 else otherwise)
+        return cure.replace("did you mean ", f"did you mean {section}.")
+    return suggest(key, (*_OTHER_KEYS, *PARSERS), otherwise)

@@ -1,0 +1,102 @@
+"""A scenario's sources in their order: what it extends, its own keys, and its [[points]]."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from kvsim._errors import InputError
+from kvsim._fields import build, fold, located, parse_list, parse_table, parse_text, parsers, suggest
+from kvsim._units import parse_whole
+from kvsim.catalog._catalog import list_names
+from kvsim.catalog._documents import read_document
+from kvsim.scenario._keys import parse_settings
+from kvsim.scenario._schema import FORMAT_VERSION, PointRange
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+MAX_EXTENDS_DEPTH = 32
+_PRESETS = Path(__file__).parent / "presets"
+
+
+@dataclass(frozen=True)
+class Layer:
+    label: str
+    settings: dict[str, Any]
+    folder: Path  # where its relative paths start
+    points: PointRange | None = None
+    is_preset: bool = False
+
+
+def preset_names() -> tuple[str, ...]:
+    return list_names(_PRESETS)
+
+
+def read_layers(source: Source, folder: Path = Path(), above: tuple[str, ...] = ()) -> tuple[Layer, ...]:
+    """`above` holds the files that extend this one."""
+    if isinstance(source, Mapping):
+        return _split(source, "the scenario", folder, above)
+    text = parse_text(source).strip()
+    path = folder / os.path.expanduser(text)
+    preset = next((name for name in preset_names() if fold(name) == fold(text)), None)
+    if preset:
+        return _read_preset(preset)
+    if not os.path.exists(path):
+        if os.path.isfile(f"{path}.toml"):
+            raise InputError(f"{text}: no such preset or file; did you mean {text}.toml?")
+        cure = suggest(text, preset_names(), "`kvsim list` shows the presets")
+        raise InputError(f"{path if above else text}: no such preset or file; {cure}")
+    real = os.path.realpath(path)
+    if real in above:
+        circle = " -> ".join(Path(each).name for each in (*above[above.index(real) :], real))
+        raise InputError(f"the files extend each other in a circle ({circle}); remove one `extends`")
+    if len(above) >= MAX_EXTENDS_DEPTH:
+        raise InputError(f"more than the limit of {MAX_EXTENDS_DEPTH} files extend each other")
+    return _split({"name": path.stem, **read_document(path)}, str(path), path.parent, (*above, real))
+
+
+def option_layer(label: str, settings: Mapping[str, Any] | None) -> Layer:
+    with located(label):
+        return Layer(label, parse_settings(parse_table(settings or {}), Path()), Path())
+
+
+@cache
+def _read_preset(name: str) -> tuple[Layer, ...]:
+    document = {"name": name, **read_document(_PRESETS / f"{name}.toml")}
+    return _split(document, f"preset {name}", _PRESETS, (), is_preset=True)
+
+
+def _split(
+    document: Mapping[str, Any], label: str, folder: Path, above: tuple[str, ...], is_preset: bool = False
+) -> tuple[Layer, ...]:
+    own = dict(document)
+    with located(label):
+        with located("format_version"):
+            version = parse_whole(own.pop("format_version", FORMAT_VERSION), least=1)
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"has scenario format {version}, and this kvsim reads up to {FORMAT_VERSION}; upgrade kvsim"
+            )
+        with located("extends"):
+            base = parse_text(own.pop("extends", ""))
+        with located("points"):
+            points = parse_list(parse_table, own.pop("points", ()))
+        layers = [Layer(label, parse_settings(own, folder), folder, is_preset=is_preset)]
+    for number, entry in enumerate(points, 1):
+        with located(place := f"{label}, [[points]] {number}"):
+            bounds = {key: value for key, value in entry.items() if key in parsers(PointRange)}
+            if not bounds:
+                raise InputError("say where it applies, with from_concurrency, to_concurrency or concurrency")
+            settings = parse_settings({k: v for k, v in entry.items() if k not in bounds}, folder)
+            if "workload.concurrency" in settings:
+                raise InputError("workload.concurrency chooses the points, so a point cannot set it")
+            layers.append(Layer(place, settings, folder, build(PointRange, bounds), is_preset))
+    if not base:
+        return tuple(layers)
+    try:
+        return (*read_layers(base, folder, above), *layers)
+    except InputError as error:
+        # Only the file that was asked for is named, so that a long chain gives a short message.
+        raise error if len(above) > 1 else InputError(f"{label}: extends: {error}") from None

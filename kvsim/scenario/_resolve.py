@@ -1,0 +1,115 @@
+"""From a scenario's sources to one point. Later sources win."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from kvsim._errors import InputError
+from kvsim._fields import located
+from kvsim.scenario._keys import SHELVES
+from kvsim.scenario._layers import Layer, Source, option_layer, read_layers
+from kvsim.scenario._scenario import Origin, Scenario
+from kvsim.scenario._schema import SECTIONS, SIZE_FORMS
+
+_CONCURRENCY = "workload.concurrency"
+_HOST_SIZES = SIZE_FORMS[0]
+
+
+def resolve(
+    source: Source,
+    *,
+    concurrency: int | None = None,
+    trace: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    varied: Mapping[str, Any] | None = None,
+) -> Scenario:
+    """Without `concurrency`, the point is the first that the scenario lists."""
+    own = read_layers(source)
+    layers = (
+        *own,
+        option_layer("--set", settings),
+        option_layer("--trace", {"workload.trace": trace}),
+        option_layer("--concurrency", {_CONCURRENCY: concurrency}),
+        option_layer("--vary", varied),
+    )
+    point = _listed_concurrencies(layers)[:1]
+    values: dict[str, Any] = {}
+    origins: dict[str, Origin] = {}
+    for order, layer in enumerate(layers):
+        if layer.points is None or (point and layer.points.covers(*point)):
+            with located(layer.label):
+                _apply(layer, values)
+            origins |= dict.fromkeys(layer.settings, Origin(layer.label, order, layer.is_preset))
+    if point:
+        values[_CONCURRENCY] = point
+    label = next(layer.label for layer in reversed(own) if layer.points is None)
+    if missing := [key for key in SHELVES if key not in values]:
+        raise InputError(f"{label}: add {' and '.join(missing)}, or `extends`; `kvsim list` shows the names")
+    return _assemble(values, {key: origins[key] for key in values})
+
+
+def concurrencies(source: Source, settings: Mapping[str, Any] | None = None) -> tuple[int, ...]:
+    return _listed_concurrencies((*read_layers(source), option_layer("--set", settings)))
+
+
+def _listed_concurrencies(layers: tuple[Layer, ...]) -> tuple[int, ...]:
+    lists = [layer.settings[_CONCURRENCY] for layer in layers if _CONCURRENCY in layer.settings]
+    return tuple(dict.fromkeys(lists[-1])) if lists else ()
+
+
+def _apply(layer: Layer, values: dict[str, Any]) -> None:
+    for key in list(_superseded(layer.settings, values)):
+        values.pop(key, None)
+    for key, value in layer.settings.items():
+        if key in SHELVES:
+            with located(key):
+                value = SHELVES[key].find(value, layer.folder, values.get(key))
+        values[key] = value
+    if len(forms := [key for key in _HOST_SIZES if key in layer.settings]) > 1:
+        raise InputError(f"{' and '.join(forms)} are forms of one size; keep one")
+    _check_roles(layer.settings, values)
+
+
+def _superseded(new: Mapping[str, Any], old: Mapping[str, Any]) -> Iterable[str]:
+    """The earlier settings that make no sense beside the new ones."""
+    for forms in SIZE_FORMS:
+        if not new.keys().isdisjoint(forms):
+            yield from forms
+    if new.get("host.backend") == "none":
+        yield from (key for key in old if key.startswith("host."))
+    if "engine" in new and new["engine"] != old.get("engine", new["engine"]):
+        yield "engine_version"
+    if {"prefill", "decode"} <= _sections(new):
+        yield from (key for key in old if key.startswith("serving."))
+
+
+def _sections(keys: Iterable[str]) -> set[str]:
+    return {key.partition(".")[0] for key in keys}
+
+
+def _check_roles(new: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+    sections = _sections(values)
+    if "serving" not in sections or sections.isdisjoint(("prefill", "decode")):
+        return
+    key = next(key for key in new if key.startswith(("serving.", "prefill.", "decode.")))
+    section, _, name = key.partition(".")
+    if section == "serving":
+        raise InputError(
+            f"{key}: the scenario has [prefill] and [decode]; set prefill.{name} or decode.{name}"
+        )
+    raise InputError(f"{key}: the scenario has [serving]; set serving.{name}, or both [prefill] and [decode]")
+
+
+def _assemble(values: dict[str, Any], origins: dict[str, Origin]) -> Scenario:
+    top: dict[str, Any] = {}
+    tables: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        (tables[section] if section else top)[name] = value
+    if bool(tables["prefill"]) != bool(tables["decode"]):
+        key = next(key for key in values if key.startswith(("prefill.", "decode.")))
+        raise InputError(f"{origins[key].label}: {key}: give both [prefill] and [decode], or else [serving]")
+    sections = {section: cls(**tables[section]) for section, cls in SECTIONS.items()}
+    prefill = sections.pop("prefill")
+    sections |= {"serving": prefill} if tables["decode"] else {"decode": None}
+    return Scenario(**top, **sections, settings=values, origins=origins)

@@ -1,0 +1,86 @@
+"""One point of a scenario, with every source applied."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from kvsim._errors import InputError
+from kvsim._fields import plain
+from kvsim.catalog._gpu import Gpu
+from kvsim.catalog._model import Model
+from kvsim.scenario import _schema as schema
+from kvsim.scenario._keys import SHELVES
+
+if TYPE_CHECKING:
+    from kvsim.simulation._load import LoadSpec
+
+
+@dataclass(frozen=True)
+class Origin:
+    label: str
+    order: int  # a later source has a higher one
+    is_preset: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scenario(schema.TopSettings):
+    model: Model
+    gpu: Gpu
+    serving: schema.RoleSettings  # [prefill], if there is a decode role
+    decode: schema.RoleSettings | None
+    transfer: schema.TransferSettings
+    host: schema.HostSettings
+    router: schema.RouterSettings
+    speculation: schema.SpeculationSettings
+    workload: schema.WorkloadSettings
+    timing: schema.TimingSettings
+    switches: schema.Switches
+    settings: dict[str, Any] = field(repr=False)  # those that some source set, by dotted key
+    origins: dict[str, Origin] = field(repr=False, compare=False)
+
+    @property
+    def concurrency(self) -> int | None:
+        return self.workload.concurrency[0] if self.workload.concurrency else None
+
+    @property
+    def roles(self) -> dict[str, schema.RoleSettings]:
+        return {"prefill": self.serving, "decode": self.decode} if self.decode else {"serving": self.serving}
+
+    def place(self, key: str) -> str:
+        """A key as messages name it: with the source that set it."""
+        return f"{self.origins[key].label if key in self.origins else self.name}: {key}"
+
+    def refusal(self, key: str, reason: str) -> InputError:
+        return InputError(f"{self.place(key)}: {reason}")
+
+    def load_spec(self) -> "LoadSpec":
+        from kvsim.simulation._load import LoadSpec
+
+        workload = self.workload
+        return LoadSpec(
+            driver=workload.driver,
+            concurrency=self.concurrency,
+            duration_s=workload.duration,
+            seed=workload.seed,
+            pacing=workload.pacing,
+            warmup=workload.warmup,
+            fork_effect=workload.fork_effect,
+        )
+
+    def plain_settings(self) -> dict[str, Any]:
+        return {
+            key: SHELVES[key].as_plain(value) if key in SHELVES else plain(value)
+            for key, value in self.settings.items()
+        }
+
+    def to_data(self) -> dict[str, Any]:
+        """Plain tables that resolve to an equal scenario, with no preset and no model or GPU file."""
+        data: dict[str, Any] = {"format_version": schema.FORMAT_VERSION}
+        for key, value in self.plain_settings().items():
+            section, _, name = key.rpartition(".")
+            (data.setdefault(section, {}) if section else data)[name] = value
+        return data
+
+    def to_toml(self) -> str:
+        import tomli_w
+
+        return tomli_w.dumps(self.to_data())
