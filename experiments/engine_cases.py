@@ -1,0 +1,168 @@
+"""Recorded runs of the real engines: the settings in a `cases.csv`, as deployments for the core."""
+
+import csv
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from kvsim._errors import InputError
+from kvsim.simulation._deployment import CacheGroup, Deployment, HostTier, Link, Role, VllmOptions
+from kvsim.simulation._sglang_options import SglangOptions
+from kvsim.simulation._step_costs import StepCosts
+
+# Serial runs have no clock. Any delay before the scheduler gives the empty step that follows each request.
+SERIAL_COSTS = StepCosts(step_s=1e-3, front_end_s=1e-6)
+NO_CONTEXT_LIMIT = 2**30
+
+VLLM_0_27 = dict.fromkeys(
+    (
+        "threshold_spares_lone_request",
+        "keeps_aligned_end",
+        "retires_old_states",
+        "host_refresh_on_hit",
+        "host_evicts_tail_first",
+        "host_stores_last_step",
+        "lazy_scans_from_front",
+    ),
+    False,
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    folder: Path
+    cells: dict[str, str]
+
+    def text(self, column: str) -> str:
+        return (self.cells.get(column) or "").strip()
+
+    def number(self, column: str, default: float = 0.0) -> float:
+        try:
+            return float(self.text(column) or default)
+        except ValueError:
+            raise InputError(f"{self.file}: {column} must be a number, not {self.text(column)!r}") from None
+
+    def count(self, column: str, default: int = 0) -> int:
+        return int(self.number(column, default))
+
+    @property
+    def file(self) -> str:
+        return self.text("file")
+
+    @property
+    def stream(self) -> Path:
+        return self.folder / self.text("stream")
+
+    @property
+    def concurrent(self) -> bool:
+        return self.text("mode") == "concurrent"
+
+    @property
+    def decodes(self) -> bool:
+        """Otherwise each request samples one token."""
+        return self.concurrent or self.text("decode") == "yes"
+
+    def deployment(self) -> Deployment:
+        is_vllm = self.text("engine") == "vllm"
+        role = Role(
+            engine=self._vllm() if is_vllm else SglangOptions(spare_page=bool(self.count("spare_page"))),
+            groups=self._vllm_groups() if is_vllm else self._sglang_groups(),
+            costs=self._costs(),
+            max_running=self.count("max_num_seqs", 256 if self.concurrent else 1),
+            chunk_tokens=self.count("chunk", 8192),
+            prefill_interval=self.count("prefill_interval"),
+            host=self._host(),
+        )
+        return Deployment(
+            role,
+            max_context_tokens=self.count("max_model_len", NO_CONTEXT_LIMIT),
+            draft_tokens=self.count("draft_tokens"),
+            acceptance_length=self.number("acceptance_length", 1.0),
+        )
+
+    def _usable(self, column: str) -> int:
+        return max(0, self.count(column) - self.count("null_blocks"))
+
+    def _vllm(self) -> VllmOptions:
+        older = self.text("version").startswith("0.27")
+        drafting, has_state, dcp = (
+            self.count("draft_tokens") > 0,
+            self.count("state_groups"),
+            self.count("dcp", 1),
+        )
+        block, unit = self.count("block_size"), self.count("match_unit")
+        if dcp > 1:  # 0.35 then hits inside a striped block by itself, and 0.27 never does
+            unit = 0 if older else unit or block
+        if not has_state or unit == block * dcp or (self.count("window_groups") and not older):
+            unit = 0
+        options = VllmOptions(
+            pool_blocks=self._usable("gpu_blocks"),
+            long_prefill_threshold=self.count("long_prefill_threshold"),
+            match_unit=unit,
+            retention_interval=None if self.text("retention") == "dense" else self.count("retention"),
+            replay_tokens=self.count("window") * self.count("bounded_replay"),
+            drop_last_block=drafting and older,
+            lookahead_tokens=int(drafting and not older),
+            mid_chunk_checkpoint=bool(self.count("mid_chunk_checkpoint")),
+        )
+        switches: dict[str, Any] = VLLM_0_27 if older else {}
+        return replace(options, **switches)
+
+    def _vllm_groups(self) -> tuple[CacheGroup, ...]:
+        """The recorded load time is for each of `block_size` tokens of a block, so a token is one byte."""
+        block, dcp = self.count("block_size"), self.count("dcp", 1)
+        window = CacheGroup(
+            "window",
+            self.count("window_block_size", block) * dcp,
+            block,
+            window_tokens=self.count("window"),
+            cached=not self.count("bounded_replay"),
+        )
+        return (
+            CacheGroup("full", block * dcp, block),
+            *[window] * self.count("window_groups"),
+            *[CacheGroup("state", block, block)] * self.count("state_groups"),
+        )
+
+    def _sglang_groups(self) -> tuple[CacheGroup, ...]:
+        page = self.count("block_size")
+        full = CacheGroup(
+            "full", page, page, pool_blocks=self._usable("gpu_blocks"), host_blocks=self._usable("cpu_blocks")
+        )
+        window = CacheGroup(
+            "window",
+            page,
+            page,
+            window_tokens=self.count("window"),
+            pool_blocks=self._usable("gpu_window_blocks"),
+            host_blocks=self._usable("cpu_window_blocks"),
+        )
+        return (full, window) if self.count("window_groups") else (full,)
+
+    def _host(self) -> HostTier | None:
+        if not self.count("cpu_blocks"):
+            return None
+        token_s = self.number("load_e_ms") / 1000
+        link = Link(1 / token_s if token_s else math.inf, self.number("load_d_ms") / 1000)
+        policy: Any = self.text("offload")
+        return HostTier(policy, link, self._usable("cpu_blocks"))
+
+    def _costs(self) -> StepCosts:
+        if not self.concurrent:
+            return SERIAL_COSTS
+        return StepCosts(
+            step_s=self.number("step_a_ms") / 1000,
+            prefill_token_s=self.number("step_b_ms") / 1000,
+            decode_request_s=self.number("step_c_ms") / 1000,
+        )
+
+
+def read_cases(folder: Path) -> list[Case]:
+    try:
+        with open(folder / "cases.csv", newline="", encoding="utf-8-sig") as file:
+            return [Case(folder, cells) for cells in csv.DictReader(file)]
+    except OSError as error:
+        raise InputError(
+            f"{error.filename}: {error.strerror}. Name the folder that holds cases.csv."
+        ) from None

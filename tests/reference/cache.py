@@ -1,0 +1,136 @@
+"""One rank's GPU cache: the joint lookup over its groups, and allocation in all of them at once."""
+
+from collections import namedtuple
+from math import lcm
+
+from tests.reference.attention import FullTable, WindowTable, ceil_div, floor_to
+from tests.reference.pool import Pool
+from tests.reference.state import StateTable
+
+TABLES = {"full": FullTable, "window": WindowTable, "state": StateTable}
+
+Hit = namedtuple("Hit", "tokens blocks fork")  # `blocks` has a list for each group
+
+
+class Cache:
+    def __init__(self, deployment, role):
+        self.role, self.options = role, role.engine
+        self.max_context, self.drafts = deployment.max_context_tokens, deployment.draft_tokens
+        self.groups = [group for group in role.groups for _ in range(group.copies)]
+        self.pool = Pool(self.options.pool_blocks)
+        self.whole = lcm(*(group.span_tokens for group in self.groups))  # a boundary in every group
+        self.alignment = self.options.match_unit or self.whole
+        self.state_span = next((group.span_tokens for group in self.groups if group.kind == "state"), 0)
+        self.miss = Hit(0, [[] for _ in self.groups], 0)
+        self.lineages = [{} for _ in self.groups]
+        # Of the step being scheduled:
+        self.unwritten_states = set()  # keys, which nobody can resume from yet
+        self.new_states = []  # (table, block)
+        self.copied = []  # (group, block) that a copy reads or writes, pinned meanwhile
+
+    def open(self, request):
+        request.tables = [TABLES[group.kind](self, n, request) for n, group in enumerate(self.groups)]
+
+    def alignment_in(self, pool):
+        lazy_tier = pool is not self.pool and self.role.host.policy == "lazy"
+        return self.whole if lazy_tier else self.alignment
+
+    def reusable(self, tokens):
+        """How much of a prompt a checkpoint aims to cover."""
+        return tokens - max(1, self.options.lookahead_tokens) * self.options.keeps_aligned_end
+
+    def prompt_tail(self, request):
+        """The one position inside a block that gets a key, or 0."""
+        unit = self.options.match_unit
+        return floor_to(self.reusable(request.prompt), unit) if unit else 0
+
+    def mid_chunk_position(self, start, end):
+        if not self.options.mid_chunk_checkpoint:
+            return 0
+        unit = self.options.match_unit or self.state_span
+        position = floor_to(self.reusable(end), self.alignment)
+        two_blocks = ceil_div(end, self.state_span) - start // self.state_span >= 2
+        return position if two_blocks and start % unit == 0 and position >= start + unit else 0
+
+    def lookup(self, request, pool, base, limit):
+        """The furthest position up to `limit` at which every group can resume, looking from `base` on."""
+        full, *others = request.tables
+        matched, blocks = full.match(pool, base, limit)
+        for end in range(matched, base, -self.alignment_in(pool)):
+            found = [blocks[: ceil_div(end - base, full.span)]]
+            for table in others:
+                found.append(table.resume_at(pool, base, end, limit) if table.group.cached else [])
+            if None not in found:
+                return Hit(end - base, found, matched if end < matched else 0)
+        return self.miss._replace(fork=matched)
+
+    def attention_hit(self, request):
+        """The attention hit with each other group's own best, or None if one of those lies beyond it."""
+        full, *others = request.tables
+        limit = request.length - 1
+        matched, blocks = full.match(self.pool, 0, limit)
+        found = [blocks[: ceil_div(matched, full.span)]]
+        for table in others:
+            ends = range(floor_to(limit, self.alignment), 0, -self.alignment)
+            end = next((end for end in ends if table.resume_at(self.pool, 0, end, limit)), 0)
+            if end > matched:
+                return None
+            found.append(table.resume_at(self.pool, 0, end, limit) if end else [])
+        return Hit(matched, found, 0)
+
+    def cut(self, hit, tokens):
+        blocks = [b[: tokens // group.span_tokens] for b, group in zip(hit.blocks, self.groups, strict=True)]
+        return Hit(tokens, blocks, hit.fork)
+
+    def still_needs(self, request, hit, start, extra_slots=0):
+        """Blocks that the rest of the prompt will take, as far as admission reckons with them."""
+        end = request.length
+        return sum(table.shortfall(hit, start, end, end + extra_slots, True) for table in request.tables)
+
+    def allocate(self, request, hit, start, tokens, reserved=0):
+        """Adopt `hit`, and make room for a load up to `start` and for `tokens` more. False if it is short."""
+        tables, end = request.tables, start + tokens
+        loads = start > request.computed + hit.tokens
+        slots = min(end + self.drafts * (not loads), self.max_context)
+        self.release_passed(request, start)
+        if (
+            sum(table.shortfall(hit, start, end, slots, False) for table in tables)
+            > self.pool.free - reserved
+        ):
+            return False
+        if start > request.computed:
+            for table in tables:
+                table.adopt(hit, start)
+        if loads:
+            for table in tables:
+                table.extend(start)
+        for table in tables:
+            table.grow(start, end, slots)
+        if not loads:
+            self.give_keys(request, min(end, request.length))
+        return True
+
+    def keyable(self, tokens, pool):
+        return tokens if self.alignment_in(pool) < self.whole else floor_to(tokens, self.whole)
+
+    def give_keys(self, request, tokens):
+        aligned = self.keyable(tokens, self.pool)
+        for table in request.tables:
+            if table.group.cached and self.role.prefix_caching:
+                drafter_reads_on = self.options.drop_last_block and aligned > 0
+                table.give_keys(min(tokens, aligned + table.span * drafter_reads_on))
+
+    def release_passed(self, request, computed):
+        for table in request.tables:
+            table.release_passed(computed)
+
+    def release_copied(self):
+        self.pool.release(block for _, block in sorted(self.copied, key=lambda pair: pair[0]))
+        self.copied = []
+
+    def release(self, request, finished):
+        self.pool.release(request.kept_for_host)
+        request.kept_for_host = []
+        for table in request.tables:
+            table.release_all(finished)
+        self.open(request)

@@ -1,0 +1,41 @@
+"""A request, and the names of its prefixes."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(eq=False)
+class Request:
+    prompt: int
+    output: int
+    hash_ids: list  # each names the whole prefix up to the end of its block
+    trace_block: int
+    sent_ps: int = 0
+
+    length: int = 0  # the prompt and the output so far
+    computed: int = 0
+    fork: int = 0  # how far attention matched, if the other groups could not resume there
+    tables: list = field(default_factory=list)  # one for each cache group
+    kept_for_host: list = field(default_factory=list)  # 0.27 pins mid-block states for its connector
+    prefilling: bool = False
+    decoding: bool = False  # it has sampled a token since its latest admission
+    carry: float = 0.0
+    loading: bool = False
+    loaded: bool = False  # the load has ended, but its blocks have no keys yet
+
+    hits: tuple | None = None  # GPU and host tokens at the first admission
+    first_token_ps: int | None = None
+    finish_ps: int | None = None
+    preemptions: int = 0
+
+    def __post_init__(self):
+        self.length = self.prompt
+
+    def prefix(self, tokens):
+        """A value that two requests share exactly if their first `tokens` tokens are the same."""
+        block = (tokens - 1) // self.trace_block
+        return self.hash_ids[block] if tokens <= self.prompt and block < len(self.hash_ids) else self
+
+    @property
+    def prefill_end(self):
+        """After a preemption the output is prefilled too, apart from its last token."""
+        return max(self.prompt, self.length - 1)

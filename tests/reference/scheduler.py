@@ -1,0 +1,222 @@
+"""One rank's scheduler: who runs in the next step, and what the end of the step does."""
+
+from collections import deque
+
+from tests.reference.attention import ceil_div, floor_to
+from tests.reference.cache import Cache
+from tests.reference.host import EagerHost, LazyHost
+
+
+class Scheduler:
+    def __init__(self, deployment, role):
+        self.role, self.options = role, role.engine
+        self.drafts, self.acceptance = deployment.draft_tokens, deployment.acceptance_length
+        self.cache = Cache(deployment, role)
+        self.host = role.host and {"eager": EagerHost, "lazy": LazyHost}[role.host.policy](self.cache)
+        self.waiting, self.parked, self.running = deque(), [], []
+        self.backlog = False  # the last step that could admit left someone waiting
+        # The step under way.
+        self.batch = {}  # the tokens of each request
+        self.new_loads = {}  # the bytes of each request
+        self.preempted = False
+
+    def __len__(self):
+        return len(self.waiting) + len(self.parked) + len(self.running)
+
+    def add(self, request):
+        self.cache.open(request)
+        self.waiting.append(request)
+
+    def schedule(self, throttled):
+        self.batch, self.new_loads, self.preempted = {}, {}, False
+        self.cache.unwritten_states = set()
+        self.budget = self.role.chunk_tokens
+        lone = len(self) == 1 and self.options.threshold_spares_lone_request
+        self.cap = (not lone and self.options.long_prefill_threshold) or self.budget
+        self.defers = throttled and not self.backlog and any(not r.prefilling for r in self.running)
+
+        self.continue_running()
+        if not self.preempted:
+            self.admit()
+            if not self.defers:
+                self.backlog = bool(self.waiting)
+        self.cache.release_copied()
+        if self.host:
+            self.host.start_stores(self.batch)
+        self.cache.new_states = []
+
+    def continue_running(self):
+        for request in list(self.running):
+            if request not in self.running or not self.budget:
+                return
+            tokens = self.next_chunk(request, request.computed)
+            if not tokens or (self.defers and request.prefilling):
+                continue
+            while not self.cache.allocate(request, self.cache.miss, request.computed, tokens):
+                if self.preempt_newest() is request:
+                    return
+            self.book(request, tokens)
+
+    def book(self, request, tokens):
+        self.batch[request] = tokens
+        self.budget -= tokens
+
+    def preempt_newest(self):
+        victim = self.running.pop()
+        self.cache.release(victim, finished=False)
+        if self.host:
+            self.host.forget(victim)
+        victim.computed, victim.decoding, victim.prefilling = 0, False, False
+        victim.preemptions += 1
+        self.waiting.appendleft(victim)
+        self.preempted = True
+        return victim
+
+    def next_chunk(self, request, start):
+        wanted = request.length + self.drafts * request.decoding - start
+        end = start + min(wanted, self.cap, self.budget, self.cache.max_context - 1 - start)
+        if self.cache.state_span and self.role.prefix_caching and start < request.prefill_end:
+            end = self.stop_for_states(request, start, end)
+        return end - start
+
+    def stop_for_states(self, request, start, end):
+        """A state exists only where a step ends, so chunks end where one is wanted."""
+        cache, span = self.cache, self.cache.state_span
+        stops = [floor_to(request.fork, span)]
+        if end < request.prefill_end or not cache.mid_chunk_position(start, request.prefill_end):
+            last = floor_to(cache.reusable(request.length), span) - span * self.options.drop_last_block
+            stops += [ceil_div(start, span) * span, last]
+            unit = self.options.match_unit or span
+            tail = floor_to(cache.reusable(request.prompt), unit)
+            if unit < cache.whole and last < tail < request.prompt:
+                stops.append(tail)
+        if end < request.prefill_end:
+            largest = min(self.role.chunk_tokens, self.options.long_prefill_threshold or span)
+            if floor_to(end, span) > start or span <= largest:
+                end = max(start, floor_to(end, span))
+        return min([stop for stop in stops if start < stop < end], default=end)
+
+    def admit(self):
+        """Parked requests go first. The first request that fails blocks all behind it."""
+        for request in [*self.parked, *self.waiting]:
+            if not self.budget or len(self.running) >= self.role.max_running:
+                return
+            if request.loading:
+                continue
+            if not (self.resume(request) if request in self.parked else self.admit_new(request)):
+                return
+
+    def resume(self, request):
+        if request.loaded:
+            request.loaded = False
+            self.cache.give_keys(request, request.computed)
+            request.computed -= self.options.replay_tokens
+        if not self.start(request, self.cache.miss, request.computed, request.computed):
+            return False
+        self.parked.remove(request)
+        return True
+
+    def admit_new(self, request):
+        gpu, host = self.lookup(request)
+        request.fork = gpu.fork
+        reached = gpu.tokens + host.tokens
+        if host.tokens:
+            if not self.park(request, gpu, reached):
+                return False
+        elif not self.start(request, gpu, reached, max(0, reached - self.options.replay_tokens)):
+            return False
+        if self.host:
+            size_bytes = self.host.admit(request, floor_to(gpu.tokens, self.cache.whole), host)
+            if host.tokens:
+                self.new_loads[request] = size_bytes
+        request.hits = request.hits or (gpu.tokens, host.tokens)
+        self.waiting.popleft()
+        return True
+
+    def lookup(self, request):
+        cache = self.cache
+        if not self.role.prefix_caching:
+            return cache.miss, cache.miss
+        gpu = joint = cache.lookup(request, cache.pool, 0, request.length - 1)
+        host = cache.miss
+        if self.host:
+            if cache.state_span and not self.options.host_refresh_on_hit:
+                gpu = cache.attention_hit(request) or joint  # the host may have the state that the GPU lacks
+            base = floor_to(gpu.tokens, cache.whole)
+            host = self.host.lookup(request, base)
+            gpu, host = (
+                (cache.cut(gpu, base), host) if base + host.tokens > gpu.tokens else (joint, cache.miss)
+            )
+        if gpu.tokens + host.tokens <= self.options.replay_tokens:
+            return cache.miss._replace(fork=gpu.fork), cache.miss
+        return gpu, host
+
+    def fits(self, request, hit, reached):
+        return self.cache.still_needs(request, hit, reached) <= self.cache.pool.free
+
+    def start(self, request, hit, reached, first):
+        """Run a first chunk from `first`, with the cache in place up to `reached`."""
+        if self.defers and first < request.length - 1:
+            return False
+        tokens = self.next_chunk(request, first)
+        if not tokens or not self.fits(request, hit, reached):
+            return False
+        if not self.cache.allocate(request, hit, reached, max(0, first + tokens - reached)):
+            return False
+        request.computed = first
+        request.prefilling |= first + tokens < request.length
+        self.running.append(request)
+        self.book(request, tokens)
+        return True
+
+    def park(self, request, hit, reached):
+        """Take blocks for a host load, leaving room for the prefills under way to finish."""
+        cache = self.cache
+        first_decode = (1 + 2 * self.drafts) * bool(self.drafts and self.options.keeps_aligned_end)
+        reserved = sum(ceil_div(first_decode, g.span_tokens) for g in cache.groups if g.kind != "state")
+        for other in (*self.parked, *self.running):
+            if other.prefilling:
+                reserved += cache.still_needs(other, cache.miss, other.computed, first_decode)
+        if not self.fits(request, hit, reached) or not cache.allocate(request, hit, reached, 0, reserved):
+            return False
+        request.computed, request.loading, request.prefilling = reached, True, True
+        self.parked.append(request)
+        return True
+
+    def end_step(self, now_ps, ended_loads):
+        """Sample, finish, then end the loads and this step's stores. Returns the finished requests."""
+        finished = []
+        for request, tokens in self.batch.items():
+            request.computed += tokens
+            request.prefilling = request.computed < request.length
+            if not request.prefilling:
+                self.sample(request, now_ps)
+            if request.length == request.prompt + request.output:
+                self.finish(request, now_ps)
+                finished.append(request)
+        for request in ended_loads:
+            request.loading, request.loaded = False, True
+            self.host.end_load(request)
+        if self.host:
+            self.host.end_stores()
+        return finished
+
+    def sample(self, request, now_ps):
+        tokens = 1
+        if request.decoding:
+            tokens, request.carry = divmod(request.carry + self.acceptance, 1)
+            tokens = min(int(tokens), request.computed - request.length + 1)
+        request.computed = request.length + tokens - 1
+        request.length = min(request.length + tokens, request.prompt + request.output)
+        request.decoding = True
+        request.first_token_ps = request.first_token_ps or now_ps
+        if self.drafts and self.options.keeps_aligned_end:  # accepted drafts get their keys at once
+            self.cache.give_keys(request, request.computed)
+
+    def finish(self, request, now_ps):
+        request.finish_ps = now_ps
+        self.running.remove(request)
+        if self.host:
+            self.cache.release_passed(request, request.computed)
+            self.host.finish(request)
+        self.cache.release(request, finished=True)
