@@ -216,7 +216,6 @@ class Switches:
     host_evicts_tail_first: bool | None = None
     host_stores_last_step: bool | None = None
     lazy_scans_from_front: bool | None = None
-    offloading_keeps_one_copy: bool | None = None
     # SGLang
     write_back_reclaims_copies: bool | None = None
     spare_page: bool | None = None

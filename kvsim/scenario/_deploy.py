@@ -1,0 +1,166 @@
+"""From a resolved scenario to the deployment that the core runs."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kvsim.scenario._checkpoint import choose_checkpoint
+from kvsim.scenario._gpu_memory import engram_dram_bytes, kv_budget_bytes
+from kvsim.scenario._host import RoleHost, build_store, lending_roles, role_host, store_tokens
+from kvsim.scenario._notes import Notes, Step
+from kvsim.scenario._pools import Pools, note_replication
+from kvsim.scenario._refusals import check_host, check_role
+from kvsim.scenario._scenario import Scenario
+from kvsim.scenario._setup import RoleSetup
+from kvsim.scenario._sglang_pools import sglang_pools
+from kvsim.scenario._versions import engine_rules
+from kvsim.scenario._vllm_pools import vllm_pools
+from kvsim.simulation._calibration import Basis, Calibration, efficiencies_for
+from kvsim.simulation._deployment import Deployment, Link, Role, Router
+from kvsim.simulation._efficiencies import Efficiencies
+from kvsim.simulation._roofline import Layout, step_costs
+
+# Paged transfers measured on three kinds of node reach 47% to 68% of the NIC's rate.
+_TRANSFER_EFFICIENCY = 0.5
+
+
+@dataclass(frozen=True)
+class RoleMemory:
+    name: str
+    gpus: int
+    kv_bytes: int  # on each GPU
+    gpu_tokens: int  # of context on each rank, with no checkpoints
+    host_tokens: int  # likewise, in the rank's own tier
+    host_bytes: int  # of DRAM for KV, for each GPU
+    node_dram_bytes: int  # on one node, with Engram tables
+
+
+@dataclass(frozen=True)
+class Deployed:
+    deployment: Deployment
+    roles: tuple[RoleMemory, ...]
+    store_tokens: int  # of context, in one store
+    timing_basis: Basis
+    warnings: tuple[str, ...]
+    assumed: dict[str, Any]  # the defaults that were filled in, by key
+    steps: tuple[Step, ...]
+
+    @property
+    def host_bytes(self) -> int:
+        """All the DRAM that holds KV."""
+        return sum(role.gpus * role.host_bytes for role in self.roles)
+
+
+def deploy(scenario: Scenario, calibration: Calibration | None = None) -> Deployed:
+    """`calibration` stands in for the scenario's own."""
+    notes = Notes()
+    check_host(scenario)
+    rules, checkpoint = engine_rules(scenario, notes), choose_checkpoint(scenario, notes)
+    notes.fill("max_context_tokens", scenario.max_context_tokens, scenario.model.context_tokens)
+    setups = [RoleSetup(scenario, *role, rules, checkpoint, notes) for role in scenario.roles.items()]
+    lending_gpus = sum(setup.gpus for setup in setups if setup.name in lending_roles(scenario, notes))
+    parts = []
+    for setup in setups:
+        check_role(setup)
+        pools = (vllm_pools if setup.is_vllm else sglang_pools)(setup, kv_budget_bytes(setup))
+        note_replication(setup)
+        parts.append((setup, pools, role_host(setup, pools, lending_gpus)))
+
+    store, stored_tokens = None, 0
+    if users := [setup for setup, _, host in parts if host.uses_store]:
+        setup, pools, host = parts[0]
+        store = build_store(setup, pools, sum(each.gpus * part.lent_bytes for each, _, part in parts), users)
+        stored_tokens = store_tokens(setup, store, host.groups[0])
+
+    source = calibration or scenario.timing.calibration
+    efficiencies, basis = efficiencies_for(source, scenario.model.name, scenario.gpu, scenario.engine)
+    roles = [_role(*part, efficiencies) for part in parts]
+    deployment = Deployment(
+        serving=roles[0],
+        max_context_tokens=setups[0].max_context_tokens,
+        decode=roles[1] if scenario.decode else None,
+        transfer=_transfer_link(scenario, notes) if scenario.decode else None,
+        store=store,
+        draft_tokens=checkpoint.draft_tokens,
+        acceptance_length=checkpoint.acceptance_length,
+    )
+    memory = tuple(_memory(*part) for part in parts)
+    return Deployed(
+        deployment, memory, stored_tokens, basis, tuple(notes.warnings), notes.assumed, tuple(notes.steps)
+    )
+
+
+def _role(setup: RoleSetup, pools: Pools, host: RoleHost, efficiencies: Efficiencies) -> Role:
+    settings, checkpoint = setup.settings, setup.checkpoint
+    layout = Layout(
+        precision=checkpoint.precision,
+        cache=setup.cache,
+        tp=settings.tp,
+        dp=settings.dp,
+        dcp=settings.dcp,
+        ep=settings.ep if setup.model.experts else 1,
+        prefill_cp=settings.prefill_cp,
+        draft=checkpoint.draft,
+        draft_tokens=checkpoint.draft_tokens,
+        decoder_replay=setup.decoder_replay,
+    )
+    return Role(
+        engine=pools.options,
+        groups=host.groups,
+        costs=step_costs(setup.model, setup.scenario.gpu, layout, efficiencies),
+        max_running=setup.max_running,
+        chunk_tokens=setup.chunk_tokens,
+        workers=settings.workers,
+        ranks_per_worker=settings.dp,
+        gpus_per_rank=settings.tp,
+        # In vLLM every step is a multiple of 1, so that is off too.
+        prefill_interval=0 if setup.is_vllm and settings.prefill_interval == 1 else settings.prefill_interval,
+        prefix_caching=setup.prefix_caching,
+        host=host.tier,
+        uses_store=host.uses_store,
+        router=_router(setup),
+    )
+
+
+def _router(setup: RoleSetup) -> Router:
+    asked = setup.scenario.router
+    router = Router(
+        policy=asked.policy,
+        affinity_s=asked.affinity,
+        kv_events=asked.kv_events,
+        guess_ttl_s=asked.guess_ttl,
+        prefill_load_scale=asked.prefill_load_scale,
+        overlap_credit=asked.overlap_credit,
+        cache_threshold=asked.cache_threshold,
+        balance_absolute=asked.balance_absolute,
+        balance_relative=asked.balance_relative,
+    )
+    if setup.name != "decode":
+        return router
+    # A decoder with a policy of its own is chosen anew for each request, unless told otherwise.
+    affinity_s = 0.0 if asked.decode_policy else asked.affinity
+    return replace(
+        router,
+        policy=setup.notes.fill("router.decode_policy", asked.decode_policy, asked.policy),
+        affinity_s=setup.notes.fill("router.decode_affinity", asked.decode_affinity, affinity_s),
+    )
+
+
+def _transfer_link(scenario: Scenario, notes: Notes) -> Link:
+    gpu, transfer = scenario.gpu, scenario.transfer
+    default = gpu.transfer_bandwidth or _TRANSFER_EFFICIENCY * gpu.network_bandwidth
+    return Link(notes.fill("transfer.bandwidth", transfer.bandwidth, default), transfer.latency)
+
+
+def _memory(setup: RoleSetup, pools: Pools, host: RoleHost) -> RoleMemory:
+    host_bytes = host.tier_bytes + host.lent_bytes
+    node_gpus = min(setup.gpus, setup.scenario.gpu.gpus_per_node)
+    node_bytes = round(node_gpus * (host_bytes + engram_dram_bytes(setup) / setup.worker_gpus))
+    return RoleMemory(
+        setup.name,
+        setup.gpus,
+        pools.size_bytes,
+        pools.context_tokens,
+        host.tier_tokens,
+        host_bytes,
+        node_bytes,
+    )

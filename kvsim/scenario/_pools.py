@@ -1,0 +1,38 @@
+"""One rank's cache, as either engine's arithmetic leaves it."""
+
+import math
+from dataclasses import dataclass
+
+from kvsim.scenario._setup import RoleSetup
+from kvsim.simulation._deployment import CacheGroup, VllmOptions
+from kvsim.simulation._sglang_options import SglangOptions
+
+
+@dataclass(frozen=True)
+class Pools:
+    groups: tuple[CacheGroup, ...]
+    options: VllmOptions | SglangOptions
+    size_bytes: int  # on one GPU
+    context_tokens: int  # that fit, with no checkpoint and no scratch
+    beside_token_bytes: float = 0.0  # SGLang: the part of a token that `hicache-size` does not count
+
+    @property
+    def hit_tokens(self) -> int:
+        """Hits are multiples of this, unless a match unit divides it."""
+        return math.lcm(*(group.span_tokens for group in self.groups if group.cached))
+
+
+def distinct_shards(role: RoleSetup) -> int:
+    """How many of a rank's GPUs hold different attention KV; the others hold copies."""
+    settings = role.settings
+    if settings.layer_split:
+        return settings.tp
+    heads = max(1 if layers.latent_dim else layers.kv_heads for layers in role.model.attention)
+    return min(settings.tp, heads * settings.dcp)
+
+
+def note_replication(role: RoleSetup) -> None:
+    tp, shards = role.settings.tp, distinct_shards(role)
+    if tp > 1:
+        result = f"{tp / shards:g} copies" if shards < tp else "none"
+        role.step("Replication", result, f"attention KV is split {shards} ways over the {tp} GPUs of a rank")
