@@ -4,8 +4,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvsim.scenario._checkpoint import choose_checkpoint
-from kvsim.scenario._gpu_memory import engram_dram_bytes, kv_budget_bytes
-from kvsim.scenario._host import RoleHost, build_store, lending_roles, role_host, store_tokens
+from kvsim.scenario._doubts import warn_of_pool, warn_of_store, warn_of_tier, warn_of_unmodelled
+from kvsim.scenario._gpu_memory import kv_budget_bytes, weight_bytes
+from kvsim.scenario._host import (
+    RoleHost,
+    build_store,
+    lending_roles,
+    node_dram_bytes,
+    role_host,
+    store_tokens,
+)
+from kvsim.scenario._inert import warn_of_inert
 from kvsim.scenario._notes import Notes, Step
 from kvsim.scenario._pools import Pools, note_replication
 from kvsim.scenario._refusals import check_host, check_role
@@ -61,15 +70,20 @@ def deploy(scenario: Scenario, calibration: Calibration | None = None) -> Deploy
     parts = []
     for setup in setups:
         check_role(setup)
-        pools = (vllm_pools if setup.is_vllm else sglang_pools)(setup, kv_budget_bytes(setup))
+        weights = weight_bytes(setup)
+        pools = (vllm_pools if setup.is_vllm else sglang_pools)(setup, kv_budget_bytes(setup, weights))
         note_replication(setup)
-        parts.append((setup, pools, role_host(setup, pools, lending_gpus)))
+        host = role_host(setup, pools, lending_gpus)
+        warn_of_pool(setup, pools, weights)
+        warn_of_tier(setup, pools, host)
+        parts.append((setup, pools, host))
 
     store, stored_tokens = None, 0
     if users := [setup for setup, _, host in parts if host.uses_store]:
         setup, pools, host = parts[0]
         store = build_store(setup, pools, sum(each.gpus * part.lent_bytes for each, _, part in parts), users)
         stored_tokens = store_tokens(setup, store, host.groups[0])
+        warn_of_store(setup, pools, store, stored_tokens)
 
     source = calibration or scenario.timing.calibration
     efficiencies, basis = efficiencies_for(source, scenario.model.name, scenario.gpu, scenario.engine)
@@ -83,6 +97,8 @@ def deploy(scenario: Scenario, calibration: Calibration | None = None) -> Deploy
         draft_tokens=checkpoint.draft_tokens,
         acceptance_length=checkpoint.acceptance_length,
     )
+    warn_of_unmodelled(scenario, notes)
+    warn_of_inert(setups)
     memory = tuple(_memory(*part) for part in parts)
     return Deployed(
         deployment, memory, stored_tokens, basis, tuple(notes.warnings), notes.assumed, tuple(notes.steps)
@@ -152,15 +168,12 @@ def _transfer_link(scenario: Scenario, notes: Notes) -> Link:
 
 
 def _memory(setup: RoleSetup, pools: Pools, host: RoleHost) -> RoleMemory:
-    host_bytes = host.tier_bytes + host.lent_bytes
-    node_gpus = min(setup.gpus, setup.scenario.gpu.gpus_per_node)
-    node_bytes = round(node_gpus * (host_bytes + engram_dram_bytes(setup) / setup.worker_gpus))
     return RoleMemory(
-        setup.name,
-        setup.gpus,
-        pools.size_bytes,
-        pools.context_tokens,
-        host.tier_tokens,
-        host_bytes,
-        node_bytes,
+        name=setup.name,
+        gpus=setup.gpus,
+        kv_bytes=pools.size_bytes,
+        gpu_tokens=pools.context_tokens,
+        host_tokens=host.tier_tokens,
+        host_bytes=host.size_bytes,
+        node_dram_bytes=node_dram_bytes(setup, host),
     )

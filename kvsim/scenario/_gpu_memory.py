@@ -6,19 +6,24 @@ from kvsim._units import GIB, MIB, format_bytes, format_gib
 from kvsim.catalog._model import BYTES_PER_PARAMETER
 from kvsim.scenario._setup import RoleSetup
 
-_EXPERT_SLICE_ALIGNMENT = 128
-_SGLANG_START_BYTES = 2.4 * GIB
-_SGLANG_BUFFER_BYTES = 2.0 * GIB
-_VLLM_FIXED_BYTES = 3.0 * GIB
-_VLLM_GRAPH_BYTES = 2.0 * GIB
-_TOKEN_BYTES_PER_HIDDEN = 32
-_PEER_TOKEN_BYTES_PER_HIDDEN = 4
+# These terms are estimates from the pools that engines logged; docs/catalog.md gives their errors.
+_SGLANG_START_BYTES = 2.4 * GIB  # gone before the weights load, so the fraction does not apply to it
+_SGLANG_BUFFER_BYTES = 2.6 * GIB
+_SGLANG_V41_EXCHANGE_BYTES = 12 * GIB  # the fused expert exchange of DP attention on Blackwell
+_VLLM_LIBRARY_BYTES = 3.5 * GIB
+_GRAPH_BYTES = 2.3 * GIB
+# Activation bytes for each value of a token's hidden vector: on its own rank, and on each DP peer.
+_OWN_TOKEN_BYTES = {"standard": 32, "deepseek-v4": 32, "deepseek-v4.1": 170}
+_PEER_TOKEN_BYTES = 4
+_DCP_QUERY_BYTES = 5  # for each query value that DCP gathers from all heads, with the partial results
+# An MXFP4 expert slice that is no multiple of the first width is padded to a multiple of the second.
+_VLLM_TILES = (128, 128)
+_SGLANG_TILES = {"hopper": (64, 128), "blackwell": (128, 256), "cdna4": (256, 256)}
 
 
-def kv_budget_bytes(role: RoleSetup) -> int | None:
+def kv_budget_bytes(role: RoleSetup, weights: float) -> int | None:
     """None where the pool is given in blocks or tokens. The weights must fit in any case."""
     memory, pool = role.scenario.gpu.memory, role.settings.kv_pool
-    weights = weight_bytes(role)
     if pool is not None:
         if weights >= memory:
             reason = f"the weights take {format_gib(weights)} of each GPU's {format_gib(memory)}"
@@ -26,7 +31,7 @@ def kv_budget_bytes(role: RoleSetup) -> int | None:
         return pool.amount if pool.unit == "bytes" else None
     fraction = role.fill("memory_fraction", _default_fraction(role))
     base = memory if role.is_vllm else memory - _SGLANG_START_BYTES
-    overhead = overhead_bytes(role)
+    overhead = _overhead_bytes(role)
     budget = int(fraction * base - weights - overhead)
     working = (
         f"{fraction:g} x {format_gib(base)} - {format_gib(weights)} of weights"
@@ -42,6 +47,8 @@ def kv_budget_bytes(role: RoleSetup) -> int | None:
             key, cure = "tp", _cure(role)
         reason = f"{role.model.name} does not fit on {role.worker_gpus} x {role.scenario.gpu.name}"
         raise role.refusal(key, f"{reason}: {working} = {format_gib(budget)} for KV. {cure}")
+    if role.settings.memory_fraction:
+        _warn_of_little_headroom(role, fraction, base)
     kinds = "activations, CUDA graphs and libraries" if role.is_vllm else "buffers made while loading"
     role.notes.memory_step(role.name, "Overhead", overhead, f"{kinds} (estimate)")
     role.notes.memory_step(role.name, "KV budget", budget, working)
@@ -100,22 +107,48 @@ def _resident_bytes(role: RoleSetup) -> tuple[float, str]:
 
 
 def _expert_padding(role: RoleSetup) -> float:
-    """Kernels pad the slice of an expert that each GPU holds."""
     width = role.model.expert_width * role.settings.ep / role.worker_gpus
-    return math.ceil(width / _EXPERT_SLICE_ALIGNMENT) * _EXPERT_SLICE_ALIGNMENT / width if width else 1.0
+    tile, padded = _VLLM_TILES if role.is_vllm else _SGLANG_TILES.get(role.scenario.gpu.family, _VLLM_TILES)
+    if role.checkpoint.precision.experts != "mxfp4" or width % tile == 0:
+        return 1.0
+    return math.ceil(width / padded) * padded / width
 
 
-def activation_bytes(role: RoleSetup) -> float:
-    """At the peak of a full chunk. Under DP attention a rank's experts also see its peers' tokens."""
-    per_hidden = _TOKEN_BYTES_PER_HIDDEN + _PEER_TOKEN_BYTES_PER_HIDDEN * (role.settings.dp - 1)
-    return role.chunk_tokens * role.model.hidden_size * per_hidden
+def _running_bytes(role: RoleSetup) -> float:
+    """What a step needs beside weights and KV: graphs, and the activations of a full chunk."""
+    return _GRAPH_BYTES + _activation_bytes(role)
 
 
-def overhead_bytes(role: RoleSetup) -> float:
-    if not role.is_vllm:
-        return _SGLANG_BUFFER_BYTES
-    graphs = _VLLM_GRAPH_BYTES if role.settings.reserve_graph_memory else 0
-    return _VLLM_FIXED_BYTES + activation_bytes(role) + graphs
+def _activation_bytes(role: RoleSetup) -> float:
+    model, settings = role.model, role.settings
+    token_bytes = model.hidden_size * (_OWN_TOKEN_BYTES[model.family] + _PEER_TOKEN_BYTES * (settings.dp - 1))
+    if settings.dcp > 1:
+        layers = model.attention[0]
+        heads = layers.heads * settings.dcp / settings.tp
+        token_bytes += round(heads * (layers.latent_dim or layers.head_dim) * _DCP_QUERY_BYTES)
+    return role.chunk_tokens * token_bytes
+
+
+def _overhead_bytes(role: RoleSetup) -> float:
+    """vLLM measures a step before it sizes the pool. SGLang leaves steps to the memory outside its fraction."""
+    settings = role.settings
+    if role.is_vllm:
+        return _VLLM_LIBRARY_BYTES + (_running_bytes if settings.reserve_graph_memory else _activation_bytes)(
+            role
+        )
+    is_fused = role.model.family == "deepseek-v4.1" and role.scenario.gpu.family == "blackwell"
+    return _SGLANG_BUFFER_BYTES + (_SGLANG_V41_EXCHANGE_BYTES if is_fused and settings.dp > 1 else 0)
+
+
+def _warn_of_little_headroom(role: RoleSetup, fraction: float, base_bytes: float) -> None:
+    left = (1 - fraction) * base_bytes
+    needed = _GRAPH_BYTES if role.is_vllm else _running_bytes(role)
+    if left < needed:
+        role.warn(
+            "memory_fraction",
+            f"{fraction:g} leaves {format_gib(left)} for activations and CUDA graphs, which need about"
+            f" {format_gib(needed)}; the real engine may run out of memory",
+        )
 
 
 def _default_fraction(role: RoleSetup) -> float:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from kvsim._units import format_bytes
+from kvsim.scenario._gpu_memory import engram_dram_bytes
 from kvsim.scenario._notes import Notes
 from kvsim.scenario._pools import Pools, distinct_shards
 from kvsim.scenario._scenario import Scenario
@@ -25,6 +26,10 @@ class RoleHost:
     tier_tokens: int = 0  # of context, on each rank
     lent_bytes: int = 0  # to the store, by each GPU
     uses_store: bool = False
+
+    @property
+    def size_bytes(self) -> int:
+        return self.tier_bytes + self.lent_bytes
 
 
 def has_tier(scenario: Scenario) -> bool:
@@ -71,6 +76,12 @@ def role_host(role: RoleSetup, pools: Pools, lending_gpus: int) -> RoleHost:
         )
     lent_bytes = size_bytes or round((host.ratio or 0) * pools.size_bytes)
     return replace(part, lent_bytes=lent_bytes if role.name in lenders else 0, uses_store=uses_store)
+
+
+def node_dram_bytes(role: RoleSetup, host: RoleHost) -> int:
+    """On a node that holds as many of the role's GPUs as it can, with their share of the Engram tables."""
+    gpus = min(role.gpus, role.scenario.gpu.gpus_per_node)
+    return round(gpus * (host.size_bytes + engram_dram_bytes(role) / role.worker_gpus))
 
 
 def _link(scenario: Scenario, notes: Notes) -> Link:
