@@ -43,7 +43,7 @@ class Table:
         return ceil_div(tokens, self.span)
 
     def shortfall(self, hit, start, end, slots, whole):
-        """Free blocks used up by adopting `hit` and computing from `start` to `end`, with room for `slots`."""
+        """Free blocks needed to adopt `hit` and compute from `start` to `end`, with room for `slots`."""
         blocks = hit.blocks[self.number]
         first = self.first_needed(start)
         wanted = self.most_blocks(slots) if whole else ceil_div(slots, self.span)

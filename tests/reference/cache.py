@@ -1,7 +1,7 @@
 """One rank's GPU cache: the joint lookup over its groups, and allocation in all of them at once."""
 
 from collections import namedtuple
-from math import lcm
+from math import gcd, lcm
 
 from tests.reference.attention import FullTable, WindowTable, ceil_div, floor_to
 from tests.reference.pool import Pool
@@ -19,6 +19,7 @@ class Cache:
         self.groups = [group for group in role.groups for _ in range(group.copies)]
         self.pool = Pool(self.options.pool_blocks)
         self.whole = lcm(*(group.span_tokens for group in self.groups))  # a boundary in every group
+        self.unit = self.options.match_unit or gcd(*(g.span_tokens for g in self.groups if g.cached))
         self.alignment = self.options.match_unit or self.whole
         self.state_span = next((group.span_tokens for group in self.groups if group.kind == "state"), 0)
         self.miss = Hit(0, [[] for _ in self.groups], 0)
@@ -40,17 +41,15 @@ class Cache:
         return tokens - max(1, self.options.lookahead_tokens) * self.options.keeps_aligned_end
 
     def prompt_tail(self, request):
-        """The one position inside a block that gets a key, or 0."""
-        unit = self.options.match_unit
-        return floor_to(self.reusable(request.prompt), unit) if unit else 0
+        """The one position that gets a key even if it is inside a block."""
+        return floor_to(self.reusable(request.prompt), self.unit)
 
     def mid_chunk_position(self, start, end):
         if not self.options.mid_chunk_checkpoint:
             return 0
-        unit = self.options.match_unit or self.state_span
         position = floor_to(self.reusable(end), self.alignment)
         two_blocks = ceil_div(end, self.state_span) - start // self.state_span >= 2
-        return position if two_blocks and start % unit == 0 and position >= start + unit else 0
+        return position if two_blocks and start % self.unit == 0 and position >= start + self.unit else 0
 
     def lookup(self, request, pool, base, limit):
         """The furthest position up to `limit` at which every group can resume, looking from `base` on."""

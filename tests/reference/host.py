@@ -172,7 +172,8 @@ class EagerHost(Host):
         if self.options.host_stores_last_step:
             blocks = self.scan(request, [table.blocks for table in request.tables])
             full, tail = request.tables[0], self.cache.prompt_tail(request)
-            if tail % full.span and len(blocks) < self.pool.free and not self.pool.find(full.key(tail)):
+            partial = self.options.match_unit and tail % full.span
+            if partial and len(blocks) < self.pool.free and not self.pool.find(full.key(tail)):
                 block = full.blocks[tail // full.span]
                 if block not in (*blocks, *self.stores, *self.last_stores):
                     blocks.append(block)

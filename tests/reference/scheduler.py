@@ -86,10 +86,8 @@ class Scheduler:
         if end < request.prefill_end or not cache.mid_chunk_position(start, request.prefill_end):
             last = floor_to(cache.reusable(request.length), span) - span * self.options.drop_last_block
             stops += [ceil_div(start, span) * span, last]
-            unit = self.options.match_unit or span
-            tail = floor_to(cache.reusable(request.prompt), unit)
-            if unit < cache.whole and last < tail < request.prompt:
-                stops.append(tail)
+            if cache.unit < cache.whole and last < cache.prompt_tail(request) < request.prompt:
+                stops.append(cache.prompt_tail(request))
         if end < request.prefill_end:
             largest = min(self.role.chunk_tokens, self.options.long_prefill_threshold or span)
             if floor_to(end, span) > start or span <= largest:

@@ -89,15 +89,19 @@ class StateTable(Table):
         tail = self.cache.prompt_tail(self.request)
         if self.checkpoint:
             self.key_checkpoint()
-        elif tail == tokens and tail % self.span and (block := self.blocks[tail // self.span]):
-            if not block.keys or block.keys[0].end != tail:
-                self.key_inside(block, tail)
-                self.note(block)
-                self.borrowed = self.keyed = tail // self.span
+        elif tail == tokens and tail % self.span:
+            self.key_tail(tail)
         for block in full:
             if block.keys:
                 self.note(block)
                 self.cache.new_states.append((self, block))
+
+    def key_tail(self, tail):
+        block = self.blocks[tail // self.span]
+        if block and self.key(tail) not in block.keys:
+            self.key_inside(block, tail)
+            self.note(block)
+            self.borrowed = self.keyed = tail // self.span
 
     def key_checkpoint(self):
         index, position = self.checkpoint
@@ -131,10 +135,10 @@ class StateTable(Table):
 
     def release_all(self, finished):
         index = self.decode_state(self.request.computed)
-        if index is not None and (block := self.blocks[index]) and not block.keys:
-            if key := self.key((index + 1) * self.span):
-                self.pool.add_key(block, key)
-                self.note(block)
+        block = None if index is None else self.blocks[index]
+        if block and not block.keys and (key := self.key((index + 1) * self.span)):
+            self.pool.add_key(block, key)
+            self.note(block)
         if finished and self.options.retires_old_states:
             self.retire_grandparent()
         super().release_all(finished)
