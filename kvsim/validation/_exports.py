@@ -29,7 +29,11 @@ _AGGREGATE = {
 } | {
     f"{statistic}_{name}": f"request_metrics.{path}.{statistic}"
     for statistic in ("mean", "p50", "p90")
-    for name, path in {"input_tokens": "tokens.input", "ttft_s": "latency.ttft", "itl_s": "latency.itl"}.items()
+    for name, path in {
+        "input_tokens": "tokens.input",
+        "ttft_s": "latency.ttft",
+        "itl_s": "latency.itl",
+    }.items()
 }
 _AIPERF = {
     "theoretical_hit": ("theoretical_prefix_cache_hit", "avg"),
@@ -98,7 +102,9 @@ def _aggregate_point(document: Mapping[str, Any], path: Path) -> Point:
         "offload": document.get("kv_offloading"),
     }
     other = {f"labelled_{key}": str(value) for key, value in labels.items() if value}
-    flags = ["transfer_counted_as_hit"] if document.get("disagg") and (values.get("host_hit") or 0) >= 0.5 else []
+    flags = (
+        ["transfer_counted_as_hit"] if document.get("disagg") and (values.get("host_hit") or 0) >= 0.5 else []
+    )
     return _point(path.stem, values, other, flags)
 
 
@@ -121,7 +127,9 @@ def _server_figures(text: str) -> dict[str, Any]:
 
     def total(metric: str, label: str = "", *values: str) -> float:
         matching = (row for row in rows if row.get("Metric", "").removesuffix("_total") == metric)
-        return sum(parse_number(row.get("total") or 0) for row in matching if not label or row.get(label) in values)
+        return sum(
+            parse_number(row.get("total") or 0) for row in matching if not label or row.get(label) in values
+        )
 
     if prompt := total("sglang:prompt_tokens"):
         gpu = total("sglang:cached_tokens", "cache_source", "device")

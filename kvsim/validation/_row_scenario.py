@@ -1,0 +1,96 @@
+"""Builds the scenario of a measured point from its settings alone."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvsim._errors import InputError
+from kvsim.scenario._deploy import deploy
+from kvsim.scenario._layers import Source
+from kvsim.scenario._resolve import resolve
+from kvsim.scenario._scenario import Scenario
+from kvsim.validation._point import Point, Setup
+from kvsim.validation._row_settings import RowSettings, layout_settings, row_settings
+from kvsim.validation._siblings import with_sibling_settings
+
+_HIGHEST_FRACTION = 0.97
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the rows of one table share."""
+
+    siblings: Sequence[Point] = ()
+    base: Source | None = None  # a scenario, which the row's cells amend
+    overrides: Mapping[str, Any] = field(default_factory=dict)  # these win over the row
+
+
+@dataclass(frozen=True)
+class RowScenario:
+    scenario: Scenario
+    hit_window: str
+    assumed: tuple[str, ...]
+    ignored: tuple[str, ...]
+
+
+def row_scenario(setup: Setup, context: Context) -> RowScenario:
+    """The run did take place, so a setting that kvsim refuses is listed as ignored and the rest is predicted."""
+    setup, borrowed = with_sibling_settings(setup, context.siblings)
+    concurrency = setup.columns.get("concurrency")
+
+    def resolved(settings: Mapping[str, Any]) -> Scenario:
+        if context.base is None:
+            return resolve({"name": "row", **settings}, concurrency=concurrency, settings=context.overrides)
+        return resolve(context.base, concurrency=concurrency, settings=settings, varied=context.overrides)
+
+    if context.base is None and not {"model", "gpu", "engine"} <= setup.columns.keys():
+        raise InputError("it does not name its model, GPU and engine; add those columns, or give --scenario")
+    essential = layout_settings(setup, context.base is not None and resolved({}).decode is not None)
+    if (
+        "prefill.tp" not in essential
+        and any(key.startswith("decode.") for key in essential)
+        and not context.base
+    ):
+        essential["prefill.tp"] = 1
+    layout = resolved(essential)
+    row = row_settings(setup, layout)
+    first_refusal = None
+    while True:
+        try:
+            scenario = resolved(essential | row.values)
+            deployed = deploy(scenario)
+            break
+        except InputError as error:
+            first_refusal = first_refusal or error
+            if not _relax(row, layout, str(error)):
+                raise first_refusal from None
+
+    defaults = [
+        f"{key}={str(value).lower()}"
+        for key, value in deployed.assumed.items()
+        if not key.startswith("switches.")
+    ]
+    window = setup.columns.get("hit_window")
+    if window not in ("profile", "with-warmup"):
+        window = "profile"
+        defaults.append(f"hit_window={window}")
+    return RowScenario(
+        scenario, window, (*borrowed, *row.assumed, *defaults), tuple(dict.fromkeys(row.ignored))
+    )
+
+
+def _relax(row: RowSettings, layout: Scenario, refusal: str) -> bool:
+    """Change one setting that caused the refusal. False if the row has none to change."""
+    for role in layout.roles:
+        key = f"{role}.memory_fraction"
+        if f": {key}: " in refusal and row.values.get(key, 0) < _HIGHEST_FRACTION:
+            if key in row.values:
+                row.drop(key, "by kvsim's arithmetic it leaves no pool")
+            row.assume(key, _HIGHEST_FRACTION, "so that the weights fit")
+            return True
+    for key in row.values:
+        _, found, reason = refusal.partition(f": {key}: ")
+        if found and not key.endswith("memory_fraction"):
+            row.drop(key, reason)
+            return True
+    return False

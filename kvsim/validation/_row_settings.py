@@ -1,0 +1,186 @@
+"""Translates the settings of a measured row into a scenario's."""
+
+import re
+from dataclasses import dataclass, field
+from datetime import date
+from typing import Any
+
+from kvsim._errors import InputError
+from kvsim._units import GIB, parse_number
+from kvsim.scenario._keys import plain_setting
+from kvsim.scenario._scenario import Scenario
+from kvsim.validation._point import Setup
+from kvsim.validation._row_keys import COLUMNS, IRRELEVANT, LAYOUT_COLUMNS, OTHER, Rule
+from kvsim.validation._siblings import run_date
+
+_OLDER_VERSIONS = {"vllm": "0.27", "sglang": "0.5"}
+_NEWER_RULES_FROM = date(2026, 10, 1)  # midway between the releases whose rules are known, for both engines
+_ROUTER_DEFAULTS = {"dynamo": "kv-cost", "sglang-router": "cache-aware", "vllm-router": "consistent-hash"}
+_DECODE_TOKENS_PER_REQUEST = 10  # the step budget that InferenceX's vLLM recipes give a decode worker
+_SMALLEST_PAGE = 64
+
+
+@dataclass
+class RowSettings:
+    values: dict[str, Any] = field(default_factory=dict)  # by scenario key
+    cells: dict[str, str] = field(default_factory=dict)  # what in the row each came from
+    assumed: list[str] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)
+
+    def put(self, key: str, value: Any, cell: str) -> None:
+        try:
+            plain_setting(key, value)
+        except InputError as error:
+            self.ignored.append(f"{cell} ({error})")
+        else:
+            self.values[key], self.cells[key] = value, cell
+
+    def assume(self, key: str, value: Any, reason: str) -> None:
+        self.put(key, value, f"{key}={value}")
+        self.assumed.append(f"{key}={str(value).lower()} ({reason})")
+
+    def drop(self, key: str, reason: str) -> None:
+        del self.values[key]
+        self.ignored.append(f"{self.cells.pop(key)} ({reason})")
+
+
+def layout_settings(setup: Setup, is_disaggregated: bool) -> dict[str, Any]:
+    """What a row cannot be predicted without. `is_disaggregated` is for a row that does not say."""
+    columns = setup.columns
+    if "decode_workers" in columns or "decode_tp" in columns or "decode_dp" in columns:
+        is_disaggregated = columns.get("decode_workers", 1) > 0
+    role = "prefill" if is_disaggregated else "serving"
+    settings = {key: columns[key] for key in ("model", "gpu", "engine") if key in columns}
+    if "engine" in settings:
+        settings["engine"] = settings["engine"].removeprefix("dynamo-")
+    for column, rule in LAYOUT_COLUMNS.items():
+        if column in columns and (is_disaggregated or not column.startswith("decode_")):
+            settings[rule.key.replace("ROLE", role)] = columns[column]
+    if "gpus" in columns and not is_disaggregated and "tp" not in columns and "model" in columns:
+        settings["serving.tp"] = columns["gpus"] // (columns.get("workers", 1) * columns.get("dp", 1))
+    return settings
+
+
+def row_settings(setup: Setup, layout: Scenario) -> RowSettings:
+    """All but `layout_settings`. `layout` is the scenario that those give."""
+    row = RowSettings()
+    role = next(iter(layout.roles))
+
+    def apply(name: str, value: Any, rule: Rule) -> None:
+        cell = f"{name}={value}"
+        if name.startswith("decode_") and not layout.decode:
+            row.ignored.append(f"{cell} (there is no decode role)")
+            return
+        if name.endswith("_per_rank"):
+            value = max(int(value), 1)
+        section, _, key = rule.key.partition(".")
+        for each in {"ROLE": [role], "ROLES": list(layout.roles)}.get(section, [section]):
+            row.put(f"{each}.{key}", rule.values.get(str(value).lower(), value), cell)
+
+    for rules, values in ((COLUMNS, setup.columns), (OTHER, setup.other)):
+        for name in filter(values.__contains__, rules):
+            apply(name, values[name], rules[name])
+    if "precision" in setup.columns:
+        row.put("precision", setup.columns["precision"], f"precision={setup.columns['precision']}")
+    row.ignored += [f"{key}={value}" for key, value in setup.other.items() if not is_known(key, value)]
+    for translate in (_version, _pool, _host, _router, _implied):
+        translate(row, setup, layout)
+    return row
+
+
+def is_known(key: str, value: str) -> bool:
+    """Whether an `other_settings` entry is modelled, or declared to change nothing."""
+    if key in IRRELEVANT:
+        harmless = IRRELEVANT[key][1]
+        return not harmless or value.lower() in harmless
+    return key in OTHER or key == "kv_cache_memory_gib" or key.startswith("labelled_")
+
+
+def _version(row: RowSettings, setup: Setup, layout: Scenario) -> None:
+    """The image's release if it names one, else by the date. Neither older engine can run DeepSeek-V4.1."""
+    if layout.model.family == "deepseek-v4.1":
+        return
+    ran, release = run_date(setup), re.search(r":v(\d+\.\d+)\.\d", setup.columns.get("image", ""))
+    # SGLang's 0.5 series runs through both sets of rules, so its number tells nothing.
+    if release and layout.engine == "vllm":
+        row.put("engine_version", release[1], f"image={setup.columns['image']}")
+    elif ran and ran < _NEWER_RULES_FROM:
+        row.assume("engine_version", _OLDER_VERSIONS[layout.engine], f"run on {ran}")
+    elif "date" in setup.columns and not ran:
+        row.ignored.append(f"date={setup.columns['date']} (write it as 2026-11-21)")
+
+
+def _pool(row: RowSettings, setup: Setup, layout: Scenario) -> None:
+    """The most direct figure wins: bytes that were set, bytes that were logged, then logged tokens."""
+    key, logged = f"{next(iter(layout.roles))}.kv_pool", setup.columns.get("reported_pool_tokens")
+    for name, values in (("kv_cache_memory_gib", setup.other), ("pool_gib_per_rank", setup.columns)):
+        if name in values and key not in row.values:
+            try:
+                row.put(key, f"{round(parse_number(values[name]) * GIB)} B", f"{name}={values[name]}")
+            except InputError as error:
+                row.ignored.append(f"{name}={values[name]} ({error})")
+    if not logged or key in row.values:
+        return
+    cell, serving = f"reported_pool_tokens={logged}", layout.serving
+    if layout.decode and "pool_per_rank" not in setup.flags:
+        row.ignored.append(f"{cell} (it sums both roles)")
+        return
+    ranks = serving.workers * serving.dp
+    if "pool_per_rank" in setup.flags:
+        terms = 1
+    elif layout.engine == "vllm":
+        terms = ranks
+    else:
+        gpus = ranks * serving.tp
+        is_summed = "pool_summed_over_gpus" in setup.flags or logged % (gpus * _SMALLEST_PAGE) == 0
+        terms = gpus if is_summed else 1
+        if gpus > 1 and "pool_summed_over_gpus" not in setup.flags:
+            row.assumed.append(f"{cell} is {'summed over the GPUs' if is_summed else 'for one rank'}")
+    row.put(key, f"{logged // terms} logged tokens", cell)
+
+
+def _host(row: RowSettings, setup: Setup, layout: Scenario) -> None:
+    """What each rank allocated wins over a total, which is sometimes only a budget."""
+    sizes = {
+        "host_gb_per_rank": "host.size_per_rank",
+        "host_ratio": "host.ratio",
+        "host_gb_total": "host.size",
+    }
+    if column := next((column for column in sizes if column in setup.columns), None):
+        size = setup.columns[column]
+        row.put(sizes[column], size if column == "host_ratio" else round(size * 1e9), f"{column}={size}")
+    if layout.decode and row.values.get("host.backend") == "mooncake":
+        prefill_gpus = layout.serving.workers * layout.serving.tp * layout.serving.dp
+        per_rank, total = setup.columns.get("host_gb_per_rank"), setup.columns.get("host_gb_total")
+        if not (per_rank and total and round(total / per_rank) == prefill_gpus):
+            row.assume("host.roles", "prefill,decode", "every rank of an embedded store lends DRAM")
+
+
+def _router(row: RowSettings, setup: Setup, layout: Scenario) -> None:
+    name = setup.columns.get("router", "none")
+    product, _, policy = name.rpartition(":")
+    if name in _ROUTER_DEFAULTS:
+        row.assume("router.policy", _ROUTER_DEFAULTS[name], f"the usual policy of {name}")
+    elif name != "none":
+        row.put("router.policy", policy or product, f"router={name}")
+
+
+def _implied(row: RowSettings, setup: Setup, layout: Scenario) -> None:
+    """Settings that have no column, and that the recipes tie to those that do."""
+    role, values, decode = next(iter(layout.roles)), row.values, layout.decode
+    if f"{role}.delayer_low_watermark" in values and f"{role}.prefill_delayer" not in values:
+        row.assume(f"{role}.prefill_delayer", True, "it has a watermark")
+    if decode and f"{role}.ep" in values and decode.dp > 1:
+        row.assume("decode.ep", decode.tp * decode.dp, "the prefill role has EP")
+    if f"{role}.match_unit" in values and layout.serving.dcp > 1 and layout.engine == "vllm":
+        row.assume("switches.dcp_sub_block_hits", True, "a match unit under DCP is otherwise idle")
+    if "settings_basis" not in setup.columns:
+        return
+    if layout.engine == "vllm" and "decode.max_running" in values:
+        budget = _DECODE_TOKENS_PER_REQUEST * values["decode.max_running"]
+        row.assume("decode.chunk_tokens", budget, "as in InferenceX's recipes")
+    if f"{role}.prefill_cp" in values and layout.engine == "sglang":
+        reason = "as in InferenceX's recipe with context-parallel prefill"
+        row.assume(f"{role}.layer_split", True, reason)
+        for each in layout.roles:
+            row.assume(f"{each}.max_pool_tokens", layout.model.context_tokens, reason)
