@@ -21,6 +21,7 @@ class CacheGroup:
     window_tokens: int = 0
     cached: bool = True  # False: never keyed, only scratch for running requests (bounded replay)
     copies: int = 1  # vLLM: this many equal groups that are not cached, handled as one
+    holds_draft: bool = False  # vLLM: `drop_last_block` acts on the groups marked so, or on all if none is
     store_bytes: int = 0  # what one block takes in a `Store`, over all the rank's GPUs, after de-duplication
     pool_blocks: int = 0  # SGLang: this group's own GPU pool, in pages or state slots
     host_blocks: int = 0  # SGLang: and its own HiCache pool
@@ -76,6 +77,7 @@ class VllmOptions:
     host_refresh_on_hit: bool = True
     host_evicts_tail_first: bool = True
     host_stores_last_step: bool = True
+    host_continues_attention_hit: bool = False  # with states: the host may supply just the state (0.27)
     lazy_scans_from_front: bool = True
 
 

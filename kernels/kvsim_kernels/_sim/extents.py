@@ -46,6 +46,7 @@ class Pool(Record):
     head: int
     tail: int
     last_early: int  # the last extent that jumped the queue
+    last_front: int
     cursor: int  # the extent up to whose last block a scan has come
 
 

@@ -16,7 +16,6 @@ from kvsim_kernels._sim.extents import (
     discard,
     link_below,
     new_extent,
-    oldest_copy,
     set_end,
     unindex,
 )
@@ -28,7 +27,7 @@ class Order(IntEnum):
 
     TAIL_FIRST = 0
     HEAD_FIRST = 1
-    FRONT = 2  # head first, and ahead of everything that is there
+    FRONT = 2  # head first, and behind only what was released like this since `open_front`
 
 
 @kernel
@@ -108,15 +107,6 @@ def pin(s: Caches, at: int) -> None:
 
 
 @kernel
-def find_piece(s: Caches, shelf: int, key: int, start: int, end: int) -> tuple[int, int]:
-    """Carve out the top piece of a cached range. Returns the extent that owns its blocks, and its start."""
-    at, start = oldest_copy(s, shelf, key, start, end)
-    if s.extents[at].is_alias:
-        return s.extents[at].alias, start
-    return carve(s, at, start, end), start
-
-
-@kernel
 def _merge_into_tail(s: Caches, pool: Pool, at: int) -> bool:
     """Join an extent to the queue's last one if it goes on where that stops, in the same direction."""
     if pool.tail == NIL or pool.tail == pool.last_early or pool.tail == pool.cursor:
@@ -144,10 +134,21 @@ def _merge_into_tail(s: Caches, pool: Pool, at: int) -> bool:
 
 
 @kernel
-def _enqueue_first(s: Caches, pool: Pool, at: int) -> None:
-    _enqueue_after(s, pool, NIL, at)
-    if pool.last_early == NIL:
+def _enqueue_early(s: Caches, pool: Pool, earlier: int, at: int) -> None:
+    _enqueue_after(s, pool, earlier, at)
+    if pool.last_early == earlier:
         pool.last_early = at
+
+
+@kernel
+def open_front(s: Caches, pool_at: int) -> None:
+    """Prepare to release keyed blocks ahead of everything, blank blocks included."""
+    pool = s.pools[pool_at]
+    if pool.blank > 0:
+        blanks = new_extent(s, pool_at, NO_SHELF, 0, 0, pool.blank)
+        s.extents[blanks].pins = pool.blank = 0
+        _enqueue_early(s, pool, NIL, blanks)
+    pool.last_front = NIL
 
 
 @kernel
@@ -161,11 +162,8 @@ def unpin(s: Caches, at: int, order: int) -> None:
     pool.free += extent.end - extent.start
     extent.tail_first = order == Order.TAIL_FIRST
     if order == Order.FRONT:
-        if pool.blank > 0:
-            blanks = new_extent(s, extent.pool, NO_SHELF, 0, 0, pool.blank)
-            s.extents[blanks].pins = pool.blank = 0
-            _enqueue_first(s, pool, blanks)
-        _enqueue_first(s, pool, at)
+        _enqueue_early(s, pool, pool.last_front, at)
+        pool.last_front = at
     elif not _merge_into_tail(s, pool, at):
         _enqueue_after(s, pool, pool.tail, at)
 
@@ -173,7 +171,7 @@ def unpin(s: Caches, at: int, order: int) -> None:
 @kernel
 def unpin_run(s: Caches, at: int, blocks: int, order: int) -> None:
     """Release `blocks` pinned blocks from the start of extent `at`, which others may have split since."""
-    upwards = order == Order.HEAD_FIRST
+    upwards = order != Order.TAIL_FIRST
     top = NIL
     while blocks > 0:
         extent = s.extents[at]
@@ -192,8 +190,7 @@ def demote(s: Caches, at: int) -> None:
     if s.extents[at].pins == 0:
         pool = s.pools[s.extents[at].pool]
         _dequeue(s, pool, at)
-        _enqueue_after(s, pool, pool.last_early, at)
-        pool.last_early = at
+        _enqueue_early(s, pool, pool.last_early, at)
 
 
 @kernel

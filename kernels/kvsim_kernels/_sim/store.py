@@ -6,9 +6,9 @@ order of expiry. When use passes the watermark, a whole batch goes. Copies to a 
 """
 
 from kvsim_kernels._jit import Record, Table, kernel
-from kvsim_kernels._sim.extents import Caches, first_missing, first_present, index, last_present, new_extent
+from kvsim_kernels._sim.extents import Caches, bucket_head, first_missing, first_present, index, new_extent
 from kvsim_kernels._sim.paths import segment, segment_before, segment_start
-from kvsim_kernels._sim.pool import Order, evict_head, find_piece, pin, unpin
+from kvsim_kernels._sim.pool import Order, carve, evict_head, pin, unpin
 from kvsim_kernels._sim.state import NIL
 
 
@@ -26,6 +26,7 @@ class Store(Record):
     lease_ps: int
     tail_first: bool
     stores_output: bool
+    shared: bool  # by several ranks, so that what it holds favours none of them
     load_latency_ps: int
     load_byte_ps: float
 
@@ -79,21 +80,24 @@ def store_put(s: Stores, store: Store, shelf: int, key: int, start: int, end: in
 @kernel
 def store_refresh(s: Stores, store: Store, shelf: int, key: int, start: int, end: int) -> None:
     """Renew the lease of whatever is there of [start, end)."""
-    pieces = NIL
-    while end > start:
-        end = last_present(s, shelf, key, start, end)
-        if end > start:
-            at, end = find_piece(s, shelf, key, start, end)
+    top = bottom = NIL
+    at = bucket_head(s, shelf, key)
+    while at != NIL and s.extents[at].end > start and end > start:
+        extent, lower = s.extents[at], s.extents[at].lower
+        if extent.key == key and extent.shelf == shelf and extent.start < end:
+            at = carve(s, at, max(start, extent.start), min(end, extent.end))
             pin(s, at)
-            s.extents[at].pool = store.read_pool if store.lease_ps > 0 else store.written_pool
-            s.extents[at].note = s.run.now_ps + store.lease_ps
-            if store.tail_first:
-                unpin(s, at, Order.TAIL_FIRST)
-            else:
-                s.extents[at].above, pieces = pieces, at
-    while pieces != NIL:
-        at, pieces = pieces, s.extents[pieces].above
-        unpin(s, at, Order.HEAD_FIRST)
+            piece = s.extents[at]
+            piece.pool = store.read_pool if store.lease_ps > 0 else store.written_pool
+            piece.note = s.run.now_ps + store.lease_ps
+            piece.above, piece.below, s.extents[bottom].below = bottom, NIL, at
+            top, bottom, end = (at if top == NIL else top), at, piece.start
+        at = lower
+    at = top if store.tail_first else bottom
+    while at != NIL:
+        following = s.extents[at].below if store.tail_first else s.extents[at].above
+        unpin(s, at, Order.TAIL_FIRST if store.tail_first else Order.HEAD_FIRST)
+        at = following
 
 
 @kernel

@@ -1,0 +1,105 @@
+"""Extending a running request by one step, and knowing for how many decode steps that changes nothing."""
+
+from kvsim_kernels._jit import kernel
+from kvsim_kernels._sim.paths import ENDLESS
+from kvsim_kernels._sim.state import NIL, GroupKind
+from kvsim_kernels._sim.vllm.blocks import allocate, blocks_needed, decode_state, release_passed
+from kvsim_kernels._sim.vllm.keys import key_blocks, next_kept, prompt_checkpoint
+from kvsim_kernels._sim.vllm.state import Tier, VllmState, ceil_div, holding, length
+
+
+@kernel
+def chunk_end(s: VllmState, slot: int, start: int, end: int) -> tuple[int, int]:
+    """Cut a prefill chunk back to where a state has to be kept. Also returns a checkpoint inside it, or 0."""
+    request = s.requests[slot]
+    role_at = s.ranks[request.rank].role
+    rules, span = s.rules[role_at], s.rules[role_at].state_span
+    last = max(request.prompt, length(request) - 1)
+    if span == 0 or start >= last:
+        return end, 0
+    fork = s.paged[slot].fork
+    fork_stop = fork - fork % span if start < fork < end else 0
+    inside = prompt_checkpoint(rules, last, rules.alignment)
+    if rules.mid_chunk_checkpoint and end >= last and start < inside < end and start % rules.alignment == 0:
+        if ceil_div(end, span) - 2 >= start // span and not start < fork_stop < end:
+            return end, inside
+    if end < last:
+        widest = (
+            min(s.roles[role_at].chunk, rules.threshold) if rules.threshold > 0 else s.roles[role_at].chunk
+        )
+        if end - end % span > start or span <= widest:
+            end -= end % span
+    last_whole = prompt_checkpoint(rules, length(request), span) - span * rules.drop_last_block
+    tail = (
+        prompt_checkpoint(rules, request.prompt, rules.alignment)
+        if rules.alignment < rules.scheduler_block
+        else 0
+    )
+    for stop in (
+        ceil_div(start, span) * span,
+        last_whole,
+        tail if last_whole < tail < request.prompt else 0,
+        fork_stop if fork < end else 0,
+    ):
+        if start < stop < end:
+            end = stop
+    return max(start, end), 0
+
+
+@kernel
+def _watch(s: VllmState, slot: int) -> None:
+    """Find the next decode steps at which the request's blocks change."""
+    request, paged = s.requests[slot], s.paged[slot]
+    role_at = s.ranks[request.rank].role
+    role, rules = s.roles[role_at], s.rules[role_at]
+    attention, span = holding(s, slot, 0), s.groups[role.first_group].span
+    whole = rules.scheduler_block if rules.alignment == rules.scheduler_block else 1
+    change = attention.allocated * span - 2 * role.drafts
+    if rules.tier == Tier.EAGER and role.prefix_caching:
+        change = min(change, (request.computed // span + 1) * span)
+    careful = ENDLESS
+    for at in range(1, role.groups):
+        group, table = s.groups[role.first_group + at], holding(s, slot, at)
+        group_rules = s.group_rules[role.first_group + at]
+        if group.cached:
+            block = next_kept(s, slot, rules, group_rules, group.span, table.keyed)[0]
+            end = (block + 1) * group.span
+            if group_rules.shift == 0 or block * group.span % whole != 0:
+                end = ceil_div(end, whole) * whole
+            careful = min(careful, end - 1 + role.lookahead)
+        if group.kind == GroupKind.STATE:
+            careful = min(careful, table.allocated * group.span - role.drafts)
+            if table.head != table.tail:
+                end = (s.holds[table.head].start + 1) * group.span
+                kept = decode_state(rules, request.prompt, end) >= 0
+                careful = min(careful, end + (group.span if kept else 1))
+            if table.copy_on_write:
+                careful = 0
+        elif table.head != NIL or table.first == 0 or paged.in_flight > 0:
+            # Otherwise the window only swaps one block without a key for another, which can wait.
+            change = min(change, table.allocated * group.span - 2 * role.drafts)
+            change = min(change, (table.first + 1) * group.span + group.window - 1)
+    paged.careful_at = careful
+    paged.quiet_until = min(change, careful) - 1 if s.run.max_jump > 1 else 0
+
+
+@kernel
+def grow(s: VllmState, slot: int, tokens: int, checkpoint: int, order: int) -> bool:
+    """Find blocks for the request's next `tokens` tokens, and key them. False if the pool is short."""
+    request, paged = s.requests[slot], s.paged[slot]
+    role = s.roles[s.ranks[request.rank].role]
+    if role.groups > 1:
+        release_passed(s, slot, request.computed - paged.in_flight, order)
+    end = request.computed + tokens
+    blocks = blocks_needed(s, slot, end, role.drafts, checkpoint, False)
+    if blocks > s.pools[s.vllm_engines[request.rank].gpu_pool].free:
+        return False
+    allocate(s, slot, blocks, end, role.drafts, checkpoint)
+    known = request.computed + 1 if request.decoding else length(request)
+    key_blocks(s, slot, min(end, known), known, checkpoint)
+    if request.decoding:
+        _watch(s, slot)
+    paged.in_flight = (
+        tokens if s.rules[s.ranks[request.rank].role].async_scheduling and not request.decoding else 0
+    )
+    return True

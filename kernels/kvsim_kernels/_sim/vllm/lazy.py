@@ -1,0 +1,74 @@
+"""SimpleCPUOffload's lazy mode: each step looks at the blocks that are next to be evicted, and copies those."""
+
+from kvsim_kernels._jit import kernel
+from kvsim_kernels._sim.extents import NO_SHELF, first_missing, last_present
+from kvsim_kernels._sim.pool import carve, take
+from kvsim_kernels._sim.state import NIL
+from kvsim_kernels._sim.vllm.copies import host_gap, start_copy
+from kvsim_kernels._sim.vllm.state import VllmState
+
+
+@kernel
+def _leading_part(s: VllmState, rank: int, at: int, blocks: int) -> tuple[int, bool]:
+    """Up to `blocks` of an extent's first-evicted blocks, all of which the host has or lacks; and if it lacks them."""
+    extent, engine = s.extents[at], s.vllm_engines[rank]
+    blocks = min(blocks, extent.end - extent.start)
+    if extent.shelf == NO_SHELF:
+        return blocks, False
+    if not extent.tail_first:
+        start, end = host_gap(s, rank, at, extent.start, extent.start + blocks)
+        return (end - start, True) if start == extent.start else (start - extent.start, False)
+    shelf = extent.shelf - engine.gpu_shelf + engine.host_shelf
+    start = extent.end - blocks
+    present = last_present(s, shelf, extent.key, start, extent.end)
+    if present < extent.end:
+        return extent.end - present, True
+    missing = first_missing(s, shelf, extent.key, start, extent.end)
+    while missing < extent.end:
+        start = host_gap(s, rank, at, missing, extent.end)[1]
+        missing = first_missing(s, shelf, extent.key, start, extent.end)
+    return extent.end - start, False
+
+
+@kernel
+def _resume(s: VllmState, rank: int) -> tuple[int, int]:
+    """Where the scan begins: the blank blocks that it has to pass, and the first extent after them."""
+    engine = s.vllm_engines[rank]
+    pool = s.pools[engine.gpu_pool]
+    if pool.cursor != NIL:
+        return 0, s.extents[pool.cursor].later
+    return (
+        engine.blanks_after_cursor if 0 <= engine.blanks_after_cursor < pool.blank else pool.blank
+    ), pool.head
+
+
+@kernel
+def scan(s: VllmState, rank: int) -> bool:
+    """Start this step's copies. True if the next scan would find nothing new, unless blocks are allocated."""
+    engine, rules = s.vllm_engines[rank], s.rules[s.ranks[rank].role]
+    pool, host = s.pools[engine.gpu_pool], s.pools[engine.host_pool]
+    blanks, at = _resume(s, rank)
+    depth, room = rules.lazy_depth - blanks, host.free
+    last, copied = pool.cursor, False
+    while at != NIL and depth > 0 and room > 0:
+        blocks, copied = _leading_part(s, rank, at, depth)
+        extent = s.extents[at]
+        if copied:
+            blocks = min(blocks, room)
+            room -= blocks
+        start = extent.end - blocks if extent.tail_first else extent.start
+        last = carve(s, at, start, start + blocks)
+        at = s.extents[last].later
+        depth -= blocks
+        if copied:
+            start_copy(s, rank, s.copying[rank], last, start, start + blocks, True)
+    found = host.free - room
+    take(s, host, found)
+    if rules.lazy_scans_from_front:
+        return found == 0
+    # The cursor stays on the last block seen. If that is being copied, it follows the block to the back of
+    # the queue, or is lost if the next scan finds the block still pinned.
+    pool.cursor = NIL if copied else last
+    engine.cursor_copied = copied and not rules.async_scheduling
+    engine.blanks_after_cursor = max(0, blanks - rules.lazy_depth) if last == NIL else -1
+    return found == 0 and at == NIL and blanks <= rules.lazy_depth
