@@ -104,6 +104,7 @@ class Case:
             replay_tokens=self.count("window") * self.count("bounded_replay"),
             drop_last_block=drafting and older,
             lookahead_tokens=int(drafting and not older),
+            host_continues_attention_hit=older,
             mid_chunk_checkpoint=bool(self.count("mid_chunk_checkpoint")),
         )
         switches: dict[str, Any] = VLLM_0_27 if older else {}

@@ -193,10 +193,13 @@ def _plan(s: VllmState, rank_at: int) -> int:
     """Plan one rank's step. Returns how often it may repeat, or 0 if the rank has nothing to do."""
     rank, engine = s.ranks[rank_at], s.vllm_engines[rank_at]
     role, rules = s.roles[rank.role], s.rules[rank.role]
+    queued = s.waiting[rank_at].count + s.parked[rank_at].count
+    was_empty, engine.empty = engine.empty, queued + s.running[rank_at].count == 0
+    if was_empty and engine.empty:
+        return 0  # one step follows the last request, and ends its copies
     engine.passes += 1
     engine.first_birth, engine.frees_blocks = s.shelving.births + 1, False
     end_loads(s, rank_at)
-    queued = s.waiting[rank_at].count + s.parked[rank_at].count
     lone = rules.threshold_spares_lone_request and queued + s.running[rank_at].count == 1
     cap = rules.threshold if rules.threshold > 0 and not lone else role.chunk
     throttled = _is_throttled(s, rank_at)

@@ -116,6 +116,7 @@ class Engine(Record):
     gpu_shelf: int
     host_shelf: int
     passes: int
+    empty: bool  # it had no request at all in its last pass
     first_birth: int  # keys from this birth on were given in the step being planned
     backlog: bool  # the last step that allowed prefill left requests waiting
     frees_blocks: bool  # blocks become free after admission has been tried in this step
