@@ -27,7 +27,7 @@ class Order(IntEnum):
 
     TAIL_FIRST = 0
     HEAD_FIRST = 1
-    FRONT = 2  # head first, and behind only what was released like this since `open_front`
+    FRONT = 2  # added to either: behind only what was released like this since `open_front`
 
 
 @kernel
@@ -160,8 +160,8 @@ def unpin(s: Caches, at: int, order: int) -> None:
         return
     pool = s.pools[extent.pool]
     pool.free += extent.end - extent.start
-    extent.tail_first = order == Order.TAIL_FIRST
-    if order == Order.FRONT:
+    extent.tail_first = order % Order.FRONT == Order.TAIL_FIRST
+    if order >= Order.FRONT:
         _enqueue_early(s, pool, pool.last_front, at)
         pool.last_front = at
     elif not _merge_into_tail(s, pool, at):
@@ -171,7 +171,7 @@ def unpin(s: Caches, at: int, order: int) -> None:
 @kernel
 def unpin_run(s: Caches, at: int, blocks: int, order: int) -> None:
     """Release `blocks` pinned blocks from the start of extent `at`, which others may have split since."""
-    upwards = order != Order.TAIL_FIRST
+    upwards = order % Order.FRONT == Order.HEAD_FIRST
     top = NIL
     while blocks > 0:
         extent = s.extents[at]

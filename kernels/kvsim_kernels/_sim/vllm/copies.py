@@ -1,6 +1,7 @@
 """Copies from the GPU to SimpleCPUOffload's host pool. They take no time, but end only with a step.
 
-Until then the source stays pinned, and the target has no key. Both are then released in ascending order.
+Until then the source stays pinned, and the target has no key. Both are then released in the order in which
+they were copied: ascending from a block table, and in eviction order from the free queue.
 """
 
 from kvsim_kernels._jit import kernel
@@ -46,6 +47,7 @@ def start_copy(
     engine, extent, role = s.vllm_engines[rank], s.extents[source], s.roles[s.ranks[rank].role]
     offset = extent.shelf - engine.gpu_shelf
     target = new_extent(s, engine.host_pool, engine.host_shelf + offset, extent.key, start, end)
+    s.extents[target].tail_first = s.rules[s.ranks[rank].role].tier == Tier.LAZY and extent.tail_first
     s.ranks[rank].host_written += (end - start) * s.groups[
         role.first_group + offset % role.groups
     ].block_bytes
@@ -87,9 +89,10 @@ def copy_state(s: VllmState, slot: int, source: int) -> None:
 
 
 @kernel
-def end_copy(s: VllmState, rank: int, source: int, target: int, source_order: int) -> None:
+def end_copy(s: VllmState, rank: int, source: int, target: int, to_front: bool) -> None:
     engine, copied = s.vllm_engines[rank], s.extents[target]
     blocks = copied.end - copied.start
+    order = Order.TAIL_FIRST.value if copied.tail_first else Order.HEAD_FIRST.value
     index(s, target)
     if source != NIL:
         if s.extents[source].alias != NIL:
@@ -100,5 +103,5 @@ def end_copy(s: VllmState, rank: int, source: int, target: int, source_order: in
         while s.extents[at].end - s.extents[source].start < blocks:
             at = s.extents[at].above
             s.extents[at].copying = False
-        unpin_run(s, source, blocks, source_order)
-    unpin(s, target, Order.HEAD_FIRST)
+        unpin_run(s, source, blocks, order + Order.FRONT * to_front)
+    unpin(s, target, order)

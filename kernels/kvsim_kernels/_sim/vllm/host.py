@@ -64,13 +64,7 @@ def end_copies(s: VllmState, rank: int) -> None:
     at = copies.head
     while at != NIL:
         if s.copies[at].slot == NIL:
-            end_copy(
-                s,
-                rank,
-                s.copies[at].source,
-                s.copies[at].target,
-                Order.FRONT if to_front else Order.HEAD_FIRST,
-            )
+            end_copy(s, rank, s.copies[at].source, s.copies[at].target, to_front)
         at = s.copies[at].next
     at = copies.head
     while at != NIL:
