@@ -4,10 +4,14 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from io import StringIO
+from typing import TypeVar
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+
+T = TypeVar("T")
 
 _PIPE_WIDTH = 120
 
@@ -18,6 +22,18 @@ def console() -> Console:
     if not terminal.is_terminal and "COLUMNS" not in os.environ:
         terminal.width = _PIPE_WIDTH
     return terminal
+
+
+def as_text(write: Callable[[Console, T], None], subject: T) -> str:
+    """What `write` would print, without colours."""
+    text = StringIO()
+    write(
+        Console(
+            file=text, width=_PIPE_WIDTH, markup=False, emoji=False, highlight=False, force_jupyter=False
+        ),
+        subject,
+    )
+    return text.getvalue().rstrip()
 
 
 def table(*headers: str, text_columns: int = 1) -> Table:

@@ -5,7 +5,7 @@ import re
 
 import polars as pl
 
-from kvsim._files import atomic_path
+from kvsim._files import write_atomically
 
 # A spreadsheet runs a cell that starts like this. A leading apostrophe makes it text.
 _FORMULA = r"^([\t\r]|\s*[=+\-@])"
@@ -15,5 +15,4 @@ def write_csv(table: pl.DataFrame, path: str | os.PathLike[str]) -> None:
     text = pl.col(pl.String, pl.Categorical, pl.Enum).cast(pl.String)
     safe = table.with_columns(text.str.replace(_FORMULA, "'$1"))
     safe = safe.rename(lambda name: re.sub(_FORMULA, r"'\1", name))
-    with atomic_path(path) as partial, partial.open("wb") as file:
-        safe.write_csv(file)
+    write_atomically(path, safe.write_csv())

@@ -1,0 +1,89 @@
+"""One simulation, from what it depends on to what is kept of it."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from kvsim.simulation._deployment import Deployment
+from kvsim.simulation._load import Load, LoadSpec, build_load
+from kvsim.simulation._metrics import MOST_REJECTED, Metrics, is_rejected, measure
+from kvsim.simulation._simulate import Outcome, simulate
+from kvsim.trace._trace import Trace
+from kvsim_kernels._sim.clock import PS_PER_S
+from kvsim_kernels._sim.state import Status
+
+OnProgress = Callable[[float], None]
+
+
+@dataclass(frozen=True)
+class Run:
+    """Plain data, small whatever the number of requests, so that it can be saved or sent."""
+
+    metrics: Metrics
+    warnings: dict[str, str]  # by kind, so that a sweep can give each kind once
+    timeline: dict[str, list[float]]
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    deployment: Deployment
+    spec: LoadSpec
+    trace: Trace
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for jobs that give equal runs."""
+        return hashlib.sha256(repr((self.deployment, self.spec, self.trace.fingerprint)).encode()).hexdigest()
+
+    @property
+    def effort(self) -> float:
+        """A guess at the cost, in no unit."""
+        return (self.spec.concurrency or 1) * (self.spec.duration_s or 3600)
+
+    def replay(self, on_progress: OnProgress | None = None) -> tuple[Outcome, Load]:
+        load = build_load(self.trace, self.spec)
+        return simulate(self.deployment, load, seed=self.spec.seed, on_progress=on_progress), load
+
+    def run(self, on_progress: OnProgress | None = None) -> Run:
+        outcome, load = self.replay(on_progress)
+        metrics = measure(outcome, load, self.deployment.gpus)
+        warnings = {text: text for text in load.warnings}
+        if metrics["rejected"]:
+            warnings["rejected"] = self._describe_rejections(outcome, load, metrics)
+        elif not metrics["requests"]:
+            warnings["empty"] = (
+                "no request finished in the measured window, so the run is not valid. "
+                "Raise workload.duration, or lower the concurrency."
+            )
+        for tier, name in (("host", "host tier"), ("store", "store")):
+            if metrics[f"{tier}_written_bytes"] and not metrics[f"{tier}_read_bytes"]:
+                warnings[tier] = f"the {name} is written and never read, so it buys nothing at this load."
+        samples = outcome.timeline
+        timeline = {"time_s": (samples["time_ps"] / PS_PER_S - outcome.window_s[0]).tolist()}
+        timeline |= {name: samples[name].tolist() for name in samples.dtype.names or () if name != "time_ps"}
+        return Run(metrics, warnings, timeline)
+
+    def _describe_rejections(self, outcome: Outcome, load: Load, metrics: Metrics) -> str:
+        row = outcome.rows[np.argmax(is_rejected(outcome.rows))]
+        source, sessions = int(row["source"]), self.trace._sessions
+        name = f"request {source + 1:,} of {self.trace.name}"
+        if sessions:
+            session = load.session[source]
+            name = (
+                f"request {source - sessions.first_request[session] + 1:,} of session {sessions.id[session]}"
+            )
+        if row["status"] == Status.OVER_CONTEXT:
+            reason = (
+                f"pass the context limit of {self.deployment.max_context_tokens:,}. Raise max_context_tokens"
+            )
+        else:
+            reason = "do not fit the GPU pool. Raise memory_fraction or kv_pool"
+        total = metrics["rejected"] + metrics["requests"]
+        validity = "" if metrics["valid"] else f", which is over {MOST_REJECTED:.0%}, so the run is not valid"
+        return (
+            f"{metrics['rejected']:,} of {total:,} requests were rejected{validity}. The first was {name}: its "
+            f"{row['prompt_tokens']:,} prompt and {row['output_tokens']:,} output tokens {reason}."
+        )

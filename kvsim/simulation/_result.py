@@ -1,0 +1,79 @@
+"""What a user gets for one point."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from kvsim.simulation._job import Run
+from kvsim.simulation._point import Point
+from kvsim.simulation._uncertainty import combine_seeds
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+class Result:
+    """One simulated point. `kvsim.run` makes one, and a `Study` holds one for each point.
+
+    Attributes:
+        metrics: Every figure and label by name, as `kvsim run --json` prints them.
+    """
+
+    def __init__(self, point: Point, runs: Sequence[Run]) -> None:
+        self._point = point
+        self._runs = tuple(runs)
+        self.metrics: dict[str, Any] = {
+            "scenario": point.name,
+            **point.varied,
+            **combine_seeds([run.metrics for run in runs], point.deployed.timing_basis),
+            "extra_prefill_avoided": None,
+            "throughput_gain": None,
+            **point.labels(),
+        }
+
+    @property
+    def table(self) -> "pl.DataFrame":
+        """`metrics` as a table of one row."""
+        from kvsim.report._frames import metrics_frame
+
+        return metrics_frame([self.metrics])
+
+    @cached_property
+    def requests(self) -> "pl.DataFrame":
+        """The requests behind the figures: those that finished in the measured window, for every seed."""
+        return self.all_requests.filter("counted").drop("counted", "status", "warmup")
+
+    @cached_property
+    def all_requests(self) -> "pl.DataFrame":
+        """Every request that was sent, with those of the warm-up and the rejected and unfinished ones.
+
+        Results keep no rows, so that large sweeps fit in memory. Runs are deterministic, and this repeats them.
+        """
+        import polars as pl
+
+        from kvsim.simulation._requests import request_table
+
+        return pl.concat(request_table(job, *job.replay()) for job in self._point.jobs)
+
+    @property
+    def timeline(self) -> "pl.DataFrame":
+        """Pool, queue and link use over time, on the first seed. The measured window starts at time 0."""
+        import polars as pl
+
+        return pl.DataFrame(self._runs[0].timeline)
+
+    def __str__(self) -> str:
+        from kvsim.report._console import as_text
+        from kvsim.report._run_text import print_result
+
+        return as_text(print_result, self)
+
+    def __repr__(self) -> str:
+        from kvsim.report._format import compact, percent
+
+        metrics = self.metrics
+        return (
+            f"<Result {metrics['scenario']} at concurrency {metrics['concurrency']}: "
+            f"{percent(metrics['prefill_avoided'])} of prefill avoided, "
+            f"{compact(metrics['total_tokens_per_s'])} tokens/s>"
+        )
