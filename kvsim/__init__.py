@@ -10,12 +10,14 @@ _EXPORTS = {
     "InputError": "_errors",
     "KvsimWarning": "_errors",
     "Trace": "trace._trace",
+    "load_trace": "trace._load",
 }
 __all__ = sorted(_EXPORTS)
 
 if TYPE_CHECKING:
     from kvsim._errors import InputError as InputError
     from kvsim._errors import KvsimWarning as KvsimWarning
+    from kvsim.trace._load import load_trace as load_trace
     from kvsim.trace._trace import Trace as Trace
 else:
 

@@ -13,6 +13,7 @@ MAX_DECOMPRESSED_BYTES = 16 * 2**30
 MAX_TRACE_REQUESTS = 20_000_000
 MAX_TRACE_RUNS = 2**26
 """Distinct runs of consecutive ids in a trace. With hashes for ids, that is its distinct blocks."""
+MAX_SKIPPED_RECORDS = 100_000
 MAX_REQUEST_TOKENS = 100_000_000
 MAX_TRACE_SPAN_S = 10 * 365 * 86_400
 

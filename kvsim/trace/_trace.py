@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 _Ints = NDArray[np.int64]
 _Floats = NDArray[np.float64]
 
+STAND_IN_MODEL = "kvsim-stand-in"
+"""A file whose requests name a model that starts with this was generated, not recorded."""
+
 
 @dataclass(frozen=True, eq=False)
 class Chains:

@@ -4,10 +4,11 @@ A prompt leaves a node wherever its own run ends, so a node needs no length and 
 tree is a node and an offset into it, in blocks.
 """
 
+import numpy as np
+
 from kvsim_kernels._jit import Ints, Ints32, Record, State, Table, entry, kernel
 
-_MIX = 0x2545F4914F6CDD1D
-_LOW_63 = 2**63 - 1
+_MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Node(Record):
@@ -33,11 +34,16 @@ def _is(node: Node, parent: int, offset: int, first_id: int) -> bool:
 
 
 @kernel
+def _mix(number: int) -> int:
+    """31 well-mixed bits. The product is unsigned, since signed overflow is undefined in compiled code."""
+    return int(np.int64(np.multiply(np.uint64(np.int64(number)), _MIX) >> np.uint64(33)))
+
+
+@kernel
 def _slot(tree: Tree, parent: int, offset: int, first_id: int) -> int:
     """The slot of this node, or the empty one where it belongs."""
-    mixed = (((((parent * _MIX) ^ offset) * _MIX) ^ first_id) * _MIX) & _LOW_63
     mask = len(tree.slots) - 1
-    slot = (mixed >> 32) & mask
+    slot = _mix(_mix(_mix(parent) ^ offset) ^ first_id) & mask
     while tree.slots[slot] and not _is(tree.nodes[tree.slots[slot] - 1], parent, offset, first_id):
         slot = (slot + 1) & mask
     return slot

@@ -1,0 +1,6 @@
+"""From files and tables to a `Trace`.
+
+files -> byte streams -> JSON scanner --+
+                                        +-> tapes -> a format's columns -> trace
+Parquet files, Arrow and polars tables -+
+"""

@@ -1,0 +1,146 @@
+"""One record a request: Mooncake, with the dialects of aiperf and kvcache-simulator, and Bailian."""
+
+import numpy as np
+
+from kvsim._errors import InputError
+from kvsim.trace._chains import IdRuns
+from kvsim.trace._readers._format import (
+    Columns,
+    Draft,
+    Format,
+    ancestors,
+    clock_s,
+    into_sessions,
+    located,
+    place_of,
+    prompts,
+)
+from kvsim.trace._readers._reading import Reading
+from kvsim.trace._readers._tape import ABSENT, Field
+from kvsim_kernels._jit import Floats, Ints
+
+
+def _block_size(records: Field, runs: IdRuns, input_tokens: Ints) -> Ints:
+    """The declared size, or else what `block_tokens` shows, which must describe blocks of one size."""
+    declared, field = records["block_size"].tokens(least=1), records["block_tokens"]
+    if not field.given.any():
+        return declared
+    sizes = field.ids()
+    blocks = sizes.counts()
+    row = np.repeat(np.arange(len(blocks)), np.diff(sizes.first_run))
+    first = np.append(sizes.first_id, 0)[sizes.first_run[:-1]]
+    size = np.where((declared == 0) & (blocks > 1), first, declared)
+    is_last = np.diff(row, append=len(blocks)) != 0
+    rest = input_tokens - (blocks - 1) * size
+    expected = np.where(is_last, np.where(size > 0, np.minimum(rest, size), rest)[row], size[row])
+    uneven = (
+        np.bincount(row, (sizes.first_id != expected) | (sizes.length > 1) | (expected < 1), len(blocks)) > 0
+    )
+    field.refuse(
+        field.given & (uneven | (blocks != runs.counts())),
+        "must give each id the block size, and the last one what is left of the prompt",
+    )
+    return size
+
+
+def _read_requests(records: Field, reading: Reading, per_second: int) -> Columns:
+    input_tokens = records["input_length"].required("is needed, since kvsim does not tokenise text").tokens()
+    output, runs = records["output_length"], records["hash_ids"].ids()
+    return {
+        **located(records),
+        "instant": records["timestamp"].instants(per_second),
+        "input_tokens": input_tokens,
+        "output_tokens": output.tokens(),
+        "has_output": output.given,
+        "block_size": _block_size(records, runs, input_tokens),
+        **prompts(runs, reading),
+    }
+
+
+def _note_outputs(columns: Columns, reading: Reading) -> None:
+    reading.tally(
+        "requests with no output_length, which get one output token", (~columns["has_output"]).sum()
+    )
+
+
+def _read(records: Field, reading: Reading) -> Columns:
+    return {
+        "session": records["session_id"].codes(),
+        "delay_s": records["delay"].seconds(1000),
+        **_read_requests(records, reading, 1000),
+    }
+
+
+def _pace(columns: Columns, opens_session: Ints) -> None:
+    """Time each turn that has no timestamp by its delay. Where a turn has both, the rest of its gap is service."""
+    recorded_s, delay_s = columns["start_s"], columns["delay_s"]
+    timed = ~np.isnan(recorded_s)
+    waits_s = np.where(timed, 0, np.nan_to_num(delay_s))
+    anchors = timed.copy()
+    anchors[opens_session] = True
+    anchor = np.flatnonzero(anchors)[np.cumsum(anchors) - 1]
+    waited_s = np.cumsum(waits_s)
+    start_s = np.where(timed, recorded_s, waits_s)[anchor] + np.round(waited_s - waited_s[anchor], 6)
+    service_s: Floats = np.where(timed, np.diff(start_s, prepend=0) - delay_s, 0)
+    service_s[opens_session] = 0
+    columns |= {"start_s": start_s, "api_time_s": np.fmax(np.roll(service_s, -1), 0)}
+
+
+def _refuse_untimed(columns: Columns, untimed: Ints, reading: Reading) -> None:
+    if len(untimed):
+        raise InputError(
+            f'{place_of(columns, untimed[0], reading)}: "timestamp" is missing, but other requests have one. '
+            "Give it to all or to none."
+        )
+
+
+def _arrange(columns: Columns, reading: Reading) -> Draft:
+    _note_outputs(columns, reading)
+    columns["start_s"] = clock_s(columns["instant"], 1000, columns, reading)
+    untimed = np.isnan(columns["start_s"]) & np.isnan(columns["delay_s"])
+    if untimed.all():
+        reading.notes.append("no request has a time, so all are due at once, in file order")
+    if (columns["session"] != ABSENT).any():
+        draft = into_sessions(columns, reading)
+        assert draft.sessions
+        _pace(draft.columns, draft.sessions.first_request[:-1])
+        return draft
+    if not np.isnan(columns["start_s"]).all():
+        _refuse_untimed(columns, np.flatnonzero(untimed), reading)
+    _pace(columns, np.zeros(1, np.int64))
+    return Draft(columns)
+
+
+def _read_bailian(records: Field, reading: Reading) -> Columns:
+    records["timestamp"].required()
+    return {
+        "chat": records["chat_id"].required().codes(),
+        "parent": records["parent_chat_id"].codes(),
+        **_read_requests(records, reading, 1),
+    }
+
+
+def _arrange_bailian(columns: Columns, reading: Reading) -> Draft:
+    _note_outputs(columns, reading)
+    columns["start_s"] = clock_s(columns["instant"], 1, columns, reading)
+    columns["session"] = ancestors(columns["chat"], columns["parent"], columns, reading)
+    return into_sessions(columns, reading)
+
+
+MOONCAKE = Format(
+    "mooncake",
+    recognise=lambda records: (
+        records["input_length"].given | records["output_length"].given | records["hash_ids"].given
+    ),
+    read=_read,
+    arrange=_arrange,
+    hashes_partial_block=True,
+)
+BAILIAN = Format(
+    "bailian",
+    recognise=lambda records: records["chat_id"].given & (records["parent_chat_id"].places != ABSENT),
+    read=_read_bailian,
+    arrange=_arrange_bailian,
+    hashes_partial_block=True,
+    usual_block_size=16,
+)
