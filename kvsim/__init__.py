@@ -10,6 +10,8 @@ _EXPORTS = {
     "InputError": "_errors",
     "KvsimWarning": "_errors",
     "Trace": "trace._trace",
+    "list": "scenario._list",
+    "show": "scenario._show",
     "load_trace": "trace._load",
 }
 __all__ = sorted(_EXPORTS)
@@ -17,6 +19,8 @@ __all__ = sorted(_EXPORTS)
 if TYPE_CHECKING:
     from kvsim._errors import InputError as InputError
     from kvsim._errors import KvsimWarning as KvsimWarning
+    from kvsim.scenario._list import list as list
+    from kvsim.scenario._show import show as show
     from kvsim.trace._load import load_trace as load_trace
     from kvsim.trace._trace import Trace as Trace
 else:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvsim.scenario._checkpoint import choose_checkpoint
-from kvsim.scenario._doubts import warn_of_pool, warn_of_store, warn_of_tier, warn_of_unmodelled
+from kvsim.scenario._doubts import warn_of_store, warn_of_tier, warn_of_unmodelled, warn_of_worker
 from kvsim.scenario._gpu_memory import kv_budget_bytes, weight_bytes
 from kvsim.scenario._host import (
     RoleHost,
@@ -17,7 +17,7 @@ from kvsim.scenario._host import (
 from kvsim.scenario._inert import warn_of_inert
 from kvsim.scenario._notes import Notes, Step
 from kvsim.scenario._pools import Pools, note_replication
-from kvsim.scenario._refusals import check_host, check_role
+from kvsim.scenario._refusals import check_cache, check_host, check_layout
 from kvsim.scenario._scenario import Scenario
 from kvsim.scenario._setup import RoleSetup
 from kvsim.scenario._sglang_pools import sglang_pools
@@ -69,12 +69,8 @@ def deploy(scenario: Scenario, calibration: Calibration | None = None) -> Deploy
     lending_gpus = sum(setup.gpus for setup in setups if setup.name in lending_roles(scenario, notes))
     parts = []
     for setup in setups:
-        check_role(setup)
-        weights = weight_bytes(setup)
-        pools = (vllm_pools if setup.is_vllm else sglang_pools)(setup, kv_budget_bytes(setup, weights))
-        note_replication(setup)
+        pools = _size_pools(setup)
         host = role_host(setup, pools, lending_gpus)
-        warn_of_pool(setup, pools, weights)
         warn_of_tier(setup, pools, host)
         parts.append((setup, pools, host))
 
@@ -105,6 +101,17 @@ def deploy(scenario: Scenario, calibration: Calibration | None = None) -> Deploy
     )
 
 
+def _size_pools(setup: RoleSetup) -> Pools:
+    check_layout(setup)
+    weights = weight_bytes(setup)
+    budget_bytes = kv_budget_bytes(setup, weights)
+    check_cache(setup)
+    pools = (vllm_pools if setup.is_vllm else sglang_pools)(setup, budget_bytes)
+    note_replication(setup)
+    warn_of_worker(setup, pools, weights)
+    return pools
+
+
 def _role(setup: RoleSetup, pools: Pools, host: RoleHost, efficiencies: Efficiencies) -> Role:
     settings, checkpoint = setup.settings, setup.checkpoint
     layout = Layout(
@@ -113,7 +120,7 @@ def _role(setup: RoleSetup, pools: Pools, host: RoleHost, efficiencies: Efficien
         tp=settings.tp,
         dp=settings.dp,
         dcp=settings.dcp,
-        ep=settings.ep if setup.model.experts else 1,
+        ep=setup.ep,
         prefill_cp=settings.prefill_cp,
         draft=checkpoint.draft,
         draft_tokens=checkpoint.draft_tokens,

@@ -13,7 +13,11 @@ _ORDINARY_PROMPT_TOKENS = 131_072
 _INCLUSIVE_POLICIES = ("eager", "write_through", "write_through_selective")
 
 
-def warn_of_pool(role: RoleSetup, pools: Pools, weight_bytes: float) -> None:
+def warn_of_worker(role: RoleSetup, pools: Pools, weight_bytes: float) -> None:
+    if role.model.experts and role.ep != role.settings.ep:
+        role.warn(
+            "ep", f"{role.settings.ep} does not divide tp x dp = {role.worker_gpus} GPUs; {role.ep} is used"
+        )
     memory = role.scenario.gpu.memory
     if role.settings.kv_pool and weight_bytes + pools.size_bytes > memory:
         role.warn(

@@ -107,7 +107,7 @@ def _resident_bytes(role: RoleSetup) -> tuple[float, str]:
 
 
 def _expert_padding(role: RoleSetup) -> float:
-    width = role.model.expert_width * role.settings.ep / role.worker_gpus
+    width = role.model.expert_width * role.ep / role.worker_gpus
     tile, padded = _VLLM_TILES if role.is_vllm else _SGLANG_TILES.get(role.scenario.gpu.family, _VLLM_TILES)
     if role.checkpoint.precision.experts != "mxfp4" or width % tile == 0:
         return 1.0

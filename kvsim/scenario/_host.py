@@ -8,7 +8,7 @@ from kvsim.scenario._gpu_memory import engram_dram_bytes
 from kvsim.scenario._notes import Notes
 from kvsim.scenario._pools import Pools, distinct_shards
 from kvsim.scenario._scenario import Scenario
-from kvsim.scenario._schema import WritePolicy
+from kvsim.scenario._schema import HOST_SIZE_FORMS, WritePolicy
 from kvsim.scenario._setup import RoleSetup
 from kvsim.simulation._deployment import CacheGroup, HostTier, Link, Store
 
@@ -42,8 +42,7 @@ def has_hicache(scenario: Scenario) -> bool:
 
 
 def size_key(scenario: Scenario) -> str:
-    keys = (f"host.{form}" for form in ("size", "size_per_rank", "ratio"))
-    return next((key for key in keys if key in scenario.settings), "host.backend")
+    return next((key for key in HOST_SIZE_FORMS if key in scenario.settings), "host.backend")
 
 
 def lending_roles(scenario: Scenario, notes: Notes) -> tuple[str, ...]:

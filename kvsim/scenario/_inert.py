@@ -20,7 +20,6 @@ _ONLY_IN = {
 
 
 def warn_of_inert(roles: list[RoleSetup]) -> None:
-    """A preset's own settings are spared: changing its model or engine should not bring a page of them."""
     scenario, notes = roles[0].scenario, roles[0].notes
     sections = {role.name: _role_rules(role) for role in roles} | {
         "host": _host_rules(scenario),
@@ -29,8 +28,9 @@ def warn_of_inert(roles: list[RoleSetup]) -> None:
         "transfer": iter([("bandwidth latency", not scenario.decode, "there is no decode role")]),
         "switches": _switch_rules(roles),
     }
-    unwarned = {key for key, origin in scenario.origins.items() if not origin.is_preset}
-    unwarned -= {warning.partition(":")[0] for warning in notes.warnings if "has no effect" in warning}
+    unwarned = set(scenario.settings) - {
+        warning.partition(":")[0] for warning in notes.warnings if "has no effect" in warning
+    }
     for section, rules in sections.items():
         for names, is_inert, reason in rules:
             for key in (f"{section}.{name}" for name in names.split() if is_inert):
@@ -43,11 +43,10 @@ def _role_rules(role: RoleSetup) -> Rules:
     model, settings, cache = role.model, role.settings, role.cache
     for engine, names in _ONLY_IN.items():
         yield names, engine != role.scenario.engine, f"only {ENGINE_NAMES[engine]} has it"
-    yield "memory_fraction reserve_graph_memory", settings.kv_pool, "kv_pool fixes the pool"
-    yield "weights_per_gpu", settings.kv_pool, "kv_pool fixes the pool"
+    yield "memory_fraction reserve_graph_memory weights_per_gpu", settings.kv_pool, "kv_pool fixes the pool"
     yield "engram", not model.engram, f"{model.name} has no Engram tables"
     yield "engram", settings.kv_pool, "kv_pool fixes the pool, so it moves only the DRAM that a node needs"
-    yield "ep", not model.experts and settings.ep > 1, f"{model.name} has no experts"
+    yield "ep", not model.experts, f"{model.name} has no experts"
     no_window, no_state = not role.window_tokens, not model.recurrent
     yield "window_ratio window_tails async_scheduling", no_window, f"{model.name} has no window layers"
     yield "state_ratio state_slots state_track_interval state_dtype", no_state, "no layer is recurrent"

@@ -14,7 +14,11 @@ SHELVES: dict[str, Shelf[Any]] = {"model": MODELS, "gpu": GPUS}
 PARSERS = parsers(TopSettings) | {
     f"{section}.{name}": parse for section, cls in SECTIONS.items() for name, parse in parsers(cls).items()
 }
-_OTHER_KEYS = (*SHELVES, *SECTIONS, "extends", "points", "format_version")
+BUILT_IN_TRACES = {
+    "agentx": "A seeded stand-in for the AgentX corpus of coding-agent sessions",
+    "agentx-256k": "The same for its variant with contexts of up to 256k tokens",
+}
+FILE_KEYS = ("extends", "points", "estimated", "format_version")
 
 
 def parse_settings(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -71,12 +75,12 @@ def _parse_setting(key: str, value: object, folder: Path) -> Any:
 
 
 def _is_built_in(trace: str) -> bool:
-    return trace in ("agentx", "agentx-256k") or "://" in trace
+    return trace in BUILT_IN_TRACES or "://" in trace
 
 
 def _suggest_key(key: str) -> str:
     section, _, name = key.rpartition(".")
-    if name in ("extends", "points", "format_version"):
+    if name in FILE_KEYS:
         return f"{name} belongs at the top of a scenario file"
     same_name = [known for known in (*PARSERS, *SHELVES) if fold(known.rpartition(".")[2]) == fold(name)]
     otherwise = "docs/scenarios.md lists the keys"
@@ -87,4 +91,4 @@ def _suggest_key(key: str) -> str:
         names = parsers(SECTIONS[section])
         cure = suggest(name, names, f"[{section}] takes {', '.join(names)}" if len(names) < 16 else otherwise)
         return cure.replace("did you mean ", f"did you mean {section}.")
-    return suggest(key, (*_OTHER_KEYS, *PARSERS), otherwise)
+    return suggest(key, (*SHELVES, *SECTIONS, *FILE_KEYS, *PARSERS), otherwise)

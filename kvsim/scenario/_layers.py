@@ -13,7 +13,7 @@ from kvsim._units import parse_whole
 from kvsim.catalog._catalog import list_names
 from kvsim.catalog._documents import read_document
 from kvsim.scenario._keys import parse_settings
-from kvsim.scenario._schema import FORMAT_VERSION, PointRange
+from kvsim.scenario._schema import FORMAT_VERSION, HOST_SIZE_FORMS, PointRange
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -27,7 +27,7 @@ class Layer:
     settings: dict[str, Any]
     folder: Path  # where its relative paths start
     points: PointRange | None = None
-    is_preset: bool = False
+    estimated: tuple[str, ...] = ()  # the keys whose values are estimates
 
 
 def preset_names() -> tuple[str, ...]:
@@ -59,17 +59,21 @@ def read_layers(source: Source, folder: Path = Path(), above: tuple[str, ...] = 
 
 def option_layer(label: str, settings: Mapping[str, Any] | None) -> Layer:
     with located(label):
-        return Layer(label, parse_settings(parse_table(settings or {}), Path()), Path())
+        parsed = parse_settings(parse_table(settings or {}), Path())
+    # Options have an order, which the keys of a file lack, so the last form of the size wins.
+    for key in [key for key in parsed if key in HOST_SIZE_FORMS][:-1]:
+        del parsed[key]
+    return Layer(label, parsed, Path())
 
 
 @cache
 def _read_preset(name: str) -> tuple[Layer, ...]:
     document = {"name": name, **read_document(_PRESETS / f"{name}.toml")}
-    return _split(document, f"preset {name}", _PRESETS, (), is_preset=True)
+    return _split(document, f"preset {name}", _PRESETS, ())
 
 
 def _split(
-    document: Mapping[str, Any], label: str, folder: Path, above: tuple[str, ...], is_preset: bool = False
+    document: Mapping[str, Any], label: str, folder: Path, above: tuple[str, ...]
 ) -> tuple[Layer, ...]:
     own = dict(document)
     with located(label):
@@ -83,16 +87,16 @@ def _split(
             base = parse_text(own.pop("extends", ""))
         with located("points"):
             points = parse_list(parse_table, own.pop("points", ()))
-        layers = [Layer(label, parse_settings(own, folder), folder, is_preset=is_preset)]
+        layers = [_layer(label, own, folder, None)]
     for number, entry in enumerate(points, 1):
         with located(place := f"{label}, [[points]] {number}"):
             bounds = {key: value for key, value in entry.items() if key in parsers(PointRange)}
             if not bounds:
                 raise InputError("say where it applies, with from_concurrency, to_concurrency or concurrency")
-            settings = parse_settings({k: v for k, v in entry.items() if k not in bounds}, folder)
-            if "workload.concurrency" in settings:
+            table = {key: value for key, value in entry.items() if key not in bounds}
+            layers.append(_layer(place, table, folder, build(PointRange, bounds)))
+            if "workload.concurrency" in layers[-1].settings:
                 raise InputError("workload.concurrency chooses the points, so a point cannot set it")
-            layers.append(Layer(place, settings, folder, build(PointRange, bounds), is_preset))
     if not base:
         return tuple(layers)
     try:
@@ -100,3 +104,13 @@ def _split(
     except InputError as error:
         # Only the file that was asked for is named, so that a long chain gives a short message.
         raise error if len(above) > 1 else InputError(f"{label}: extends: {error}") from None
+
+
+def _layer(label: str, table: dict[str, Any], folder: Path, points: PointRange | None) -> Layer:
+    with located("estimated"):
+        estimated = parse_list(parse_text, table.pop("estimated", ()))
+    settings = parse_settings(table, folder)
+    for key in estimated:
+        if key not in settings:
+            raise InputError(f"estimated: {key} is not set here; {suggest(key, settings, 'remove it')}")
+    return Layer(label, settings, folder, points, estimated)

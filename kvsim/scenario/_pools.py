@@ -35,4 +35,5 @@ def note_replication(role: RoleSetup) -> None:
     tp, shards = role.settings.tp, distinct_shards(role)
     if tp > 1:
         result = f"{tp / shards:g} copies" if shards < tp else "none"
-        role.step("Replication", result, f"attention KV is split {shards} ways over the {tp} GPUs of a rank")
+        share = f"1/{shards}" if shards > 1 else "all"
+        role.step("Replication", result, f"each of a rank's {tp} GPUs holds {share} of its attention KV")

@@ -47,8 +47,8 @@ def check_host(scenario: Scenario) -> None:
             )
 
 
-def check_role(role: RoleSetup) -> None:
-    _check_layout(role)
+def check_cache(role: RoleSetup) -> None:
+    _check_dcp(role)
     _check_cache_format(role)
     chunk, verified = role.chunk_tokens, role.checkpoint.draft_tokens + 1
     if role.is_vllm and chunk < verified:
@@ -61,9 +61,9 @@ def check_role(role: RoleSetup) -> None:
         )
 
 
-def _check_layout(role: RoleSetup) -> None:
+def check_layout(role: RoleSetup) -> None:
     settings, model = role.settings, role.model
-    tp, dcp = settings.tp, settings.dcp
+    tp = settings.tp
     if settings.pp > 1:
         raise role.refusal("pp", "pipeline parallelism is not modelled; use tp, dp or more workers")
     if (ranks := settings.workers * settings.dp) > MAX_RANKS:
@@ -72,15 +72,6 @@ def _check_layout(role: RoleSetup) -> None:
         if layers.heads % tp or (layers.kv_heads % tp and tp % layers.kv_heads):
             heads = f"{layers.heads} query heads" if layers.heads % tp else f"{layers.kv_heads} KV heads"
             raise role.refusal("tp", f"{model.name}'s {heads} cannot be split over {tp} GPUs; use a divisor")
-    if model.experts and role.worker_gpus % settings.ep:
-        reason = f"{settings.ep} does not divide a worker's tp x dp = {role.worker_gpus} GPUs; use a divisor"
-        raise role.refusal("ep", reason)
-    if dcp > 1 and role.window_tokens:
-        raise role.refusal("dcp", f"DCP with the window layers of {model.name} is not modelled; use 1")
-    copies = max(tp // max(1 if layers.latent_dim else layers.kv_heads for layers in model.attention), 1)
-    if copies % dcp:
-        reason = f"{dcp} does not divide the {copies} GPUs that hold the same KV at tp = {tp}; use a divisor"
-        raise role.refusal("dcp", reason)
     if settings.prefill_cp > 1 and role.is_vllm:
         raise role.refusal("prefill_cp", "vLLM's prefill context parallelism is not modelled; use 1")
     if tp % settings.prefill_cp:
@@ -88,6 +79,16 @@ def _check_layout(role: RoleSetup) -> None:
         raise role.refusal("prefill_cp", f"{reason}; use a divisor")
     if settings.layer_split and settings.prefill_cp == 1:
         raise role.refusal("layer_split", "deals layers over the GPUs of prefill_cp; set that too")
+
+
+def _check_dcp(role: RoleSetup) -> None:
+    model, tp, dcp = role.model, role.settings.tp, role.settings.dcp
+    if dcp > 1 and role.window_tokens:
+        raise role.refusal("dcp", f"DCP with the window layers of {model.name} is not modelled; use 1")
+    copies = max(tp // max(1 if layers.latent_dim else layers.kv_heads for layers in model.attention), 1)
+    if copies % dcp:
+        reason = f"{dcp} does not divide the {copies} GPUs that hold the same KV at tp = {tp}; use a divisor"
+        raise role.refusal("dcp", reason)
 
 
 def _check_cache_format(role: RoleSetup) -> None:

@@ -9,10 +9,9 @@ from kvsim._fields import located
 from kvsim.scenario._keys import SHELVES
 from kvsim.scenario._layers import Layer, Source, option_layer, read_layers
 from kvsim.scenario._scenario import Origin, Scenario
-from kvsim.scenario._schema import SECTIONS, SIZE_FORMS
+from kvsim.scenario._schema import HOST_SIZE_FORMS, SECTIONS, SIZE_FORMS
 
 _CONCURRENCY = "workload.concurrency"
-_HOST_SIZES = SIZE_FORMS[0]
 
 
 def resolve(
@@ -39,7 +38,7 @@ def resolve(
         if layer.points is None or (point and layer.points.covers(*point)):
             with located(layer.label):
                 _apply(layer, values)
-            origins |= dict.fromkeys(layer.settings, Origin(layer.label, order, layer.is_preset))
+            origins |= {key: Origin(layer.label, order, key in layer.estimated) for key in layer.settings}
     if point:
         values[_CONCURRENCY] = point
     label = next(layer.label for layer in reversed(own) if layer.points is None)
@@ -65,7 +64,7 @@ def _apply(layer: Layer, values: dict[str, Any]) -> None:
             with located(key):
                 value = SHELVES[key].find(value, layer.folder, values.get(key))
         values[key] = value
-    if len(forms := [key for key in _HOST_SIZES if key in layer.settings]) > 1:
+    if len(forms := [key for key in HOST_SIZE_FORMS if key in layer.settings]) > 1:
         raise InputError(f"{' and '.join(forms)} are forms of one size; keep one")
     _check_roles(layer.settings, values)
 

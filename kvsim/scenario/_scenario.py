@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Origin:
     label: str
     order: int  # a later source has a higher one
-    is_preset: bool
+    is_estimate: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,12 +45,9 @@ class Scenario(schema.TopSettings):
     def roles(self) -> dict[str, schema.RoleSettings]:
         return {"prefill": self.serving, "decode": self.decode} if self.decode else {"serving": self.serving}
 
-    def place(self, key: str) -> str:
-        """A key as messages name it: with the source that set it."""
-        return f"{self.origins[key].label if key in self.origins else self.name}: {key}"
-
     def refusal(self, key: str, reason: str) -> InputError:
-        return InputError(f"{self.place(key)}: {reason}")
+        source = self.origins.get(key, self.origins["model"]).label
+        return InputError(f"{source}: {key}: {reason}")
 
     def load_spec(self) -> "LoadSpec":
         from kvsim.simulation._load import LoadSpec

@@ -215,6 +215,7 @@ class Switches:
     host_refresh_on_hit: bool | None = None
     host_evicts_tail_first: bool | None = None
     host_stores_last_step: bool | None = None
+    host_continues_attention_hit: bool | None = None
     lazy_scans_from_front: bool | None = None
     # SGLang
     write_back_reclaims_copies: bool | None = None
@@ -237,8 +238,9 @@ SECTIONS: dict[str, type] = {
 ROLES = ("serving", "prefill", "decode")
 
 # The forms of one size: setting one clears the others.
+HOST_SIZE_FORMS = ("host.size", "host.size_per_rank", "host.ratio")
 SIZE_FORMS = (
-    ("host.size", "host.size_per_rank", "host.ratio"),
+    HOST_SIZE_FORMS,
     ("host.local_size_per_rank", "host.local_ratio"),
     *(
         tuple(f"{role}.{key}" for key in keys)

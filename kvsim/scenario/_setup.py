@@ -47,6 +47,10 @@ class RoleSetup:
         return self.settings.workers * self.worker_gpus
 
     @property
+    def ep(self) -> int:
+        return math.gcd(self.settings.ep, self.worker_gpus) if self.model.experts else 1
+
+    @property
     def draft_layers(self) -> tuple[Attention, ...]:
         draft = self.checkpoint.draft
         return (draft.attention,) if draft and draft.attention else ()

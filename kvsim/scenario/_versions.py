@@ -24,6 +24,7 @@ SWITCHES = {
         "host_refresh_on_hit": (False, True),
         "host_evicts_tail_first": (False, True),
         "host_stores_last_step": (False, True),
+        "host_continues_attention_hit": (True, False),
         "lazy_scans_from_front": (False, True),
     },
     "sglang": {

@@ -82,7 +82,9 @@ def _deepseek_groups(role: RoleSetup) -> list[CacheGroup]:
         long_bytes += layers.index_key_layers * _round_up(rows * cache.index_key_bytes(layers), alignment)
     if cache.layout in ("mxfp8", "fp4"):
         long_bytes = _round_up(long_bytes, math.lcm(row, window_row))  # kernels address blocks in rows
-    states = [_compressor_group(layers, alignment) for layers in compressed] if is_v4 else []
+    states = [CacheGroup("state", span, 0, cached=False)]  # V4.1: one ring for each running request
+    if is_v4:
+        states = [_compressor_group(layers, alignment) for layers in compressed]
     block_bytes = max([long_bytes, *(group.block_bytes for group in states)])
     fattest = "long KV" if block_bytes == long_bytes else "compressor state"
     role.step("Block", f"{block_bytes:,} B", f"{span} tokens, at the bytes of the fattest group: {fattest}")
@@ -90,7 +92,7 @@ def _deepseek_groups(role: RoleSetup) -> list[CacheGroup]:
     window_span = 64 if is_v4 else 32
     page_bytes = _round_up(window_span * window_row, alignment)
     count = math.ceil(sum(layers.layers for layers in attention) / max(block_bytes // page_bytes, 1))
-    window = CacheGroup("window", window_span, page_bytes, role.window_tokens)
+    window = CacheGroup("window", window_span, page_bytes, role.window_tokens, holds_draft=is_v4)
     windows = [replace(window, cached=False, copies=count)] if role.encoder_replay else [window] * count
     states.sort(key=lambda group: group.span_tokens)
     return [CacheGroup("full", span, long_bytes), *windows, *states]

@@ -11,6 +11,19 @@ from kvsim.simulation._deployment import CacheGroup, VllmOptions
 
 Groups = tuple[CacheGroup, ...]
 
+# The switches that the core reads as they are.
+_PLAIN_SWITCHES = (
+    "threshold_spares_lone_request",
+    "interval_needs_dp",
+    "keeps_aligned_end",
+    "retires_old_states",
+    "host_refresh_on_hit",
+    "host_evicts_tail_first",
+    "host_stores_last_step",
+    "host_continues_attention_hit",
+    "lazy_scans_from_front",
+)
+
 
 def vllm_pools(role: RoleSetup, budget_bytes: int | None) -> Pools:
     groups = cache_groups(role)
@@ -65,7 +78,7 @@ def _blocks_from_log(role: RoleSetup, groups: Groups, logged_tokens: int) -> tup
 
 def _request_blocks(role: RoleSetup, groups: Groups, is_async: bool, has_mid_chunk: bool) -> int:
     limit, in_flight = role.max_context_tokens, role.chunk_tokens * (2 if is_async else 1)
-    blocks = int(role.model.family == "deepseek-v4.1")  # its ring of compressor state
+    blocks = 0
     for group in groups:
         if group.kind == "full":
             blocks += math.ceil(limit / group.span_tokens)
@@ -73,7 +86,7 @@ def _request_blocks(role: RoleSetup, groups: Groups, is_async: bool, has_mid_chu
             held_tokens = min(group.window_tokens - 1 + in_flight, limit)
             blocks += group.copies * (math.ceil(held_tokens / group.span_tokens) + 1)
         else:
-            blocks += 2 + role.checkpoint.draft_tokens + has_mid_chunk
+            blocks += 2 + role.checkpoint.draft_tokens + has_mid_chunk if group.cached else 1
     return blocks
 
 
@@ -113,14 +126,7 @@ def _options(role: RoleSetup, groups: Groups, usable_blocks: int) -> VllmOptions
         lookahead_tokens=int(looks_ahead),
         mid_chunk_checkpoint=_has_mid_chunk(role),
         async_scheduling=_is_async(role, groups),
-        threshold_spares_lone_request=switches["threshold_spares_lone_request"],
-        interval_needs_dp=switches["interval_needs_dp"],
-        keeps_aligned_end=switches["keeps_aligned_end"],
-        retires_old_states=switches["retires_old_states"],
-        host_refresh_on_hit=switches["host_refresh_on_hit"],
-        host_evicts_tail_first=switches["host_evicts_tail_first"],
-        host_stores_last_step=switches["host_stores_last_step"],
-        lazy_scans_from_front=switches["lazy_scans_from_front"],
+        **{name: switches[name] for name in _PLAIN_SWITCHES},
     )
 
 

@@ -1,0 +1,23 @@
+"""`kvsim show`."""
+
+from typing import Annotated
+
+import typer
+
+from kvsim.cli._options import JsonOption, ScenarioArgument, SetOption, parse_settings
+
+
+def show(
+    scenario: ScenarioArgument,
+    concurrency: Annotated[
+        int | None, typer.Option(metavar="N", help="The point to show. Default: the scenario's first.")
+    ] = None,
+    settings: SetOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Show the resolved settings, where each came from, and the memory arithmetic."""
+    from kvsim._json import to_json
+    from kvsim.scenario import _show
+
+    shown = _show.show(scenario, concurrency=concurrency, settings=parse_settings(settings))
+    print(to_json(shown) if json else shown)

@@ -1,0 +1,134 @@
+"""`kvsim.show`: a point's settings, where each came from, and its memory arithmetic."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from kvsim._errors import KvsimWarning
+from kvsim._fields import plain
+from kvsim._units import format_bytes
+from kvsim.scenario._deploy import Deployed, deploy
+from kvsim.scenario._layers import Source
+from kvsim.scenario._notes import Step
+from kvsim.scenario._resolve import concurrencies, resolve
+from kvsim.scenario._scenario import Scenario
+from kvsim.scenario._schema import SECTIONS
+from kvsim.simulation._deployment import Role, VllmOptions
+
+_EXCLUSIVE_POLICIES = ("lazy", "write_back")
+_ALWAYS_SHOWN = {
+    "role": ("workers", "tp", "dp"),
+    "host": ("backend",),
+    "speculation": ("draft_tokens",),
+    "workload": ("trace", "seed", "driver", "pacing", "warmup"),
+}
+
+
+class _Description(dict[str, Any]):
+    """Plain data that prints as `kvsim show` does."""
+
+    def __repr__(self) -> str:
+        from kvsim.scenario._show_text import render
+
+        return render(self)
+
+
+def show(
+    scenario: Source,
+    *,
+    concurrency: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Describe one point without running it: what `kvsim show --json` prints.
+
+    `scenario` is a preset, a file or a dict. Without `concurrency`, the point is the scenario's first.
+    """
+    point = resolve(scenario, concurrency=concurrency, settings=settings)
+    deployed = deploy(point)
+    for warning in deployed.warnings:
+        warnings.warn(warning, KvsimWarning, stacklevel=2)
+    distinct_tokens, working = _distinct_tokens(deployed)
+    totals = [Step("total", "Distinct capacity", f"{distinct_tokens:,} tokens", working)]
+    steps = [*deployed.steps, *totals, *_dram_steps(point, deployed)]
+    sections = list(dict.fromkeys(step.section for step in steps))
+    return _Description(
+        name=point.name,
+        description=point.description,
+        concurrency=point.concurrency,
+        concurrencies=list(concurrencies(scenario, settings)),
+        gpus=deployed.deployment.gpus,
+        timing=deployed.timing_basis,
+        settings=_settings(point, deployed),
+        roles=[
+            asdict(memory) | _blocks(role)
+            for memory, role in zip(deployed.roles, deployed.deployment.roles, strict=True)
+        ],
+        host_bytes=deployed.host_bytes,
+        distinct_tokens=distinct_tokens,
+        arithmetic=[asdict(step) for step in sorted(steps, key=lambda step: sections.index(step.section))],
+        estimated=[
+            *(key for key, origin in point.origins.items() if origin.is_estimate),
+            *(f"model.{key}" for key in point.model.estimated),
+            *(f"gpu.{key}" for key in point.gpu.estimated),
+        ],
+        warnings=list(deployed.warnings),
+    )
+
+
+def _settings(point: Scenario, deployed: Deployed) -> dict[str, dict[str, Any]]:
+    defaults = {"engine": point.engine, **deployed.assumed}
+    tables = {**point.roles, "host": point.host, "speculation": point.speculation, "workload": point.workload}
+    for section, table in tables.items():
+        for name in _ALWAYS_SHOWN.get(section, _ALWAYS_SHOWN["role"]):
+            defaults[f"{section}.{name}"] = getattr(table, name)
+    entries = {
+        key: {"value": value, "source": point.origins[key].label}
+        for key, value in point.plain_settings().items()
+        if key not in ("name", "description")
+    }
+    for key, value in defaults.items():
+        entries.setdefault(key, {"value": plain(value), "source": "default"})
+    order = ["", *SECTIONS]
+    return dict(sorted(entries.items(), key=lambda entry: order.index(entry[0].rpartition(".")[0])))
+
+
+def _blocks(role: Role) -> dict[str, int]:
+    """As the engine counts them, so with the one that vLLM keeps back."""
+    full = role.groups[0]
+    pool_blocks, host_blocks = full.pool_blocks, full.host_blocks
+    if isinstance(role.engine, VllmOptions):
+        pool_blocks, host_blocks = role.engine.pool_blocks + 1, role.host.blocks + 1 if role.host else 0
+    return {
+        "block_tokens": full.span_tokens,
+        "block_bytes": full.block_bytes,
+        "pool_blocks": pool_blocks,
+        "host_blocks": host_blocks,
+    }
+
+
+def _distinct_tokens(deployed: Deployed) -> tuple[int, str]:
+    """The different context that can give hits, over all ranks that prefill and all their tiers."""
+    role, memory, store = deployed.deployment.serving, deployed.roles[0], deployed.deployment.store
+    ranks = role.workers * role.ranks_per_worker
+    tokens, working = memory.gpu_tokens, "the GPU pool"
+    if role.host and role.host.policy in _EXCLUSIVE_POLICIES:
+        tokens, working = tokens + memory.host_tokens, "at most the GPU pool + the host tier"
+    elif role.host:
+        tokens, working = max(tokens, memory.host_tokens), "the larger of the GPU pool and its host mirror"
+    tokens *= ranks
+    working += f", x {ranks} ranks" if ranks > 1 else ""
+    if store:
+        stores = {"rank": ranks, "worker": role.workers, "cluster": 1}[store.scope]
+        if stores * deployed.store_tokens > tokens:
+            tokens, working = stores * deployed.store_tokens, "the store, which mirrors the pools above it"
+    return tokens, working + ("; checkpoints take some of it" if len(role.groups) > 1 else "")
+
+
+def _dram_steps(point: Scenario, deployed: Deployed) -> Iterator[Step]:
+    if deployed.host_bytes:
+        yield Step("total", "DRAM for KV", format_bytes(deployed.host_bytes), "on all nodes")
+    for role in deployed.roles:
+        label = "DRAM for each node" if role.name == "serving" else f"DRAM for each {role.name} node"
+        present = f"of {format_bytes(point.gpu.node_dram)}" if point.gpu.node_dram else ""
+        yield Step("total", label, format_bytes(role.node_dram_bytes), present)
