@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from kvsim import __version__
+from kvsim.cli import _trace
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -31,3 +32,6 @@ def _kvsim(
 
     Try: `kvsim sweep minimax-m2.5-h100 --concurrency 16,32,64 --vary host.size=0,1.5TB`
     """
+
+
+app.add_typer(_trace.app, name="trace")

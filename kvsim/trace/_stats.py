@@ -76,5 +76,5 @@ def trace_stats(trace: Trace) -> dict[str, Any]:
         "gap_s": _spread(gaps_s),
         "think_time_s": _spread(origin.think_time_s),
         "requests_per_session": _spread(sizes),
-        "id_runs": _spread(origin.id_runs),
+        "id_runs": _spread(origin.id_runs[origin.id_runs > 0]),
     }

@@ -37,9 +37,14 @@ def is_stored_trace(path: Path) -> bool:
         raise unreadable(path, error) from None
 
 
+def is_replaceable(path: Path) -> bool:
+    """Whether writing here loses nothing that cannot be converted again."""
+    return is_stored_trace(path) or not path.exists() or (path.is_file() and path.stat().st_size == 0)
+
+
 def write_trace(trace: Trace, path: Path, *, compressed: bool) -> None:
     header: dict[str, Any] = {"version": VERSION}
-    columns = {}
+    columns: dict[str, Any] = {}
     for name, value in vars(trace).items():
         if dataclasses.is_dataclass(value):
             arrays = {key: item for key, item in vars(value).items() if isinstance(item, np.ndarray)}

@@ -81,7 +81,7 @@ def _arrange(turns: Columns, reading: Reading) -> Draft:
     reading.tally("calls left out for having no prompt tokens", (calls["input_tokens"] == 0).sum())
     calls = take(calls, calls["input_tokens"] > 0)
     calls, follows = _by_agent(calls, calls["start_ms"])
-    context = np.cumsum(~follows | (np.diff(calls["input_tokens"], prepend=0) < 0))
+    context = np.cumsum(~follows | (np.diff(calls["input_tokens"], prepend=0) < 0), dtype=np.int64)
     block_size = reading.block_size or _BLOCK_SIZE
     runs = IdRuns(np.arange(len(context) + 1), np.zeros_like(context), calls["input_tokens"] // block_size)
     calls |= prompts(runs, reading, scope=context)

@@ -37,7 +37,7 @@ def _flatten(entries: Field) -> tuple[Field, Ints, Floats]:
         inner_s += np.repeat(np.where(first_s < start_s - _TOLERANCE_S, start_s, 0), counts)
         sizes = np.where(is_group, counts, 1)
         slots = ranges(offsets_of(sizes)[:-1], counts)
-        places, entry, start_s = (np.repeat(column, sizes) for column in (items.places, entry, start_s))
+        places, entry, start_s = items.places.repeat(sizes), entry.repeat(sizes), start_s.repeat(sizes)
         places[slots], start_s[slots] = inner.places, inner_s
         items = Field(items.tape, places, items.name)
     return items, entry, start_s

@@ -1,0 +1,57 @@
+"""`kvsim trace stats` and `kvsim trace convert`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvsim._errors import InputError
+from kvsim.cli._options import BlockSizeOption, JsonOption, SkipBadOption
+
+app = typer.Typer(no_args_is_help=True, help="Look at a trace, compile one, or generate one.")
+
+TraceArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="TRACE", help="A file, a folder, an archive, an `hf://` address, `agentx` or `agentx-256k`."
+    ),
+]
+
+
+@app.command()
+def stats(
+    trace: TraceArgument,
+    block_size: BlockSizeOption = None,
+    skip_bad: SkipBadOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Show a trace's lengths, pauses and reuse, to check that it was read as you meant."""
+    from kvsim._json import to_json
+    from kvsim.report._trace_stats import print_trace_stats
+    from kvsim.trace._load import load_trace
+    from kvsim.trace._stats import trace_stats
+
+    figures = trace_stats(load_trace(trace, block_size=block_size, skip_bad=skip_bad))
+    if as_json:
+        print(to_json(figures))
+    else:
+        print_trace_stats(figures)
+
+
+@app.command()
+def convert(
+    trace: TraceArgument,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write it, as in `mine.kvtrace`.")],
+    block_size: BlockSizeOption = None,
+    skip_bad: SkipBadOption = False,
+) -> None:
+    """Compile a trace to one small file, which opens at once wherever a trace is asked for."""
+    from kvsim._units import format_bytes
+    from kvsim.trace._load import load_trace
+    from kvsim.trace._stored import is_replaceable, write_trace
+
+    if not is_replaceable(out):
+        raise InputError(f"{out}: exists, and is not a compiled trace. Give --out a new file name.")
+    compiled = load_trace(trace, block_size=block_size, skip_bad=skip_bad)
+    write_trace(compiled, out, compressed=True)
+    print(f"Wrote {out}: {len(compiled):,} requests in {format_bytes(out.stat().st_size)}.")
