@@ -14,6 +14,8 @@ MAX_TRACE_REQUESTS = 20_000_000
 MAX_TRACE_RUNS = 2**26
 """Distinct runs of consecutive ids in a trace. With hashes for ids, that is its distinct blocks."""
 MAX_SKIPPED_RECORDS = 100_000
+MAX_BARRIERS = 50_000_000
+"""Waits between the streams of all sessions in a closed loop."""
 MAX_REQUEST_TOKENS = 100_000_000
 MAX_TRACE_SPAN_S = 10 * 365 * 86_400
 
@@ -25,4 +27,6 @@ MAX_YAML_NODES = 1_000_000
 
 MAX_CONCURRENCY = 100_000
 MAX_DURATION_S = 7 * 86_400
+MAX_SESSION_HOURS = 200_000
+"""Concurrency times duration in a closed loop, which sets the rows that a run keeps in memory."""
 MAX_GRID_POINTS = 10_000

@@ -202,7 +202,7 @@ def initial_state(
     return Sim(
         **members,
         **_costs(deployment),
-        **load.members(),
+        **load.members(room),
         run=state.Run(
             max_context=deployment.max_context_tokens,
             max_depth=depth,

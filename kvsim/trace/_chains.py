@@ -84,25 +84,32 @@ class PrefixTree:
         """The chains of the prompts that end at these places: any of those added, in any order."""
         nodes = Table(Node, self._tree.count.nodes)
         nodes.array[:] = self._tree.nodes.array[: len(nodes)]
-        prompts = np.flatnonzero(node >= 0)
-        steps = np.concatenate((np.arange(len(nodes)), -1 - prompts))
-        at_node = np.concatenate((nodes.array["parent"], node[prompts]))
-        at_offset = np.concatenate((nodes.array["offset"], offset[prompts]))
-        cut = Cut(
-            nodes=nodes,
-            branches=Table(Branch, len(nodes)),
-            chains=Table(Chain, len(prompts)),
-            steps=steps[np.lexsort((-at_offset, -at_node))],
-            end_node=np.ascontiguousarray(node),
-            leaf=np.full(len(node), -1),
-        )
-        found = cut.chains.array[: cut_chains(cut)]
-        order = np.lexsort((found["start"], found["first_prompt"]))
-        number = np.append(np.argsort(order), -1)  # the last entry maps "no chain" to itself
-        parent, start_tokens = number[found["parent"][order]], found["start"][order] * block_size
-        listed_leaf = _climb(parent, start_tokens, number[cut.leaf], listed_blocks * block_size)
-        leaf = _climb(parent, start_tokens, listed_leaf, hashed_tokens)
-        return Chains(parent, start_tokens, leaf, np.asarray(hashed_tokens, np.int64), listed_leaf)
+        return cut_into_chains(nodes, node, offset, listed_blocks, hashed_tokens, block_size)
+
+
+def cut_into_chains(
+    nodes: Table[Node], node: Ints, offset: Ints, listed_blocks: Ints, hashed_tokens: Ints, block_size: int
+) -> Chains:
+    """The chains of prompts that end at these places of a tree whose parents come before their children."""
+    prompts = np.flatnonzero(node >= 0)
+    steps = np.concatenate((np.arange(len(nodes)), -1 - prompts))
+    at_node = np.concatenate((nodes.array["parent"], node[prompts]))
+    at_offset = np.concatenate((nodes.array["offset"], offset[prompts]))
+    cut = Cut(
+        nodes=nodes,
+        branches=Table(Branch, len(nodes)),
+        chains=Table(Chain, len(prompts)),
+        steps=steps[np.lexsort((-at_offset, -at_node))],
+        end_node=np.ascontiguousarray(node),
+        leaf=np.full(len(node), -1),
+    )
+    found = cut.chains.array[: cut_chains(cut)]
+    order = np.lexsort((found["start"], found["first_prompt"]))
+    number = np.append(np.argsort(order), -1)  # the last entry maps "no chain" to itself
+    parent, start_tokens = number[found["parent"][order]], found["start"][order] * block_size
+    listed_leaf = _climb(parent, start_tokens, number[cut.leaf], listed_blocks * block_size)
+    leaf = _climb(parent, start_tokens, listed_leaf, hashed_tokens)
+    return Chains(parent, start_tokens, leaf, np.asarray(hashed_tokens, np.int64), listed_leaf)
 
 
 def _climb(parent: Ints, start_tokens: Ints, chain: Ints, tokens: Ints) -> Ints:

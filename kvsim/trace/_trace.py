@@ -53,6 +53,7 @@ class Groups:
     outer: _Ints
     start_s: _Floats
     duration_s: _Floats  # NaN where it was not recorded
+    preamble_tokens: _Ints  # its own tool and system tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +109,7 @@ def assemble_trace(
 ) -> Trace:
     """Put the parts together and fingerprint them."""
     no_ints, no_floats = np.empty(0, np.int64), np.empty(0)
-    groups = groups or Groups((), no_ints, no_ints, no_floats, no_floats)
+    groups = groups or Groups((), no_ints, no_ints, no_floats, no_floats, no_ints)
     digest = hashlib.sha256(repr((int(block_size), bool(global_ids))).encode())
     for part in (requests, chains, groups, sessions):
         for column in vars(part).values() if part else ():

@@ -140,5 +140,6 @@ def into_sessions(columns: Columns, reading: Reading, *, global_ids: bool = True
         outer=outer[heads],
         start_s=columns["start_s"][heads],
         duration_s=np.full(heads.sum(), np.nan),
+        preamble_tokens=np.zeros(heads.sum(), np.int64),
     )
     return Draft(columns, groups, Sessions(names, first_request, np.zeros(len(names), np.int64)), global_ids)

@@ -61,6 +61,7 @@ def _read(records: Field, reading: Reading) -> Columns:
         "in_group": _are_groups(entries),
         "agent": entries["agent_id"].codes(),
         "group_start_s": entries["t"].required().seconds(),
+        "group_preamble_tokens": entries["tool_tokens"].tokens() + entries["system_tokens"].tokens(),
         "duration_s": entries["duration_ms"].seconds(1000),
     }
     requests, entry, start_s = _flatten(entries)
@@ -101,6 +102,7 @@ def _arrange(columns: Columns, reading: Reading) -> Draft:
         outer=columns["outer"][heads],
         start_s=columns["group_start_s"][heads],
         duration_s=columns["duration_s"][heads],
+        preamble_tokens=columns["group_preamble_tokens"][heads],
     )
     columns["group"] = np.where(columns["in_group"], np.cumsum(heads) - 1, -1)
     return Draft(columns, groups, sessions, global_ids=bool(columns["is_global"].any()))

@@ -52,6 +52,7 @@ def compile_listings(name: str, listings: list[Listing]) -> Trace:
             outer=group_outer,
             start_s=np.concatenate([listing.group_start_s for listing in listings]),
             duration_s=np.concatenate([listing.group_duration_ms for listing in listings]) / 1000,
+            preamble_tokens=np.zeros(len(group_outer), np.int64),
         ),
         sessions=Sessions(
             id=tuple(listing.id for listing in listings),

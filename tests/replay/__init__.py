@@ -1,0 +1,1 @@
+"""Tests of the replay plan and the load drivers."""
