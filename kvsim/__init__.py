@@ -10,6 +10,7 @@ _EXPORTS = {
     "InputError": "_errors",
     "KvsimWarning": "_errors",
     "Trace": "trace._trace",
+    "curve": "studies._curve",
     "list": "scenario._list",
     "show": "scenario._show",
     "load_trace": "trace._load",
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from kvsim._errors import KvsimWarning as KvsimWarning
     from kvsim.scenario._list import list as list
     from kvsim.scenario._show import show as show
+    from kvsim.studies._curve import curve as curve
     from kvsim.trace._load import load_trace as load_trace
     from kvsim.trace._trace import Trace as Trace
 else:

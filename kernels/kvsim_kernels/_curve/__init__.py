@@ -1,0 +1,1 @@
+"""Hits against capacity, for requests served one at a time."""

@@ -1,0 +1,91 @@
+"""`kvsim curve`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from kvsim._json import to_json
+from kvsim.cli._options import BlockSizeOption, JsonOption, SkipBadOption
+
+_CAVEAT = (
+    "This ignores timing: requests are served one at a time. For a deployment under load, use kvsim sweep."
+)
+
+
+def curve(
+    trace: Annotated[str, typer.Argument(metavar="TRACE", help="A trace file or folder, or `agentx`.")],
+    block_size: BlockSizeOption = None,
+    capacity_blocks: Annotated[
+        str | None,
+        typer.Option(
+            metavar="A,B", help="Capacities in blocks. By default, 1, 2, 5, 10, ... up to the ceiling."
+        ),
+    ] = None,
+    capacity: Annotated[
+        str | None,
+        typer.Option(
+            metavar="A,B", help="Capacities in bytes, as in `300GB,1.5TB`, with `--bytes-per-token`."
+        ),
+    ] = None,
+    bytes_per_token: Annotated[
+        float | None, typer.Option(metavar="BYTES", help="The KV bytes of one token, over all layers.")
+    ] = None,
+    skip: Annotated[
+        str, typer.Option(metavar="FRACTION", help="The share of requests that only warm the cache.")
+    ] = "0",
+    optimal: Annotated[bool, typer.Option("--optimal", help="Add the bound of Belady's policy.")] = False,
+    order: Annotated[
+        str, typer.Option(metavar="file|start", help="Serve requests as listed, or by their start times.")
+    ] = "file",
+    skip_bad: SkipBadOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Hit rate against cache capacity, in one pass. It ignores timing; `sweep` does not."""
+    from kvsim.studies._curve import curve_rows
+
+    rows = curve_rows(
+        trace,
+        block_size=block_size,
+        capacity_blocks=capacity_blocks,
+        capacity=capacity,
+        bytes_per_token=bytes_per_token,
+        skip=skip,
+        optimal=optimal,
+        order=order,
+        skip_bad=skip_bad,
+    )
+    if as_json:
+        print(to_json(rows))
+        typer.echo(_CAVEAT, err=True)
+    else:
+        _print_table(rows)
+
+
+def _print_table(rows: list[dict[str, Any]]) -> None:
+    from kvsim._units import format_bytes
+    from kvsim.report._console import console, table
+
+    first = rows[0]
+    columns = [
+        (header, key, write)
+        for header, key, write in (
+            ("Capacity, blocks", "capacity_blocks", "{:,}".format),
+            ("Size", "capacity_bytes", format_bytes),
+            ("LRU hit tokens", "hit_tokens", "{:,}".format),
+            ("LRU", "hit_rate", "{:.2%}".format),
+            ("Optimal", "optimal_hit_rate", "{:.2%}".format),
+        )
+        if key in first
+    ]
+    shown = table(*(header for header, _, _ in columns), text_columns=0)
+    for row in rows:
+        shown.add_row(*(write(row[key]) for _, key, write in columns))
+    terminal = console()
+    terminal.print(shown)
+    terminal.print(
+        f"\nAn infinite cache hits {first['ceiling_hit_rate']:.2%} of the {first['prompt_tokens']:,} tokens scored. "
+        f"A block is {first['block_size']:,} tokens."
+    )
+    if first["stand_in"]:
+        terminal.print("The workload is a stand-in, generated from statistics.")
+    terminal.print(_CAVEAT)

@@ -1,0 +1,150 @@
+"""Hit rate against cache capacity, for requests served one at a time."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import warnings
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from kvsim._errors import InputError, KvsimWarning
+from kvsim._fields import choice, located
+from kvsim._units import parse_bytes, parse_fraction, parse_number, parse_whole
+from kvsim.studies._reuse import Reuses
+from kvsim.trace._load import load_trace
+from kvsim.trace._trace import Trace
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_Sizes = Iterable[int | float | str] | int | float | str | None
+
+
+def curve(
+    trace: Trace | str | os.PathLike[str],
+    *,
+    block_size: int | None = None,
+    capacity_blocks: _Sizes = None,
+    capacity: _Sizes = None,
+    bytes_per_token: float | None = None,
+    skip: float | str = 0.0,
+    optimal: bool = False,
+    order: Literal["file", "start"] = "file",
+    skip_bad: bool = False,
+) -> pl.DataFrame:
+    """The exact hit rate of an LRU prefix cache, with one row for each capacity.
+
+    Requests are served one at a time, so this ignores timing and concurrency. `kvsim.sweep` models them.
+
+    Args:
+        trace: A `Trace`, or anything that `load_trace` reads.
+        block_size: Tokens for each hash id, where the trace does not settle it.
+        capacity_blocks: Capacities in blocks. By default, 1, 2, 5, 10, ... until every reuse hits.
+        capacity: Capacities in bytes, such as `"1.5TB"`. They need `bytes_per_token`.
+        bytes_per_token: The KV bytes of one token, over all layers.
+        skip: The share of requests, from the first, that warm the cache and are not scored.
+        optimal: Add the hits of Belady's policy, which takes a pass for each capacity.
+        order: `"file"` plays sessions one after another; `"start"` merges them by each request's time.
+        skip_bad: Drop the trace's broken records.
+    """
+    import polars as pl
+
+    rows = curve_rows(
+        trace,
+        block_size=block_size,
+        capacity_blocks=capacity_blocks,
+        capacity=capacity,
+        bytes_per_token=bytes_per_token,
+        skip=skip,
+        optimal=optimal,
+        order=order,
+        skip_bad=skip_bad,
+    )
+    return pl.DataFrame(rows)
+
+
+def curve_rows(
+    source: Trace | str | os.PathLike[str],
+    *,
+    block_size: int | None,
+    capacity_blocks: _Sizes,
+    capacity: _Sizes,
+    bytes_per_token: float | None,
+    skip: float | str,
+    optimal: bool,
+    order: str,
+    skip_bad: bool,
+) -> list[dict[str, Any]]:
+    with located("capacity_blocks"):
+        capacities = [parse_whole(item) for item in _items(capacity_blocks)]
+    with located("capacity"):
+        sizes_bytes = [parse_bytes(item) for item in _items(capacity)]
+    with located("skip"):
+        skipped_share = Decimal(str(parse_fraction(skip)))
+    with located("order"):
+        by_start = choice(("file", "start"))(order) == "start"
+    token_bytes = _token_bytes(bytes_per_token, needed=bool(sizes_bytes))
+
+    trace = load_trace(source, block_size=block_size, skip_bad=skip_bad)
+    reuses = Reuses(trace, _request_order(trace, by_start), int(skipped_share * len(trace)))
+    if not reuses.prompt_tokens:
+        cure = "Skip fewer requests." if skipped_share else "Use a trace that lists hash ids."
+        raise InputError(f"{trace.name}: no request with hash ids is left to score. {cure}")
+    block_bytes = token_bytes * trace.block_size
+    capacities += [min(int(size // block_bytes), 2**62) for size in sizes_bytes]
+    blocks = np.array(capacities or _ladder(reuses.ceiling_capacity_blocks))
+
+    columns: dict[str, Any] = {"capacity_blocks": blocks}
+    if token_bytes:
+        columns["capacity_bytes"] = np.minimum(np.ceil(blocks * block_bytes), 2**62).astype(np.int64)
+    columns["prompt_tokens"] = reuses.prompt_tokens
+    hits = {"": reuses.lru_hit_tokens(blocks), "ceiling_": np.array(reuses.ceiling_tokens)}
+    if optimal:
+        hits["optimal_"] = reuses.optimal_hit_tokens(blocks)
+    for policy, tokens in hits.items():
+        columns |= {f"{policy}hit_tokens": tokens, f"{policy}hit_rate": tokens / reuses.prompt_tokens}
+    columns |= {"block_size": trace.block_size, "stand_in": trace.stand_in}
+    values = (np.broadcast_to(column, blocks.shape).tolist() for column in columns.values())
+    return [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
+
+
+def _items(sizes: _Sizes) -> Iterable[object]:
+    if isinstance(sizes, str):
+        return sizes.split(",")
+    return () if sizes is None else sizes if isinstance(sizes, Iterable) else (sizes,)
+
+
+def _token_bytes(bytes_per_token: float | None, *, needed: bool) -> float:
+    if bytes_per_token is None and not needed:
+        return 0.0
+    with located("bytes_per_token"):
+        token_bytes = 0.0 if bytes_per_token is None else parse_number(bytes_per_token)
+        if token_bytes < 1:
+            raise InputError("give the KV bytes of one token, such as 126976, to have capacities in bytes")
+    return token_bytes
+
+
+def _request_order(trace: Trace, by_start: bool) -> np.ndarray:
+    if by_start:
+        return np.argsort(trace._requests.start_s, kind="stable")
+    if trace._sessions and len(trace._sessions.id) > 1:
+        warnings.warn(
+            f"{trace.name}: its sessions play one after another, so none competes with another for the cache. "
+            'To overlap them, set the order to "start".',
+            KvsimWarning,
+            stacklevel=4,
+        )
+    return np.arange(len(trace))
+
+
+def _ladder(last: int) -> list[int]:
+    """Round capacities over the three decades below `last`, and then `last`."""
+    steps = (step * 10**power for power in itertools.count() for step in (1, 2, 5))
+    return [
+        *(step for step in itertools.takewhile(lambda step: step < last, steps) if step * 1000 >= last),
+        last,
+    ]
