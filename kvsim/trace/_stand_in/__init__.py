@@ -7,12 +7,13 @@ from kvsim.trace._trace import Trace
 
 # The most input and output tokens that one request of each variant has.
 STAND_INS = {"agentx": None, "agentx-256k": 256_000}
+CORPUS_SESSIONS = 393
 
 
 def stand_in(name: str, seed: int) -> Trace:
-    from kvsim.trace._stand_in._corpus import compile_listings, draw_listings
+    from kvsim.trace._stand_in._corpus import Recipe, compile_listings, draw_listings
 
-    return compile_listings(name, list(draw_listings(seed, STAND_INS[name])))
+    return compile_listings(name, list(draw_listings(Recipe(seed, STAND_INS[name]))))
 
 
 def source_digest() -> str:

@@ -11,8 +11,9 @@ from kvsim.trace._stand_in._sample import Floats, Ints, apportion, draw_runs, sa
 
 _NESTED_SHARE = 0.04  # of the side streams in groups, those with more than one request
 _GROUP_SIZE_SIGMA = 0.8  # of the logarithm of a group's requests, within a session
+_RESTART_SHARE = 0.3  # of split-off agents; the others inherit the context
 _SIDE_CALLS_A_BURST = 2.5
-_OPENER = (21.0, 2.0, 0.0, 6.0, 0)  # the call that names a session, as a sample request
+_OPENER = (21.0, 2.0, 0.0, 6.0)  # the call that names a session, as a sample request
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Cast:
     role: Ints  # the streams of one group, or of the top level, differ in it; the root has 0
     agent_first: Ints  # the first turn of the main conversation and of each subagent; then the turn count
     host: Ints  # for each side call, the turn that it follows
+    restarts: Ints  # split-off agents' first turns that come after a long pause, with a new context
     root_turns: int  # main turns in the root stream
     openers: int  # 0 or 1
 
@@ -74,6 +76,7 @@ def draw_cast(facts: SessionFacts, rng: Generator) -> Cast:
     turn_group = np.repeat(agent_group, agent_turns)
     turn_role = np.repeat(agent_role, agent_turns)
     turn_role[: len(main_role)] = main_role
+    takeovers = 1 + np.flatnonzero(np.diff(main_role))
     real = sample()
     drawn = [
         draw_runs(rng, real.main_turns, len(main_role)),
@@ -88,6 +91,7 @@ def draw_cast(facts: SessionFacts, rng: Generator) -> Cast:
         role=np.concatenate([turn_role, *call_roles, np.zeros(openers, np.int64)]),
         agent_first=np.cumsum([0, *agent_turns]),
         host=host,
+        restarts=takeovers[rng.random(len(takeovers)) < _RESTART_SHARE],
         root_turns=root_turns,
         openers=openers,
     )

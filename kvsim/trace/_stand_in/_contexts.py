@@ -11,7 +11,7 @@ from numpy.random import Generator
 
 from kvsim.trace._stand_in._cast import Cast
 from kvsim.trace._stand_in._facts import BLOCK_TOKENS, CONTEXT_EDGES_BLOCKS, SessionFacts
-from kvsim.trace._stand_in._sample import Bools, Floats, Ints
+from kvsim.trace._stand_in._sample import Floats, Ints
 from kvsim.trace._stand_in._sizes import fit_sizes
 
 _FIRST_PROMPT_BLOCKS = 760
@@ -25,7 +25,9 @@ _SUBAGENT_TASK_BLOCKS = 50  # the part of its first prompt that no sibling has
 _SUBAGENT_LIMIT_BLOCKS = 5500
 _NEW_KIND_SHARE = 0.1  # of subagents, those that share nothing with the one before
 _SMALL_CALL_BLOCKS = CONTEXT_EDGES_BLOCKS[0] - 32
-_DRAFTS = 5
+_FRESH_CALL_SHARE = 0.7  # of large side calls
+_PLAIN_CALL_BLOCKS = 46  # a side call without the page that it reads
+_DRAFTS = 6
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class _Drafter:
         self._height_weights = rng.uniform(0.6, 1.0, 64)
         self._peak_place = rng.random()
 
-        growth = cast.drawn["new_blocks"][: cast.turns] + 0.5
+        growth = cast.drawn["added_blocks"][: cast.turns] + 0.5
         grown = np.cumsum(growth)
         agent_turns = np.diff(cast.agent_first)
         grown -= np.repeat(grown[cast.agent_first[:-1]], agent_turns)
@@ -84,19 +86,14 @@ class _Drafter:
         self._sibling = np.where(eldest < np.arange(len(turns)), self._subagent_first[eldest], -1)
         self._task_blocks = 1 + (_SUBAGENT_TASK_BLOCKS * rng.lognormal(0, 0.9, len(turns))).astype(np.int64)
 
-        self._call_blocks = np.maximum(cast.drawn["new_blocks"][cast.turns :], 5).astype(np.int64)
-        self._is_large, self._is_fork = self._sort_calls()
-
-    def _sort_calls(self) -> tuple[Bools, Bools]:
-        """Large side calls read something fresh while the distinct blocks allow, or else their host's context."""
-        facts, blocks = self._facts, self._call_blocks
-        is_large = blocks > _SMALL_CALL_BLOCKS
-        room_blocks = facts.distinct_blocks - facts.peak_blocks - blocks[~is_large].sum()
-        is_fresh = is_large & (np.cumsum(blocks * is_large) < 0.6 * room_blocks)
-        too_many_small = len(blocks) - (facts.requests - facts.reaching_edges[0])
-        largest_first = np.argsort(-blocks[: len(self._cast.host)], kind="stable")
-        is_large[largest_first[: max(too_many_small, 0)]] = True
-        return is_large, is_large & ~is_fresh
+        self._call_blocks = cast.drawn["added_blocks"][cast.turns :]
+        self._is_large = self._call_blocks > _SMALL_CALL_BLOCKS
+        self._is_fresh = self._is_large & (rng.random(len(self._is_large)) < _FRESH_CALL_SHARE)
+        too_many_small = len(self._call_blocks) - (facts.requests - facts.reaching_edges[0])
+        largest_first = np.argsort(-self._call_blocks[: len(cast.host)], kind="stable")
+        self._is_large[largest_first[: max(too_many_small, 0)]] = True
+        self._page_blocks = np.maximum(self._call_blocks - _PLAIN_CALL_BLOCKS, 0) * ~self._is_large
+        self.subagent_growth_blocks += self._page_blocks.sum() + self._call_blocks[self._is_fresh].sum()
 
     def draft(self, regrowth_blocks: float, subagent_scale: float) -> Contexts:
         facts, cast = self._facts, self._cast
@@ -105,8 +102,13 @@ class _Drafter:
         subagent_draft = self._subagent_prompt_blocks + room * np.tanh(
             subagent_scale * self._subagent_grown / room
         )
-        draft = np.concatenate([main_draft, subagent_draft, np.minimum(self._call_blocks, facts.peak_blocks)])
-        forks = cast.turns + np.flatnonzero(self._is_fork)
+        call_draft = self._call_blocks - self._page_blocks * max(1 - subagent_scale, 0)
+        draft = np.concatenate([main_draft, subagent_draft, np.minimum(call_draft, facts.peak_blocks)])
+        # A large side call reads something fresh, or else its host's context.
+        fresh_blocks = np.cumsum(self._call_blocks * self._is_fresh)
+        is_fresh = self._is_fresh & (fresh_blocks <= subagent_scale * fresh_blocks.max(initial=0))
+        is_fork = self._is_large & ~is_fresh
+        forks = cast.turns + np.flatnonzero(is_fork)
         draft[forks] = draft[cast.host[forks - cast.turns]]
 
         is_fitted = np.concatenate([np.ones(cast.turns, bool), self._is_large])
@@ -121,7 +123,7 @@ class _Drafter:
 
         calls = np.arange(cast.turns, len(blocks))
         call_source = np.full(len(calls), -1)
-        call_source[self._is_fork] = cast.host[forks - cast.turns]
+        call_source[is_fork] = cast.host[forks - cast.turns]
         founders = np.concatenate([[0], compactions, self._subagent_first, calls])
         source = np.concatenate([[-1], compactions - 1, self._sibling, call_source])
         common = np.minimum(blocks[founders], blocks[source])
@@ -150,11 +152,14 @@ class _Drafter:
             heights *= (regrowth_blocks - teeth * _SUMMARY_BLOCKS) / heights.sum()
         heights = np.insert(np.minimum(heights, 0.98 * rise), int(self._peak_place * (teeth + 0.4)), rise)
 
-        tops = np.cumsum(heights)
-        grown = self._main_progress * tops[-1]
-        tooth = np.minimum(np.searchsorted(tops, grown), teeth)
-        is_compaction = np.diff(tooth, prepend=tooth[0]) > 0
-        grown -= np.maximum.accumulate(np.where(is_compaction, grown, 0))
+        compactions = np.searchsorted(self._main_progress, np.cumsum(heights)[:-1] / heights.sum())
+        for restart in self._cast.restarts if teeth else ():
+            compactions[np.argmin(np.abs(compactions - restart))] = restart
+        firsts = np.union1d([0], compactions)
+        tooth = np.searchsorted(firsts, np.arange(turns), side="right") - 1
+        progress = self._main_progress - self._main_progress[firsts][tooth]
+        length = np.maximum.reduceat(progress, firsts)
+        heights = np.sort(heights)[-len(firsts) :][np.argsort(np.argsort(length))]
         first_blocks = np.where(tooth > 0, _SYSTEM_PROMPT_BLOCKS + _SUMMARY_BLOCKS, self._first_blocks)
-        draft = first_blocks + heights[tooth] * (grown / heights[tooth]) ** _GROWTH_POWER
-        return draft, np.flatnonzero(is_compaction)
+        rising = (progress / np.maximum(length, 1e-9)[tooth]) ** _GROWTH_POWER
+        return first_blocks + heights[tooth] * rising, firsts[1:]

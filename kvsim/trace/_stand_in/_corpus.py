@@ -1,19 +1,57 @@
 """The stand-in's sessions, and the trace that they make."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
 
 import numpy as np
 
 from kvsim.trace._chains import IdRuns, build_chains, offsets_of
+from kvsim.trace._stand_in import CORPUS_SESSIONS
 from kvsim.trace._stand_in._facts import BLOCK_TOKENS, corpus_facts
+from kvsim.trace._stand_in._knobs import scale_context, scale_subagents, scale_think_time
 from kvsim.trace._stand_in._listing import Listing, agent_id, list_session
 from kvsim.trace._stand_in._session import draw_session
 from kvsim.trace._trace import Groups, Requests, Sessions, Trace, assemble_trace
 
 
-def draw_listings(seed: int, max_context_tokens: int | None) -> Iterator[Listing]:
-    for index, facts in enumerate(corpus_facts()):
-        yield list_session(draw_session(facts, np.random.default_rng([seed, index])), max_context_tokens)
+@dataclass(frozen=True)
+class Recipe:
+    """Which sessions to draw. The defaults follow the full corpus."""
+
+    seed: int
+    max_context_tokens: int | None = None
+    sessions: int = CORPUS_SESSIONS
+    context_scale: float = 1.0
+    think_time_scale: float = 1.0
+    subagent_share: float | None = None
+
+
+def draw_listings(recipe: Recipe) -> Iterator[Listing]:
+    """Past the corpus's last session, its rows are drawn again."""
+    subagent_factor = _subagent_factor(recipe)
+    for index, facts in enumerate(islice(cycle(corpus_facts()), recipe.sessions)):
+        rng = np.random.default_rng([recipe.seed, index])
+        session = draw_session(facts, rng)
+        if lap := index // CORPUS_SESSIONS:
+            session = replace(session, id=f"{session.id}-{lap}")
+        if subagent_factor != 1:
+            session = scale_subagents(session, subagent_factor, rng)
+        if recipe.context_scale != 1:
+            session = scale_context(session, recipe.context_scale)
+        if recipe.think_time_scale != 1:
+            session = scale_think_time(session, recipe.think_time_scale)
+        listing = list_session(session, recipe.max_context_tokens)
+        if len(listing.requests):
+            yield listing
+
+
+def _subagent_factor(recipe: Recipe) -> float:
+    if recipe.subagent_share is None:
+        return 1.0
+    sessions = list(islice(cycle(corpus_facts()), recipe.sessions))
+    wanted = sum(facts.top_level for facts in sessions) * recipe.subagent_share / (1 - recipe.subagent_share)
+    return wanted / sum(facts.in_subagents for facts in sessions)
 
 
 def compile_listings(name: str, listings: list[Listing]) -> Trace:

@@ -28,8 +28,8 @@ def agent_id(group: int) -> str:
 def list_session(session: Session, max_context_tokens: int | None) -> Listing:
     """Requests over `max_context_tokens` are left out, and the others keep their times."""
     requests = session.requests.copy()
-    requests["start_s"] = np.round(requests["start_s"], 3)
-    requests["api_time_s"] = np.floor(requests["api_time_s"] * 1000) / 1000
+    for column in ("start_s", "api_time_s"):  # rounding down never makes two requests overlap
+        requests[column] = np.floor(requests[column] * 1000) / 1000
     if max_context_tokens is not None:
         requests = requests[
             requests["blocks"] * BLOCK_TOKENS + requests["output_tokens"] <= max_context_tokens

@@ -13,10 +13,10 @@ from kvsim.trace._stand_in._sample import Floats, Ints
 from kvsim.trace._stand_in._timeline import Timeline
 
 # The corpus's pauses: the share that is shorter than each length. Many last just over 3 minutes.
-_PAUSE_SHARES = (0.0, 0.32, 0.48, 0.63, 0.72, 0.83, 0.90, 0.935, 0.98, 1.0)
-_PAUSE_LOG_S = np.log([PAUSE_S, 110, 180, 205, 300, 800, 1800, 3600, 30_000, 100_000])
+_PAUSE_SHARES = (0.0, 0.32, 0.48, 0.66, 0.75, 0.82, 0.87, 0.91, 0.97, 1.0)
+_PAUSE_LOG_S = np.log([PAUSE_S, 110, 180, 205, 300, 800, 1800, 3600, 20_000, 50_000])
 _BREAK_S = 300.0  # longer pauses take up what the span leaves over
-_PACES = np.geomspace(0.25, 4, 17)
+_PACES = np.geomspace(0.4, 2.5, 17)
 _STRETCHES = np.geomspace(0.02, 20, 31)
 
 
@@ -28,15 +28,17 @@ def add_pauses(facts: SessionFacts, cast: Cast, timeline: Timeline, rng: Generat
     busy_s = np.diff(start_s) - idle_s
     last_start_s = facts.span_s - api_time_s[-1]
 
-    preference = _pause_preference(cast, order, start_s, idle_s, rng)
+    resumes = np.isin(order[1:], cast.restarts)
+    preference = _pause_preference(cast, order, idle_s, rng) + 2 * resumes
     slots = np.argsort(-(preference + 8 * (busy_s + idle_s > PAUSE_S)))[: facts.pauses]
     gap_s = _at_pace(busy_s, idle_s, slots, facts.median_gap_s)
     free = slots[gap_s[slots] <= PAUSE_S]
+    free = free[np.argsort(rng.random(len(free)) - resumes[free])]
     gap_s[free] = np.maximum(busy_s[free], 0.01)
     pause_s = _draw_pauses(facts, len(free), last_start_s - gap_s.sum() + gap_s[free].sum(), rng)
 
     bounds, length_s = _stretches(timeline, order, last_start_s)
-    _deal_pauses(gap_s, free, pause_s, bounds, length_s, rng)
+    _deal_pauses(gap_s, free, pause_s, bounds, length_s)
     for first, stop, wanted_s in zip(bounds[:-1], bounds[1:], length_s, strict=True):
         _fit_stretch(gap_s[first:stop], busy_s[first:stop], preference[first:stop], wanted_s)
 
@@ -51,7 +53,7 @@ def idle_gaps_s(start_s: Floats, api_time_s: Floats) -> Floats:
     return np.maximum(start_s[1:] - np.maximum.accumulate(start_s + api_time_s)[:-1], 0)
 
 
-def _pause_preference(cast: Cast, order: Ints, start_s: Floats, idle_s: Floats, rng: Generator) -> Floats:
+def _pause_preference(cast: Cast, order: Ints, idle_s: Floats, rng: Generator) -> Floats:
     """People pause before a main turn, with no subagent at work; best where the sample request did."""
     group = cast.group[order]
     inside = np.flatnonzero(group >= 0)
@@ -77,7 +79,7 @@ def _draw_pauses(facts: SessionFacts, count: int, total_s: float, rng: Generator
     """The session's `count` longest gaps, ascending, through its 95th percentile and summing to `total_s`."""
     if not count:
         return np.zeros(0)
-    shares = (np.arange(count) + rng.random(count)) / count
+    shares = (np.arange(facts.pauses - count, facts.pauses) + rng.random(count)) / facts.pauses
     log_s = np.interp(shares, _PAUSE_SHARES, _PAUSE_LOG_S)
     floor, pivot = np.log(PAUSE_S), np.log(_BREAK_S)
     p95_rank = count - 1 - 0.05 * (facts.requests - 2)
@@ -104,11 +106,8 @@ def _stretches(timeline: Timeline, order: Ints, last_start_s: float) -> tuple[In
     return np.array([*bounds, len(order) - 1]), np.diff([*times_s, last_start_s])
 
 
-def _deal_pauses(
-    gap_s: Floats, slots: Ints, pause_s: Floats, bounds: Ints, length_s: Floats, rng: Generator
-) -> None:
-    """Gives each pause, the longest first, a random slot in a stretch that has the time for it."""
-    slots = rng.permutation(slots)
+def _deal_pauses(gap_s: Floats, slots: Ints, pause_s: Floats, bounds: Ints, length_s: Floats) -> None:
+    """Gives each pause, the longest first, the first free slot in a stretch that has the time for it."""
     stretch = np.searchsorted(bounds, slots, side="right") - 1
     spare_s = length_s - np.add.reduceat(gap_s, bounds[:-1])
     is_free = np.ones(len(slots), bool)

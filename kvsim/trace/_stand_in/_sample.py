@@ -8,22 +8,17 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from kvsim.trace._stand_in._facts import read_table
+from kvsim.trace._stand_in._facts import PAUSE_S, read_table
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
-Bools = NDArray[np.bool_]
 
-# The gap, the growth and the dropped tail relate a request to the one before it in its stream.
-_REQUEST = np.dtype(
-    [
-        ("output_tokens", float),
-        ("api_time_s", float),
-        ("gap_s", float),
-        ("new_blocks", float),
-        ("dropped_blocks", np.int64),
-    ]
-)
+# The sample's shortest gaps are in proportion to the prompt. `gap_s` is what comes on top of that.
+OVERHEAD_S_A_BLOCK = 1 / 1500
+# The gap and the added blocks relate a request to the one before it in its stream.
+_REQUEST = np.dtype([(name, float) for name in ("output_tokens", "api_time_s", "gap_s", "added_blocks")])
+# The spread of each column's logarithm within a session, as a share of that in the whole sample.
+_WITHIN_SESSION_SPREAD = {"output_tokens": 0.94, "api_time_s": 0.9, "gap_s": 0.85, "added_blocks": 0.85}
 _RUN_TURNS = 12
 _LONGEST_SEAM_BLOCKS = 9  # what drops more is a compaction or a rewind, and is placed by other means
 
@@ -65,19 +60,25 @@ def _turns(rows: list[dict[str, str]], kinds: tuple[str, ...]) -> NDArray[np.voi
         follows = all(before[key] == row[key] for key in ("page", "session", "stream"))
         dropped = int(before["input_blocks"]) - int(row["kept_blocks"])
         if row["kind"] in kinds and follows and dropped <= _LONGEST_SEAM_BLOCKS and row["kept_blocks"] != "0":
-            turns.append(_request(row, dropped))
-    return np.array(turns, _REQUEST)
+            turns.append(_request(row, int(row["input_blocks"]) - int(row["kept_blocks"])))
+    return _evened(np.array(turns, _REQUEST))
+
+
+def _evened(turns: NDArray[np.void]) -> NDArray[np.void]:
+    """The sample mixes sessions, and each session is later scaled to its own sums. That must not count twice."""
+    for column, power in _WITHIN_SESSION_SPREAD.items():
+        values = turns[column]
+        evened = np.median(values) * (values / np.median(values)) ** power
+        turns[column] = np.where(values > PAUSE_S, values, evened) if column == "gap_s" else evened
+    return turns
 
 
 def _side_calls(rows: list[dict[str, str]], kind: str) -> NDArray[np.void]:
-    return np.array([_request(row, 0) for row in rows if row["kind"] == kind], _REQUEST)
-
-
-def _request(row: dict[str, str], dropped_blocks: int) -> tuple[float, float, float, int, int]:
-    return (
-        float(row["output_tokens"]),
-        float(row["api_time_s"]),
-        float(row["gap_s"] or 0),
-        int(row["input_blocks"]) - int(row["seen_blocks"]),
-        dropped_blocks,
+    return np.array(
+        [_request(row, int(row["input_blocks"])) for row in rows if row["kind"] == kind], _REQUEST
     )
+
+
+def _request(row: dict[str, str], added_blocks: int) -> tuple[float, float, float, int]:
+    gap_s = max(float(row["gap_s"] or 0) - OVERHEAD_S_A_BLOCK * int(row["input_blocks"]), 0.1)
+    return float(row["output_tokens"]), float(row["api_time_s"]), gap_s, added_blocks

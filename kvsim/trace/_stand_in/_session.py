@@ -14,6 +14,7 @@ from kvsim.trace._stand_in._sample import Floats, Ints, apportion
 from kvsim.trace._stand_in._timeline import lay_out
 
 _LONGEST_OUTPUT_TOKENS = 59_903
+_TAIL_BLOCKS = (1, 1, 1, 1, 3, 3, 6, 7, 9, 9)  # as in the sample's seams
 _REQUEST = np.dtype(
     [
         ("start_s", float),
@@ -45,9 +46,10 @@ def draw_session(facts: SessionFacts, rng: Generator) -> Session:
     requests = np.zeros(facts.requests, _REQUEST)
     requests["group"], requests["role"] = cast.group, cast.role
     requests["output_tokens"] = _outputs(facts, cast)
-    requests["start_s"], requests["api_time_s"] = add_pauses(facts, cast, lay_out(facts, cast, rng), rng)
-
     contexts = draw_contexts(facts, cast, rng)
+    timeline = lay_out(facts, cast, contexts.blocks, rng)
+    requests["start_s"], requests["api_time_s"] = add_pauses(facts, cast, timeline, rng)
+
     gap_s = np.diff(requests["start_s"][: cast.main_turns])
     tail_blocks = _dropped_tails(facts, cast, contexts, gap_s, rng)
     contexts = _with_rewind(cast, contexts, tail_blocks, rng)
@@ -67,12 +69,11 @@ def draw_session(facts: SessionFacts, rng: Generator) -> Session:
 
 
 def _outputs(facts: SessionFacts, cast: Cast) -> Ints:
-    weights = cast.drawn["output_tokens"]
-    tokens = apportion(facts.output_tokens, weights)
-    longest = _LONGEST_OUTPUT_TOKENS
-    tokens = apportion(facts.output_tokens, np.minimum(tokens, longest) + 0.5)
-    tokens[len(tokens) - cast.openers :] = weights[len(tokens) - cast.openers :]
-    return tokens
+    """The published sum, shared in proportion to the sample's outputs. An opener keeps its own."""
+    drawn, opener = np.split(cast.drawn["output_tokens"], [facts.requests - cast.openers])
+    total = facts.output_tokens - int(opener.sum())
+    weights = np.minimum(drawn, _LONGEST_OUTPUT_TOKENS * drawn.sum() / total)
+    return np.concatenate([apportion(total, weights), opener.astype(np.int64)])
 
 
 def _dropped_tails(
@@ -89,9 +90,6 @@ def _dropped_tails(
     tail_blocks = np.zeros(cast.main_turns, np.int64)
     tail_blocks[seams] = np.minimum(rng.choice(_TAIL_BLOCKS, len(seams)), room_blocks[seams])
     return tail_blocks
-
-
-_TAIL_BLOCKS = (1, 1, 1, 1, 3, 3, 6, 7, 9, 9)
 
 
 def _with_rewind(cast: Cast, contexts: Contexts, tail_blocks: Ints, rng: Generator) -> Contexts:

@@ -7,7 +7,7 @@ from numpy.random import Generator
 
 from kvsim.trace._stand_in._cast import Cast
 from kvsim.trace._stand_in._facts import PAUSE_S, SessionFacts
-from kvsim.trace._stand_in._sample import Floats, Ints, sample
+from kvsim.trace._stand_in._sample import OVERHEAD_S_A_BLOCK, Floats, Ints, sample
 
 _HANDOVER_S = 0.5  # the least time from one request's end to a request that waited for it
 _STAGGER_S = 6.0  # mean time between the subagents of a burst, as the parent writes their prompts
@@ -29,9 +29,9 @@ class _Spawn:
     join_turn: int | None  # the main turn that waits for it
 
 
-def lay_out(facts: SessionFacts, cast: Cast, rng: Generator) -> Timeline:
+def lay_out(facts: SessionFacts, cast: Cast, blocks: Ints, rng: Generator) -> Timeline:
     api_time_s = cast.drawn["api_time_s"] * (facts.api_time_s / cast.drawn["api_time_s"].sum())
-    start_s = _run_agents(cast, api_time_s, rng)
+    start_s = _run_agents(cast, blocks, api_time_s, rng)
     members = [np.flatnonzero(cast.group == group) for group in range(facts.groups)]
     for rows, known in zip(members, facts.known_groups, strict=False):
         _fit_duration(start_s, api_time_s, rows, known.duration_s)
@@ -59,13 +59,13 @@ def lay_out(facts: SessionFacts, cast: Cast, rng: Generator) -> Timeline:
     return Timeline(start_s, api_time_s, landmarks)
 
 
-def _run_agents(cast: Cast, api_time_s: Floats, rng: Generator) -> Floats:
+def _run_agents(cast: Cast, blocks: Ints, api_time_s: Floats, rng: Generator) -> Floats:
     """Start times with every agent beginning at 0, and each turn waiting for the side calls before it."""
     gap_s = cast.drawn["gap_s"][: cast.turns].copy()
     real_s = sample().main_turns["gap_s"]
     paused = np.flatnonzero(gap_s[: cast.main_turns] > PAUSE_S)
     gap_s[paused] = rng.choice(real_s[real_s <= PAUSE_S], len(paused))
-    gap_s = np.clip(gap_s, 0.1, None)
+    gap_s += OVERHEAD_S_A_BLOCK * blocks[: cast.turns]
 
     call_delay_s = _HANDOVER_S + rng.exponential(_SIDE_CALL_STAGGER_S, len(cast.host))
     wait_s = np.append(gap_s[1:], 0.0)

@@ -1,0 +1,108 @@
+"""Does a replay of the stand-in offer the load that real AgentX runs saw?
+
+Each measured point is replayed against a server that has no cache and no queue, and answers with that point's
+measured mean TTFT and ITL. What differs from the measurements is then due to the workload alone.
+
+    python experiments/stand_in_replay.py [--seeds N]
+"""
+
+import argparse
+import heapq
+from collections.abc import Mapping
+
+import numpy as np
+import polars as pl
+
+from kvsim.simulation._load import Load, build_load
+from kvsim.simulation._load_spec import LoadSpec
+from kvsim.trace._stand_in import stand_in
+from kvsim.trace._trace import Trace
+from kvsim.validation._point import Point
+from kvsim.validation._read import shipped_points
+from kvsim_kernels._jit import Ints, entry
+from kvsim_kernels._sim.clock import NEVER, PS_PER_S
+from kvsim_kernels._sim.drivers.driver import (
+    DriverState,
+    driver_complete,
+    driver_fire,
+    driver_next_ps,
+    driver_window_ps,
+)
+
+_RATIOS = ("requests", "mean_input_tokens", "p50_input_tokens", "p90_input_tokens", "mean_output_tokens")
+_BANDS = (8, 16, 32, 64, 128, 384, 1024)
+
+
+@entry
+def _serve(s: DriverState, ttft_ps: int, itl_ps: int, counts: Ints) -> None:
+    """Count, for each request of the trace, how often it is answered in the measured window."""
+    running = [(NEVER, 0, 0)]
+    while True:
+        now_ps = min(running[0][0], driver_next_ps(s))
+        _, stop_ps = driver_window_ps(s)
+        if now_ps >= stop_ps:
+            return
+        if running[0][0] == now_ps:
+            _, ticket, source = heapq.heappop(running)
+            driver_complete(s, ticket, now_ps, True)
+            if source >= 0:
+                counts[source] += 1
+        elif driver_fire(s, now_ps):
+            end_ps = now_ps + ttft_ps + (s.send.output_tokens - 1) * itl_ps
+            heapq.heappush(running, (end_ps, s.send.ticket, -1 if s.send.warmup else s.send.source))
+
+
+def offered_load(trace: Trace, point: Point) -> Mapping[str, float]:
+    settings, measured = point.setup.columns, point.measured
+    spec = LoadSpec(**{key: settings[key] for key in ("concurrency", "duration_s", "pacing", "warmup")})
+    load: Load = build_load(trace, spec)
+    counts = np.zeros(len(trace), np.int64)
+    ttft_ps, itl_ps = (round(measured[key] * PS_PER_S) for key in ("mean_ttft_s", "mean_itl_s"))
+    _serve(DriverState(**load.members()), ttft_ps, itl_ps, counts)
+    input_tokens = np.repeat(trace._requests.input_tokens, counts)
+    return {
+        "requests": counts.sum(),
+        "mean_input_tokens": input_tokens.mean(),
+        "p50_input_tokens": np.percentile(input_tokens, 50),
+        "p90_input_tokens": np.percentile(input_tokens, 90),
+        "mean_output_tokens": np.average(trace._requests.output_tokens, weights=counts),
+        "theoretical_hit": (load.theoretical_hit_blocks @ counts) / (load.listed_blocks @ counts),
+    }
+
+
+def errors(seeds: range) -> pl.DataFrame:
+    """For each point and seed, the relative error of each figure; that of the hit rate is absolute."""
+    needed = {*_RATIOS, "theoretical_hit", "mean_ttft_s", "mean_itl_s"}
+    points = [point for point in shipped_points() if needed <= point.measured.keys()]
+    rows = []
+    for seed in seeds:
+        traces = {name: stand_in(name, seed) for name in {point.setup.columns["corpus"] for point in points}}
+        for point in points:
+            settings, measured = point.setup.columns, point.measured
+            offered = offered_load(traces[settings["corpus"]], point)
+            row = {"corpus": settings["corpus"], "concurrency": settings["concurrency"], "seed": seed}
+            row |= {key: offered[key] / measured[key] - 1 for key in _RATIOS}
+            rows.append(row | {"theoretical_hit": offered["theoretical_hit"] - measured["theoretical_hit"]})
+    return pl.DataFrame(rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Compare replays of the stand-in with real runs.")
+    parser.add_argument("--seeds", type=int, default=5, help="draws of the stand-in")
+    table = errors(range(42, 42 + parser.parse_args().seeds))
+    figures = pl.col(*_RATIOS, "theoretical_hit")
+    band = pl.sum_horizontal(pl.col("concurrency") >= edge for edge in _BANDS).alias("band")
+    by_seed = table.group_by("corpus", band, "seed").agg(
+        pl.len(), pl.col("concurrency").min(), figures.mean()
+    )
+    bands = by_seed.sort("corpus", "concurrency").group_by("corpus", "band", maintain_order=True)
+    with pl.Config(tbl_rows=-1, tbl_cols=-1, tbl_width_chars=160, tbl_formatting="ASCII_MARKDOWN"):
+        print(
+            "Mean error, in percent:",
+            bands.agg(pl.first("concurrency", "len"), (figures.mean() * 100).round(2)),
+        )
+        print("Standard deviation over the seeds:", bands.agg((figures.std() * 100).round(2)))
+
+
+if __name__ == "__main__":
+    main()

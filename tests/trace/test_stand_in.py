@@ -1,0 +1,132 @@
+"""The stand-in against the corpus's published figures, measured as replay sees it: after stream splitting."""
+
+import csv
+
+import numpy as np
+import pytest
+
+import kvsim
+from kvsim.trace._plan_prompts import replayed_hit_blocks
+from kvsim.trace._plan_streams import session_of_requests, split_streams
+from kvsim.trace._stand_in import stand_in
+from kvsim.trace._stand_in._facts import corpus_facts, read_table
+
+
+@pytest.fixture(scope="module", params=[42, 7])
+def trace(request):
+    return stand_in("agentx", request.param)
+
+
+@pytest.fixture(scope="module")
+def short():
+    return kvsim.load_trace("agentx-256k")
+
+
+def published(column):
+    return np.array([float(row[column]) for row in read_table("sessions.csv")])
+
+
+def by_session(trace, values):
+    return np.split(values, trace._sessions.first_request[1:-1])
+
+
+def new_blocks(trace):
+    return trace._requests.listed_blocks - replayed_hit_blocks(trace)
+
+
+def share_within(drawn, wanted, relative, absolute=0):
+    return np.isclose(drawn, wanted, rtol=relative, atol=absolute).mean()
+
+
+def test_means_and_shares(trace):
+    requests = trace._requests
+    assert requests.input_tokens.mean() == pytest.approx(218_922, rel=0.005)
+    assert requests.output_tokens.mean() == pytest.approx(1_077, rel=0.005)
+    assert (len(trace), len(trace._sessions.id), (requests.group >= 0).sum()) == (98_827, 393, 42_029)
+    assert 1 - new_blocks(trace).sum() / requests.listed_blocks.sum() == pytest.approx(0.9831, abs=0.0005)
+
+
+def test_quantiles(trace):
+    requests, streams = trace._requests, split_streams(trace)
+    start_s, api_time_s = requests.start_s[streams.request], requests.api_time_s[streams.request]
+    gap_s = (np.diff(start_s) - api_time_s[:-1])[np.diff(streams.stream) == 0]
+    for values, wanted, tolerance in (
+        (gap_s, [3.713, 66.97, 1_730], 0.2),
+        (new_blocks(trace) * 64, [1_600, 5_888, 40_960], 0.2),
+        (requests.input_tokens, [142_016, 549_504, 863_471], 0.03),
+        (requests.output_tokens, [444, 2_659, 9_311], 0.1),
+    ):
+        assert np.percentile(values, [50, 90, 99]) == pytest.approx(wanted, rel=tolerance)
+
+
+def test_each_session_has_its_counts_exactly(trace):
+    requests, session = trace._requests, session_of_requests(trace)
+    for column, drawn in {
+        "requests": np.bincount(session),
+        "in_subagents": np.bincount(session, requests.group >= 0),
+        "subagent_groups": np.bincount(trace._groups.session, minlength=393),
+        "output_tokens": np.bincount(session, requests.output_tokens),
+        "peak_input": [tokens.max() for tokens in by_session(trace, requests.input_tokens)],
+    }.items():
+        assert np.array_equal(drawn, published(column)), column
+
+
+def test_nearly_every_session_has_its_sizes(trace):
+    requests, session = trace._requests, session_of_requests(trace)
+    assert share_within(np.bincount(session, requests.input_tokens), published("input_tokens"), 0.02) > 0.95
+    assert share_within(np.bincount(session, new_blocks(trace)), published("distinct_blocks"), 0.05) > 0.9
+    for edge in (32, 64, 128, 256, 512):
+        reaching = np.bincount(session, requests.input_tokens + requests.output_tokens >= edge * 1024)
+        assert share_within(reaching, published(f"ctx_ge_{edge}k"), 0.05, 1) > 0.9
+
+
+def test_nearly_every_session_has_its_times(trace):
+    requests = trace._requests
+    span_s = [ends.max() for ends in by_session(trace, requests.start_s + requests.api_time_s)]
+    assert span_s == pytest.approx(published("span_s"), rel=0.02)
+    gaps_s = [np.diff(np.sort(starts)) for starts in by_session(trace, requests.start_s)]
+    paused = [(gaps > 60).mean() for gaps in gaps_s]
+    assert share_within(paused, published("frac_arrival_gaps_gt_60s"), 0, 0.02) > 0.85
+    for percent in (50, 95):
+        drawn_s = [np.percentile(gaps, percent) for gaps in gaps_s]
+        assert share_within(drawn_s, published(f"arrival_gap_p{percent}_s"), 0.3) > 0.7
+
+
+def test_replay_splits_it_into_the_published_streams(trace):
+    streams = split_streams(trace)
+    assert len(streams.request) == len(trace)
+    assert len(streams.session) == pytest.approx(9_843, rel=0.01)
+    assert share_within(np.bincount(streams.session), published("streams"), 0) > 0.9
+    root = np.searchsorted(streams.session, np.arange(393))
+    assert share_within(np.diff(streams.first_turn)[root], published("root_stream_requests"), 0) > 0.95
+
+
+def test_known_groups_keep_their_times_and_sizes(trace):
+    known = read_table("subagents_first27.csv")
+    sizes = np.bincount(trace._requests.group + 1)[1 : len(known) + 1]
+    assert sorted(sizes) == sorted(int(row["requests"]) for row in known)
+    spawn_s = [float(row["spawn_s"]) for row in known]
+    assert share_within(trace._groups.start_s[: len(known)], spawn_s, 0.02, 15) > 0.9
+
+
+def test_the_256k_variant_matches_the_real_one(short):
+    requests = short._requests
+    assert short.stand_in
+    assert (requests.input_tokens + requests.output_tokens).max() <= 256_000
+    assert len(short) == pytest.approx(68_266, rel=0.02)
+    assert requests.input_tokens.mean() == pytest.approx(100_947, rel=0.02)
+    assert requests.output_tokens.mean() == pytest.approx(860, rel=0.05)
+    assert (requests.group >= 0).mean() == pytest.approx(0.58, abs=0.02)
+    assert len(split_streams(short).session) == pytest.approx(9_602, rel=0.02)
+
+
+def test_the_seed_decides_the_draw(short):
+    assert stand_in("agentx-256k", 42).fingerprint == short.fingerprint
+    assert stand_in("agentx-256k", 43).fingerprint != short.fingerprint
+
+
+def test_lanes_have_the_real_session_ids(data):
+    with (data / "agentx/lanes_seed42.csv").open() as file:
+        assert [facts.id for facts in corpus_facts()[:32]] == [
+            row["trace_id"] for row in csv.DictReader(file)
+        ]

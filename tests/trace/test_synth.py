@@ -1,0 +1,121 @@
+import json
+
+import numpy as np
+import pytest
+
+import kvsim
+from kvsim.trace._plan_prompts import replayed_hit_blocks
+from kvsim.trace._plan_streams import split_streams
+from kvsim.trace._stand_in._corpus import Recipe, compile_listings, draw_listings
+from kvsim.trace._stand_in._facts import corpus_facts
+
+SESSIONS = 3
+
+
+@pytest.fixture
+def synth(cli, tmp_path):
+    def write(*options, name="out.jsonl"):
+        done = cli("trace", "synth", tmp_path / name, "--sessions", SESSIONS, *options)
+        assert done.code == 0, done.err
+        assert "stand-in" in done.out
+        return kvsim.load_trace(tmp_path / name)
+
+    return write
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return compile_listings("plain", list(draw_listings(Recipe(42, sessions=SESSIONS))))
+
+
+def miss_rate(trace):
+    return 1 - replayed_hit_blocks(trace).sum() / trace._requests.listed_blocks.sum()
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.jsonl.gz", "out.jsonl.xz"])
+def test_reads_back_as_the_same_stand_in(synth, plain, name):
+    trace = synth(name=name)
+    assert trace.fingerprint == plain.fingerprint
+    assert trace.stand_in
+
+
+def test_is_ordinary_json(synth, tmp_path):
+    synth()
+    session = json.loads((tmp_path / "out.jsonl").read_text().splitlines()[2])
+    requests = [request for entry in session["requests"] for request in entry.get("requests", [entry])]
+    assert len(requests) == 35
+    assert all(request["in"] == 64 * len(set(request["hash_ids"])) for request in requests)
+    assert {request["model"] for request in requests} == set(session["models"])
+
+
+def test_seed(synth, plain):
+    assert synth("--seed", 1).fingerprint != plain.fingerprint
+
+
+@pytest.mark.parametrize("factor", [0.25, 2])
+def test_context_scale_keeps_the_reuse(synth, plain, factor):
+    trace = synth("--context-scale", factor)
+    assert trace._requests.input_tokens == pytest.approx(factor * plain._requests.input_tokens, abs=64)
+    assert miss_rate(trace) == pytest.approx(miss_rate(plain), rel=0.02)
+
+
+def test_max_context_keeps_the_other_requests(synth, plain):
+    fits = plain._requests.input_tokens + plain._requests.output_tokens <= 100_000
+    kept_s = synth("--max-context", 100_000)._requests.start_s
+    assert sorted(kept_s) == sorted(plain._requests.start_s[fits])
+
+
+@pytest.mark.parametrize("factor", [0, 3])
+def test_think_time_scale_changes_only_idle_time(synth, plain, factor):
+    def idle_s(trace):
+        second = slice(*trace._sessions.first_request[1:3])  # it has a single stream
+        start_s, api_time_s = trace._requests.start_s[second], trace._requests.api_time_s[second]
+        return (np.diff(start_s) - api_time_s[:-1])[2:]
+
+    trace = synth("--think-time-scale", factor)
+    assert idle_s(trace) == pytest.approx(factor * idle_s(plain), abs=0.01)
+    assert np.array_equal(split_streams(trace).stream, split_streams(plain).stream)
+
+
+@pytest.mark.parametrize("share", [0, 0.15, 0.7])
+def test_subagent_share(share):
+    trace = compile_listings("changed", list(draw_listings(Recipe(42, sessions=64, subagent_share=share))))
+    assert (trace._requests.group >= 0).mean() == pytest.approx(share, abs=0.03)
+    assert (trace._requests.group < 0).sum() == sum(facts.top_level for facts in corpus_facts()[:64])
+
+
+def test_copied_subagents_do_their_own_work(synth, plain):
+    trace = synth("--subagent-share", 0.7)
+    assert len(trace._groups.session) > 4 * len(plain._groups.session)
+    assert miss_rate(trace) > 1.2 * miss_rate(plain)
+
+
+def test_more_sessions_than_the_corpus_has():
+    listings = list(draw_listings(Recipe(42, sessions=395)))
+    assert len({listing.id for listing in listings}) == 395
+    assert len(listings[393].requests) == len(listings[0].requests)
+    assert not np.array_equal(listings[393].requests, listings[0].requests)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("kept.jsonl", ("--sessions", 0), "--sessions 0: expected a number from 1"),
+        ("kept.jsonl", ("--seed", -1), "--seed -1"),
+        ("kept.jsonl", ("--context-scale", "nan"), "--context-scale nan"),
+        ("kept.jsonl", ("--think-time-scale", -1), "--think-time-scale"),
+        ("kept.jsonl", ("--subagent-share", 42), "--subagent-share"),
+        (
+            "kept.jsonl",
+            ("--sessions", 1, "--context-scale", 10, "--max-context", 1024),
+            "no request is that short",
+        ),
+        ("kept.csv", (), "ends in .jsonl"),
+    ],
+)
+def test_bad_options_leave_the_old_file(cli, tmp_path, name, options, message):
+    (tmp_path / name).write_text("old")
+    done = cli("trace", "synth", tmp_path / name, *options)
+    assert done.code == 2
+    assert message in done.err
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
