@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
@@ -120,7 +120,6 @@ def _parser(annotation: Any) -> Parser:
     return {bool: parse_boolean, str: parse_text}[annotation]
 
 
-@cache
 def parsers(cls: Any) -> dict[str, Parser]:
     return {field.name: _parser(field.type) for field in dataclasses.fields(cls)}
 

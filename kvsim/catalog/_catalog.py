@@ -70,7 +70,7 @@ class Shelf(Generic[Entry]):
             from kvsim.catalog._hugging_face import model_from_config
 
             return self.find(model_from_config(table, name), folder)
-        own = {key: value for key, value in table.items() if key != "extends"}
+        own: dict[str, Any] = {key: value for key, value in table.items() if key != "extends"}
         if "extends" in table:
             with located("extends"):
                 base = parse_text(table["extends"])

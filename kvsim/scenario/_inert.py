@@ -1,81 +1,84 @@
 """Warnings about settings that the rest of the scenario leaves without an effect."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
+from itertools import chain
 
 from kvsim._fields import parsers
 from kvsim.scenario._host import STORE_BACKENDS, has_hicache, has_tier, size_key
 from kvsim.scenario._scenario import Scenario
-from kvsim.scenario._schema import HostSettings, RouterSettings, SpeculationSettings
+from kvsim.scenario._schema import HOST_SIZE_FORMS, RouterSettings
 from kvsim.scenario._setup import RoleSetup
 from kvsim.scenario._versions import ENGINE_NAMES, SWITCHES
 
 # Names of settings with spaces between them, whether they are inert, and why.
-Rules = Iterator[tuple[str, object, str]]
+Rules = Iterable[tuple[str, object, str]]
 
 _ONLY_IN = {
     "vllm": "reserve_graph_memory long_prefill_threshold async_scheduling match_unit retention_interval",
     "sglang": "queue prefill_delayer delayer_low_watermark window_ratio window_tails state_ratio state_slots"
     " state_track_interval",
 }
+_POLICY_SETTINGS = {
+    "kv-cost": "kv_events guess_ttl prefill_load_scale overlap_credit",
+    "cache-aware": "cache_threshold balance_absolute balance_relative",
+}
+# The setting that a switch bears on, and its value when off.
+_SWITCH_SUBJECTS = {
+    "dcp_sub_block_hits": ("dcp", 1),
+    "threshold_spares_lone_request": ("long_prefill_threshold", 0),
+    "interval_needs_dp": ("prefill_interval", 0),
+}
+_NO_DECODE = "there is no decode role"
+_NO_DRAFTS = "speculation.draft_tokens is 0"
+_NO_STATES = "no layer is recurrent"
 
 
 def warn_of_inert(roles: list[RoleSetup]) -> None:
     scenario, notes = roles[0].scenario, roles[0].notes
-    sections = {role.name: _role_rules(role) for role in roles} | {
+    sections = {role.name: chain(_cache_rules(role), _scheduler_rules(role)) for role in roles} | {
         "host": _host_rules(scenario),
         "router": _router_rules(roles),
         "speculation": _speculation_rules(scenario),
-        "transfer": iter([("bandwidth latency", not scenario.decode, "there is no decode role")]),
+        "transfer": [("bandwidth latency", not scenario.decode, _NO_DECODE)],
         "switches": _switch_rules(roles),
-    }
-    unwarned = set(scenario.settings) - {
-        warning.partition(":")[0] for warning in notes.warnings if "has no effect" in warning
     }
     for section, rules in sections.items():
         for names, is_inert, reason in rules:
             for key in (f"{section}.{name}" for name in names.split() if is_inert):
-                if key in unwarned:
-                    unwarned.remove(key)
-                    notes.warn(key, f"has no effect: {reason}")
+                if key in scenario.settings:
+                    notes.warn_inert(key, reason)
 
 
-def _role_rules(role: RoleSetup) -> Rules:
-    model, settings, cache = role.model, role.settings, role.cache
+def _cache_rules(role: RoleSetup) -> Rules:
+    model, settings = role.model, role.settings
     for engine, names in _ONLY_IN.items():
         yield names, engine != role.scenario.engine, f"only {ENGINE_NAMES[engine]} has it"
-    yield "memory_fraction reserve_graph_memory weights_per_gpu", settings.kv_pool, "kv_pool fixes the pool"
     yield "engram", not model.engram, f"{model.name} has no Engram tables"
-    yield "engram", settings.kv_pool, "kv_pool fixes the pool, so it moves only the DRAM that a node needs"
-    yield "ep", not model.experts, f"{model.name} has no experts"
+    yield "memory_fraction reserve_graph_memory weights_per_gpu", settings.kv_pool, "kv_pool fixes the pool"
+    yield "engram", settings.kv_pool, "kv_pool fixes the pool; it changes only the DRAM that a node needs"
+
     no_window, no_state = not role.window_tokens, not model.recurrent
-    yield "window_ratio window_tails async_scheduling", no_window, f"{model.name} has no window layers"
-    yield "state_ratio state_slots state_track_interval state_dtype", no_state, "no layer is recurrent"
+    window_pool = "window_ratio window_tails"
+    yield f"{window_pool} async_scheduling", no_window, f"{model.name} has no window layers"
+    yield "state_ratio state_slots state_track_interval state_dtype", no_state, _NO_STATES
     yield "retention_interval", no_window and no_state, f"{model.name} keeps no windows or states"
-    yield (
-        "encoder_replay decoder_replay",
-        model.family != "deepseek-v4.1",
-        "only DeepSeek-V4.1 replays windows",
-    )
-    yield (
-        "retention_interval window_ratio window_tails",
-        role.encoder_replay,
-        "encoder replay caches no window",
-    )
+    yield "encoder_replay decoder_replay", model.family != "deepseek-v4.1", "only DeepSeek-V4.1 has it"
+    yield f"{window_pool} retention_interval", role.encoder_replay, "encoder replay caches no windows"
     yield "window_tails", settings.window_ratio is not None, "window_ratio sizes the window pool"
     yield "state_ratio", settings.state_slots, "state_slots sizes the state pool"
+    yield "match_unit retention_interval", not role.prefix_caching, "prefix caching is off"
+
     is_sparse = any(layers.top_k and layers.latent_dim for layers in model.attention)
     yield "kv_layout index_dtype", not is_sparse, f"{model.name} has no sparse latent attention"
-    yield "kv_layout", cache.kv_dtype != "fp8", "it lays out FP8 rows, and kv_dtype is bf16"
-    yield "prefill_delayer delayer_low_watermark", settings.dp == 1, "it lines up DP ranks, and dp is 1"
+    yield "kv_layout", role.cache.kv_dtype != "fp8", "it lays out FP8 rows, and kv_dtype is bf16"
+
+
+def _scheduler_rules(role: RoleSetup) -> Rules:
+    settings, delayer = role.settings, "prefill_delayer delayer_low_watermark"
+    yield "ep", not role.model.experts, f"{role.model.name} has no experts"
+    yield delayer, settings.dp == 1, "it lines up DP ranks, and dp is 1"
     yield "delayer_low_watermark", settings.prefill_delayer is False, "prefill_delayer is off"
-    yield (
-        "match_unit retention_interval state_track_interval",
-        not role.prefix_caching,
-        "prefix caching is off",
-    )
-    only_prefill = (
-        "long_prefill_threshold prefill_interval prefill_delayer delayer_low_watermark decoder_replay"
-    )
+    only_prefill = f"{delayer} long_prefill_threshold prefill_interval decoder_replay"
     yield only_prefill, role.name == "decode", "a decode worker does not prefill"
 
 
@@ -84,19 +87,14 @@ def _host_rules(scenario: Scenario) -> Rules:
     if not has_tier(scenario):
         # Turning a tier off later, as a sweep over its size does, is no mistake.
         off = origins.get(size_key(scenario) if host.backend != "none" else "host.backend")
-        for name in parsers(HostSettings):
-            origin = origins.get(f"host.{name}")
-            is_later = origin and (not off or origin.order >= off.order)
-            yield (
-                name,
-                is_later and name not in ("backend", "size", "size_per_rank", "ratio"),
-                "there is no tier",
-            )
+        for key, origin in origins.items():
+            if key.startswith("host.") and key not in ("host.backend", *HOST_SIZE_FORMS):
+                yield key.removeprefix("host."), not off or origin.order >= off.order, "there is no tier"
         return
     is_store = host.backend in STORE_BACKENDS
     store_only = "chunk_tokens high_watermark eviction_ratio lease stores_output decode_lookup"
     yield store_only, not is_store, f"only {', '.join(STORE_BACKENDS)} have it"
-    yield "roles decode_lookup", not scenario.decode, "there is no decode role"
+    yield "roles decode_lookup", not scenario.decode, _NO_DECODE
     yield "policy", is_store and not has_hicache(scenario), f"{host.backend} always writes through"
     has_levels = is_store and has_hicache(scenario)
     yield "local_size_per_rank local_ratio", not has_levels, "only Mooncake under SGLang has a local level"
@@ -106,28 +104,22 @@ def _host_rules(scenario: Scenario) -> Rules:
 def _router_rules(roles: list[RoleSetup]) -> Rules:
     scenario, router = roles[0].scenario, roles[0].scenario.router
     prefill_routes, *decode_routes = (role.settings.workers * role.settings.dp > 1 for role in roles)
-    routed = {router.policy} if prefill_routes else set()
+    policies = {router.policy} if prefill_routes else set()
     if any(decode_routes):
-        routed.add(router.decode_policy or router.policy)
-    yield "decode_policy decode_affinity", not scenario.decode, "there is no decode role"
-    yield " ".join(parsers(RouterSettings)), not routed, "there is only one rank to choose"
+        policies.add(router.decode_policy or router.policy)
+    yield "decode_policy decode_affinity", not scenario.decode, _NO_DECODE
+    yield " ".join(parsers(RouterSettings)), not policies, "there is only one rank to choose"
     yield "decode_policy decode_affinity", not any(decode_routes), "there is only one decode rank"
     yield "policy affinity", not prefill_routes and router.decode_policy, "there is only one prefill rank"
-    yield "affinity", routed == {"consistent-hash"}, "consistent hashing never moves a conversation"
-    yield (
-        "kv_events guess_ttl prefill_load_scale overlap_credit",
-        "kv-cost" not in routed,
-        "no policy is kv-cost",
-    )
+    yield "affinity", policies == {"consistent-hash"}, "consistent hashing never moves a conversation"
+    for policy, names in _POLICY_SETTINGS.items():
+        yield names, policy not in policies, f"the policy is not {policy}"
     yield "guess_ttl", router.kv_events, "the router guesses only without kv_events"
-    cache_aware = "cache_threshold balance_absolute balance_relative"
-    yield cache_aware, "cache-aware" not in routed, "no policy is cache-aware"
 
 
 def _speculation_rules(scenario: Scenario) -> Rules:
     speculation = scenario.speculation
-    others = " ".join(name for name in parsers(SpeculationSettings) if name != "draft_tokens")
-    yield others, not speculation.draft_tokens, "speculation.draft_tokens is 0"
+    yield "acceptance_length method thinking", not speculation.draft_tokens, _NO_DRAFTS
     yield "thinking", speculation.acceptance_length, "it picks an acceptance length, and one is given"
 
 
@@ -135,34 +127,20 @@ def _switch_rules(roles: list[RoleSetup]) -> Rules:
     scenario, model, draft = roles[0].scenario, roles[0].model, roles[0].checkpoint.draft
     for engine, switches in SWITCHES.items():
         yield " ".join(switches), engine != scenario.engine, f"only {ENGINE_NAMES[engine]} has it"
-    yield "drop_last_block key_covers_next_token", not draft, "speculation.draft_tokens is 0"
+    yield "drop_last_block key_covers_next_token", not draft, _NO_DRAFTS
     yield "key_covers_next_token", draft and draft.is_parallel, "only MTP and EAGLE read the next token"
-    yield (
-        "dcp_sub_block_hits mid_chunk_checkpoint retires_old_states",
-        not model.recurrent,
-        "no layer is recurrent",
-    )
-    yield (
-        "mid_chunk_checkpoint",
-        model.recurrent and not model.recurrent.mid_chunk_checkpoint,
-        "the kernel cannot",
-    )
-    yield (
-        "keeps_aligned_end",
-        not (model.recurrent or roles[0].window_tokens),
-        "there are no windows or states",
-    )
-    for switch, key, off in (
-        ("dcp_sub_block_hits", "dcp", 1),
-        ("threshold_spares_lone_request", "long_prefill_threshold", 0),
-        ("interval_needs_dp", "prefill_interval", 0),
-    ):
+    of_states = "dcp_sub_block_hits mid_chunk_checkpoint retires_old_states host_continues_attention_hit"
+    yield of_states, not model.recurrent, _NO_STATES
+    has_kernel = model.recurrent and model.recurrent.mid_chunk_checkpoint
+    yield "mid_chunk_checkpoint", not has_kernel, f"the kernel of {model.name} cannot leave one"
+    is_hybrid = model.recurrent or roles[0].window_tokens
+    yield "keeps_aligned_end", not is_hybrid, f"{model.name} keeps no windows or states"
+    for switch, (key, off) in _SWITCH_SUBJECTS.items():
         yield switch, all(getattr(role.settings, key) == off for role in roles), f"{key} is {off}"
     shares_keys = any(0 < layers.indexers < layers.layers for layers in model.attention)
     yield "index_keys_in_every_layer", model.family != "standard" or not shares_keys, "no indexer is shared"
-    if has_tier(scenario) or scenario.host.backend == "none":
-        policy = scenario.host.policy
-        simple = "host_refresh_on_hit host_evicts_tail_first host_stores_last_step lazy_scans_from_front"
-        yield simple, scenario.host.backend != "simple-cpu", "the tier is not simple-cpu"
-        yield "lazy_scans_from_front", policy != "lazy", "host.policy is not lazy"
-        yield "write_back_reclaims_copies", policy != "write_back", "host.policy is not write_back"
+    host = scenario.host
+    simple = "host_refresh_on_hit host_evicts_tail_first host_stores_last_step lazy_scans_from_front"
+    yield simple, host.backend != "simple-cpu", "host.backend is not simple-cpu"
+    yield "lazy_scans_from_front", host.policy != "lazy", "host.policy is not lazy"
+    yield "write_back_reclaims_copies", host.policy != "write_back", "host.policy is not write_back"

@@ -33,6 +33,11 @@ class Notes:
     def warn(self, key: str, text: str) -> None:
         self.warnings.append(f"{key}: {text}")
 
+    def warn_inert(self, key: str, reason: str) -> None:
+        """The first reason is enough."""
+        if not any(warning.startswith(f"{key}: has no effect") for warning in self.warnings):
+            self.warn(key, f"has no effect: {reason}")
+
     def step(self, section: str, label: str, result: str, working: str = "") -> None:
         self.steps.append(Step(section, label, result, working))
 

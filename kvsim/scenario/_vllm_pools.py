@@ -145,6 +145,6 @@ def _match_unit(role: RoleSetup, groups: Groups) -> int:
     elif role.settings.dcp > 1 and not role.rules.switches["dcp_sub_block_hits"]:
         obstacle = "under DCP hits end on whole blocks, unless switches.dcp_sub_block_hits is on"
     if asked and obstacle:
-        role.warn("match_unit", f"has no effect: {obstacle}")
+        role.notes.warn_inert(f"{role.name}.match_unit", obstacle)
     unit = asked or block
     return 0 if obstacle or unit == math.lcm(*spans) else unit
