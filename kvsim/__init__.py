@@ -32,5 +32,5 @@ else:
             raise AttributeError(f"module 'kvsim' has no attribute {name!r}")
         return getattr(import_module(f"kvsim.{_EXPORTS[name]}"), name)
 
-    def __dir__() -> list[str]:
-        return [*__all__, "__version__"]
+    def __dir__() -> tuple[str, ...]:
+        return (*__all__, "__version__")

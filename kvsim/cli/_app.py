@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from kvsim import __version__
-from kvsim.cli import _curve, _synth, _trace
+from kvsim.cli import _curve, _list, _show, _synth, _trace
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -37,3 +37,6 @@ def _kvsim(
 app.command()(_curve.curve)
 _trace.app.command()(_synth.synth)
 app.add_typer(_trace.app, name="trace")
+
+app.command()(_show.show)
+app.command("list")(_list.list_names)
