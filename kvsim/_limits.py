@@ -14,6 +14,8 @@ MAX_TRACE_REQUESTS = 20_000_000
 MAX_TRACE_RUNS = 2**26
 """Distinct runs of consecutive ids in a trace. With hashes for ids, that is its distinct blocks."""
 MAX_SKIPPED_RECORDS = 100_000
+MAX_SESSION_CONTEXTS = 20_000
+"""Requests of one session or subagent that extend no earlier one. Splitting costs their square."""
 MAX_BARRIERS = 50_000_000
 """Waits between the streams of all sessions in a closed loop."""
 MAX_REQUEST_TOKENS = 100_000_000

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from kvsim import _limits
+from kvsim._errors import InputError
 from kvsim.trace._chains import offsets_of, ranges
 from kvsim.trace._plan_memo import once_per_trace
 from kvsim.trace._plan_paths import path_members
@@ -84,9 +86,15 @@ def _split(trace: Trace) -> tuple[Ints, Ints, NDArray[np.bool_]]:
         **path_members(trace),
         calls=calls,
         in_file_order=np.lexsort((by_time, scope)),
-        strands=Table(Strand, int(np.diff(scope_starts).max())),
+        strands=Table(Strand, _limits.MAX_SESSION_CONTEXTS),
     )
-    split_scopes(split, firsts, ends)
+    if (done := split_scopes(split, firsts, ends)) < len(firsts):
+        assert trace._sessions
+        raise InputError(
+            f"{trace.name}, session {trace._sessions.id[session[by_time[firsts[done]]]]!r}: over "
+            f"{_limits.MAX_SESSION_CONTEXTS:,} of its requests continue no earlier one, which is the limit. "
+            "Divide it into several sessions."
+        )
     order = np.lexsort((calls.array["rank"], calls.array["stream"], scope))
     return by_time[order], run_starts(scope, calls.array["stream"][order]), calls.array["aside"][order]
 

@@ -122,6 +122,12 @@ def test_too_many_barriers_are_refused(monkeypatch):
         build_load(trace_of([*fan_out(1, 12), *fan_out(5, 12)]), LoadSpec(concurrency=1))
 
 
+def test_a_session_of_too_many_contexts_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(_limits, "MAX_SESSION_CONTEXTS", 9)
+    with pytest.raises(InputError, match="session 's1': over 9"):
+        build_load(trace_of(fan_out(1, 10), fan_out(1, 11)), LoadSpec(concurrency=1))
+
+
 def test_threads_share_one_plan_which_goes_with_its_trace():
     trace = trace_of(conversation(range(50)))
     with ThreadPoolExecutor(4) as pool:

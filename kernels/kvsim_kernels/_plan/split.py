@@ -110,7 +110,7 @@ def _clear(strand: Strand) -> None:
 
 @kernel
 def _grow(s: Split, first: int, end: int) -> int:
-    """Returns the number of strands."""
+    """Returns the number of strands, or 0 if there is no room for them."""
     _clear(s.strands[0])
     strands = 1
     for index in range(first, end):
@@ -118,6 +118,8 @@ def _grow(s: Split, first: int, end: int) -> int:
         has_ids = s.blocks[call.request] > 0
         strand = _extended_strand(s, call, strands) if has_ids and s.strands[0].tip != _NONE else 0
         if strand == _NONE:
+            if strands == len(s.strands):
+                return 0
             strand = strands
             strands += 1
             _clear(s.strands[strand])
@@ -177,8 +179,11 @@ def _number(s: Split, first: int, strands: int) -> None:
 
 
 @entry
-def split_scopes(s: Split, firsts: Ints, ends: Ints) -> None:
-    """Split each range of calls. They arrive in stream 0, ranked by time, and stay so outside the ranges."""
+def split_scopes(s: Split, firsts: Ints, ends: Ints) -> int:
+    """Split each range of calls. They arrive in stream 0, ranked by time, and stay so outside the ranges.
+
+    Returns the number of ranges done: it stops at one that has too many strands.
+    """
     for scope in range(len(firsts)):
         first, end = firsts[scope], ends[scope]
         for index in range(first, end):
@@ -186,6 +191,8 @@ def split_scopes(s: Split, firsts: Ints, ends: Ints) -> None:
             call.next = call.tip_of = call.first_offshoot = _NONE
         s.calls[first].aside = _opens_aside(s, first, end)
         strands = _grow(s, first + s.calls[first].aside, end)
+        if strands == 0:
+            return scope
         for index in range(first, end):
             origin = s.in_file_order[index]
             visited = s.calls[origin].request
@@ -193,3 +200,4 @@ def split_scopes(s: Split, firsts: Ints, ends: Ints) -> None:
             while origin != _NONE and s.calls[origin].request <= visited:
                 origin = _mend(s, s.calls[origin])
         _number(s, first, strands)
+    return len(firsts)
