@@ -9,6 +9,10 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "InputError": "_errors",
     "KvsimWarning": "_errors",
+    "Result": "simulation._result",
+    "Study": "studies._study",
+    "run": "studies._run",
+    "sweep": "studies._sweep",
     "Trace": "trace._trace",
     "curve": "studies._curve",
     "list": "scenario._list",
@@ -22,7 +26,11 @@ if TYPE_CHECKING:
     from kvsim._errors import KvsimWarning as KvsimWarning
     from kvsim.scenario._list import list as list
     from kvsim.scenario._show import show as show
+    from kvsim.simulation._result import Result as Result
     from kvsim.studies._curve import curve as curve
+    from kvsim.studies._run import run as run
+    from kvsim.studies._study import Study as Study
+    from kvsim.studies._sweep import sweep as sweep
     from kvsim.trace._load import load_trace as load_trace
     from kvsim.trace._trace import Trace as Trace
 else:

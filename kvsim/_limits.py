@@ -32,3 +32,4 @@ MAX_DURATION_S = 7 * 86_400
 MAX_SESSION_HOURS = 200_000
 """Concurrency times duration in a closed loop, which sets the rows that a run keeps in memory."""
 MAX_GRID_POINTS = 10_000
+MAX_SEEDS = 100

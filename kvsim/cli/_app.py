@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from kvsim import __version__
-from kvsim.cli import _curve, _list, _show, _synth, _trace
+from kvsim.cli import _curve, _list, _run, _show, _sweep, _synth, _trace
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -34,6 +34,8 @@ def _kvsim(
     """
 
 
+app.command()(_run.run)
+app.command()(_sweep.sweep)
 app.command()(_curve.curve)
 _trace.app.command()(_synth.synth)
 app.add_typer(_trace.app, name="trace")

@@ -1,5 +1,6 @@
 """Arguments and options that several commands share, and their parsers."""
 
+import re
 from collections.abc import Iterable
 from typing import Annotated
 
@@ -9,6 +10,22 @@ from kvsim._errors import InputError
 
 ScenarioArgument = Annotated[
     str, typer.Argument(metavar="SCENARIO", help="A TOML file, or a preset from `kvsim list`.")
+]
+ScenariosArgument = Annotated[
+    list[str], typer.Argument(metavar="SCENARIO...", help="TOML files, or presets from `kvsim list`.")
+]
+TraceOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="PATH", help="A trace file or folder, `agentx` or `agentx-256k`, in place of the scenario's."
+    ),
+]
+VaryOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY=A,B", help="Try each value, as in `host.size=0,1.5TB`. Repeat it for a grid."),
+]
+ThreadsOption = Annotated[
+    int | None, typer.Option(metavar="N", help="Runs at once. Default: one for each core.")
 ]
 SetOption = Annotated[
     list[str] | None,
@@ -26,6 +43,18 @@ SeedsOption = Annotated[
     int,
     typer.Option(metavar="N", help="Repeat each point on N seeds, and report the mean and the spread."),
 ]
+
+
+def parse_varied(pairs: Iterable[str] | None) -> dict[str, list[str]]:
+    """Split each `KEY=A,B`. A value that is itself a list goes in brackets."""
+    varied: dict[str, list[str]] = {}
+    for pair in pairs or ():
+        ((key, text),) = parse_settings([pair], "--vary").items()
+        values = [value.strip() for value in re.split(r",(?![^\[]*\])", text)]
+        if "" in values:
+            raise InputError(f"--vary {pair}: a value is empty; write them as in --vary host.size=0,1.5TB")
+        varied.setdefault(key, []).extend(values)
+    return varied
 
 
 def parse_settings(pairs: Iterable[str] | None, option: str = "--set") -> dict[str, str]:

@@ -28,6 +28,7 @@ class Result:
             **combine_seeds([run.metrics for run in runs], point.deployed.timing_basis),
             "extra_prefill_avoided": None,
             "throughput_gain": None,
+            "tier_pays": None,
             **point.labels(),
         }
 

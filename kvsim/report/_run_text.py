@@ -1,0 +1,115 @@
+"""One point, for the terminal."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.table import Table
+
+from kvsim._units import format_bytes
+from kvsim.report._console import table
+from kvsim.report._format import MISSING, compact, count, number, percent, seconds
+from kvsim.report._notes import CLIFF, basis_notes
+from kvsim.simulation._causes import CAUSES
+from kvsim.simulation._expected_errors import COVERAGE
+
+if TYPE_CHECKING:
+    from kvsim.simulation._result import Result
+
+_FIGURES: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
+    ("GPU hit", "gpu_hit", percent),
+    ("Host hit", "host_hit", percent),
+    ("Prefill avoided", "prefill_avoided", percent),
+    ("  with an infinite cache", "theoretical_hit", percent),
+    ("Tokens/s, cached included", "total_tokens_per_s", number),
+    ("  for each GPU", "tokens_per_s_per_gpu", number),
+    ("  output only", "output_tokens_per_s", number),
+    ("TTFT, median", "p50_ttft_s", seconds),
+    ("TTFT, p90", "p90_ttft_s", seconds),
+    ("ITL, mean", "mean_itl_s", seconds),
+    ("Interactivity, p90 (tok/s)", "p90_interactivity", number),
+    ("Peak use of the GPU pool", "peak_kv_usage", percent),
+)
+_WORTH_A_KNOB = 0.001  # of the prompt tokens
+
+
+def print_result(console: Console, result: "Result") -> None:
+    metrics = result.metrics
+    console.print(_title(metrics), style="bold")
+    console.print(_requests(metrics))
+    if metrics["requests"]:
+        for part in (_figures(metrics), _causes(result)):
+            console.print()
+            console.print(part)
+    console.print()
+    for line in _traffic(metrics):
+        console.print(line)
+    if metrics["near_cliff"]:
+        console.print(f"This point is {CLIFF}", style="yellow")
+    for note in basis_notes([metrics]):
+        console.print(note, style="dim")
+
+
+def _title(metrics: Mapping[str, Any]) -> str:
+    load = "open loop" if metrics["concurrency"] is None else f"concurrency {metrics['concurrency']}"
+    tier = f"{format_bytes(metrics['host_bytes'])} of DRAM" if metrics["host_bytes"] else "no host tier"
+    return f"{metrics['scenario']}: {load}, {metrics['gpus']} GPU{'s' * (metrics['gpus'] > 1)}, {tier}"
+
+
+def _requests(metrics: Mapping[str, Any]) -> str:
+    parts = [f"{count(metrics['requests'])} requests in {seconds(metrics['elapsed_s'])}"]
+    if metrics["requests"]:
+        inputs, outputs = compact(metrics["mean_input_tokens"]), count(metrics["mean_output_tokens"])
+        parts[0] += f" (mean {inputs} tokens in, {outputs} out)"
+    parts += [
+        f"{compact(metrics[name])} {name}"
+        for name in ("rejected", "unfinished", "preemptions")
+        if metrics[name]
+    ]
+    return ", ".join(parts) + ("" if metrics["valid"] else ". NOT VALID")
+
+
+def _figures(metrics: Mapping[str, Any]) -> Table:
+    has_spread = metrics["seeds"] > 1
+    figures = table("", "Predicted", *["Seeds' spread"] * has_spread, f"{COVERAGE:.0%} range")
+    for label, name, write in _FIGURES:
+        if name == "host_hit" and not metrics["host_bytes"]:
+            continue
+        low, high, spread = (metrics.get(f"{name}_{suffix}") for suffix in ("low", "high", "std"))
+        figures.add_row(
+            label,
+            write(metrics[name]),
+            *["" if spread is None else f"+/-{write(spread)}"] * has_spread,
+            "" if low is None else f"{write(low)} to {write(high)}",
+        )
+    return figures
+
+
+def _causes(result: "Result") -> Table:
+    metrics, scenario = result.metrics, result._point.scenario
+    keeping = "retention_interval" if scenario.engine == "vllm" else "window_ratio, state_ratio"
+    causes = table("Why tokens were computed", "Tokens", "Share")
+    causes.add_column("What to turn")
+    for cause in sorted(CAUSES, key=lambda cause: -metrics[cause.metric]):
+        if tokens := metrics[cause.metric]:
+            share = tokens / metrics["prompt_tokens"]
+            knob = cause.knob.format(role=next(iter(scenario.roles)), keeping=keeping)
+            causes.add_row(
+                cause.label, compact(tokens), percent(share), knob if share >= _WORTH_A_KNOB else MISSING
+            )
+    return causes
+
+
+def _traffic(metrics: Mapping[str, Any]) -> list[str]:
+    lines = [
+        f"{name}: {format_bytes(written)} written, {format_bytes(metrics[f'{tier}_read_bytes'])} read back."
+        for tier, name in (("host", "Host tier"), ("store", "Store"))
+        if (written := metrics[f"{tier}_written_bytes"])
+    ]
+    if metrics["transferred_bytes"]:
+        lines.append(f"Prefill to decode: {format_bytes(metrics['transferred_bytes'])} transferred.")
+    if metrics["recomputed_tokens"]:
+        lines.append(
+            f"Preemptions made {compact(metrics['recomputed_tokens'])} more tokens be computed again."
+        )
+    return lines

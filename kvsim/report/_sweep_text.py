@@ -1,0 +1,104 @@
+"""A sweep, for the terminal."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+
+from kvsim._units import format_bytes
+from kvsim.report._columns import Column, key_header, print_columns
+from kvsim.report._format import MISSING, compact, count, number, percent, seconds, setting, times
+from kvsim.report._notes import CLIFF, basis_notes
+
+if TYPE_CHECKING:
+    from kvsim.studies._study import Study
+
+Rows = Sequence[Mapping[str, Any]]
+
+_MARKS = {
+    "~": f"is {CLIFF}",
+    "!": "is not valid: over 1% of its requests were rejected, or none finished.",
+    "x": "failed.",
+}
+
+
+def print_study(console: Console, study: "Study") -> None:
+    # Scenarios stand side by side at each concurrency.
+    rows = sorted(study._rows, key=lambda row: row["concurrency"] or 0)
+    names = dict.fromkeys(row["scenario"] for row in study._rows)
+    console.print(" against ".join(names), style="bold")
+    marks = [_mark(row) for row in rows]
+    columns = [*label_columns(rows, study._varied_keys), *_figure_columns(rows)]
+    ends = [row["concurrency"] != after["concurrency"] for row, after in pairwise([*rows, rows[-1]])]
+    breaks = ends if sum(ends) + 1 < len(rows) else ()
+    print_columns(console, [*columns, Column("", marks)] if any(marks) else columns, breaks)
+    for mark, meaning in _MARKS.items():
+        if mark in marks:
+            console.print(f"{mark} {meaning}")
+    for paragraph in study.verdict.splitlines():
+        console.print()
+        console.print(paragraph)
+    console.print()
+    if _lacks_baseline(rows):
+        console.print("To see what the tier buys, add a run without it: --vary host.size=0,...", style="dim")
+    for note in basis_notes(rows):
+        console.print(note, style="dim")
+
+
+def label_columns(rows: Rows, varied_keys: Sequence[str]) -> list[Column]:
+    names = [row["scenario"] for row in rows]
+    columns = [Column("scenario", names, is_label=True)] if len(set(names)) > 1 else []
+    return columns + [
+        Column(key_header(key), [setting(key, row[key]) for row in rows], is_label=True)
+        for key in varied_keys
+    ]
+
+
+def metric_column(rows: Rows, header: str, name: str, write: Callable[[Any], str], spare: int = 0) -> Column:
+    return Column(
+        header, [MISSING if row.get(name) is None else write(row[name]) for row in rows], spare=spare
+    )
+
+
+def _figure_columns(rows: Rows) -> list[Column]:
+    has_gains = any(row["host_bytes"] and row["throughput_gain"] for row in rows)
+    columns = [
+        metric_column(rows, "ses-\nsions", "concurrency", count),
+        metric_column(rows, "GPU\nhit", "gpu_hit", percent),
+        metric_column(rows, "host\nhit", "host_hit", percent),
+        metric_column(rows, "com-\nputed", "prefill_avoided", lambda avoided: percent(1 - avoided)),
+    ]
+    if (
+        not any(key.startswith("host.size") for key in rows[0])
+        and len({row["host_bytes"] for row in rows}) > 1
+    ):
+        columns.insert(1, metric_column(rows, "DRAM", "host_bytes", dram, spare=1))
+    if has_gains:
+        columns.append(metric_column(rows, "extra\nprefill\navoided", "extra_prefill_avoided", percent))
+    columns.append(metric_column(rows, "total\ntok/s", "total_tokens_per_s", compact))
+    if any(row["total_tokens_per_s_std"] for row in rows):
+        columns.append(metric_column(rows, "seeds'\nspread", "total_tokens_per_s_std", compact, spare=1))
+    if has_gains:
+        columns.append(metric_column(rows, "gain", "throughput_gain", times, spare=1))
+    gpus_differ = len({row["gpus"] for row in rows} - {None}) > 1
+    return [
+        *columns,
+        metric_column(rows, "tok/s\nper GPU", "tokens_per_s_per_gpu", compact, spare=1 if gpus_differ else 4),
+        metric_column(rows, "output\ntok/s", "output_tokens_per_s", compact, spare=5),
+        metric_column(rows, "p50\nTTFT", "p50_ttft_s", seconds, spare=2),
+        metric_column(rows, "p90\nTTFT", "p90_ttft_s", seconds),
+        metric_column(rows, "p90\ninter-\nactivity", "p90_interactivity", number),
+    ]
+
+
+def dram(size_bytes: int) -> str:
+    return format_bytes(size_bytes) if size_bytes else "none"
+
+
+def _mark(row: Mapping[str, Any]) -> str:
+    return "x" if row["error"] else "!" if not row["valid"] else "~" if row["near_cliff"] else ""
+
+
+def _lacks_baseline(rows: Rows) -> bool:
+    return all(row["host_bytes"] != 0 for row in rows)

@@ -1,0 +1,181 @@
+"""From scenarios, concurrencies and varied settings to the points of a study."""
+
+import itertools
+import math
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kvsim._errors import InputError, KvsimWarning
+from kvsim._fields import located, parse_list, parse_table
+from kvsim._limits import MAX_GRID_POINTS, MAX_SEEDS
+from kvsim._units import parse_whole
+from kvsim.report._format import setting
+from kvsim.scenario._keys import plain_setting
+from kvsim.scenario._layers import Source
+from kvsim.scenario._resolve import concurrencies, resolve
+from kvsim.scenario._scenario import Scenario
+from kvsim.trace._load import load_trace
+from kvsim.trace._stand_in import STAND_INS
+from kvsim.trace._trace import Trace
+
+Sources = Source | Iterable[Source]
+Settings = Mapping[str, Any]
+Concurrencies = int | str | Iterable[int]
+
+_CONCURRENCY_KEYS = ("concurrency", "workload.concurrency")
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """A point that has been asked for, and may yet prove impossible."""
+
+    name: str
+    source: Source
+    scenario: Scenario
+    varied: Settings  # in canonical form
+
+    def __str__(self) -> str:
+        at = f" at concurrency {self.scenario.concurrency}" if self.scenario.concurrency else ""
+        return ", ".join([self.name + at, *describe_varied(self.varied)])
+
+
+def describe_varied(varied: Settings) -> list[str]:
+    return [f"{key}={setting(key, value)}" for key, value in varied.items()]
+
+
+class Workloads:
+    """Loads each trace once. A `trace` that is an object, not a path, stands in for every scenario's own."""
+
+    def __init__(self, trace: Any = None, block_size: int | None = None, skip_bad: bool = False) -> None:
+        is_named = trace is None or isinstance(trace, str | os.PathLike)
+        self.given = None if is_named else load_trace(trace, block_size=block_size, skip_bad=skip_bad)
+        self.skip_bad = skip_bad
+        self._settings = {"workload.trace_block_size": block_size} if block_size is not None else {}
+        self.path = os.fspath(trace) if is_named and trace is not None else None
+        self._loaded: dict[tuple[Any, ...], Trace] = {}
+
+    def resolve(
+        self,
+        source: Source,
+        concurrency: int | None,
+        settings: Settings | None,
+        varied: Settings | None = None,
+    ) -> Scenario:
+        settings = {**parse_table(settings or {}), **self._settings}
+        return resolve(source, concurrency=concurrency, trace=self.path, settings=settings, varied=varied)
+
+    def traces(self, scenario: Scenario, seeds: int) -> tuple[Trace, ...]:
+        return tuple(self._trace(scenario, scenario.workload.seed + index) for index in range(seeds))
+
+    def _trace(self, scenario: Scenario, seed: int) -> Trace:
+        if self.given is not None:
+            return self.given
+        source, block_size = scenario.workload.trace, scenario.workload.trace_block_size
+        key = (source, block_size, seed if source in STAND_INS else None)
+        if key not in self._loaded:
+            self._loaded[key] = load_trace(source, block_size=block_size, skip_bad=self.skip_bad, seed=seed)
+        return self._loaded[key]
+
+
+def expand(
+    sources: Sources,
+    workloads: Workloads,
+    concurrency: Concurrencies | None,
+    settings: Settings | None,
+    vary: Settings | None,
+) -> list[Cell]:
+    """In the order scenario, concurrency, varied settings."""
+    axes = parse_axes(vary)
+    for key in _CONCURRENCY_KEYS:
+        concurrency = axes.pop(key, concurrency)
+    loads = [(source, _concurrencies(source, concurrency, settings)) for source in listed_sources(sources)]
+    check_grid_size(sum(len(each) for _, each in loads) * math.prod(map(len, axes.values())))
+    variants, names = combinations(axes), names_of([source for source, _ in loads], settings)
+    return [
+        Cell(name, source, workloads.resolve(source, sessions, settings, raw), plain)
+        for name, (source, each) in zip(names, loads, strict=True)
+        for sessions in each
+        for raw, plain in variants
+    ]
+
+
+def listed_sources(sources: Sources) -> list[Source]:
+    is_single = isinstance(sources, str | os.PathLike | Mapping) or not isinstance(sources, Iterable)
+    listed: list[Any] = [sources] if is_single else list(sources)  # type: ignore[arg-type]
+    if not listed:
+        raise InputError("give at least one scenario; `kvsim list` shows the presets")
+    return listed
+
+
+def names_of(sources: Sequence[Source], settings: Settings | None) -> list[str]:
+    """Each scenario's own name, and more where that does not tell it from the others."""
+    names = [resolve(source, settings=settings).name for source in sources]
+    names = [
+        str(source) if names.count(name) > 1 and not isinstance(source, Mapping) else name
+        for name, source in zip(names, sources, strict=True)
+    ]
+    return [f"{name} #{number}" if names.count(name) > 1 else name for number, name in enumerate(names, 1)]
+
+
+def parse_axes(vary: Settings | None) -> dict[str, list[Any]]:
+    with located("--vary"):
+        axes = {}
+        for key, values in parse_table(vary or {}).items():
+            is_single = isinstance(values, str | Mapping) or not isinstance(values, Iterable)
+            axes[key] = [values] if is_single else list(itertools.islice(values, MAX_GRID_POINTS + 1))
+            if not axes[key]:
+                raise InputError(f"{key}: give at least one value")
+        return axes
+
+
+def combinations(axes: Mapping[str, list[Any]]) -> list[tuple[Settings, Settings]]:
+    """Each distinct choice of one value from every axis, as it was written and in canonical form."""
+    choices = []
+    for key, values in axes.items():
+        with located("--vary"):
+            plain = [plain_setting(key, value) for value in values]
+        # Two models or GPUs can differ and share a name.
+        identities = map(repr, values if key in ("model", "gpu") else plain)
+        choices.append(dict(zip(identities, zip(values, plain, strict=True), strict=True)).values())
+    return [
+        ({key: raw for key, (raw, _) in chosen}, {key: plain for key, (_, plain) in chosen})
+        for chosen in (list(zip(axes, each, strict=True)) for each in itertools.product(*choices))
+    ]
+
+
+def check_grid_size(points: int) -> None:
+    if points > MAX_GRID_POINTS:
+        raise InputError(
+            f"the grid has {points:,} points, which is over the limit of {MAX_GRID_POINTS:,}. "
+            "Vary fewer settings, or split the sweep."
+        )
+
+
+def parse_seeds(seeds: object) -> int:
+    with located("--seeds"):
+        return parse_whole(seeds, least=1, most=MAX_SEEDS)
+
+
+def parse_concurrencies(concurrency: Concurrencies) -> tuple[int, ...]:
+    with located("--concurrency"):
+        listed = parse_list(lambda value: parse_whole(value, least=1), concurrency)
+        if not listed:
+            raise InputError("give at least one value, as in 16,32,64")
+    return tuple(dict.fromkeys(listed))
+
+
+def _concurrencies(
+    source: Source, asked: Concurrencies | None, settings: Settings | None
+) -> Sequence[int | None]:
+    if asked is not None:
+        return parse_concurrencies(asked)
+    is_open = resolve(source, settings=settings).workload.driver == "open-loop"
+    return (not is_open and concurrencies(source, settings)) or (None,)
+
+
+def warn(texts: Iterable[str]) -> None:
+    for text in dict.fromkeys(texts):
+        warnings.warn(text, KvsimWarning, stacklevel=3)
