@@ -66,7 +66,7 @@ class Case:
     def deployment(self) -> Deployment:
         is_vllm = self.text("engine") == "vllm"
         role = Role(
-            engine=self._vllm() if is_vllm else SglangOptions(spare_page=bool(self.count("spare_page"))),
+            engine=self._vllm() if is_vllm else self._sglang(),
             groups=self._vllm_groups() if is_vllm else self._sglang_groups(),
             costs=self._costs(),
             max_running=self.count("max_num_seqs", 256 if self.concurrent else 1),
@@ -109,6 +109,13 @@ class Case:
         )
         switches: dict[str, Any] = VLLM_0_27 if older else {}
         return replace(options, **switches)
+
+    def _sglang(self) -> SglangOptions:
+        """Only one of the two drivers keeps a page spare in decode, as the server does."""
+        return SglangOptions(
+            spare_page=bool(self.count("spare_page")),
+            decode_spare_page=self.text("driver") != "oracle_sglang",
+        )
 
     def _vllm_groups(self) -> tuple[CacheGroup, ...]:
         """The recorded load time is for each of `block_size` tokens of a block, so a token is one byte."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from kvsim.simulation._deployment import Deployment, Link, Role, VllmOptions
 from kvsim.simulation._load import Load
+from kvsim.simulation._sglang_state import sglang_members
 from kvsim.simulation._state_parts import Shelves, picoseconds
 from kvsim.simulation._vllm_state import vllm_members
 from kvsim_kernels._jit import Ints, Table
@@ -69,7 +70,7 @@ def _role(deployment: Deployment, role: Role, duty: Duty, first_rank: int, first
         chunk=role.chunk_tokens,
         prefill_interval=0 if lone else role.prefill_interval,
         prefix_caching=role.prefix_caching,
-        lookahead=vllm.lookahead_tokens if vllm else 0,
+        lookahead=role.engine.lookahead_tokens,
         drafts=deployment.draft_tokens,
         acceptance=_acceptance(deployment),
         load_latency_ps=picoseconds(link.latency_s) if link else 0,
@@ -197,7 +198,7 @@ def initial_state(
     slots = room * (4096 + 8 * in_flight)
     entries = room * _power_of_two(2**16 + 512 * in_flight)
     rows, depth = load.expected_requests + 1, _max_depth(load.chain_parent)
-    members |= vllm_members(deployment, shelves, slots)
+    members |= vllm_members(deployment, shelves, slots) | sglang_members(deployment, slots, 8 * entries)
     transfer = deployment.transfer
     return Sim(
         **members,

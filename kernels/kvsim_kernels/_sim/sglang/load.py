@@ -1,0 +1,81 @@
+"""HiCache's load-back: the host-only end of a hit returns to the GPU at admission, whole or not at all."""
+
+from kvsim_kernels._jit import kernel
+from kvsim_kernels._sim.sglang import evict, match, nodes
+from kvsim_kernels._sim.sglang.state import FULL, KINDS, STATE, WINDOW, SglangState
+
+_LEAST_TOKENS = 10
+
+
+@kernel
+def missing(s: SglangState, rank: int, node: int, kind: int) -> int:
+    """How much of one kind the GPU lacks to resume from `node`."""
+    if kind == FULL:
+        return s.nodes[node].end - s.nodes[match.last_on_gpu(s, node)].end
+    size = 0
+    start = nodes.reach_start(s, rank, node, kind)
+    while s.nodes[node].end > start:
+        if not s.parts[node * KINDS + kind].on_gpu:
+            size += nodes.size_of(s, node, kind)
+        node = s.nodes[node].parent
+    return size
+
+
+@kernel
+def copied_tokens(s: SglangState, above: int, node: int) -> int:
+    """The tokens after `above` and up to `node` whose full KV has a host copy: the engine's own host hit."""
+    tokens = 0
+    while node != above:
+        if s.parts[node * KINDS].on_host:
+            tokens += s.nodes[node].end - s.nodes[node].start
+        node = s.nodes[node].parent
+    return tokens
+
+
+@kernel
+def _restore(s: SglangState, rank: int, node: int, kind: int, start: int) -> None:
+    count = 0
+    while s.nodes[node].end > start:
+        s.path_nodes[count] = node
+        count += 1
+        node = s.nodes[node].parent
+    for at in range(count - 1, -1, -1):
+        s.nodes[s.path_nodes[at]].loading |= kind == FULL
+        nodes.set_on_gpu(s, rank, s.path_nodes[at], kind, True)
+
+
+@kernel
+def load_back(s: SglangState, rank: int, node: int) -> int:
+    """Make `node` resumable on the GPU. Returns the bytes moved on each GPU, or -1 if it is refused."""
+    edge = match.last_on_gpu(s, node)
+    tokens = s.nodes[node].end - s.nodes[edge].end
+    if tokens < _LEAST_TOKENS and missing(s, rank, node, WINDOW) + missing(s, rank, node, STATE) == 0:
+        return -1
+    s.nodes[node].loading = True
+    nodes.pin(s, rank, node, 1)
+    nodes.pin(s, rank, edge, 1)
+    locked_from = nodes.lock_reach(s, rank, node, nodes.reach_start(s, rank, node, WINDOW), 1)
+    fits = True
+    moved = 0.0
+    for kind in range(KINDS):
+        need = missing(s, rank, node, kind)
+        fits = fits and evict.make_room(s, rank, kind, need)
+        moved += need * nodes.pool_of(s, rank, kind).unit_bytes
+    if fits:
+        for kind in range(KINDS):
+            start = s.nodes[edge].end if kind == FULL else nodes.reach_start(s, rank, node, kind)
+            _restore(s, rank, node, kind, start)
+    s.nodes[node].loading = fits
+    nodes.lock_reach(s, rank, node, locked_from, -1)
+    nodes.pin(s, rank, edge, -1)
+    nodes.pin(s, rank, node, -1)
+    return int(moved) if fits else -1
+
+
+@kernel
+def end_load(s: SglangState, rank: int, node: int) -> None:
+    """The copy that ends at `node` is done, so the host may give its pages up."""
+    while s.nodes[node].loading:
+        s.nodes[node].loading = False
+        nodes.list_duplicate(s, rank, node)
+        node = s.nodes[node].parent
