@@ -1,0 +1,333 @@
+"""One rank's scheduler. It visits every request in every step."""
+
+import math
+from dataclasses import dataclass
+
+from tests.reference.sglang.tree import FULL, KINDS, STATE, WINDOW, Tree
+
+STATES_PER_REQUEST = 3
+
+
+@dataclass
+class Hold:
+    """What an admitted request has, in tokens."""
+
+    allocated: int
+    prefill_end: int
+    fork: int
+    claim: int = 0
+    retired: int = 0
+    inserted: int = 0
+    covered: int = 0  # decode has pages up to here
+
+
+class Rank:
+    def __init__(self, deployment, role):
+        self.role, self.options, self.tree = role, role.engine, Tree(role)
+        self.acceptance = deployment.acceptance_length if deployment.draft_tokens else 1
+        self.page, self.window = self.tree.page, self.tree.window
+        self.has_state = STATE in self.tree.size
+        self.grid = math.lcm(self.page, 64) if self.has_state else self.page
+        self.track = math.lcm(self.grid, self.options.state_track_interval)
+        self.replayed = self.window * self.options.decoder_replay
+        self.lag = self.up(self.window) + self.replayed + self.has_state * self.track
+        self.waiting, self.holds, self.batch, self.hits = [], {}, {}, {}
+        self.stalled = self.short_of_window = self.ready = False
+        self.refreshed = 0
+
+    def up(self, tokens):
+        return -(-tokens // self.page) * self.page
+
+    def down(self, tokens):
+        return tokens // self.page * self.page
+
+    def pages(self, request, tokens):
+        ends = range(self.page, tokens + 1, self.page)
+        return [request.prefix(end + self.options.lookahead_tokens) for end in ends]
+
+    def available(self, kind):
+        return self.tree.available(kind) * (1 if kind == STATE else self.page)
+
+    def locked_end(self, request):
+        return self.tree.locks[request][0].end * self.page
+
+    def decoding(self):
+        return [request for request in self.holds if request.decoding]
+
+    def chunked(self):
+        """The request that still has some of its prompt left after this step."""
+        unfinished = (
+            r for r in self.holds if not r.decoding and r.computed + self.batch.get(r, 0) < r.length
+        )
+        return next(unfinished, None)
+
+    def promised(self):
+        return sum(max(0, hold.claim - hold.allocated) for hold in self.holds.values())
+
+    def claim(self, request):
+        left = request.prompt + request.output - 1 - request.length
+        return self.up(request.length + (left if self.options.reserves_whole_output else min(left, 4096)))
+
+    def recount(self, request):
+        hold, locked = self.holds[request], self.locked_end(request)
+        self.tree.own[request] = {
+            FULL: (hold.allocated - locked) // self.page,
+            WINDOW: (hold.allocated - max(locked, hold.retired)) // self.page,
+            STATE: STATES_PER_REQUEST,
+        }
+
+    def allocate(self, request, end):
+        hold = self.holds[request]
+        hold.allocated, hold.claim = max(hold.allocated, self.up(end)), self.claim(request)
+        self.recount(request)
+
+    def retire(self, request, position):
+        hold = self.holds[request]
+        if self.window and position - self.window > hold.retired:
+            hold.retired = max(hold.retired, self.locked_end(request), self.down(position - self.lag))
+            self.recount(request)
+
+    def release(self, request):
+        del self.holds[request], self.tree.own[request], self.tree.locks[request]
+        self.stalled = False
+
+    def narrow_lock(self, request):
+        last, locked_from = self.tree.locks[request]
+        start = max(0, last.end * self.page - self.window) // self.page
+        if locked_from < start:
+            self.tree.split(next(node for node in last.path if node.end >= start), start)
+            self.tree.lock(request, last)
+
+    def match(self, request):
+        limit = request.length - max(1, self.replayed) - self.options.lookahead_tokens
+        best, matched = self.tree.match(self.pages(request, limit * self.role.prefix_caching))
+        self.hits[request] = best.end * self.page
+        return best, matched * self.page
+
+    def publish(self, request, end):
+        hold, end = self.holds[request], self.down(end)
+        if end <= 0 or end < self.locked_end(request) or not self.tree.make_room(STATE, 1):
+            return []
+        window_start = max(hold.retired, self.locked_end(request)) // self.page
+        last, queued = self.tree.insert(self.pages(request, end), window_start, hold.inserted // self.page)
+        hold.inserted = end
+        self.tree.lock(request, last)
+        self.recount(request)
+        return queued
+
+    def checkpoint(self, request, finished):
+        hold, queued = self.holds[request], []
+        end, publishes = request.computed - self.options.lookahead_tokens, self.role.prefix_caching
+        retires = not finished and (self.options.frees_window_in_prefill or not publishes)
+        if self.locked_end(request) < hold.fork <= end:
+            if retires:
+                self.retire(request, hold.fork - 1)
+            queued += self.publish(request, hold.fork)
+            publishes = hold.fork < end and (self.has_state or request.computed >= request.prompt)
+            hold.fork = 0
+        if self.has_state:
+            prefilled = min(request.computed, hold.prefill_end)
+            end = max(request.computed // self.track * self.track, prefilled // self.grid * self.grid)
+            publishes &= finished or self.window > 0 or self.options.keeps_state_every_chunk
+        if retires:
+            self.retire(request, end - 1)
+        if publishes:
+            queued += self.publish(request, end)
+            prompt_end = request.prompt - self.options.lookahead_tokens
+            if len(self.tree.size) == 1 and prompt_end < self.locked_end(request):
+                self.tree.descend(self.pages(request, prompt_end))
+        self.tree.write_through(queued)
+
+    def order_queue(self, step):
+        if self.options.queue == "fcfs":
+            if self.options.refreshes_waiting and step >= self.refreshed + 32:
+                self.refreshed = step
+                for request in reversed(self.waiting):
+                    self.match(request)
+            return
+        for request in self.waiting:
+            self.match(request)
+        whole = self.options.queue == "shortest-prefill-first"
+        self.waiting.sort(key=lambda request: (whole * request.length - self.hits[request], request.number))
+        cold = [request for request in self.waiting if self.hits[request] <= 32 <= request.prompt]
+        starts = [request.prefix(32 + self.options.lookahead_tokens) for request in cold]
+        followers = [request for at, request in enumerate(cold) if starts[at] in starts[:at]]
+        self.waiting.sort(key=followers.__contains__)
+
+    def window_need(self, request, tokens, chunk):
+        tokens, left = self.up(tokens), request.prompt + request.output - request.length
+        return max(min(tokens, chunk) - self.window, 0) + min(tokens + left, self.window) + self.page
+
+    def add_chunk(self, request, budget):
+        hold = self.holds[request]
+        limit = min(budget, self.available(FULL) - self.promised() + max(0, hold.claim - hold.allocated))
+        if self.window and len(self.holds) > 1:
+            limit = min(limit, self.available(WINDOW) - self.window_taken - self.page)
+        elif self.window:
+            if self.available(WINDOW) <= self.page:
+                self.narrow_lock(request)
+            limit = min(limit, max(self.page, self.available(WINDOW) - self.page))
+        tokens = min(request.length - request.computed, self.down(limit))
+        if tokens > 0:
+            self.batch[request] = tokens
+            self.window_taken += self.window_need(request, tokens, budget)
+            self.budget -= self.up(tokens)
+
+    def has_room(self, request, best):
+        need = self.claim(request) - self.locked_end(request) + (len(self.batch) + 1) * self.page
+        if need >= self.available(FULL) - self.promised():
+            return False
+        if self.has_state and self.available(STATE) < STATES_PER_REQUEST + len(
+            self.tree.missing(best, STATE)
+        ):
+            return False
+        if self.window:
+            tokens = request.length - best.end * self.page
+            need = self.window_need(request, tokens, self.budget)
+            if need >= self.tree.size[WINDOW] * self.page:
+                need = self.window_need(request, tokens, 0) + self.page
+            need += sum(node.size(WINDOW) for node in self.tree.missing(best, WINDOW)) * self.page
+            self.short_of_window = need >= self.available(WINDOW) - self.window_taken
+        return not self.short_of_window
+
+    def admit(self, request, commit):
+        tree = self.tree
+        best, matched = self.match(request)
+        on_gpu = tree.resumable(best, host_too=False)
+        tree.lock(request, on_gpu)
+        is_whole = self.up(request.length - best.end * self.page) <= self.budget
+        fits = is_whole or (not self.chunked() and self.budget >= self.page)
+        fits = fits and (not self.holds or self.has_room(request, best))
+        if not (fits and commit):
+            del tree.locks[request]
+            return fits
+        host_hit = sum(len(n.pages) for n in best.path if n.end > on_gpu.end and FULL in n.host) * self.page
+        if best is not on_gpu and tree.load_back(best):
+            tree.lock(request, best)
+        else:
+            host_hit = 0
+        request.computed = hit = self.locked_end(request)
+        request.hits = request.hits or (hit - host_hit, host_hit)
+        forks = (self.has_state or self.options.keeps_window_at_forks) and matched > best.end * self.page
+        self.holds[request] = Hold(hit, request.length, forks * (matched // self.grid * self.grid))
+        tree.make_room(STATE, STATES_PER_REQUEST)
+        self.allocate(request, hit)
+        self.waiting.remove(request)
+        self.add_chunk(request, self.budget)
+        return True
+
+    def has_slot(self):
+        return self.waiting and len(self.holds) < self.role.max_running
+
+    def open_batch(self, step):
+        self.budget, self.window_taken, self.short_of_window = self.role.chunk_tokens, 0, False
+        if self.has_slot():
+            self.order_queue(step)
+
+    def has_work(self):
+        return not self.stalled and bool(self.waiting or self.chunked())
+
+    def could_prefill(self, step):
+        if self.has_work() and not self.chunked() and not self.ready:
+            self.open_batch(step)
+            self.ready = self.has_slot() and self.admit(self.waiting[0], commit=False)
+            self.stalled = not self.ready
+        return self.has_work()
+
+    def plan_prefill(self, step, admits):
+        chunked = self.chunked()
+        if not self.has_work() or not (chunked or admits):
+            return
+        self.open_batch(step)
+        if chunked:
+            budget = self.budget
+            for request in self.waiting if self.options.queue == "shortest-prefill-first" else ():
+                work = request.length - self.hits.get(request, -math.inf)
+                if work >= chunked.length - chunked.computed or self.up(work) > budget - self.page:
+                    break
+                budget -= self.up(work)
+            self.add_chunk(chunked, budget)
+        if admits and (self.batch or not chunked):
+            self.ready = False
+            while self.has_slot() and self.budget > 0 and self.admit(self.waiting[0], commit=True):
+                pass
+        if not self.batch:
+            self.stalled = True
+            self.short_of_window |= self.chunked() is not None
+        need = sum(self.up(tokens) // self.page + self.options.spare_page for tokens in self.batch.values())
+        for kind in (FULL, WINDOW):
+            self.tree.make_room(kind, need)
+        for request in (request for request in self.holds if not request.decoding):
+            self.allocate(request, request.computed + self.batch.get(request, 0))
+            self.tree.end_load(self.tree.locks[request][0])
+
+    def accepted(self, request):
+        return min(int(request.carry + self.acceptance), request.prompt + request.output - request.length)
+
+    def evict_evenly(self, need):
+        pools = [kind for kind in (FULL, WINDOW) if kind in self.tree.size]
+        short = list(pools)
+        while short := [kind for kind in short if self.tree.free(kind) < need]:
+            kind = min(short, key=self.tree.free)
+            if not self.tree.evict_one(kind):
+                short.remove(kind)
+            if kind == FULL:
+                self.tree.end_round()
+        return min(map(self.tree.free, pools))
+
+    def take_pages(self, request):
+        """For the tokens up to the next multiple of 256, or until it next frees window KV."""
+        hold = self.holds[request]
+        if hold.covered > hold.prefill_end and hold.covered - self.window >= hold.retired + 128:
+            self.retire(request, hold.covered)
+            self.stalled &= not self.short_of_window
+        end = hold.covered + 1
+        while end % self.up(256) and end < request.prompt + request.output - 1:
+            frees = hold.retired < max(self.locked_end(request), self.down(end - self.lag))
+            if self.window and frees and end - self.window >= hold.retired + 128:
+                break
+            end += 1
+        need = (self.up(end) - hold.allocated) // self.page
+        spare = len(self.decoding()) * self.options.decode_spare_page
+        wanted = (self.up(end - 1) - hold.allocated) // self.page + spare
+        if self.window and self.decoding() == [request] and self.tree.available(WINDOW) < need:
+            self.narrow_lock(request)
+        while self.evict_evenly(max(need, wanted)) < need:
+            victim = min(self.decoding(), key=lambda r: (r.length - r.prompt, -r.prompt, -r.number))
+            self.release(victim)
+            victim.decoding = False
+            victim.preemptions += 1
+            self.waiting.append(victim)
+            if victim is request:
+                return
+        hold.covered = end
+        self.allocate(request, end)
+
+    def plan_decode(self):
+        for request in sorted(self.decoding(), key=lambda request: request.number):
+            while request.decoding and self.holds[request].covered < request.computed + self.accepted(
+                request
+            ):
+                self.take_pages(request)
+
+    def end_step(self, now_ps, decodes):
+        for request in list(self.batch) or sorted(self.decoding() * decodes, key=lambda r: r.number):
+            was_decoding = request.decoding
+            tokens = self.accepted(request) if was_decoding else self.batch[request]
+            request.computed += tokens
+            if was_decoding:
+                request.length += tokens
+                request.carry = (request.carry + self.acceptance) % 1
+            elif request.computed == request.length:
+                request.length += 1
+                request.decoding = True
+                request.first_token_ps = request.first_token_ps or now_ps
+                self.holds[request].covered = request.computed
+            if request.length == request.prompt + request.output:
+                request.finish_ps = now_ps
+                self.checkpoint(request, finished=True)
+                self.release(request)
+            elif not was_decoding:
+                self.checkpoint(request, finished=False)
+        self.batch = {}
+        assert all(self.tree.free(kind) >= 0 for kind in KINDS if kind in self.tree.size)

@@ -1,0 +1,151 @@
+"""The kernels against the slow twin, and their invariants, on random streams and settings."""
+
+from dataclasses import replace
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvsim.simulation._deployment import Link, Router, Store
+from kvsim_kernels._sim.sglang.state import KINDS, STATE
+from kvsim_kernels._sim.state import Status
+from tests.reference.request import Request
+from tests.reference.sglang import worker
+from tests.sglang.scenes import BLOCK, COSTS, deployment, outcome, role
+
+LONGEST = 1600
+
+
+def stream(draw):
+    """Prompts that mostly extend a recent one, and otherwise branch off it."""
+    lines, now_ms, next_id = [], 0, 0
+    gap_ms = draw.choice([0, 20, 200, 5000])
+    for _ in range(draw.randint(2, 40)):
+        ids = list(draw.choice(lines[-8:])["hash_ids"]) if lines and draw.random() < 0.85 else []
+        if draw.random() < 0.3 or len(ids) > 14:
+            del ids[draw.randint(0, min(len(ids), 14)) :]
+        fresh = draw.randint(0 if ids else 1, 4)
+        ids += range(next_id, next_id + fresh)
+        next_id += fresh
+        now_ms += draw.randint(0, gap_ms)
+        tokens, output = len(ids) * BLOCK + draw.choice([0, 1, 37]), draw.choice([1, 2, 9, 70, 400])
+        lines.append({"timestamp": now_ms, "input_length": tokens, "output_length": output, "hash_ids": ids})
+    return lines
+
+
+def random_role(draw):
+    page = draw.choice([16, 32, 64, 128])
+
+    def pages(least, most):
+        return -(-draw.randint(least, most) // page)
+
+    window = draw.choice([0, 0, 40, 128, 200])
+    has_state = draw.random() < 0.25
+    least_window = 3 * window + 4 * page + 128 + 256 * has_state
+    return role(
+        pages=pages(LONGEST, 3 * LONGEST),
+        page=page,
+        host=draw.choice([0, pages(200, LONGEST), pages(LONGEST, 5 * LONGEST)]),
+        window=window and (window, pages(least_window, 2 * LONGEST), pages(100, LONGEST)),
+        states=has_state and (draw.randint(4, 14), draw.randint(1, 10)),
+        policy=draw.choice(["write_through", "write_through_selective", "write_back", "write_back"]),
+        max_running=draw.choice([1, 3, 64]),
+        chunk_tokens=draw.choice([128, 384, 2048]),
+        ranks_per_worker=draw.choice([1, 1, 2, 3]),
+        prefill_interval=draw.choice([0, 0, 5]),
+        prefix_caching=draw.random() < 0.95,
+        queue=draw.choice(["fcfs", "fcfs", "lpm", "shortest-prefill-first"]),
+        lookahead_tokens=int(not has_state and draw.random() < 0.2),
+        delayer_low_watermark=draw.choice([0.0, 0.4]),
+        **{name: draw.random() < 0.25 for name in ("decoder_replay", "prefill_delayer")},
+        **{
+            name: draw.random() < 0.7
+            for name in (
+                "spare_page",
+                "decode_spare_page",
+                "write_back_reclaims_copies",
+                "frees_window_in_prefill",
+                "keeps_window_at_forks",
+                "keeps_state_every_chunk",
+                "refreshes_waiting",
+            )
+        },
+    )
+
+
+def random_deployment(draw):
+    drafts = draw.choice([0, 0, 3])
+    return deployment(random_role(draw), draft_tokens=drafts, acceptance_length=2.75 if drafts else 1.0)
+
+
+def random_cluster(draw):
+    """With what the twin lacks: links that take time, a store, P/D and the routers."""
+    setup = random_deployment(draw)
+    costs = replace(COSTS, decode_context_s=1e-8)
+    router = Router(draw.choice(["round-robin", "kv-cost", "least-loaded"]))
+    serving = replace(setup.serving, costs=costs, workers=draw.randint(1, 2), router=router)
+    if serving.host:
+        serving = replace(serving, host=replace(serving.host, link=Link(1e5, 1e-4)))
+    if serving.host and draw.random() < 0.6:
+        serving = replace(serving, uses_store=True)
+        store = Store("cluster", draw.randint(500, 20_000), Link(1e5), 0, 0.9, 0.1, draw.choice([0, 1]))
+        setup = replace(setup, store=store)
+    if draw.random() < 0.5:
+        decode = replace(serving, host=None, uses_store=False, prefix_caching=draw.random() < 0.5)
+        setup = replace(setup, decode=decode, transfer=Link(1e5, 1e-4))
+    return replace(setup, serving=serving)
+
+
+def assert_at_rest(s):
+    """Nothing is locked or promised, and each pool's use is exactly what its tree holds."""
+    for rank, scheduler in enumerate(s.schedulers):
+        held = np.zeros((KINDS, 2), int)
+        pending = [s.nodes[scheduler.root].first_child]
+        while pending:
+            if index := pending.pop():
+                node = s.nodes[index]
+                assert not (node.pins or node.loading or node.leaving or node.queued)
+                pending += [node.first_child, node.next_sibling]
+                for kind in range(KINDS):
+                    part = s.parts[index * KINDS + kind]
+                    assert part.locks == 0
+                    size = 1 if kind == STATE else node.end - node.start
+                    held[kind] += (size * part.on_gpu, size * part.on_host)
+        for kind in range(KINDS):
+            pool = s.radix_pools[rank * KINDS + kind]
+            assert min(pool.free, pool.host_free) >= 0 == pool.locked
+            assert held[kind].tolist() == [pool.size - pool.free, pool.host_size - pool.host_free]
+        assert scheduler.promised == scheduler.decodes == scheduler.sending == scheduler.fetching_tokens == 0
+
+
+@settings(max_examples=150)
+@given(st.randoms(use_true_random=True))
+def test_kernels_equal_the_twin(draw):
+    setup, lines = random_deployment(draw), stream(draw)
+    requests = [
+        Request(
+            line["input_length"], line["output_length"], line["hash_ids"], BLOCK, line["timestamp"] * 10**9
+        )
+        for line in lines
+    ]
+    worker.run(setup, requests)
+    columns = ["gpu_hit_tokens", "host_hit_tokens", "first_token_ps", "finish_ps", "preemptions"]
+    expected = [(*each.hits, each.first_token_ps, each.finish_ps, each.preemptions) for each in requests]
+    assert outcome(setup, lines, concurrent=True).rows[columns].tolist() == expected
+
+
+@settings(max_examples=300)
+@given(st.randoms(use_true_random=True))
+def test_invariants_and_jumps_equal_single_steps(draw):
+    setup, lines = random_cluster(draw), stream(draw)
+    jumped, stepped = (outcome(setup, lines, concurrent=True, jumps=jumps) for jumps in (True, False))
+    rows = jumped.rows
+    assert rows.tolist() == stepped.rows.tolist()
+    assert (rows["status"] == Status.DONE).all()
+    shares = [rows[name] for name in rows.dtype.names if name.endswith(("_hit_tokens", "_misses"))]
+    assert np.min(shares) >= 0
+    assert (sum(shares) == rows["prompt_tokens"]).all()
+    assert (rows["gpu_hit_tokens"] + rows["host_hit_tokens"] < rows["prompt_tokens"]).all()
+    assert (rows["sent_ps"] < rows["first_token_ps"]).all()
+    assert jumped.peak_kv_usage <= 1
+    assert_at_rest(jumped.state)
