@@ -23,6 +23,7 @@ class Cache:
         self.alignment = self.options.match_unit or self.whole
         self.state_span = next((group.span_tokens for group in self.groups if group.kind == "state"), 0)
         self.miss = Hit(0, [[] for _ in self.groups], 0)
+        self.tier = None  # the scheduler's
         self.lineages = [{} for _ in self.groups]
         # Of the step being scheduled:
         self.unwritten_states = set()  # keys, which nobody can resume from yet
@@ -91,7 +92,7 @@ class Cache:
         tables, end = request.tables, start + tokens
         loads = start > request.computed + hit.tokens
         slots = min(end + self.drafts * (not loads), self.max_context)
-        self.release_passed(request, start)
+        self.release_passed(request, start - request.in_flight)
         if (
             sum(table.shortfall(hit, start, end, slots, False) for table in tables)
             > self.pool.free - reserved
@@ -118,6 +119,7 @@ class Cache:
             if table.group.cached and self.role.prefix_caching:
                 drafter_reads_on = self.options.drop_last_block and aligned > 0
                 table.give_keys(min(tokens, aligned + table.span * drafter_reads_on))
+        self.tier.keyed(request, aligned)
 
     def release_passed(self, request, computed):
         for table in request.tables:

@@ -1,44 +1,133 @@
-"""The clock around one scheduler."""
+"""The clock, the front end, and the workers whose ranks step together."""
 
-from collections import deque
+import heapq
+from dataclasses import replace
+from enum import IntEnum
+from itertools import count
 
+from tests.reference.router import Router
 from tests.reference.scheduler import Scheduler
+from tests.reference.store import Store, StoreClient
+from tests.reference.timing import copy_ps, ps, step_ps
 
 
-def ps(seconds):
-    return round(seconds * 10**12)
+class Turn(IntEnum):
+    """The order of events at one instant."""
+
+    STEP_END = 0
+    TRANSFER_END = 1
+    HAND_OVER = 2
+    ARRIVAL = 3
+    WAKE = 4
+    STEP_START = 5
 
 
-def run(deployment, requests, serial):
-    role = deployment.serving
-    rank, costs = Scheduler(deployment, role), role.costs
-    pending, loads = deque(requests), deque()
-    now = link_free = steps = 0
-    while pending or len(rank):
-        while pending and pending[0].sent_ps <= now and not (serial and len(rank)):
-            rank.add(pending.popleft())
-        rank.schedule(role.prefill_interval > 1 and steps % role.prefill_interval != 0)
-        if rank.new_loads:
-            link = role.host.link
-            link_free = max(link_free, now) + ps(
-                link.latency_s + sum(rank.new_loads.values()) / link.bytes_per_s
-            )
-            loads.append((link_free, list(rank.new_loads)))
-        if rank.batch:
-            steps += 1
-            decodes = sum(r.decoding for r in rank.batch)
-            prefill = sum(t for r, t in rank.batch.items() if not r.decoding)
-            now += (
-                ps(costs.step_s) + prefill * ps(costs.prefill_token_s) + decodes * ps(costs.decode_request_s)
-            )
-        elif not rank.preempted and not (rank.host and rank.host.stores):
-            now = max(
-                now,
-                min([r.sent_ps for r in list(pending)[:1] if not serial] + [l[0] for l in list(loads)[:1]]),
-            )
-        ended = []
-        while loads and loads[0][0] <= now:
-            ended += loads.popleft()[1]
-        if rank.end_step(now, ended) and serial:
-            rank.schedule(False)
-            rank.end_step(now, [])
+class Worker:
+    def __init__(self, cluster, role):
+        self.cluster, self.role = cluster, role
+        self.ranks = [Scheduler(cluster.deployment, role) for _ in range(role.ranks_per_worker)]
+        self.steps = 0  # since it was last idle
+        self.awake = False
+
+    def wake(self):
+        if not self.awake:
+            self.awake = True
+            self.cluster.post(self.cluster.now_ps, Turn.STEP_START, self.start_step)
+
+    def start_step(self):
+        cluster, interval = self.cluster, self.role.prefill_interval
+        for rank in self.ranks:
+            rank.schedule(cluster.now_ps, throttled=interval > 1 and self.steps % interval != 0)
+            for request in rank.new_loads:
+                if request.peer:
+                    cluster.post(cluster.now_ps, Turn.HAND_OVER, cluster.transfer, request)
+                else:
+                    cluster.post(request.ready_ps, Turn.WAKE, self.wake)
+        if any(rank.batch or rank.preempted or rank.tier.stores for rank in self.ranks):
+            duration_ps = step_ps(self.role.costs, cluster.deployment.draft_tokens, self.ranks)
+            cluster.post(cluster.now_ps + duration_ps, Turn.STEP_END, self.end_step)
+        else:
+            self.awake, self.steps = False, 0
+
+    def end_step(self):
+        ran = any(rank.batch for rank in self.ranks)
+        for rank in self.ranks:
+            for request in rank.end_step(self.cluster.now_ps):
+                self.cluster.finish(request)
+        self.awake = False
+        self.steps += 1
+        if ran or any(map(len, self.ranks)):
+            self.wake()
+        else:
+            self.steps = 0
+
+
+class Cluster:
+    def __init__(self, deployment):
+        self.deployment, self.now_ps = deployment, 0
+        self.events, self.sequence = [], count()
+        self.worker_of, self.routers, self.stores = {}, [], {}
+        self.transfer_free_ps = {}  # for each rank
+        self.unsent = iter(())
+        for role in deployment.roles:
+            workers = [Worker(self, role) for _ in range(role.workers)]
+            ranks = {rank: worker for worker in workers for rank in worker.ranks}
+            self.worker_of |= ranks
+            self.routers.append(Router(deployment, role, list(ranks)))
+            for rank, worker in ranks.items() if role.uses_store else ():
+                owner = {"rank": rank, "worker": worker, "cluster": self}[deployment.store.scope]
+                store = self.stores.setdefault(owner, Store(deployment.store))
+                rank.tier = rank.cache.tier = StoreClient(rank.cache, store, self)
+
+    def post(self, time_ps, turn, action, *arguments):
+        heapq.heappush(self.events, (time_ps, turn, next(self.sequence), action, arguments))
+
+    def run(self, requests, one_at_a_time=False):
+        if one_at_a_time:
+            self.unsent = iter(requests[1:])
+        for request in requests[:1] if one_at_a_time else requests:
+            self.send(request)
+        while self.events:
+            self.now_ps, _, _, action, arguments = heapq.heappop(self.events)
+            action(*arguments)
+
+    def send(self, request):
+        costs = self.deployment.serving.costs
+        delay_ps = ps(costs.front_end_s + costs.front_end_token_s * request.prompt)
+        self.post(request.sent_ps + delay_ps, Turn.ARRIVAL, self.arrive, request)
+
+    def arrive(self, request):
+        if self.deployment.decode:
+            request.peer = replace(request, output=1, peer=request, hands_over=True)
+        self.enqueue(0, request.peer or request)
+
+    def enqueue(self, role, request):
+        self.routers[role].route(request, self.now_ps)
+        request.rank.add(request)
+        self.worker_of[request.rank].wake()
+
+    def finish(self, request):
+        if request.hands_over:
+            request.peer.hits = request.hits
+            self.post(self.now_ps, Turn.HAND_OVER, self.enqueue, 1, request.peer)
+            return
+        self.routers[-1].leave(request, self.now_ps)
+        if following := next(self.unsent, None):
+            following.sent_ps = self.now_ps
+            self.send(following)
+
+    def transfer(self, request):
+        """The decoder has its blocks. The copy queues on the links of both ranks."""
+        link, ends = self.deployment.transfer, (request.peer.rank, request.rank)
+        for rank in ends:
+            start_ps = max(self.transfer_free_ps.get(rank, 0), self.now_ps)
+            self.transfer_free_ps[rank] = start_ps + copy_ps(link, request.load_bytes)
+        end_ps = max(self.transfer_free_ps[rank] for rank in ends) + ps(link.latency_s)
+        self.post(end_ps, Turn.TRANSFER_END, self.end_transfer, request)
+
+    def end_transfer(self, request):
+        prefill, request.peer, request.ready_ps = request.peer, None, self.now_ps
+        prefill.rank.cache.release(prefill, finished=True)
+        self.routers[0].leave(prefill, self.now_ps)
+        self.worker_of[prefill.rank].wake()
+        self.worker_of[request.rank].wake()

@@ -4,43 +4,77 @@ from itertools import dropwhile, islice
 
 from tests.reference.attention import ceil_div
 from tests.reference.pool import Pool, present
+from tests.reference.timing import copy_ps, ps
 
 
-class Host:
+class NoTier:
+    """What the scheduler tells a tier, and asks of it."""
+
+    connected = private = False
+    pool = None
+    stores = ()
+
+    def lookup(self, request, base):
+        """The hit that follows `base` tokens on the GPU."""
+
+    def admit(self, request, base, hit):
+        """The request starts to run, or to load `hit`."""
+
+    def keyed(self, request, tokens):
+        """Its GPU blocks have keys up to here."""
+
+    def start_loads(self, requests, now_ps):
+        """Set when the loads of one step end."""
+
+    def end_load(self, request):
+        pass
+
+    def start_stores(self, batch):
+        pass
+
+    def end_stores(self):
+        pass
+
+    def forget(self, request):
+        """The request was preempted."""
+
+    def finish(self, request):
+        """The request is about to release its blocks."""
+
+
+class Host(NoTier):
+    connected = private = True
+
     def __init__(self, cache):
         self.cache, self.gpu, self.options = cache, cache.pool, cache.options
         self.pool = Pool(cache.role.host.blocks)
         self.offers = {}  # the host blocks that each request's latest lookup pinned
-        self.loads = {}  # the host and GPU blocks of each load under way
+        self.link_free_ps = 0
         self.stores = {}  # the host block for each GPU block that this step copies
 
     def let_go(self, blocks):
         self.pool.release(blocks[::-1] if self.options.host_evicts_tail_first else blocks)
 
     def lookup(self, request, base):
-        self.let_go(self.offers.pop(request, []))
+        self.end_load(request)
         hit = self.cache.lookup(request, self.pool, base, request.length - 1)
         self.offers[request] = [block for blocks in hit.blocks for block in present(blocks)]
         self.pool.pin(self.offers[request])
         return hit
 
     def admit(self, request, base, hit):
-        """Start loading `hit`, which follows `base` tokens. Returns the bytes to move."""
-        offer = self.offers.pop(request, [])
         if not hit.tokens:
-            self.let_go(offer)
-            return 0
-        targets = [
-            (table.blocks[base // table.span + index], table.group.block_bytes)
-            for table, blocks in zip(request.tables, hit.blocks, strict=True)
-            for index, block in enumerate(blocks)
-            if block
-        ]
-        self.loads[request] = offer
-        return sum(size for _, size in targets)
+            self.end_load(request)
+
+    def start_loads(self, requests, now_ps):
+        link = self.cache.role.host.link
+        size_bytes = sum(request.load_bytes for request in requests)
+        self.link_free_ps = max(self.link_free_ps, now_ps) + ps(link.latency_s) + copy_ps(link, size_bytes)
+        for request in requests:
+            request.ready_ps = self.link_free_ps
 
     def end_load(self, request):
-        self.let_go(self.loads.pop(request))
+        self.let_go(self.offers.pop(request, []))
 
     def lacks(self, block):
         return bool(block and block.keys) and not self.pool.find(block.keys[0])
@@ -56,12 +90,6 @@ class Host:
         self.pool.release(self.stores.values())
         self.gpu.release(self.stores, expendable)
         self.stores = {}
-
-    def forget(self, request):
-        """The request was preempted."""
-
-    def finish(self, request):
-        """The request is about to release its blocks."""
 
 
 class LazyHost(Host):
@@ -112,7 +140,7 @@ class EagerHost(Host):
     def admit(self, request, base, hit):
         if self.options.host_refresh_on_hit and base:
             self.refresh(request, base)
-        return super().admit(request, base, hit)
+        super().admit(request, base, hit)
 
     def refresh(self, request, limit):
         hit = self.cache.lookup(request, self.pool, 0, limit)

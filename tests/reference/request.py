@@ -1,5 +1,6 @@
 """A request, and the names of its prefixes."""
 
+import math
 from dataclasses import dataclass, field
 
 
@@ -10,16 +11,25 @@ class Request:
     hash_ids: list  # each names the whole prefix up to the end of its block
     trace_block: int
     sent_ps: int = 0
+    conversation: int = 0
+    peer: "Request | None" = None  # P/D: its other leg, until the transfer has ended
+    hands_over: bool = False  # it is the prefill leg
+    rank: object = None
 
+    own_tokens: object = field(default_factory=object)  # stands for the unhashed tail and the output
     length: int = 0  # the prompt and the output so far
     computed: int = 0
+    in_flight: int = 0  # asynchronous scheduling: the last chunk, whose end the scheduler has not seen
     fork: int = 0  # how far attention matched, if the other groups could not resume there
     tables: list = field(default_factory=list)  # one for each cache group
     kept_for_host: list = field(default_factory=list)  # 0.27 pins mid-block states for its connector
     prefilling: bool = False
     decoding: bool = False  # it has sampled a token since its latest admission
+    counts_as_decode: bool = False  # in the step under way
     carry: float = 0.0
     loading: bool = False
+    load_bytes: int = 0
+    ready_ps: float = math.inf  # when the load ends
     loaded: bool = False  # the load has ended, but its blocks have no keys yet
 
     hits: tuple | None = None  # GPU and host tokens at the first admission
@@ -33,7 +43,8 @@ class Request:
     def prefix(self, tokens):
         """A value that two requests share exactly if their first `tokens` tokens are the same."""
         block = (tokens - 1) // self.trace_block
-        return self.hash_ids[block] if tokens <= self.prompt and block < len(self.hash_ids) else self
+        hashed = tokens <= self.prompt and block < len(self.hash_ids)
+        return self.hash_ids[block] if hashed else self.own_tokens
 
     @property
     def prefill_end(self):

@@ -1,10 +1,14 @@
 """One rank's scheduler: who runs in the next step, and what the end of the step does."""
 
+import math
 from collections import deque
 
 from tests.reference.attention import ceil_div, floor_to
 from tests.reference.cache import Cache
-from tests.reference.host import EagerHost, LazyHost
+from tests.reference.host import EagerHost, LazyHost, NoTier
+from tests.reference.pool import present
+
+TIERS = {"eager": EagerHost, "lazy": LazyHost}
 
 
 class Scheduler:
@@ -12,12 +16,14 @@ class Scheduler:
         self.role, self.options = role, role.engine
         self.drafts, self.acceptance = deployment.draft_tokens, deployment.acceptance_length
         self.cache = Cache(deployment, role)
-        self.host = role.host and {"eager": EagerHost, "lazy": LazyHost}[role.host.policy](self.cache)
+        self.tier = self.cache.tier = TIERS[role.host.policy](self.cache) if role.host else NoTier()
+        self.disaggregated = deployment.decode is not None
+        self.only_decodes = role is deployment.decode
         self.waiting, self.parked, self.running = deque(), [], []
         self.backlog = False  # the last step that could admit left someone waiting
         # The step under way.
         self.batch = {}  # the tokens of each request
-        self.new_loads = {}  # the bytes of each request
+        self.new_loads = []
         self.preempted = False
 
     def __len__(self):
@@ -27,8 +33,9 @@ class Scheduler:
         self.cache.open(request)
         self.waiting.append(request)
 
-    def schedule(self, throttled):
-        self.batch, self.new_loads, self.preempted = {}, {}, False
+    def schedule(self, now_ps, throttled):
+        self.end_loads(now_ps)
+        self.batch, self.new_loads, self.preempted = {}, [], False
         self.cache.unwritten_states = set()
         self.budget = self.role.chunk_tokens
         lone = len(self) == 1 and self.options.threshold_spares_lone_request
@@ -41,8 +48,9 @@ class Scheduler:
             if not self.defers:
                 self.backlog = bool(self.waiting)
         self.cache.release_copied()
-        if self.host:
-            self.host.start_stores(self.batch)
+        if loads := [request for request in self.new_loads if not request.peer]:
+            self.tier.start_loads(loads, now_ps)
+        self.tier.start_stores(self.batch)
         self.cache.new_states = []
 
     def continue_running(self):
@@ -60,13 +68,16 @@ class Scheduler:
     def book(self, request, tokens):
         self.batch[request] = tokens
         self.budget -= tokens
+        after_transfer = self.only_decodes and request.computed == request.prompt - 1
+        request.counts_as_decode = request.decoding or after_transfer
+        request.in_flight = tokens * (self.options.async_scheduling and not request.decoding)
 
     def preempt_newest(self):
         victim = self.running.pop()
         self.cache.release(victim, finished=False)
-        if self.host:
-            self.host.forget(victim)
-        victim.computed, victim.decoding, victim.prefilling = 0, False, False
+        self.tier.forget(victim)
+        victim.computed = victim.in_flight = 0
+        victim.decoding = victim.prefilling = False
         victim.preemptions += 1
         self.waiting.appendleft(victim)
         self.preempted = True
@@ -108,7 +119,8 @@ class Scheduler:
         if request.loaded:
             request.loaded = False
             self.cache.give_keys(request, request.computed)
-            request.computed -= self.options.replay_tokens
+            transferred = request.computed == request.length
+            request.computed -= 1 if transferred else self.options.replay_tokens
         if not self.start(request, self.cache.miss, request.computed, request.computed):
             return False
         self.parked.remove(request)
@@ -123,10 +135,7 @@ class Scheduler:
                 return False
         elif not self.start(request, gpu, reached, max(0, reached - self.options.replay_tokens)):
             return False
-        if self.host:
-            size_bytes = self.host.admit(request, floor_to(gpu.tokens, self.cache.whole), host)
-            if host.tokens:
-                self.new_loads[request] = size_bytes
+        self.tier.admit(request, floor_to(gpu.tokens, self.cache.whole), host)
         request.hits = request.hits or (gpu.tokens, host.tokens)
         self.waiting.popleft()
         return True
@@ -137,11 +146,14 @@ class Scheduler:
             return cache.miss, cache.miss
         gpu = joint = cache.lookup(request, cache.pool, 0, request.length - 1)
         host = cache.miss
-        if self.host:
-            if cache.state_span and not self.options.host_refresh_on_hit:
+        if self.only_decodes and request.peer:
+            base = floor_to(gpu.tokens, cache.whole)
+            return cache.cut(gpu, base), cache.miss._replace(tokens=request.prompt - base)
+        if self.tier.connected:
+            if cache.state_span and self.options.host_continues_attention_hit:
                 gpu = cache.attention_hit(request) or joint  # the host may have the state that the GPU lacks
             base = floor_to(gpu.tokens, cache.whole)
-            host = self.host.lookup(request, base)
+            host = self.tier.lookup(request, base)
             gpu, host = (
                 (cache.cut(gpu, base), host) if base + host.tokens > gpu.tokens else (joint, cache.miss)
             )
@@ -178,10 +190,17 @@ class Scheduler:
         if not self.fits(request, hit, reached) or not cache.allocate(request, hit, reached, 0, reserved):
             return False
         request.computed, request.loading, request.prefilling = reached, True, True
+        request.ready_ps = math.inf
+        request.load_bytes = sum(
+            table.group.block_bytes * len(present(table.blocks[held : ceil_div(reached, table.span)]))
+            for table, held in zip(request.tables, map(len, hit.blocks), strict=True)
+            if table.group.cached or request.peer
+        )
         self.parked.append(request)
+        self.new_loads.append(request)
         return True
 
-    def end_step(self, now_ps, ended_loads):
+    def end_step(self, now_ps):
         """Sample, finish, then end the loads and this step's stores. Returns the finished requests."""
         finished = []
         for request, tokens in self.batch.items():
@@ -192,12 +211,15 @@ class Scheduler:
             if request.length == request.prompt + request.output:
                 self.finish(request, now_ps)
                 finished.append(request)
-        for request in ended_loads:
-            request.loading, request.loaded = False, True
-            self.host.end_load(request)
-        if self.host:
-            self.host.end_stores()
+        self.end_loads(now_ps)
+        self.tier.end_stores()
         return finished
+
+    def end_loads(self, now_ps):
+        for request in self.parked:
+            if request.loading and request.ready_ps <= now_ps:
+                request.loading, request.loaded = False, True
+                self.tier.end_load(request)
 
     def sample(self, request, now_ps):
         tokens = 1
@@ -214,7 +236,8 @@ class Scheduler:
     def finish(self, request, now_ps):
         request.finish_ps = now_ps
         self.running.remove(request)
-        if self.host:
+        if self.tier.connected or self.disaggregated:
             self.cache.release_passed(request, request.computed)
-            self.host.finish(request)
-        self.cache.release(request, finished=True)
+        self.tier.finish(request)
+        if not request.hands_over:
+            self.cache.release(request, finished=True)

@@ -1,0 +1,55 @@
+"""The routers whose choice follows from the state of the ranks alone."""
+
+from tests.reference.attention import FullTable
+from tests.reference.timing import ps
+
+
+class Router:
+    def __init__(self, deployment, role, ranks):
+        self.settings, self.ranks = role.router, ranks
+        self.prefills = role is deployment.serving
+        self.decodes = role is deployment.roles[-1]
+        self.turn = 0
+        self.active = {rank: {} for rank in ranks}  # each request, with the prefill that was booked for it
+        self.bindings = {}  # for each conversation: its rank, and since when it has been idle
+
+    def overlap(self, rank, request):
+        """Tokens of attention KV on the GPU, and in a private tier at three quarters of the worth."""
+        table = FullTable(rank.cache, 0, request)
+        tiers = [(rank.cache.pool, self.settings.overlap_credit)]
+        tiers += [(rank.tier.pool, 0.75)] * rank.tier.private
+        end = worth = 0
+        for pool, credit in tiers:
+            while end + table.span < request.prompt and pool.find(table.key(end + table.span)):
+                end += table.span
+                worth += credit * table.span
+        return worth
+
+    def cost(self, rank, request):
+        active = self.active[rank]
+        tokens = sum(other.prompt for other in active)
+        if self.settings.policy != "kv-cost":
+            return {"least-loaded": len(active), "least-tokens": tokens}[self.settings.policy]
+        queued = sum(booked for other, booked in active.items() if other.first_token_ps is None)
+        prefill = max(0, queued + request.prompt - self.overlap(rank, request))
+        return tokens * self.decodes + self.settings.prefill_load_scale * prefill * self.prefills
+
+    def choose(self, request):
+        self.turn += 1
+        if self.settings.policy == "round-robin" or len(self.ranks) == 1:
+            return self.ranks[(self.turn - 1) % len(self.ranks)]
+        first = self.turn % len(self.ranks)  # ties go round
+        return min(self.ranks[first:] + self.ranks[:first], key=lambda rank: self.cost(rank, request))
+
+    def route(self, request, now_ps):
+        rank, idle_since_ps = self.bindings.get(request.conversation, (None, None))
+        expired = idle_since_ps is not None and now_ps - idle_since_ps > ps(self.settings.affinity_s)
+        request.rank = self.choose(request) if rank is None or expired else rank
+        if self.settings.affinity_s:
+            self.bindings[request.conversation] = (request.rank, None)
+        self.active[request.rank][request] = max(0, request.prompt - int(self.overlap(request.rank, request)))
+
+    def leave(self, request, now_ps):
+        del self.active[request.rank][request]
+        if self.settings.affinity_s:
+            self.bindings[request.conversation] = (self.bindings[request.conversation][0], now_ps)
