@@ -129,6 +129,10 @@ class LazyHost(Host):
 class EagerHost(Host):
     """Copies each keyed block in the step after it was computed."""
 
+    # The engine scans the block numbers that a request was first given. It may have let a block go since, and
+    # then copies whatever that block holds by now, a step early. The kernels have no block numbers, and do not.
+    follows_block_numbers = True
+
     def __init__(self, cache):
         super().__init__(cache)
         self.seen = {}  # each request's tables as they were first filled; it may have let blocks go since
@@ -161,9 +165,11 @@ class EagerHost(Host):
             if not table.group.cached or (newer and table.group.kind == "state"):
                 continue
             for index in range(scanned[number], min(len(blocks), tokens // table.span)):
-                block = blocks[index]
+                block, key = blocks[index], table.key((index + 1) * table.span)
                 if block is None and newer:
-                    block = self.gpu.find(table.key((index + 1) * table.span))
+                    block = self.gpu.find(key)
+                elif block and key not in block.keys and not self.follows_block_numbers:
+                    block = None
                 if self.wants(block) and block not in chosen:
                     if len(chosen) == self.pool.free:
                         return chosen
