@@ -1,5 +1,7 @@
 """Fitted efficiencies by system: the file that holds them, and the look-up that borrows where it has none."""
 
+import os
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -59,7 +61,8 @@ class Calibration:
             system._asdict() | {name: float(f"{value:.{_DIGITS}g}") for name, value in asdict(found).items()}
             for system, found in sorted(self.systems.items())
         ]
-        return _HEADER + tomli_w.dumps({"version": VERSION, "systems": entries})
+        tables = (f"\n[[systems]]\n{tomli_w.dumps(entry)}" for entry in entries)
+        return f"{_HEADER}version = {VERSION}\n{''.join(tables)}"
 
 
 def system_of(model_name: str, gpu: Gpu, engine: str) -> System:
@@ -85,6 +88,18 @@ def efficiencies_for(
 ) -> tuple[Efficiencies, Basis]:
     calibration, system = load_calibration(source), system_of(model_name, gpu, engine)
     return calibration.efficiencies(system), calibration.basis(system)
+
+
+def check_replaceable(path: str | os.PathLike[str]) -> None:
+    """Refuses to write a calibration over anything but an earlier one."""
+    if os.path.isdir(path):
+        raise InputError(f"{path}: is a folder. Name a file, such as mine.toml.")
+    if (
+        os.path.isfile(path)
+        and os.path.getsize(path)
+        and not re.search(r"(?m)^\[*systems\b", read_text(path))
+    ):
+        raise InputError(f"{path}: holds something other than a calibration. Name another file.")
 
 
 def _read_systems(path: Path) -> dict[System, Efficiencies]:

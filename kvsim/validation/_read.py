@@ -17,6 +17,7 @@ SHIPPED_PATH = Path(__file__).parent / "data" / "inferencex.csv"
 CREDIT = "Measurements by SemiAnalysis InferenceX and its contributors."
 
 Source = str | os.PathLike[str]
+Sources = Source | Sequence[Source]
 
 
 @cache
@@ -24,7 +25,7 @@ def shipped_points() -> tuple[Point, ...]:
     return tuple(parse_csv_points(read_text(SHIPPED_PATH), SHIPPED))
 
 
-def read_points(sources: Source | Sequence[Source], *, skip_bad: bool = False) -> list[Point]:
+def read_points(sources: Sources, *, skip_bad: bool = False) -> list[Point]:
     sources = [sources] if isinstance(sources, str | os.PathLike) else sources
     return [point for source in sources for point in _read(source, skip_bad)]
 

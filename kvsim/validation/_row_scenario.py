@@ -1,15 +1,19 @@
 """Builds the scenario of a measured point from its settings alone."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from kvsim._errors import InputError
 from kvsim.scenario._deploy import deploy
-from kvsim.scenario._layers import Source
+from kvsim.scenario._layers import Source, option_layer
 from kvsim.scenario._resolve import resolve
 from kvsim.scenario._scenario import Scenario
+from kvsim.simulation._calibration import load_calibration
+from kvsim.simulation._metrics import HitWindow
 from kvsim.validation._point import Point, Setup
+from kvsim.validation._read import shipped_points
 from kvsim.validation._row_settings import RowSettings, layout_settings, row_settings
 from kvsim.validation._siblings import with_sibling_settings
 
@@ -28,9 +32,23 @@ class Context:
 @dataclass(frozen=True)
 class RowScenario:
     scenario: Scenario
-    hit_window: str
+    hit_window: HitWindow
     assumed: tuple[str, ...]
     ignored: tuple[str, ...]
+
+
+def table_context(
+    points: Sequence[Point],
+    base: Source | None = None,
+    trace: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Context:
+    """Checks what every row depends on, so that a fault in it is reported once."""
+    overrides = {**(settings or {}), **({"workload.trace": trace} if trace else {})}
+    load_calibration(option_layer("--set", overrides).settings.get("timing.calibration"))
+    if base is not None:
+        resolve(base)
+    return Context((*points, *shipped_points()), base, overrides)
 
 
 def row_scenario(setup: Setup, context: Context) -> RowScenario:
@@ -70,9 +88,8 @@ def row_scenario(setup: Setup, context: Context) -> RowScenario:
         for key, value in deployed.assumed.items()
         if not key.startswith("switches.")
     ]
-    window = setup.columns.get("hit_window")
-    if window not in ("profile", "with-warmup"):
-        window = "profile"
+    window: HitWindow = "with-warmup" if setup.columns.get("hit_window") == "with-warmup" else "profile"
+    if window != setup.columns.get("hit_window"):
         defaults.append(f"hit_window={window}")
     return RowScenario(
         scenario, window, (*borrowed, *row.assumed, *defaults), tuple(dict.fromkeys(row.ignored))

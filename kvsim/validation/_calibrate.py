@@ -1,0 +1,88 @@
+"""Fits step-time efficiencies to measured points."""
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import polars as pl
+
+from kvsim._errors import InputError, KvsimWarning
+from kvsim._files import write_atomically
+from kvsim.scenario._layers import Source
+from kvsim.simulation._calibration import Calibration, check_replaceable, shipped_calibration
+from kvsim.validation._fit import fit
+from kvsim.validation._observations import NOISE, Observation, observations
+from kvsim.validation._point import Point
+from kvsim.validation._predict import Predictor
+from kvsim.validation._read import SHIPPED, Sources, read_points
+from kvsim.validation._row_scenario import table_context
+
+# One simulation of the points for each. A first step may be long; the last only corrects.
+RESTRAINTS = (1.0, 3.0, 6.0, 12.0)
+
+
+def calibrate(
+    points: Sources,
+    *,
+    out: str | os.PathLike[str],
+    scenario: Source | None = None,
+    trace: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    seeds: int | None = None,
+    skip_bad: bool = False,
+) -> pl.DataFrame:
+    """Fit eight efficiencies for each model, GPU and engine among the points, and write them to `out`.
+
+    The fit starts from the shipped calibration and departs from it as far as the points demand. `"inferencex"`
+    starts from the bare roofline instead, and gives the shipped calibration. The other arguments are those of
+    `compare`. Name `out` in a scenario's `timing.calibration` to use it.
+
+    Returns:
+        One row for each model, GPU and engine, with its efficiencies and the number of points behind them.
+    """
+    check_replaceable(out)
+    found = read_points(points, skip_bad=skip_bad)
+    predictor = Predictor(table_context(found, scenario, trace, settings), seeds)
+    is_shipped = points in (SHIPPED, [SHIPPED])
+    calibration, used = fit_points(found, predictor, None if is_shipped else shipped_calibration())
+    write_atomically(out, calibration.to_toml())
+    counts = Counter(each[0].system for each in used)
+    return pl.DataFrame(
+        {"model": system.model, "gpu": system.gpu, "engine": system.engine, "points": counts[system]}
+        | asdict(efficiencies)
+        for system, efficiencies in calibration.systems.items()
+    )
+
+
+def fit_points(
+    points: Sequence[Point], predictor: Predictor, fallback: Calibration | None
+) -> tuple[Calibration, list[list[Observation]]]:
+    """The calibration, and for each point that it used, what the last simulation recorded."""
+    timed = [point for point in points if any(point.measured.get(metric) for metric in NOISE)]
+    if not timed:
+        raise InputError(f"no point has a time to fit to; fill in one of {', '.join(NOISE)}")
+    calibration = Calibration({}, fallback)
+    for number, restraint in enumerate(RESTRAINTS, 1):
+        recorded = record(timed, predictor, calibration, f"Pass {number} of {len(RESTRAINTS)}")
+        calibration = fit([each for point in recorded for each in point], fallback, restraint)
+    return calibration, recorded
+
+
+def record(
+    points: Sequence[Point], predictor: Predictor, calibration: Calibration, label: str
+) -> list[list[Observation]]:
+    recorded, problems = [], []
+    predictions = predictor.predict_all(points, label, lambda _: calibration, record=True)
+    for point, prediction in zip(points, predictions, strict=True):
+        if isinstance(prediction, InputError):
+            problems.append(f"{point.id}: {prediction}")
+        elif found := list(observations(point, prediction)):
+            recorded.append(found)
+    if not recorded:
+        raise InputError(problems[0] if problems else "no simulated request finished; check the settings")
+    for problem in problems:
+        warnings.warn(f"left out of the fit: {problem}", KvsimWarning, 2)
+    return recorded

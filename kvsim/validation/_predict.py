@@ -1,0 +1,131 @@
+"""Simulates measured points from their settings."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+import numpy as np
+
+from kvsim._errors import InputError
+from kvsim.report._console import progress_bar
+from kvsim.scenario._deploy import Deployed, deploy
+from kvsim.simulation._borrowing import System
+from kvsim.simulation._calibration import Calibration, load_calibration, system_of
+from kvsim.simulation._efficiencies import Efficiencies
+from kvsim.simulation._load import build_load
+from kvsim.simulation._metrics import Metrics, measure
+from kvsim.simulation._simulate import simulate
+from kvsim.simulation._uncertainty import combine_seeds
+from kvsim.studies._threads import map_on_threads
+from kvsim.trace._load import load_trace
+from kvsim.trace._stand_in import STAND_INS
+from kvsim.trace._trace import Trace
+from kvsim.validation._point import Point, Setup
+from kvsim.validation._row_scenario import Context, RowScenario, row_scenario
+from kvsim.validation._work import Response, responses
+
+# By default a point is repeated on stand-in draws until it has seen this many lanes, or this many draws.
+_ENOUGH_LANES = 512
+_MOST_DRAWS = 5
+
+
+@dataclass(frozen=True)
+class Prediction:
+    row: RowScenario
+    deployed: Deployed
+    system: System
+    efficiencies: Efficiencies
+    metrics: Metrics
+    responses: dict[str, Response]  # empty unless asked for
+    seeds: int
+    is_stand_in: bool
+
+
+class Predictor:
+    """Keeps the traces between points. It never sees a measurement: only a point's `Setup`."""
+
+    def __init__(self, context: Context, seeds: int | None = None) -> None:
+        if seeds is not None and not 1 <= seeds <= 100:
+            raise InputError(f"seeds: expected 1 to 100, not {seeds}")
+        self.context, self._seeds = context, seeds
+        self._traces: dict[tuple[str, int | None, int], Trace] = {}
+        self._lock = threading.Lock()
+
+    def predict(
+        self,
+        setup: Setup,
+        calibration: Calibration | None = None,
+        record: bool = False,
+        check_stop: Callable[[], None] = lambda: None,
+    ) -> Prediction:
+        row = row_scenario(setup, self.context)
+        scenario, spec = row.scenario, row.scenario.load_spec()
+        calibration = calibration or load_calibration(scenario.timing.calibration)
+        deployed = deploy(scenario, calibration)
+        deployment, lanes = deployed.deployment, scenario.concurrency or 1
+        is_drawn = scenario.workload.trace in STAND_INS
+        seeds = self._seeds or (min(max(_ENOUGH_LANES // lanes, 1), _MOST_DRAWS) if is_drawn else 1)
+        runs, recorded = [], []
+        for seed in range(spec.seed, spec.seed + seeds):
+            # The measured run's start points are known from its seed. What the stand-in makes up is not.
+            trace = self._trace(row, seed if is_drawn else spec.seed)
+            load = build_load(trace, spec if is_drawn else replace(spec, seed=seed))
+            outcome = simulate(
+                deployment, load, seed=seed, record_terms=record, on_progress=lambda _: check_stop()
+            )
+            runs.append(measure(outcome, load, deployment.gpus, row.hit_window))
+            recorded.append(responses(outcome, deployment, lanes))
+        system = system_of(scenario.model.name, scenario.gpu, scenario.engine)
+        return Prediction(
+            row=row,
+            deployed=deployed,
+            system=system,
+            efficiencies=calibration.efficiencies(system),
+            metrics=combine_seeds(runs, deployed.timing_basis),
+            responses=_mean_responses([each for each in recorded if each]),
+            seeds=seeds,
+            is_stand_in=trace.stand_in,
+        )
+
+    def predict_all(
+        self,
+        points: Sequence[Point],
+        label: str,
+        calibration: Callable[[Point], Calibration | None] = lambda _: None,
+        record: bool = False,
+    ) -> list[Prediction | InputError]:
+        """In the points' order. One that cannot be predicted gives its error, and stops no other."""
+        lanes = [point.setup.columns.get("concurrency", 1) for point in points]
+        results: dict[int, Prediction | InputError] = {}
+
+        def work(at: int, check_stop: Callable[[], None]) -> Prediction | InputError:
+            try:
+                return self.predict(points[at].setup, calibration(points[at]), record, check_stop)
+            except InputError as error:
+                return error
+
+        with progress_bar(label, sum(lanes)) as advance:
+            for at, future in map_on_threads(work, sorted(range(len(points)), key=lambda at: -lanes[at])):
+                results[at] = future.result()
+                advance(lanes[at])
+        return [results[at] for at in range(len(points))]
+
+    def _trace(self, row: RowScenario, seed: int) -> Trace:
+        workload = row.scenario.workload
+        key = (workload.trace, workload.trace_block_size, seed)
+        with self._lock:
+            if key not in self._traces:
+                self._traces[key] = load_trace(
+                    workload.trace, block_size=workload.trace_block_size, seed=seed
+                )
+            return self._traces[key]
+
+
+def _mean_responses(runs: Sequence[dict[str, Response]]) -> dict[str, Response]:
+    return {
+        metric: Response(
+            np.mean([run[metric].shares for run in runs], axis=0), fmean(run[metric].gain for run in runs)
+        )
+        for metric in (runs[0] if runs else ())
+    }
