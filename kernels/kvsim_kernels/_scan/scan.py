@@ -23,6 +23,8 @@ from kvsim_kernels._scan.tokens import (
     read_string,
 )
 
+_BYTE_ORDER_MARK = tuple("\ufeff".encode())
+
 
 @kernel
 def key_slot(key_digests: Ints, key_slots: Ints, hashed: int) -> int:
@@ -222,6 +224,8 @@ def scan(s: Scanner) -> int:
                 cursor.expect = Expect.VALUE.value
         elif byte in (SPACE, TAB, RETURN) or cursor.expect >= Expect.NEXT_LINE:
             cursor.at += 1
+        elif cursor.depth == 0 and byte in _BYTE_ORDER_MARK:
+            cursor.at += 1  # files that were joined have one before each
         elif not _has_room(s):
             return Status.NEEDS_ROOM.value
         else:

@@ -38,21 +38,27 @@ def _declared(columns: Columns, reading: Reading) -> int | None:
     return size
 
 
-def _infer(tokens: Ints, ids: Ints, low: int, high: int, usual: int | None, reading: Reading) -> int:
+def _likeliest(tokens: Ints, ids: Ints, low: int, high: int) -> int | None:
+    """The only size that fits; or, of a few, one that fills every block, or else a power of two."""
+    if not low <= high < 2 * low:
+        return None
     if low == high:
         return low
+    whole = int(tokens[0] // ids[0])
+    size = whole if (tokens == whole * ids).all() else 1 << (low - 1).bit_length()
+    return size if size <= high else None
+
+
+def _infer(tokens: Ints, ids: Ints, low: int, high: int, usual: int | None, reading: Reading) -> int:
     if usual and low <= usual <= high:
         return usual
-    if low < high < 2 * low:
-        whole = int(tokens[0] // ids[0])
-        size = whole if (tokens == whole * ids).all() else 1 << (low - 1).bit_length()
-        if size <= high:
-            if high > _NARROW * low:
-                reading.notes.append(
-                    f"the block size is taken as {size}, though any from {low} to {high} fits the lengths. "
-                    "Give --block-size if that is wrong"
-                )
-            return size
+    if size := _likeliest(tokens, ids, low, high):
+        if high > _NARROW * low:
+            reading.notes.append(
+                f"the block size is taken as {size}, though any from {low} to {high} fits the lengths. "
+                "Give --block-size if that is wrong"
+            )
+        return size
     if low > high:
         finding = f"no size fits all its lengths (the median is {np.median(tokens / ids):.0f} tokens an id)"
     else:
@@ -78,9 +84,9 @@ def settle_block_size(columns: Columns, usual: int | None, reading: Reading) -> 
         at = misfit.argmax()
         example = f"{ids[at]:,} ids for {tokens[at]:,} tokens"
         place = place_of(columns, rows[at], reading)
-        if not declared and low == high:
+        if not declared and high <= _NARROW * low and (shown := _likeliest(tokens, ids, low, high)):
             raise InputError(
-                f"{place}: {example} do not fit a block size of {size}. All the lengths fit {low}, so leave out "
+                f"{place}: {example} do not fit a block size of {size}. The lengths show {shown}, so leave out "
                 "--block-size."
             )
         reading.tally(

@@ -33,7 +33,7 @@ def _read(records: Field, reading: Reading) -> Columns:
     turns = records.take(_are_turns(records))
     turns = turns.take(~turns["message"].only(Kind.OBJECT)["model"].equals("<synthetic>"))
     is_reply = turns["type"].equals("assistant")
-    replies = turns["message"].take(is_reply).required()
+    replies = turns["message"].only(Kind.OBJECT).take(is_reply).required()
     usage = replies["usage"].required()
     usage["input_tokens"].required()
     of_replies = {
@@ -100,4 +100,5 @@ CLAUDE_CODE = Format(
     read=_read,
     arrange=_arrange,
     hashes_partial_block=False,
+    has_empty_files=True,
 )

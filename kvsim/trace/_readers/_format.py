@@ -45,6 +45,7 @@ class Format:
     """Takes the rows of all tapes, in file order."""
     hashes_partial_block: bool
     usual_block_size: int | None = None
+    has_empty_files: bool = False
 
 
 def take(columns: Columns, chosen: Mask | Ints) -> Columns:

@@ -1,5 +1,6 @@
 """Feeds JSON text to the compiled scanner, and gathers its output into tapes of whole records."""
 
+import functools
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,7 +14,7 @@ from kvsim._files import decode_utf8
 from kvsim.trace._readers._keys import ID_KEYS, KEYS
 from kvsim.trace._readers._reading import Reading
 from kvsim.trace._readers._tape import VALUE, Tape
-from kvsim_kernels._jit import Table, assign
+from kvsim_kernels._jit import Ints, Table, assign
 from kvsim_kernels._scan.scan import key_slot, scan
 from kvsim_kernels._scan.state import (
     MAX_TOKEN_BYTES,
@@ -51,12 +52,18 @@ _FAULTS = {
 }
 
 
-def _new_scanner() -> Scanner:
+@functools.cache
+def _key_table() -> tuple[Ints, Ints]:
     texts = [np.frombuffer(key.encode(), np.uint8) for key in KEYS]
     key_digests = np.array([digest(text, 0, len(text)) for text in texts])
     key_slots = np.full(512, NO_KEY)
     for key in range(1, len(KEYS)):
         key_slots[key_slot(key_digests, key_slots, key_digests[key])] = key
+    return key_digests, key_slots
+
+
+def _new_scanner() -> Scanner:
+    key_digests, key_slots = _key_table()
     return Scanner(
         data=np.zeros(1, np.uint8),
         key_digests=key_digests,
@@ -92,10 +99,13 @@ class JsonTapes:
             yield from self._feed(chunk)
             last = chunk[-1:] or last
         # A final line feed ends any number or word, and spoils any open string.
-        yield from self._feed(b"" if last == b"\n" else b"\n", at_end=True)
+        if last != b"\n":
+            yield from self._feed(b"\n", at_end=True)
         while cursor.depth:
             self._recover(Status.NEEDS_BYTES)
-            yield from self._feed(b"", at_end=True)
+            yield from self._feed(b"")
+        if cursor.may_open_list:
+            self._reading.empty_files.append(len(self._reading.files) - 1)
 
     def rest(self) -> Iterator[Tape]:
         if self._cursor.values_whole > self._values_handed:
@@ -113,7 +123,7 @@ class JsonTapes:
             if status == Status.NEEDS_BYTES:
                 return
             if status != Status.NEEDS_ROOM:
-                cut_short = at_end and len(chunk) > 0 and status == Status.BAD_STRING
+                cut_short = at_end and status == Status.BAD_STRING
                 self._recover(Status.NEEDS_BYTES if cut_short else status)
 
     def _refill(self, chunk: bytes) -> None:
@@ -126,7 +136,7 @@ class JsonTapes:
         kept = scanner.data[done : cursor.stop]
         stop = len(kept) + len(chunk)
         if stop >= len(scanner.data):
-            scanner.data = np.empty(2 * stop, np.uint8)
+            scanner.data = np.empty(stop + 1 + len(kept), np.uint8)
             scanner.data[: len(kept)] = kept
         elif done:
             scanner.data[: len(kept)] = kept

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from kvsim._errors import InputError
 from kvsim.trace._chains import IdRuns
 from kvsim.trace._readers._format import (
     Columns,
@@ -14,6 +13,7 @@ from kvsim.trace._readers._format import (
     located,
     place_of,
     prompts,
+    take,
 )
 from kvsim.trace._readers._reading import Reading
 from kvsim.trace._readers._tape import ABSENT, Field
@@ -86,14 +86,6 @@ def _pace(columns: Columns, opens_session: Ints) -> None:
     columns |= {"start_s": start_s, "api_time_s": np.fmax(np.roll(service_s, -1), 0)}
 
 
-def _refuse_untimed(columns: Columns, untimed: Ints, reading: Reading) -> None:
-    if len(untimed):
-        raise InputError(
-            f'{place_of(columns, untimed[0], reading)}: "timestamp" is missing, but other requests have one. '
-            "Give it to all or to none."
-        )
-
-
 def _arrange(columns: Columns, reading: Reading) -> Draft:
     _note_outputs(columns, reading)
     columns["start_s"] = clock_s(columns["instant"], 1000, columns, reading)
@@ -105,8 +97,10 @@ def _arrange(columns: Columns, reading: Reading) -> Draft:
         assert draft.sessions
         _pace(draft.columns, draft.sessions.first_request[:-1])
         return draft
-    if not np.isnan(columns["start_s"]).all():
-        _refuse_untimed(columns, np.flatnonzero(untimed), reading)
+    if untimed.any() and not np.isnan(columns["start_s"]).all():
+        place = place_of(columns, untimed.argmax(), reading)
+        reading.drop(int(untimed.sum()), f'{place}: "timestamp" is missing, but other requests have one')
+        columns = take(columns, ~untimed)
     _pace(columns, np.zeros(1, np.int64))
     return Draft(columns)
 

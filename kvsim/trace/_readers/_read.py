@@ -112,6 +112,8 @@ def _gather(tapes: Iterable[Tape], reading: Reading) -> tuple[Format, Columns]:
             )
     if form is None or not rows:
         raise _no_requests(reading)
+    for file in () if form.has_empty_files else reading.empty_files:
+        reading.drop(1, f"{reading.place(file, 1)}: the file is empty")
     columns = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
     if reading.files != sorted(reading.files):
         rank = np.argsort(np.argsort(reading.files, kind="stable"))

@@ -15,6 +15,7 @@ class Reading:
     block_size: int | None  # if the user gave one
     skip_bad: bool
     files: list[str] = field(default_factory=list)
+    empty_files: list[int] = field(default_factory=list)
     line_word: str = "line"
     labels: Labels = field(default_factory=Labels)
     tree: PrefixTree = field(default_factory=PrefixTree)

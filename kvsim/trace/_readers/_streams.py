@@ -66,8 +66,6 @@ class Stream:
 
     def utf8_chunks(self) -> Iterator[bytes]:
         encoding = detect_encoding(self.head)
-        if encoding == "utf-8-sig":
-            self.read(len(codecs.BOM_UTF8))
         if encoding.startswith("utf-8"):
             yield from self.chunks()
             return
