@@ -9,6 +9,10 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "InputError": "_errors",
     "KvsimWarning": "_errors",
+    "Check": "studies._check_result",
+    "Plan": "studies._plan_result",
+    "check": "studies._check",
+    "plan": "studies._plan",
     "Result": "simulation._result",
     "Study": "studies._study",
     "run": "studies._run",
@@ -27,7 +31,11 @@ if TYPE_CHECKING:
     from kvsim.scenario._list import list as list
     from kvsim.scenario._show import show as show
     from kvsim.simulation._result import Result as Result
+    from kvsim.studies._check import check as check
+    from kvsim.studies._check_result import Check as Check
     from kvsim.studies._curve import curve as curve
+    from kvsim.studies._plan import plan as plan
+    from kvsim.studies._plan_result import Plan as Plan
     from kvsim.studies._run import run as run
     from kvsim.studies._study import Study as Study
     from kvsim.studies._sweep import sweep as sweep

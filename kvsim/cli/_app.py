@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from kvsim import __version__
-from kvsim.cli import _curve, _list, _run, _show, _sweep, _synth, _trace
+from kvsim.cli import _check, _curve, _list, _plan, _run, _show, _sweep, _synth, _trace
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -36,6 +36,8 @@ def _kvsim(
 
 app.command()(_run.run)
 app.command()(_sweep.sweep)
+app.command()(_plan.plan)
+app.command()(_check.check)
 app.command()(_curve.curve)
 _trace.app.command()(_synth.synth)
 app.add_typer(_trace.app, name="trace")

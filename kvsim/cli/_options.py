@@ -57,6 +57,12 @@ def parse_varied(pairs: Iterable[str] | None) -> dict[str, list[str]]:
     return varied
 
 
+def parse_named(texts: Iterable[str] | None) -> dict[str, str]:
+    """Split each `NAME=VALUE`, also where commas part several. A bare `VALUE` goes under the empty name."""
+    pairs = (part.rpartition("=") for text in texts or () for part in re.split(r",(?=[^,]*=)", text))
+    return {name.strip(): value for name, _, value in pairs}
+
+
 def parse_settings(pairs: Iterable[str] | None, option: str = "--set") -> dict[str, str]:
     """Split each `KEY=VALUE`. Values stay text, since the scenario's schema knows their types."""
     settings = {}

@@ -56,6 +56,22 @@ def times(ratio: float) -> str:
     return f"{ratio:.2f}x" if ratio < 9.995 else f"{number(ratio)}x"
 
 
+@_or_missing
+def dollars(amount: float) -> str:
+    return f"${number(amount)}" if 0 < amount < 0.1 else f"${amount:,.2f}"
+
+
+@_or_missing
+def dram(size_bytes: float) -> str:
+    return format_bytes(size_bytes) if size_bytes else "none"
+
+
+def sessions(concurrency: int | None) -> str:
+    return (
+        "the trace's own load" if concurrency is None else f"{concurrency} session{'s' * (concurrency != 1)}"
+    )
+
+
 def setting(key: str, value: Any) -> str:
     """A setting in canonical form, where sizes are bytes, as a user would write it."""
     if isinstance(value, bool):

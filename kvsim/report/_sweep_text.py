@@ -1,20 +1,18 @@
 """A sweep, for the terminal."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
-from kvsim._units import format_bytes
-from kvsim.report._columns import Column, key_header, print_columns
-from kvsim.report._format import MISSING, compact, count, number, percent, seconds, setting, times
+from kvsim.report._columns import Column, print_columns
+from kvsim.report._format import compact, count, dram, number, percent, seconds, times
 from kvsim.report._notes import CLIFF, basis_notes
+from kvsim.report._rows_text import Rows, label_columns, metric_column, print_paragraphs
 
 if TYPE_CHECKING:
     from kvsim.studies._study import Study
-
-Rows = Sequence[Mapping[str, Any]]
 
 _MARKS = {
     "~": f"is {CLIFF}",
@@ -36,29 +34,11 @@ def print_study(console: Console, study: "Study") -> None:
     for mark, meaning in _MARKS.items():
         if mark in marks:
             console.print(f"{mark} {meaning}")
-    for paragraph in study.verdict.splitlines():
-        console.print()
-        console.print(paragraph)
-    console.print()
-    if _lacks_baseline(rows):
+    print_paragraphs(console, study.verdict)
+    if all(row["host_bytes"] != 0 for row in rows):
         console.print("To see what the tier buys, add a run without it: --vary host.size=0,...", style="dim")
     for note in basis_notes(rows):
         console.print(note, style="dim")
-
-
-def label_columns(rows: Rows, varied_keys: Sequence[str]) -> list[Column]:
-    names = [row["scenario"] for row in rows]
-    columns = [Column("scenario", names, is_label=True)] if len(set(names)) > 1 else []
-    return columns + [
-        Column(key_header(key), [setting(key, row[key]) for row in rows], is_label=True)
-        for key in varied_keys
-    ]
-
-
-def metric_column(rows: Rows, header: str, name: str, write: Callable[[Any], str], spare: int = 0) -> Column:
-    return Column(
-        header, [MISSING if row.get(name) is None else write(row[name]) for row in rows], spare=spare
-    )
 
 
 def _figure_columns(rows: Rows) -> list[Column]:
@@ -92,13 +72,5 @@ def _figure_columns(rows: Rows) -> list[Column]:
     ]
 
 
-def dram(size_bytes: int) -> str:
-    return format_bytes(size_bytes) if size_bytes else "none"
-
-
 def _mark(row: Mapping[str, Any]) -> str:
     return "x" if row["error"] else "!" if not row["valid"] else "~" if row["near_cliff"] else ""
-
-
-def _lacks_baseline(rows: Rows) -> bool:
-    return all(row["host_bytes"] != 0 for row in rows)

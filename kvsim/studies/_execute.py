@@ -19,7 +19,7 @@ Advance = Callable[[float], None]
 
 
 def prepare_all(cells: Sequence[Cell], workloads: Workloads, seeds: int) -> list[Point | BaseException]:
-    """An impossible deployment fails its point, unless all are impossible. A broken trace fails the study."""
+    """An impossible deployment fails its point. A broken trace fails the study."""
     points: list[Point | BaseException] = []
     for cell in cells:
         try:
@@ -29,7 +29,6 @@ def prepare_all(cells: Sequence[Cell], workloads: Workloads, seeds: int) -> list
         else:
             traces = workloads.traces(cell.scenario, seeds)
             points.append(Point(cell.name, cell.scenario, deployed, traces, cell.varied))
-    raise_if_all_failed(points)
     warn(text for point in points if isinstance(point, Point) for text in point.deployed.warnings)
     return points
 

@@ -81,16 +81,14 @@ class Workloads:
 
 
 def expand(
-    sources: Sources,
+    sources: Iterable[Sources],
     workloads: Workloads,
     concurrency: Concurrencies | None,
     settings: Settings | None,
     vary: Settings | None,
 ) -> list[Cell]:
     """In the order scenario, concurrency, varied settings."""
-    axes = parse_axes(vary)
-    for key in _CONCURRENCY_KEYS:
-        concurrency = axes.pop(key, concurrency)
+    axes, concurrency = parse_axes(vary, concurrency)
     loads = [(source, _concurrencies(source, concurrency, settings)) for source in listed_sources(sources)]
     check_grid_size(sum(len(each) for _, each in loads) * math.prod(map(len, axes.values())))
     variants, names = combinations(axes), names_of([source for source, _ in loads], settings)
@@ -102,12 +100,18 @@ def expand(
     ]
 
 
-def listed_sources(sources: Sources) -> list[Source]:
-    is_single = isinstance(sources, str | os.PathLike | Mapping) or not isinstance(sources, Iterable)
-    listed: list[Any] = [sources] if is_single else list(sources)  # type: ignore[arg-type]
+def listed_sources(arguments: Iterable[Any]) -> list[Source]:
+    """Each argument is a scenario, or a list of them."""
+    listed: list[Source] = []
+    for argument in arguments:
+        listed += [argument] if _is_single(argument) else argument
     if not listed:
         raise InputError("give at least one scenario; `kvsim list` shows the presets")
     return listed
+
+
+def _is_single(value: object) -> bool:
+    return isinstance(value, str | Mapping) or not isinstance(value, Iterable)
 
 
 def names_of(sources: Sequence[Source], settings: Settings | None) -> list[str]:
@@ -120,15 +124,21 @@ def names_of(sources: Sequence[Source], settings: Settings | None) -> list[str]:
     return [f"{name} #{number}" if names.count(name) > 1 else name for number, name in enumerate(names, 1)]
 
 
-def parse_axes(vary: Settings | None) -> dict[str, list[Any]]:
+def parse_axes(
+    vary: Settings | None, concurrency: Concurrencies | None
+) -> tuple[dict[str, list[Any]], Concurrencies | None]:
+    """The values for each varied key, and apart from them the concurrencies, for which `vary` wins."""
     with located("--vary"):
         axes = {}
         for key, values in parse_table(vary or {}).items():
-            is_single = isinstance(values, str | Mapping) or not isinstance(values, Iterable)
-            axes[key] = [values] if is_single else list(itertools.islice(values, MAX_GRID_POINTS + 1))
+            axes[key] = (
+                [values] if _is_single(values) else list(itertools.islice(values, MAX_GRID_POINTS + 1))
+            )
             if not axes[key]:
                 raise InputError(f"{key}: give at least one value")
-        return axes
+    for key in _CONCURRENCY_KEYS:
+        concurrency = axes.pop(key, concurrency)
+    return axes, concurrency
 
 
 def combinations(axes: Mapping[str, list[Any]]) -> list[tuple[Settings, Settings]]:

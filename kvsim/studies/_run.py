@@ -5,7 +5,7 @@ from typing import Any
 from kvsim._errors import InputError
 from kvsim.scenario._layers import Source
 from kvsim.simulation._result import Result
-from kvsim.studies._execute import execute, prepare_all, warn_of_runs
+from kvsim.studies._execute import execute, prepare_all, raise_if_all_failed, warn_of_runs
 from kvsim.studies._grid import Settings, Workloads, expand, parse_seeds, warn
 
 
@@ -34,10 +34,11 @@ def run(
         InputError: The scenario or the trace is broken, or the deployment is impossible.
     """
     workloads = Workloads(trace, block_size, skip_bad)
-    cell, *others = expand([scenario], workloads, concurrency, settings, None)
+    cell, *others = expand([[scenario]], workloads, concurrency, settings, None)
     if others and concurrency is not None:
         raise InputError("--concurrency: a run takes one value; a sweep takes several")
     points = prepare_all([cell], workloads, parse_seeds(seeds))
+    raise_if_all_failed(points)
     if others:
         listed = ", ".join(str(each.scenario.concurrency) for each in (cell, *others))
         warn([f"{cell.name} lists concurrency {listed}; this is the first. Choose with --concurrency."])

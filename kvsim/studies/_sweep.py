@@ -12,7 +12,6 @@ from kvsim.studies._grid import (
     Sources,
     Workloads,
     expand,
-    listed_sources,
     parse_seeds,
 )
 from kvsim.studies._saved import RESULTS, Manifest, describe_sweep, open_folder, write_manifest
@@ -53,9 +52,9 @@ def sweep(
             "--threads has no effect with --scheduler, whose workers have their own. Leave it out."
         )
     seeds, workloads = parse_seeds(seeds), Workloads(trace, block_size, skip_bad)
-    sources = [source for each in scenarios for source in listed_sources(each)]
-    cells = expand(sources, workloads, concurrency, settings, vary)
+    cells = expand(scenarios, workloads, concurrency, settings, vary)
     points = prepare_all(cells, workloads, seeds)
+    raise_if_all_failed(points)
     store = None
     if out is not None:
         folder = Path(out).expanduser()
