@@ -19,7 +19,7 @@ _SYSTEM_PROMPT_BLOCKS = 500  # what a compaction keeps
 _SUMMARY_BLOCKS = 450  # what it adds
 _FASTEST_GROWTH_BLOCKS = 400  # a turn, on average
 _GROWTH_POWER = 0.85  # a context grows fastest while it is young
-_COMPACTED_AT_SHARE = 0.7  # of the peak, on average
+_COMPACTED_AT_SHARE = 0.5  # of the peak, on average
 _SUBAGENT_PROMPT_BLOCKS = 490
 _SUBAGENT_TASK_BLOCKS = 50  # the part of its first prompt that no sibling has
 _SUBAGENT_LIMIT_BLOCKS = 5500
@@ -64,7 +64,7 @@ class _Drafter:
     def __init__(self, facts: SessionFacts, cast: Cast, rng: Generator) -> None:
         self._facts, self._cast = facts, cast
         self._first_blocks = min(_FIRST_PROMPT_BLOCKS * rng.lognormal(0, 0.15), 0.9 * facts.peak_blocks)
-        self._height_weights = rng.uniform(0.6, 1.0, 64)
+        self._height_weights = rng.uniform(0.3, 1.0, 64)
         self._peak_place = rng.random()
 
         growth = cast.drawn["added_blocks"][: cast.turns] + 0.5

@@ -13,14 +13,18 @@ from kvsim.trace._stand_in._sample import Floats, Ints
 from kvsim.trace._stand_in._timeline import Timeline
 
 # The corpus's pauses: the share that is shorter than each length. Many last just over 3 minutes.
-_PAUSE_SHARES = (0.0, 0.32, 0.48, 0.66, 0.75, 0.82, 0.87, 0.91, 0.97, 1.0)
+_PAUSE_SHARES = (0.0, 0.22, 0.38, 0.66, 0.77, 0.82, 0.87, 0.91, 0.97, 1.0)
 _PAUSE_LOG_S = np.log([PAUSE_S, 110, 180, 205, 300, 800, 1800, 3600, 20_000, 50_000])
 _BREAK_S = 300.0  # longer pauses take up what the span leaves over
+_LATENESS = 2.0  # log odds that a long pause is at a session's end, against its start
+_ON_RETURN_SHARE = 0.3  # of compactions, those asked for by the first turn after one of the longest pauses
 _PACES = np.geomspace(0.4, 2.5, 17)
 _STRETCHES = np.geomspace(0.02, 20, 31)
 
 
-def add_pauses(facts: SessionFacts, cast: Cast, timeline: Timeline, rng: Generator) -> tuple[Floats, Floats]:
+def add_pauses(
+    facts: SessionFacts, cast: Cast, timeline: Timeline, compactions: Ints, rng: Generator
+) -> tuple[Floats, Floats]:
     """The final start and duration of each request."""
     order = np.argsort(timeline.start_s, kind="stable")
     start_s, api_time_s = timeline.start_s[order], timeline.api_time_s[order]
@@ -28,12 +32,16 @@ def add_pauses(facts: SessionFacts, cast: Cast, timeline: Timeline, rng: Generat
     busy_s = np.diff(start_s) - idle_s
     last_start_s = facts.span_s - api_time_s[-1]
 
-    resumes = np.isin(order[1:], cast.restarts)
+    compacting = compactions[rng.random(len(compactions)) < _ON_RETURN_SHARE] - 1
+    resumes = np.isin(order[1:], np.concatenate([cast.restarts, compacting]))
     preference = _pause_preference(cast, order, idle_s, rng) + 2 * resumes
     slots = np.argsort(-(preference + 8 * (busy_s + idle_s > PAUSE_S)))[: facts.pauses]
     gap_s = _at_pace(busy_s, idle_s, slots, facts.median_gap_s)
     free = slots[gap_s[slots] <= PAUSE_S]
-    free = free[np.argsort(rng.random(len(free)) - resumes[free])]
+    lateness = (
+        _LATENESS * free / len(gap_s) + rng.gumbel(size=len(free)) - 3 * (cast.group[order[free + 1]] >= 0)
+    )
+    free = free[np.lexsort((-lateness, ~resumes[free]))]
     gap_s[free] = np.maximum(busy_s[free], 0.01)
     pause_s = _draw_pauses(facts, len(free), last_start_s - gap_s.sum() + gap_s[free].sum(), rng)
 
@@ -62,8 +70,8 @@ def _pause_preference(cast: Cast, order: Ints, idle_s: Floats, rng: Generator) -
     no_subagent = np.maximum.accumulate(group_last[group])[:-1] < np.arange(1, len(order))
     quiet = no_subagent & (idle_s > 0)
     before_main_turn = quiet & (order[1:] < cast.main_turns)
-    sampled = before_main_turn & (cast.drawn["gap_s"][order[1:]] > PAUSE_S)
-    return rng.random(len(idle_s)) + (idle_s > 0) + quiet + before_main_turn + sampled
+    sampled = (cast.drawn["gap_s"][order[1:]] > PAUSE_S) & (before_main_turn | (group[1:] >= 0))
+    return rng.random(len(idle_s)) + np.where(sampled, 4, 1 * (idle_s > 0) + quiet + before_main_turn)
 
 
 def _at_pace(busy_s: Floats, idle_s: Floats, slots: Ints, median_s: float) -> Floats:

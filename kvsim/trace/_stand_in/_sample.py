@@ -1,5 +1,6 @@
 """The sample of real requests that the stand-in's turns are drawn from."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
@@ -34,9 +35,12 @@ class Sample:
 @cache
 def sample() -> Sample:
     rows = read_table("request_sample.csv")
+    # Waiting for side calls is modelled apart, so it must not be in the drawn gaps too.
+    calls = Counter(row["page"] for row in rows if row["kind"] == "subagent_aux")
+    undisturbed = [row for row in rows if calls[row["page"]] <= 1]
     return Sample(
         main_turns=_turns(rows, ("parent", "flat_agent")),
-        subagent_turns=_turns(rows, ("subagent", "nested_subagent", "subagent_worker_group")),
+        subagent_turns=_turns(undisturbed, ("subagent", "nested_subagent", "subagent_worker_group")),
         top_side_calls=_side_calls(rows, "aux"),
         group_side_calls=_side_calls(rows, "subagent_aux"),
     )

@@ -47,11 +47,12 @@ def draw_session(facts: SessionFacts, rng: Generator) -> Session:
     requests["group"], requests["role"] = cast.group, cast.role
     requests["output_tokens"] = _outputs(facts, cast)
     contexts = draw_contexts(facts, cast, rng)
+    compactions = contexts.founders[1 : np.searchsorted(contexts.founders, cast.main_turns)]
     timeline = lay_out(facts, cast, contexts.blocks, rng)
-    requests["start_s"], requests["api_time_s"] = add_pauses(facts, cast, timeline, rng)
+    requests["start_s"], requests["api_time_s"] = add_pauses(facts, cast, timeline, compactions, rng)
 
     gap_s = np.diff(requests["start_s"][: cast.main_turns])
-    tail_blocks = _dropped_tails(facts, cast, contexts, gap_s, rng)
+    tail_blocks = _dropped_tails(facts, cast, contexts, facts.seams - len(compactions), gap_s, rng)
     contexts = _with_rewind(cast, contexts, tail_blocks, rng)
 
     line = np.searchsorted(contexts.founders, np.arange(facts.requests), side="right") - 1
@@ -77,16 +78,15 @@ def _outputs(facts: SessionFacts, cast: Cast) -> Ints:
 
 
 def _dropped_tails(
-    facts: SessionFacts, cast: Cast, contexts: Contexts, gap_s: Floats, rng: Generator
+    facts: SessionFacts, cast: Cast, contexts: Contexts, count: int, gap_s: Floats, rng: Generator
 ) -> Ints:
     """For each main turn, the blocks at its end that the next turn drops. That mostly happens over a pause."""
     blocks = contexts.blocks[: cast.main_turns]
     room_blocks = facts.peak_blocks - blocks[:-1]
     goes_on = (np.diff(cast.role[: cast.main_turns]) == 0) & (np.diff(blocks) >= 0) & (room_blocks > 0)
-    compactions = np.count_nonzero(contexts.founders < cast.main_turns) - 1
     candidates = np.flatnonzero(goes_on)
     likeliest = np.argsort(-(np.log(gap_s[candidates] + 1) + rng.gumbel(size=len(candidates)) * 1.5))
-    seams = candidates[likeliest[: max(facts.seams - compactions, 0)]]
+    seams = candidates[likeliest[: max(count, 0)]]
     tail_blocks = np.zeros(cast.main_turns, np.int64)
     tail_blocks[seams] = np.minimum(rng.choice(_TAIL_BLOCKS, len(seams)), room_blocks[seams])
     return tail_blocks

@@ -12,6 +12,7 @@ from kvsim.trace._stand_in._sample import OVERHEAD_S_A_BLOCK, Floats, Ints, samp
 _HANDOVER_S = 0.5  # the least time from one request's end to a request that waited for it
 _STAGGER_S = 6.0  # mean time between the subagents of a burst, as the parent writes their prompts
 _SIDE_CALL_STAGGER_S = 1.0
+_EARLINESS = 1.8  # the known bursts come early: half of them in the first 30% of the turns
 _WAITED_FOR_SHARE = 0.75  # of groups that join, those that the very next turn waits for
 
 
@@ -63,7 +64,7 @@ def _run_agents(cast: Cast, blocks: Ints, api_time_s: Floats, rng: Generator) ->
     """Start times with every agent beginning at 0, and each turn waiting for the side calls before it."""
     gap_s = cast.drawn["gap_s"][: cast.turns].copy()
     real_s = sample().main_turns["gap_s"]
-    paused = np.flatnonzero(gap_s[: cast.main_turns] > PAUSE_S)
+    paused = np.flatnonzero(gap_s > PAUSE_S)
     gap_s[paused] = rng.choice(real_s[real_s <= PAUSE_S], len(paused))
     gap_s += OVERHEAD_S_A_BLOCK * blocks[: cast.turns]
 
@@ -113,7 +114,7 @@ def _draw_spawns(facts: SessionFacts, cast: Cast, duration_s: list[float], rng: 
     spawns: list[_Spawn] = []
     for groups, first, stop in ((joining, 0, last_root), (facts.background_groups, last_root, last_main)):
         bursts = _burst_sizes(groups, facts.max_parallel_groups, rng)
-        turns = np.sort(rng.integers(first, max(stop, first + 1), size=len(bursts)))
+        turns = first + (np.sort(rng.random(len(bursts))) ** _EARLINESS * (stop - first)).astype(np.int64)
         free_s: dict[int, float] = {}  # bursts that follow one turn run one after another
         for size, turn in zip(bursts, turns.tolist(), strict=True):
             lag = 1 if rng.random() < _WAITED_FOR_SHARE else 1 + int(rng.geometric(0.25))
