@@ -18,6 +18,9 @@ _EXPORTS = {
     "run": "studies._run",
     "sweep": "studies._sweep",
     "Trace": "trace._trace",
+    "Comparison": "validation._comparison",
+    "calibrate": "validation._calibrate",
+    "compare": "validation._compare",
     "curve": "studies._curve",
     "list": "scenario._list",
     "show": "scenario._show",
@@ -41,6 +44,9 @@ if TYPE_CHECKING:
     from kvsim.studies._sweep import sweep as sweep
     from kvsim.trace._load import load_trace as load_trace
     from kvsim.trace._trace import Trace as Trace
+    from kvsim.validation._calibrate import calibrate as calibrate
+    from kvsim.validation._compare import compare as compare
+    from kvsim.validation._comparison import Comparison as Comparison
 else:
 
     def __getattr__(name: str) -> Any:

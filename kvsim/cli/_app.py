@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from kvsim import __version__
-from kvsim.cli import _check, _curve, _list, _plan, _run, _show, _sweep, _synth, _trace
+from kvsim.cli import _check, _compare, _curve, _list, _plan, _run, _show, _sweep, _synth, _trace
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -39,6 +39,8 @@ app.command()(_sweep.sweep)
 app.command()(_plan.plan)
 app.command()(_check.check)
 app.command()(_curve.curve)
+app.command()(_compare.compare)
+app.command()(_compare.calibrate)
 _trace.app.command()(_synth.synth)
 app.add_typer(_trace.app, name="trace")
 

@@ -78,7 +78,7 @@ def record(
     predictions = predictor.predict_all(points, label, lambda _: calibration, record=True)
     for point, prediction in zip(points, predictions, strict=True):
         if isinstance(prediction, InputError):
-            problems.append(f"{point.id}: {prediction}")
+            problems.append(f"{point.place}: {prediction}")
         elif found := list(observations(point, prediction)):
             recorded.append(found)
     if not recorded:

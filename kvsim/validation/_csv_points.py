@@ -35,8 +35,8 @@ def parse_csv_points(text: str, name: str, *, skip_bad: bool = False) -> list[Po
     points, problems = [], []
     for number, (line, cells) in enumerate(records, 1):
         try:
-            with located(f"{name}, line {line}"):
-                points.append(_point(_by_column(header, cells, delimiter), mark, f"row-{number}"))
+            with located(place := f"{name}, line {line}"):
+                points.append(_point(_by_column(header, cells, delimiter), mark, f"row-{number}", place))
         except InputError as error:
             if not skip_bad:
                 raise InputError(f"{error}. Correct the row, or drop it with --skip-bad.") from None
@@ -103,7 +103,7 @@ def _by_column(header: list[str], cells: list[str], delimiter: str) -> Cells:
     }
 
 
-def _point(cells: Cells, mark: str | None, default_id: str) -> Point:
+def _point(cells: Cells, mark: str | None, default_id: str, place: str) -> Point:
     if "concurrency" not in cells:
         raise InputError("concurrency is empty")
     values = {}
@@ -118,7 +118,7 @@ def _point(cells: Cells, mark: str | None, default_id: str) -> Point:
     )
     sweep = "-".join(str(values[column]) for column in _SWEEP_COLUMNS if column in values) or "sweep"
     measured = {column: values[column] for column in MEASURED if column in values}
-    return Point(values.get("id", default_id), values.get("sweep", sweep), setup, measured)
+    return Point(values.get("id", default_id), place, values.get("sweep", sweep), setup, measured)
 
 
 def _pairs(cell: str) -> dict[str, str]:

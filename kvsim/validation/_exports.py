@@ -105,7 +105,7 @@ def _aggregate_point(document: Mapping[str, Any], path: Path) -> Point:
     flags = (
         ["transfer_counted_as_hit"] if document.get("disagg") and (values.get("host_hit") or 0) >= 0.5 else []
     )
-    return _point(path.stem, values, other, flags)
+    return _point(path, values, other, flags)
 
 
 def _aiperf_point(document: Mapping[str, Any], path: Path) -> Point:
@@ -119,7 +119,7 @@ def _aiperf_point(document: Mapping[str, Any], path: Path) -> Point:
     if (server := path.with_name(_SERVER_METRICS)).is_file():
         with located(_SERVER_METRICS):
             values |= _server_figures(read_text(server))
-    return _point(path.resolve().parent.name if path.stem == AIPERF_SUMMARY else path.stem, values, {}, [])
+    return _point(path, values, {}, [])
 
 
 def _server_figures(text: str) -> dict[str, Any]:
@@ -158,11 +158,12 @@ def _hit_shares(gpu: float, host: float, computed: float) -> dict[str, Any]:
     return {"gpu_hit": gpu / prompt, "host_hit": host / prompt, "hit_window": "with-warmup"} if prompt else {}
 
 
-def _point(name: str, values: Mapping[str, Any], other: Mapping[str, str], flags: list[str]) -> Point:
+def _point(path: Path, values: Mapping[str, Any], other: Mapping[str, str], flags: list[str]) -> Point:
     parsed = {}
     for column, value in values.items():
         if value is not None:
             with located(column):
                 parsed[column] = parse_cell(str(value), COLUMNS[column], ".")
     measured = {column: parsed.pop(column) for column in MEASURED if column in parsed}
-    return Point(name, "runs", Setup(parsed, other, frozenset(flags)), measured)
+    name = path.resolve().parent.name if path.stem == AIPERF_SUMMARY else path.stem
+    return Point(name, str(path), "runs", Setup(parsed, other, frozenset(flags)), measured)

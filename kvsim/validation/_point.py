@@ -75,6 +75,10 @@ MEASURED: dict[str, Kind] = {
 LABELS: dict[str, Kind] = dict.fromkeys(("id", "sweep", "other_settings", "flags", "source"), "text")
 COLUMNS = SETTINGS | MEASURED | LABELS
 
+HOST_HIT_FLOOR = 0.01
+_ROOMY_SHORTFALL = 0.03  # a pool with room to spare still stays this far below the theoretical hit rate
+_USUAL_THEORETICAL_HIT = 0.97
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -88,6 +92,7 @@ class Setup:
 @dataclass(frozen=True)
 class Point:
     id: str
+    place: str  # the file, and the line
     sweep: str
     setup: Setup
     measured: Mapping[str, float]
@@ -96,3 +101,15 @@ class Point:
     def has_tier_split(self) -> bool:
         """Whether its hits can be told apart: some P/D runs count the KV that decoders receive as hits."""
         return "transfer_counted_as_hit" not in self.setup.flags
+
+    @property
+    def prefill_avoided(self) -> float | None:
+        no_tier = 0.0 if self.setup.columns.get("host_backend") == "none" else None
+        gpu_hit, host_hit = self.measured.get("gpu_hit"), self.measured.get("host_hit", no_tier)
+        return None if gpu_hit is None or host_hit is None else gpu_hit + host_hit
+
+    @property
+    def is_under_pressure(self) -> bool:
+        ceiling = self.measured.get("theoretical_hit", _USUAL_THEORETICAL_HIT)
+        shortfall = round(ceiling - self.measured.get("gpu_hit", ceiling), 9)
+        return self.measured.get("host_hit", 0) > HOST_HIT_FLOOR or shortfall > _ROOMY_SHORTFALL

@@ -1,9 +1,11 @@
 """Simulates measured points from their settings."""
 
+import copy
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from kvsim.simulation._load import build_load
 from kvsim.simulation._metrics import Metrics, measure
 from kvsim.simulation._simulate import simulate
 from kvsim.simulation._uncertainty import combine_seeds
+from kvsim.studies._grid import parse_seeds
 from kvsim.studies._threads import map_on_threads
 from kvsim.trace._load import load_trace
 from kvsim.trace._stand_in import STAND_INS
@@ -46,11 +49,15 @@ class Predictor:
     """Keeps the traces between points. It never sees a measurement: only a point's `Setup`."""
 
     def __init__(self, context: Context, seeds: int | None = None) -> None:
-        if seeds is not None and not 1 <= seeds <= 100:
-            raise InputError(f"seeds: expected 1 to 100, not {seeds}")
-        self.context, self._seeds = context, seeds
+        self.context, self._seeds = context, None if seeds is None else parse_seeds(seeds)
         self._traces: dict[tuple[str, int | None, int], Trace] = {}
         self._lock = threading.Lock()
+
+    def overriding(self, settings: Mapping[str, Any]) -> "Predictor":
+        """One that shares these traces."""
+        other = copy.copy(self)
+        other.context = replace(self.context, overrides={**self.context.overrides, **settings})
+        return other
 
     def predict(
         self,

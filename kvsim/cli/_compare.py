@@ -1,0 +1,98 @@
+"""`kvsim compare` and `kvsim calibrate`, which read the same measurements."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvsim._json import to_json
+from kvsim.cli import _options as options
+
+PointsArgument = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="POINTS...",
+        help="A CSV of measured points, InferenceX aggregates, aiperf exports, or `inferencex` for the shipped table.",
+    ),
+]
+ScenarioOption = Annotated[
+    str | None,
+    typer.Option(
+        "--scenario", metavar="SCENARIO", help="The settings that the points lack. Result files need it."
+    ),
+]
+SeedsOption = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="Runs of each point. Default: 1 to 5, more at low concurrency."),
+]
+SkipBadOption = Annotated[
+    bool, typer.Option("--skip-bad", help="Drop rows that cannot be read, and say how many.")
+]
+
+
+def compare(
+    points: PointsArgument,
+    scenario: ScenarioOption = None,
+    trace: options.TraceOption = None,
+    settings: options.SetOption = None,
+    seeds: SeedsOption = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Save the tables and a report here.")
+    ] = None,
+    as_json: options.JsonOption = False,
+    skip_bad: SkipBadOption = False,
+) -> None:
+    """Predict measured points from their settings, score the errors, and audit their labels."""
+    import kvsim
+    from kvsim.report._console import console
+    from kvsim.validation._text import print_comparison
+
+    comparison = kvsim.compare(
+        points,
+        scenario=scenario,
+        trace=trace,
+        settings=options.parse_settings(settings),
+        seeds=seeds,
+        out=out,
+        skip_bad=skip_bad,
+    )
+    if as_json:
+        print(to_json(comparison.table.to_dicts()))
+    else:
+        print_comparison(console(), comparison)
+    if out is not None:
+        print(f"Saved in {out}", file=sys.stderr)
+    if comparison.table["error"].count():
+        raise typer.Exit(1)
+
+
+def calibrate(
+    points: PointsArgument,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The calibration to write, as TOML.")],
+    scenario: ScenarioOption = None,
+    trace: options.TraceOption = None,
+    settings: options.SetOption = None,
+    seeds: SeedsOption = None,
+    as_json: options.JsonOption = False,
+    skip_bad: SkipBadOption = False,
+) -> None:
+    """Fit step-time efficiencies to measured points."""
+    import kvsim
+    from kvsim.report._console import console
+    from kvsim.validation._text import print_efficiencies
+
+    table = kvsim.calibrate(
+        points,
+        out=out,
+        scenario=scenario,
+        trace=trace,
+        settings=options.parse_settings(settings),
+        seeds=seeds,
+        skip_bad=skip_bad,
+    )
+    if as_json:
+        print(to_json(table.to_dicts()))
+    else:
+        print_efficiencies(console(), table)
+    print(f"Saved. Use it with --set timing.calibration={out}", file=sys.stderr)

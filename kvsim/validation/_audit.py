@@ -1,0 +1,145 @@
+"""Flags points whose labels contradict their figures, and says which label fits. It changes no prediction."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from kvsim._errors import InputError
+from kvsim._units import parse_number
+from kvsim.catalog._catalog import GPUS, MODELS
+from kvsim.scenario._host import has_tier
+from kvsim.simulation._metrics import Metrics
+from kvsim.validation._point import HOST_HIT_FLOOR, Point
+from kvsim.validation._predict import Prediction, Predictor
+from kvsim.validation._read import shipped_points
+
+_SIZE_TOLERANCE = 1.02  # budgets and totals are rounded
+# A run on the cache cliff is hard to predict, so a hit rate is out of reach only if a larger pool misses it too.
+_GENEROUS_POOL = 1.5
+_HIT_MARGIN = 0.1
+_THROUGHPUT_MARGIN = 1.5
+_ROOMY_HIT = 0.9  # above it the workload sets the hit rate, and two GPUs may well agree
+_AMPLE_TIER = 16  # times the GPU pool
+_TRIAL_BACKENDS = {"vllm": "mooncake", "sglang": "hicache"}
+
+
+def audit(point: Point, prediction: Prediction, table: Sequence[Point], predictor: Predictor) -> list[str]:
+    return [
+        *_wrong_labels(point, prediction),
+        *_wrong_tier_size(point, prediction),
+        *_host_hits_without_tier(point, prediction),
+        *_copied_hits(point, table),
+        *_out_of_reach(point, prediction, predictor),
+    ]
+
+
+def _wrong_labels(point: Point, prediction: Prediction) -> Iterator[str]:
+    """A row's GPU count against its layout, and a result file's own labels against the scenario given for it."""
+    scenario, other = prediction.row.scenario, point.setup.other
+    gpus = prediction.deployed.deployment.gpus
+    labels = {
+        "model": (MODELS.match(other.get("labelled_model", "")), scenario.model.name),
+        "GPU": (GPUS.match(other.get("labelled_gpu", "")), scenario.gpu.name),
+        "engine": (other.get("labelled_engine"), scenario.engine),
+        "GPU count": (point.setup.columns.get("gpus", other.get("labelled_gpus")), gpus),
+        "offload": (other.get("labelled_offload"), "dram" if has_tier(scenario) else "none"),
+    }
+    for name, (label, simulated) in labels.items():
+        if label is not None and str(label) != str(simulated):
+            yield f"its {name} is labelled {label}, but its settings give {simulated}"
+
+
+def _wrong_tier_size(point: Point, prediction: Prediction) -> Iterator[str]:
+    """A budget is for the part of a node that one worker takes."""
+    scenario, columns, roles = prediction.row.scenario, point.setup.columns, prediction.deployed.roles
+    if not has_tier(scenario):
+        return
+    rank_gb = columns.get("host_gb_per_rank", roles[0].host_bytes / 1e9)
+    node_gpus = min(scenario.serving.tp * scenario.serving.dp, scenario.gpu.gpus_per_node)
+    try:
+        budget_gb = parse_number(point.setup.other.get("host_budget_gb"))
+    except InputError:
+        budget_gb = math.inf
+    if rank_gb * node_gpus > _SIZE_TOLERANCE * budget_gb:
+        yield (
+            f"tier larger than its budget: {node_gpus} ranks of {rank_gb:.0f} GB against {budget_gb:g} GB; "
+            f"the label that fits is {rank_gb * node_gpus:.0f} GB"
+        )
+    if total_gb := columns.get("host_gb_total"):
+        sums_gb = (rank_gb * roles[0].gpus, rank_gb * sum(role.gpus for role in roles))
+        if not any(math.isclose(total_gb, each, rel_tol=_SIZE_TOLERANCE - 1) for each in sums_gb):
+            yield (
+                f"reported DRAM is {total_gb:g} GB, but each rank allocates {rank_gb:.0f} GB; "
+                f"the label that fits is {prediction.deployed.host_bytes / 1e9:.0f} GB"
+            )
+
+
+def _host_hits_without_tier(point: Point, prediction: Prediction) -> Iterator[str]:
+    scenario, host_hit = prediction.row.scenario, point.measured.get("host_hit", 0)
+    if host_hit > HOST_HIT_FLOOR and point.has_tier_split and not has_tier(scenario):
+        other = ", or transfers counted as hits" if scenario.decode else ""
+        yield f"host hits of {host_hit:.1%} with no tier; the label that fits is DRAM offload{other}"
+
+
+def _copied_hits(point: Point, table: Sequence[Point]) -> Iterator[str]:
+    """Of two runs with the same figures, one of the shipped table is taken for the original."""
+    gpu_hit, shipped = point.measured.get("gpu_hit"), shipped_points()
+    if gpu_hit is None or gpu_hit == round(gpu_hit, 2) or any(point.id == each.id for each in shipped):
+        return
+
+    def system(each: Point) -> tuple[object, object, object]:
+        columns = each.setup.columns
+        return (
+            MODELS.match(columns.get("model", "")),
+            columns.get("concurrency"),
+            GPUS.match(columns.get("gpu", "")),
+        )
+
+    hits, own = (gpu_hit, point.measured.get("host_hit", 0)), system(point)
+    for other in (*shipped, *table):
+        gpu, host = other.measured.get("gpu_hit", 1), other.measured.get("host_hit", 0)
+        is_copy = any(math.dist(hits, each) < 1e-6 for each in ((gpu, host), (gpu, 0), (gpu + host, 0)))
+        if is_copy and gpu < _ROOMY_HIT and system(other)[:2] == own[:2] and system(other) != own:
+            backend = other.setup.columns.get("host_backend", "none")
+            yield (
+                f"copied hit rates: they are those of {other.id}, on another GPU; "
+                f"the label that fits them is {system(other)[2]} with host tier {backend}"
+            )
+            return
+
+
+def _out_of_reach(point: Point, prediction: Prediction, predictor: Predictor) -> Iterator[str]:
+    scenario = prediction.row.scenario
+    if not _excess(point, prediction.metrics):
+        return
+    role, pool_bytes = next(iter(scenario.roles)), prediction.deployed.roles[0].kv_bytes
+
+    def trial(settings: dict[str, object]) -> Metrics:
+        return predictor.overriding(settings).predict(point.setup).metrics
+
+    try:
+        excess = _excess(point, trial({f"{role}.kv_pool": f"{round(_GENEROUS_POOL * pool_bytes)} B"}))
+        if not excess:
+            return
+        reason = f"{excess} is out of reach of its GPU pool, which gives {prediction.metrics['gpu_hit']:.1%}"
+        if has_tier(scenario):
+            tiered, label = prediction.metrics, "GPU and host hits counted as one"
+        else:
+            tiered = trial({"host.backend": _TRIAL_BACKENDS[scenario.engine], "host.ratio": _AMPLE_TIER})
+            label = f"DRAM offload, with which {tiered['prefill_avoided']:.1%} of prefill is avoided"
+    except InputError:
+        return
+    fits = not _excess(point, tiered | {"gpu_hit": tiered["prefill_avoided"]})
+    yield f"{reason}; the label that fits is {label if fits else 'a larger pool'}"
+
+
+def _excess(point: Point, metrics: Metrics) -> str | None:
+    """The measured figure, if any, that says the run lost far less context than this simulation of it."""
+    if metrics["gpu_hit"] is None:
+        return None
+    gpu_hit, tokens_per_s = point.measured.get("gpu_hit"), point.measured.get("total_tokens_per_s", 0)
+    if gpu_hit is not None and point.has_tier_split and gpu_hit > metrics["gpu_hit"] + _HIT_MARGIN:
+        return f"a GPU hit rate of {gpu_hit:.1%}"
+    is_thrashing = metrics["prefill_avoided"] < (metrics["theoretical_hit"] or 0) - 2 * _HIT_MARGIN
+    if gpu_hit is None and is_thrashing and tokens_per_s > _THROUGHPUT_MARGIN * metrics["total_tokens_per_s"]:
+        return f"the hit rate behind {tokens_per_s:,.0f} tokens/s"
+    return None

@@ -1,0 +1,58 @@
+"""Sets predictions beside measurements."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from kvsim._errors import InputError
+from kvsim.report._csv import write_csv
+from kvsim.scenario._layers import Source
+from kvsim.studies._folder import claim_folder
+from kvsim.validation._audit import audit
+from kvsim.validation._comparison import Comparison, comparison_table
+from kvsim.validation._predict import Predictor
+from kvsim.validation._read import CREDIT, Sources, read_points, shipped_points
+from kvsim.validation._row_scenario import table_context
+
+
+def compare(
+    points: Sources,
+    *,
+    scenario: Source | None = None,
+    trace: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    seeds: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    skip_bad: bool = False,
+) -> Comparison:
+    """Predict each measured point from its settings alone, and audit its labels.
+
+    Args:
+        points: A CSV of points, InferenceX aggregates, aiperf exports, or `"inferencex"` for the shipped table.
+        scenario: The settings that the points do not give. Result files need one.
+        trace: A workload in place of each point's `corpus`.
+        settings: Scenario keys that win over every point's, such as `{"timing.calibration": "mine.toml"}`.
+        seeds: Runs of each point. By default, 1 to 5 draws of the stand-in: more where there are few sessions.
+        out: A folder for `points.csv`, `scores.csv` and `report.html`.
+        skip_bad: Drop rows that cannot be read, instead of stopping at the first.
+
+    Raises:
+        InputError: The input is broken, or no point can be predicted. Otherwise a point that cannot be has
+            its reason in the table's `error`.
+    """
+    found = read_points(points, skip_bad=skip_bad)
+    predictor = Predictor(table_context(found, scenario, trace, settings), seeds)
+    folder = None if out is None else claim_folder(out, "compare")
+    predictions = predictor.predict_all(found, "Predicting")
+    if all(isinstance(each, InputError) for each in predictions):
+        raise InputError(f"{found[0].place}: {predictions[0]}")
+    audits = [
+        [] if isinstance(prediction, InputError) else audit(point, prediction, found, predictor)
+        for point, prediction in zip(found, predictions, strict=True)
+    ]
+    is_shipped = not {point.id for point in found}.isdisjoint(point.id for point in shipped_points())
+    comparison = Comparison(comparison_table(found, predictions, audits), CREDIT if is_shipped else "")
+    if folder:
+        write_csv(comparison.table, folder / "points.csv")
+        write_csv(comparison.scores, folder / "scores.csv")
+    return comparison

@@ -1,0 +1,88 @@
+"""Predictions beside measurements, as a table."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import polars as pl
+
+from kvsim._errors import InputError
+from kvsim.simulation._expected_errors import RATIOS, SHARES
+from kvsim.validation._point import MEASURED, Point
+from kvsim.validation._predict import Prediction
+from kvsim.validation._scores import scores
+
+_METRICS = ("gpu_hit", "host_hit", "prefill_avoided", *(name for name in MEASURED if name not in SHARES))
+_RANGES = [f"{name}_{end}" for name in (*SHARES, *RATIOS) for end in ("std", "low", "high")]
+_SCHEMA: dict[str, Any] = {
+    **dict.fromkeys(("id", "sweep", "model", "gpu", "engine", "host_backend"), pl.String),
+    "concurrency": pl.Int64,
+    **{f"{prefix}{name}": pl.Float64 for name in _METRICS for prefix in ("", "predicted_")},
+    **{f"predicted_{name}": pl.Float64 for name in _RANGES},
+    **dict.fromkeys(("under_pressure", "hits_scored", "near_cliff", "valid"), pl.Boolean),
+    "seeds": pl.Int64,
+    **dict.fromkeys(("workload", "timing", "assumed", "ignored", "audit", "error"), pl.String),
+}
+
+
+class Comparison:
+    """What `kvsim.compare` returns.
+
+    Attributes:
+        table: One row for each point: `<metric>` as measured, `predicted_<metric>`, and the notes `assumed`,
+            `ignored`, `audit` and `error`, which are null where there is nothing to say.
+    """
+
+    def __init__(self, table: pl.DataFrame, credit: str = "") -> None:
+        self.table = table
+        self._credit = credit
+
+    @property
+    def scores(self) -> pl.DataFrame:
+        """The errors of the headline metrics: on all points, on those under pressure, and at low concurrency."""
+        return scores(self.table)
+
+    def __str__(self) -> str:
+        from kvsim.report._console import as_text
+        from kvsim.validation._text import print_comparison
+
+        return as_text(print_comparison, self)
+
+    def __repr__(self) -> str:
+        return f"<Comparison of {len(self.table)} points>"
+
+
+def comparison_table(
+    points: Sequence[Point], predictions: Sequence[Prediction | InputError], audits: Sequence[Sequence[str]]
+) -> pl.DataFrame:
+    rows = [_row(*each) for each in zip(points, predictions, audits, strict=True)]
+    return pl.DataFrame(rows, _SCHEMA)
+
+
+def _row(point: Point, prediction: Prediction | InputError, findings: Sequence[str]) -> dict[str, Any]:
+    row = {
+        "id": point.id,
+        "sweep": point.sweep,
+        **{name: value for name, value in point.setup.columns.items() if name in _SCHEMA},
+        **point.measured,
+        "prefill_avoided": point.prefill_avoided,
+        "under_pressure": point.is_under_pressure,
+        "hits_scored": point.has_tier_split,
+    }
+    if isinstance(prediction, InputError):
+        return row | {"error": str(prediction)}
+    scenario, metrics = prediction.row.scenario, prediction.metrics
+    notes = {"assumed": prediction.row.assumed, "ignored": prediction.row.ignored, "audit": findings}
+    return row | {
+        "model": scenario.model.name,
+        "gpu": scenario.gpu.name,
+        "engine": scenario.engine,
+        "host_backend": scenario.host.backend,
+        "concurrency": scenario.concurrency,
+        **{f"predicted_{name}": metrics[name] for name in (*_METRICS, *_RANGES)},
+        "near_cliff": metrics["near_cliff"],
+        "valid": metrics["valid"],
+        "seeds": prediction.seeds,
+        "workload": "stand-in" if prediction.is_stand_in else "real",
+        "timing": prediction.deployed.timing_basis,
+        **{name: " | ".join(items) or None for name, items in notes.items()},
+    }
