@@ -22,7 +22,7 @@ from kvsim_kernels._sim.store import Store
 from kvsim_kernels._sim.timeline import Sample, Sampler
 
 _SAMPLES = 512
-_FIRST_SAMPLE_INTERVAL_S = 0.125
+_FIRST_SAMPLE_INTERVAL_S = 1.0
 _ENDLESS_SPAN = 2**30
 
 

@@ -1,5 +1,6 @@
 """Mutable state that reads the same in compiled code and in Python: records, tables and their bundle."""
 
+import mmap
 import struct
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar, get_args, get_origin, get_type_hints
@@ -15,6 +16,18 @@ Bytes = NDArray[np.uint8]
 
 _FIELD_CODES: dict[Any, str] = {int: "q", Int32: "i", float: "d", bool: "?"}
 _ARRAY_DTYPES: dict[Any, Any] = {Ints: np.int64, Ints32: np.int32, Floats: np.float64, Bytes: np.uint8}
+
+
+_SMALL_BYTES = 2**16
+_HUGE_BYTES = 2**26
+
+
+def _zeros(rows: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """numpy would clear a middling array at once, or by huge pages, though a short run touches little of it."""
+    size_bytes = rows * dtype.itemsize
+    if _SMALL_BYTES < size_bytes < _HUGE_BYTES:
+        return np.frombuffer(mmap.mmap(-1, size_bytes, access=mmap.ACCESS_COPY), dtype)
+    return np.zeros(rows, dtype)
 
 
 def _field(code: str, offset: int) -> property:
@@ -42,7 +55,7 @@ class Record:
 
     def __init__(self, **values: float) -> None:
         """A record of its own, outside any table."""
-        self._buffer = np.zeros(self.dtype.itemsize, np.uint8).data
+        self._buffer = memoryview(bytearray(self.dtype.itemsize))
         self._offset = 0
         assign(self, **values)
 
@@ -54,7 +67,7 @@ class Record:
 def assign(record: Record, **values: float) -> None:
     """Set several fields by name, from Python."""
     for name, value in values.items():
-        if name not in (record.dtype.names or ()):
+        if name not in (record.dtype.fields or ()):
             raise AttributeError(f"{type(record).__name__} has no field {name!r}")
         setattr(record, name, value)
 
@@ -70,8 +83,8 @@ class Table(Generic[R]):
 
     def __init__(self, record: type[R], rows: int) -> None:
         self._record = record
-        self.array = np.zeros(rows, record.dtype)
-        self._buffer = self.array.view(np.uint8).data
+        self.array = _zeros(rows, record.dtype)
+        self._buffer = np.frombuffer(self.array, np.uint8).data
 
     def __len__(self) -> int:
         return len(self.array)
@@ -132,5 +145,5 @@ class State:
                 member = member.array
             if member.dtype != dtype or member.ndim != 1 or not member.flags.c_contiguous:
                 raise TypeError(f"{type(self).__name__}.{name} must be a contiguous vector of {dtype}")
-            words += [member.__array_interface__["data"][0], len(member)]
+            words += [member.ctypes.data, len(member)]
         return np.array(words, np.int64)
