@@ -2,7 +2,7 @@
 
 MAX_RECORD_BYTES = 512 * 2**20
 """One line or JSON record of a trace, with the white space before it."""
-MAX_RECORD_VALUES = 2**25
+MAX_RECORD_VALUES = 50_000_000
 """Fields and runs of consecutive ids that kvsim keeps from one record."""
 MAX_NESTING = 200
 """Levels of lists and objects."""

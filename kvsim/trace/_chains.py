@@ -44,7 +44,10 @@ class IdRuns:
 
     def counts(self) -> Ints:
         """The ids in each list."""
-        return np.diff(offsets_of(self.length)[self.first_run])
+        filled = np.diff(self.first_run) > 0
+        counts = np.zeros(len(filled), np.int64)
+        counts[filled] = np.add.reduceat(self.length[: self.first_run[-1]], self.first_run[:-1][filled])
+        return counts
 
 
 class PrefixTree:

@@ -53,9 +53,9 @@ CASES = {
     ),
     "white space": (repeated(LINE, b" ", OVER_A_RECORD), {}, "line 2: a record is over the limit of 512 MiB"),
     "ids": (
-        repeated(b'{"hash_ids":[', b"7,", 100),
+        repeated(b'{"hash_ids":[', b"7,", 200),
         {},
-        "line 1: a record is over the limit of 33,554,432 values",
+        "line 1: a record is over the limit of 50,000,000 values",
     ),
     "a long number": (repeated(b'{"t":', b"1", 100), {}, "line 1: a number is malformed"),
     "nesting": (repeated(b'{"x":', b"[", 100), {}, "line 1: lists and objects nest beyond the limit of 200"),

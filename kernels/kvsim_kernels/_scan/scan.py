@@ -1,7 +1,7 @@
 """The grammar: a sequence of objects, or one list of them. Each is a *record*."""
 
 from kvsim_kernels._jit import Ints, entry, kernel
-from kvsim_kernels._scan.state import NO_KEY, Expect, Kind, Scanner, Status, Value
+from kvsim_kernels._scan.state import MAX_TOKEN_BYTES, NO_KEY, Expect, Kind, Scanner, Status, Value
 from kvsim_kernels._scan.tokens import (
     CLOSE_LIST,
     CLOSE_OBJECT,
@@ -19,6 +19,8 @@ from kvsim_kernels._scan.tokens import (
     ZERO,
     byte_at,
     digest,
+    digits_end,
+    long_id,
     read_number_or_word,
     read_string,
 )
@@ -70,24 +72,29 @@ def _add_id(s: Scanner, block_id: int) -> None:
 
 
 @kernel
-def _continue_run(s: Scanner) -> None:
-    """Pass over plain ids that extend the open run and have a comma after them: nearly all of a trace."""
-    data, cursor, run = s.data, s.cursor, s.open_run
-    done, wanted = cursor.at, run.first_id + run.length
+def _plain_ids(s: Scanner) -> None:
+    """A short cut through ids that are plain digits and have a comma after them: nearly all of a trace."""
+    data, run = s.data, s.open_run
+    done, wanted = s.cursor.at, run.first_id + run.length
     while True:
         start = at = done + 1 if byte_at(data, done) == SPACE else done
         block_id = 0
         byte = byte_at(data, at)
-        if byte == ZERO:
+        if not ZERO < byte <= NINE:
             break
         while ZERO <= byte <= NINE and at - start < EXACT_DIGITS:
             block_id = 10 * block_id + byte - ZERO
             at += 1
             byte = byte_at(data, at)
-        if byte != COMMA or block_id != wanted or at == start:
-            break
-        done, wanted = at + 1, wanted + 1
-    cursor.at, run.length = done, wanted - run.first_id
+        if byte != COMMA or block_id != wanted:
+            rest, at = at, digits_end(data, at)
+            if byte_at(data, at) != COMMA or at - start > MAX_TOKEN_BYTES or not _has_room(s):
+                break
+            block_id = long_id(data, block_id, rest, at) if at > rest else block_id
+            run.length = wanted - run.first_id
+            _add_id(s, block_id)
+        done, wanted = at + 1, block_id + 1
+    s.cursor.at, run.length = done, wanted - run.first_id
 
 
 @kernel
@@ -204,7 +211,7 @@ def _step(s: Scanner, byte: int) -> int:
             Expect.KEY.value if kind == Kind.OBJECT else Expect.VALUE.value,
         )
         if kind == Kind.IDS:
-            _continue_run(s)
+            _plain_ids(s)
         return Status.OK.value
     return Status.UNEXPECTED.value
 

@@ -47,6 +47,21 @@ def _code_unit(data: Bytes, at: int) -> int:
 
 
 @kernel
+def _fold(hashed: int, byte: int) -> int:
+    product = np.multiply(np.uint64(hashed ^ (hashed >> 29)), _MIX)
+    return int(np.int64(product >> np.uint64(2))) ^ byte
+
+
+@kernel
+def long_id(data: Bytes, leading: int, start: int, stop: int) -> int:
+    """The id of a number whose first `EXACT_DIGITS` digits are `leading`, and whose others are these."""
+    hashed = _fold(abs(leading), 1 if leading < 0 else 0)
+    for at in range(start, stop):
+        hashed = _fold(hashed, byte_at(data, at))
+    return _fold(hashed, 0) | _HASHED
+
+
+@kernel
 def digest(data: Bytes, start: int, stop: int) -> int:
     """A hash of sound text, in which an ASCII character and its \\u escape count as the same."""
     hashed = 1
@@ -59,9 +74,8 @@ def digest(data: Bytes, start: int, stop: int) -> int:
             is_ascii = 0 <= unit < 128
             byte = unit if is_ascii else 256 + byte_at(data, at)
             at += 5 if is_ascii else 1
-        product = np.multiply(np.uint64(hashed ^ (hashed >> 29) ^ (byte << 8)), _MIX)
-        hashed = int(np.int64(product >> np.uint64(2)))
-    return hashed | _HASHED
+        hashed = _fold(hashed, byte)
+    return _fold(hashed, 0) | _HASHED
 
 
 @kernel
@@ -118,7 +132,7 @@ def _read_word(s: Scanner, start: int) -> int:
 
 
 @kernel
-def _digits_end(data: Bytes, at: int) -> int:
+def digits_end(data: Bytes, at: int) -> int:
     while ZERO <= byte_at(data, at) <= NINE:
         at += 1
     return at
@@ -152,20 +166,20 @@ def _convert(token: Token, sign: int, mantissa: int, power: int) -> None:
 def read_number_or_word(s: Scanner, start: int) -> int:
     data, token = s.data, s.token
     first = start + 1 if byte_at(data, start) == MINUS else start
-    whole_end = at = _digits_end(data, first)
+    whole_end = at = digits_end(data, first)
     if at == first:
         return _read_word(s, start)
     sound = byte_at(data, first) != ZERO or at == first + 1
     power = 0
     if byte_at(data, at) == POINT:
-        at = _digits_end(data, at + 1)
+        at = digits_end(data, at + 1)
         power = whole_end + 1 - at
         sound = sound and power < 0
     mantissa = _whole(data, first, at)
     if byte_at(data, at) | _LOWER_CASE == _E:
         sign = byte_at(data, at + 1)
         digits = at + 2 if sign in (PLUS, MINUS) else at + 1
-        at = _digits_end(data, digits)
+        at = digits_end(data, digits)
         exponent = _whole(data, digits, at)
         sound = sound and at > digits
         power += -exponent if sign == MINUS else exponent
@@ -178,5 +192,8 @@ def read_number_or_word(s: Scanner, start: int) -> int:
     token.stop = at
     _convert(token, sign, mantissa, power)
     if at == whole_end:
-        token.is_id, token.id = True, sign * mantissa if mantissa >= 0 else digest(data, start, at)
+        token.is_id, token.id = True, sign * mantissa
+        if mantissa < 0:
+            rest = first + EXACT_DIGITS
+            token.id = long_id(data, sign * _whole(data, first, rest), rest, at)
     return Status.OK.value

@@ -85,7 +85,7 @@ class JsonTapes:
         self._scanner = _new_scanner()
         self._cursor = self._scanner.cursor
         self._values = [np.empty(0, VALUE)]
-        self._runs = [np.empty(0, Run.dtype)]
+        self._runs = {"first_id": [np.empty(0, np.int64)], "length": [np.empty(0, np.int64)]}
         self._values_handed = self._runs_handed = 0
         self._label_of_digest: dict[int, int] = {}
 
@@ -162,7 +162,8 @@ class JsonTapes:
         """Take what the scanner wrote, while the bytes that it points to are still there."""
         scanner, cursor = self._scanner, self._cursor
         if cursor.runs > cursor.runs_taken:
-            self._runs.append(scanner.runs.array[: cursor.runs - cursor.runs_taken].copy())
+            for name, pieces in self._runs.items():
+                pieces.append(scanner.runs.array[name][: cursor.runs - cursor.runs_taken].copy())
         if cursor.values > cursor.values_taken:
             self._values.append(self._convert(scanner.values.array[: cursor.values - cursor.values_taken]))
         cursor.values_taken, cursor.runs_taken = cursor.values, cursor.runs
@@ -199,14 +200,14 @@ class JsonTapes:
 
     def _hand_over(self) -> Tape:
         cursor = self._cursor
-        values, rest = np.split(np.concatenate(self._values), [cursor.values_whole - self._values_handed])
-        runs, rest_runs = np.split(np.concatenate(self._runs), [cursor.runs_whole - self._runs_handed])
-        rest = rest.copy()
+        runs = cursor.runs_whole - self._runs_handed
+        values = _take_front(self._values, cursor.values_whole - self._values_handed)
+        first_id, length = (_take_front(pieces, runs) for pieces in self._runs.values())
+        (rest,) = self._values
         rest["parent"][rest["parent"] >= 0] -= len(values)
-        rest["number"][rest["kind"] == Kind.IDS] -= len(runs)
-        self._values, self._runs = [rest], [rest_runs.copy()]
+        rest["number"][rest["kind"] == Kind.IDS] -= runs
         self._values_handed, self._runs_handed = cursor.values_whole, cursor.runs_whole
-        return Tape.of(values, runs["first_id"], runs["length"], self._reading.labels)
+        return Tape.of(values, first_id, length, self._reading.labels)
 
     def _place(self, line: int) -> str:
         return self._reading.place(-1, line)
@@ -249,7 +250,8 @@ class JsonTapes:
             )
         self._reading.drop(1, self._describe(status))
         _truncate(self._values, cursor.values - cursor.values_whole)
-        _truncate(self._runs, cursor.runs - cursor.runs_whole)
+        for pieces in self._runs.values():
+            _truncate(pieces, cursor.runs - cursor.runs_whole)
         cursor.values = cursor.values_taken = cursor.values_whole
         cursor.runs = cursor.runs_taken = cursor.runs_whole
         one_line = cursor.depth == 0 or cursor.record_line == cursor.line
@@ -264,6 +266,13 @@ class JsonTapes:
     def _restart(self, expect: Expect) -> None:
         assign(self._cursor, expect=expect, depth=0, record_depth=0, key=NO_KEY, inner_record=-1)
         self._scanner.open_run.length = 0
+
+
+def _take_front(pieces: list[NDArray[Any]], count: int) -> NDArray[Any]:
+    """Remove the first `count` items, and leave the rest as one piece."""
+    joined = np.concatenate(pieces)
+    pieces[:] = [joined[count:].copy()]
+    return joined[:count]
 
 
 def _truncate(pieces: list[NDArray[Any]], surplus: int) -> None:

@@ -202,7 +202,7 @@ class Field:
         )
         codes = np.where(self.kinds == Kind.TEXT, numbers, ABSENT).astype(np.int64)
         distinct, which = np.unique(numbers[numeric], return_inverse=True)
-        named = [self.tape.labels.code(f"{number:.17g}") for number in distinct.tolist()]
+        named = [self.tape.labels.code(repr(number).removesuffix(".0")) for number in distinct.tolist()]
         codes[numeric] = np.array(named, np.int64)[which]
         return codes
 
@@ -231,7 +231,9 @@ class Field:
         index = np.searchsorted(lists, self.places)
         starts = first_runs[index]
         counts = first_runs[index + self.given] - starts
-        runs = ranges(starts, counts)
+        # Nearly always these are all the lists in order, and copying their runs would double the memory.
+        in_order = (starts == offsets_of(counts)[:-1])[self.given].all()
+        runs = slice(counts.sum()) if in_order else ranges(starts, counts)
         return IdRuns(offsets_of(counts), tape.first_id[runs], tape.length[runs])
 
 
