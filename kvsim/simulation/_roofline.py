@@ -16,11 +16,12 @@ FRONT_END_S = 0.02  # HTTP, routing and the hand-over between processes, whateve
 _ACTIVATION_BYTES = 2
 _ACTIVATION_PASSES = 20  # over a token's hidden vector in each layer: norms, residuals, casts, routing
 _DISPATCH_BYTES = 3  # for each value of a token that visits an expert: FP8 out, BF16 back
-_ALL_EXPERTS = 0.998  # the share of experts touched at which the table of weight reads ends
+_ROUTING_EVENNESS = 2.0  # the shape of the gamma distribution of the experts' popularity; 1 is exponential
+_ALL_EXPERTS = 0.99  # the share of experts touched at which the table of weight reads ends
 
 # What a layer's collectives add to its fixed delay, as shares of it.
 _ALL_REDUCE_HOP = 0.05  # for each doubling of TP
-_EXPERT_EXCHANGE = 0.5  # DP attention: dispatch and combine
+_EXPERT_EXCHANGE = 0.3  # DP attention: dispatch and combine
 _CONTEXT_EXCHANGE = 0.15  # DCP: gathering queries and merging partial results
 _BETWEEN_NODES = 0.5
 
@@ -177,14 +178,15 @@ class _Roofline:
         return total_s
 
     def _expert_shares(self) -> list[float]:
-        """The share of its experts that the busiest GPU reads for 0, 1, 2, ... tokens, routed uniformly."""
+        """The share of its experts that the busiest GPU reads for 0, 1, 2, ... tokens."""
         model, ep = self.model, self.layout.ep
         if not model.expert_parameters:
             return [0.0]
         # Blom's expected maximum of `ep` normal draws, over the binomial spread of a GPU's own experts.
         spread = NormalDist().inv_cdf((ep - 0.375) / (ep + 0.25)) * math.sqrt(ep / model.experts)
-        shares, untouched = [0.0], 1.0
+        shares, one_token = [0.0], model.experts_per_token / model.experts
         while shares[-1] < _ALL_EXPERTS:
-            untouched *= 1 - model.experts_per_token / model.experts
+            visits = (len(shares) - 1) * one_token
+            untouched = (1 - one_token) * (1 + visits / _ROUTING_EVENNESS) ** -_ROUTING_EVENNESS
             shares.append(min(1 - untouched + spread * math.sqrt(untouched * (1 - untouched)), 1.0))
         return shares

@@ -13,6 +13,8 @@ from kvsim.validation._observations import Observation
 
 _TAIL_DEGREES = 4  # errors are Student's t, so a point that misses for another reason has little pull
 _SWEEP_CORRELATION = 0.2  # between the errors of one sweep, which share a build and a node
+# Multiplies the prior's spread, by efficiency. Attention kernels and front ends differ most between builds.
+_SPREADS = np.array([1.0, 2.5, 1.0, 1.2, 3.0, 2.0, 3.0, 2.0])
 
 
 def fit(
@@ -38,17 +40,18 @@ def fit(
     alike = Counter((each.sweep, each.metric) for each in observations)
     weight = 1 / (1 + _SWEEP_CORRELATION * np.array([alike[o.sweep, o.metric] - 1 for o in observations]))
     start = recorded[np.unique(owner, return_index=True)[1]]
+    hold = restraint / _SPREADS**2
 
     def cost(flat: Vector) -> tuple[float, Vector]:
         log_times = flat.reshape(prior.shape)
         parts = shares * np.exp(log_times[owner] - recorded)
         scale = parts.sum(axis=1) + rest
         miss = (error + gain * np.log(scale)) / noise
-        pull = precision @ (log_times - prior)
+        pull = precision @ (log_times - prior) / _SPREADS**2
         total = (_TAIL_DEGREES + 1) / 2 * weight @ np.log1p(miss**2 / _TAIL_DEGREES)
-        total += (np.vdot(log_times - prior, pull) + restraint * np.sum((log_times - start) ** 2)) / 2
+        total += (np.vdot(log_times - prior, pull) + np.sum(hold * (log_times - start) ** 2)) / 2
         slope = weight * (_TAIL_DEGREES + 1) * miss / (_TAIL_DEGREES + miss**2) * gain / noise / scale
-        gradient = pull + restraint * (log_times - start)
+        gradient = pull + hold * (log_times - start)
         np.add.at(gradient, owner, slope[:, None] * parts)
         return total, gradient.ravel()
 
