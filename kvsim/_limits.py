@@ -27,6 +27,14 @@ MAX_YAML_ALIASES = 1_000
 MAX_YAML_NODES = 1_000_000
 """Values in a YAML document once its aliases are expanded."""
 
+MAX_EXTENDS_DEPTH = 32
+"""Scenario files that extend each other."""
+MAX_LAYERS = 4_096
+MAX_EXPERTS = 16_384
+MAX_CACHE_GROUPS = 256
+MAX_RANKS = 4_096
+"""Workers x DP ranks, in one role."""
+
 MAX_CONCURRENCY = 100_000
 MAX_DURATION_S = 7 * 86_400
 MAX_SESSION_HOURS = 200_000

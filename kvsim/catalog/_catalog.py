@@ -61,7 +61,9 @@ class Shelf(Generic[Entry]):
 
     def _from_file(self, path: Path) -> Entry:
         table = read_document(path)
-        name = path.resolve().parent.name if path.stem == "config" else path.stem.removesuffix("_config")
+        # Copies of configs are commonly named `owner--model_config.json`.
+        stem = path.stem.removesuffix("_config").rpartition("--")[2]
+        name = path.resolve().parent.name if stem == "config" else stem
         with located(str(path)):
             return self._from_table(table, self.match(name) or name, path.parent, None)
 
@@ -94,5 +96,5 @@ def _merge(base: Any, change: Any) -> Any:
     return change
 
 
-MODELS = Shelf(Model, Path(__file__).parent / "models", noise=r"^[^/.]+/(meta)?|a\d+b$|open$|instruct$")
+MODELS = Shelf(Model, Path(__file__).parent / "models", noise=r"^([^/.]+/)?(meta)?|a\d+b$|open$|instruct$")
 GPUS = Shelf(Gpu, Path(__file__).parent / "gpus", noise=r"nvidia|amd|instinct|hgx|sxm\d?|nvl72")

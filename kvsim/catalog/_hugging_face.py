@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 from kvsim._errors import InputError
 from kvsim._fields import located, parse_table
+from kvsim._limits import MAX_LAYERS
 from kvsim._units import expected, parse_whole
 from kvsim.catalog._model import Attention, Draft, Model, Precision, Recurrent, WeightDtype
 
-_MOST_LAYERS = 4096
 _LAYER_TYPES = {
     "full_attention": "full",
     "attention": "full",
@@ -78,8 +78,8 @@ def model_from_config(document: object, name: str) -> Model:
             raise InputError(f"{key}: a model with {feature} is not modelled")
     hidden, vocabulary = config.number("hidden_size"), config.number("vocab_size")
     depth = config.number("num_hidden_layers")
-    if depth > _MOST_LAYERS:
-        raise InputError(f"num_hidden_layers: {depth:,} is above the limit of {_MOST_LAYERS:,}")
+    if depth > MAX_LAYERS:
+        raise InputError(f"num_hidden_layers: {depth:,} is above the limit of {MAX_LAYERS:,}")
     layers = [_layer(config, index, kind) for index, kind in enumerate(_layer_kinds(config, depth))]
     attending = [layer for layer in layers if isinstance(layer.shape, Attention)]
     recurrent = [layer.shape for layer in layers if isinstance(layer.shape, Recurrent)]
@@ -202,10 +202,8 @@ def _compressed_layer(config: _Config, index: int) -> _Layer:
     """DeepSeek-V4 and V4.1: a window of plain rows, and the whole context compressed."""
     hidden, heads, dim = (config.number(key) for key in ("hidden_size", "num_attention_heads", "head_dim"))
     query_rank, output_rank = config.number("q_lora_rank"), config.number("o_lora_rank")
-    ratio = config.items("compress_ratios", config.number("num_hidden_layers"))[index]
+    ratio = parse_whole(config.items("compress_ratios", config.number("num_hidden_layers"))[index])
     sources = config.items("kv_source_layer_ids")
-    if ratio not in (ratios := (0, 1, 2) if sources else (0, 4, 128)):
-        raise InputError(f"compress_ratios: {ratio} is not modelled; the engines take {ratios}")
     shape = Attention(
         1,
         heads,
@@ -217,7 +215,7 @@ def _compressed_layer(config: _Config, index: int) -> _Layer:
     )
     if ratio in (1, 2, 4):
         shape = _with_indexer(config, shape, not sources or index in config.items("index_source_layer_ids"))
-    if index > config.number("candidate_source_layer_id", default=_MOST_LAYERS):
+    if index > config.number("candidate_source_layer_id", default=MAX_LAYERS):
         candidates = config.number("candidate_topk_blocks") * config.number("candidate_block_size")
         shape = replace(shape, index_candidates=candidates)
     split = heads * dim * (query_rank + output_rank) + config.number("o_groups") * output_rank * hidden

@@ -5,10 +5,13 @@ from typing import Literal
 
 from kvsim._errors import InputError
 from kvsim._fields import Bytes, Count, Number, Total, Whole
+from kvsim._limits import MAX_EXPERTS, MAX_LAYERS
 
 WeightDtype = Literal["bf16", "fp8", "nvfp4", "mxfp4", "int4"]
 # Scales included: NVFP4 has a byte for 16 values, MXFP4 a byte for 32, and INT4 two bytes for 32.
 BYTES_PER_PARAMETER = {"bf16": 2.0, "fp8": 1.0, "nvfp4": 0.5625, "mxfp4": 0.53125, "int4": 0.5625}
+
+_FAMILY_RATIOS = {"deepseek-v4": (0, 4, 128), "deepseek-v4.1": (0, 1, 2)}
 
 
 @dataclass(frozen=True)
@@ -116,8 +119,16 @@ class Model:
         if not (self.precisions and self.dense_parameters):
             raise InputError("a model needs dense_parameters and one entry in precisions")
         routes = 0 < self.experts_per_token <= self.experts and self.expert_layers
-        if self.expert_parameters and not routes:
-            raise InputError("expert_parameters needs expert_layers, and experts_per_token up to experts")
+        if (self.experts or self.expert_parameters) and not routes:
+            raise InputError("experts need expert_layers, and experts_per_token up to experts")
+        if self.experts > MAX_EXPERTS or self.layers > MAX_LAYERS:
+            raise InputError(f"the limits are {MAX_LAYERS:,} layers and {MAX_EXPERTS:,} experts")
+        if (ratios := _FAMILY_RATIOS.get(self.family)) and not all(
+            each.latent_dim and each.window_tokens and each.compression in ratios for each in self.attention
+        ):
+            raise InputError(
+                f"a {self.family} layer has a latent row, a window, and a compression in {ratios}"
+            )
 
     @property
     def layers(self) -> int:

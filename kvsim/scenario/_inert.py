@@ -130,9 +130,11 @@ def _switch_rules(roles: list[RoleSetup]) -> Rules:
     yield "drop_last_block key_covers_next_token", not draft, _NO_DRAFTS
     yield "key_covers_next_token", draft and draft.is_parallel, "only MTP and EAGLE read the next token"
     of_states = "dcp_sub_block_hits mid_chunk_checkpoint retires_old_states host_continues_attention_hit"
-    yield of_states, not model.recurrent, _NO_STATES
+    yield f"{of_states} keeps_state_every_chunk", not model.recurrent, _NO_STATES
     has_kernel = model.recurrent and model.recurrent.mid_chunk_checkpoint
     yield "mid_chunk_checkpoint", not has_kernel, f"the kernel of {model.name} cannot leave one"
+    caches_windows = any(role.window_tokens and not role.encoder_replay for role in roles)
+    yield "frees_window_in_prefill keeps_window_at_forks", not caches_windows, "no window KV is cached"
     is_hybrid = model.recurrent or roles[0].window_tokens
     yield "keeps_aligned_end", not is_hybrid, f"{model.name} keeps no windows or states"
     for switch, (key, off) in _SWITCH_SUBJECTS.items():

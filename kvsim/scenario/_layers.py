@@ -9,6 +9,7 @@ from typing import Any
 
 from kvsim._errors import InputError
 from kvsim._fields import build, fold, located, parse_list, parse_table, parse_text, parsers, suggest
+from kvsim._limits import MAX_EXTENDS_DEPTH
 from kvsim._units import parse_whole
 from kvsim.catalog._catalog import list_names
 from kvsim.catalog._documents import read_document
@@ -17,7 +18,6 @@ from kvsim.scenario._schema import FORMAT_VERSION, HOST_SIZE_FORMS, PointRange
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
-MAX_EXTENDS_DEPTH = 32
 _PRESETS = Path(__file__).parent / "presets"
 
 

@@ -1,11 +1,10 @@
 """Set-ups that no engine can run, or that kvsim does not model, as far as the settings alone show."""
 
+from kvsim._limits import MAX_RANKS
 from kvsim.scenario._host import STORE_BACKENDS, has_hicache, has_tier, size_key
 from kvsim.scenario._scenario import Scenario
 from kvsim.scenario._setup import SHARED_FORMAT_KEYS, RoleSetup
 from kvsim.scenario._versions import ENGINE_NAMES
-
-MAX_RANKS = 4096
 
 _BACKENDS = {"vllm": ("simple-cpu", *STORE_BACKENDS), "sglang": ("hicache", "mooncake")}
 _BACKEND_NAMES = {

@@ -220,6 +220,12 @@ class Switches:
     # SGLang
     write_back_reclaims_copies: bool | None = None
     spare_page: bool | None = None
+    decode_spare_page: bool | None = None
+    frees_window_in_prefill: bool | None = None
+    keeps_window_at_forks: bool | None = None
+    keeps_state_every_chunk: bool | None = None
+    refreshes_waiting: bool | None = None
+    reserves_whole_output: bool | None = None
     index_keys_in_every_layer: bool | None = None
 
 

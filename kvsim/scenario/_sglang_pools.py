@@ -7,12 +7,11 @@ from kvsim._units import format_bytes, format_gib
 from kvsim.scenario._pools import Pools, distinct_shards
 from kvsim.scenario._setup import RoleSetup
 from kvsim.simulation._deployment import CacheGroup
-from kvsim.simulation._sglang_options import SglangOptions
+from kvsim.simulation._sglang_options import STATES_PER_REQUEST, SglangOptions
 
 _FP32_BYTES = 4
 _RETIRE_INTERVAL = 128  # steps between two clean-ups of the slots behind a window
 _TAILS_PER_REQUEST = 4
-_STATES_PER_REQUEST = 3
 
 
 @dataclass(frozen=True)
@@ -44,8 +43,10 @@ def sglang_pools(role: RoleSetup, budget_bytes: int | None) -> Pools:
         groups.append(_window_group(role, window, tokens, page))
     if role.model.recurrent:
         slots, size = state.slots(tokens), round(state.slot_bytes)
-        if slots < _STATES_PER_REQUEST:
-            reason = f"{state.working} gives {slots} states, and one request needs {_STATES_PER_REQUEST}"
+        if slots <= STATES_PER_REQUEST:
+            reason = (
+                f"{state.working} gives {slots} states, and one request needs more than {STATES_PER_REQUEST}"
+            )
             raise role.refusal("state_slots" if state.fixed_slots else "state_ratio", f"{reason}; raise it")
         groups.append(CacheGroup("state", page, size, store_bytes=size * role.settings.tp, pool_blocks=slots))
         role.step("State pool", f"{slots:,} states", f"{state.working}; each takes {format_bytes(size)}")
@@ -159,6 +160,15 @@ def _window_slot_bytes(role: RoleSetup, page: int) -> float:
     return (rows + ring_share * ring_row_bytes) * _draft_factor(role)
 
 
+def _least_window_slots(role: RoleSetup, page: int) -> int:
+    """The window that a request resumes from, the one that it holds as it runs, and a page to write."""
+    window = role.window_tokens
+    resumed = math.ceil(window / page) * page
+    lag = resumed + page + window * role.decoder_replay
+    lag += role.settings.state_track_interval if role.model.recurrent else 0
+    return resumed + math.ceil(max(window + _RETIRE_INTERVAL, lag) / page) * page + page
+
+
 def _window_group(role: RoleSetup, window: _SidePool, tokens: int, page: int) -> CacheGroup:
     slots, size = window.slots(tokens) // page * page, round(page * window.slot_bytes)
     role.step("Window pool", f"{slots:,} slots", f"{window.working}; each takes {window.slot_bytes:,.6g} B")
@@ -167,9 +177,10 @@ def _window_group(role: RoleSetup, window: _SidePool, tokens: int, page: int) ->
         role.step("A checkpoint", "0 slots", "a hit runs its last window again")
         return replace(group, cached=False, pool_blocks=math.ceil(_running_slots(role, page) / page))
     tail = role.window_tokens + page
-    if slots < tail:
-        reason = f"{window.working} = {slots:,} slots, less than one window and a page ({tail:,})"
-        raise role.refusal("window_ratio", f"{reason}; raise it, or give the pool more")
+    if slots < (least := _least_window_slots(role, page)):
+        reason = f"{window.working} = {slots:,} slots, and one long request needs {least:,}"
+        key = "window_tails" if window.fixed_slots else "window_ratio"
+        raise role.refusal(key, f"{reason}; raise it, or give the pool more")
     role.step(
         "A checkpoint", f"{tail:,} slots", f"{format_bytes(tail * window.slot_bytes)}: a window and a page"
     )
@@ -197,15 +208,15 @@ def _request_bytes(role: RoleSetup) -> int:
 
 
 def _options(role: RoleSetup) -> SglangOptions:
-    settings, switches = role.settings, role.rules.switches
+    settings, draft = role.settings, role.checkpoint.draft
     delays = settings.dp > 1 and role.fill("prefill_delayer", settings.delayer_low_watermark > 0)
     return SglangOptions(
         queue=settings.queue,
         decoder_replay=role.decoder_replay,
         encoder_replay=role.encoder_replay,
+        lookahead_tokens=int(bool(draft and not draft.is_parallel and not role.model.recurrent)),
         prefill_delayer=delays,
         delayer_low_watermark=settings.delayer_low_watermark if delays else 0.0,
-        write_back_reclaims_copies=switches["write_back_reclaims_copies"],
         state_track_interval=settings.state_track_interval,
-        spare_page=switches["spare_page"],
+        **role.rules.core_switches,
     )

@@ -1,6 +1,7 @@
 """The engine versions whose rules are known, as switches and defaults."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from kvsim.scenario._notes import Notes
 from kvsim.scenario._scenario import Scenario
@@ -30,9 +31,22 @@ SWITCHES = {
     "sglang": {
         "write_back_reclaims_copies": (False, True),
         "spare_page": (True, True),
+        "decode_spare_page": (True, True),
+        "frees_window_in_prefill": (False, True),
+        "keeps_window_at_forks": (False, True),
+        "keeps_state_every_chunk": (True, False),
+        "refreshes_waiting": (False, True),
+        "reserves_whole_output": (False, True),
         "index_keys_in_every_layer": (True, False),
     },
 }
+_READ_BY_DEPLOY = (
+    "drop_last_block",
+    "key_covers_next_token",
+    "dcp_sub_block_hits",
+    "mid_chunk_checkpoint",
+    "index_keys_in_every_layer",
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +54,11 @@ class EngineRules:
     version: str
     is_newer: bool
     switches: dict[str, bool]
+
+    @property
+    def core_switches(self) -> dict[str, Any]:
+        """Those that the core's options take as they are, under the same names."""
+        return {name: value for name, value in self.switches.items() if name not in _READ_BY_DEPLOY}
 
 
 def engine_rules(scenario: Scenario, notes: Notes) -> EngineRules:

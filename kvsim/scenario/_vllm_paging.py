@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from kvsim._limits import MAX_CACHE_GROUPS
 from kvsim.catalog._model import Attention
 from kvsim.scenario._pools import distinct_shards
 from kvsim.scenario._setup import RoleSetup
@@ -48,12 +49,20 @@ def _standard_groups(role: RoleSetup) -> list[CacheGroup]:
     role.step(
         "Block", f"{block_bytes:,} B", f"{block:,} tokens x {layer_bytes:,.5g} B x {group_layers} layers"
     )
-    groups = [CacheGroup("full", block * role.settings.dcp, block_bytes)]
-    for window, pages in windows.items():
-        groups += [CacheGroup("window", block, block_bytes, window)] * math.ceil(pages / group_layers)
+    kinds = {CacheGroup("window", block, block_bytes, window): pages for window, pages in windows.items()}
     if recurrent:
-        groups += [CacheGroup("state", block, block_bytes)] * math.ceil(recurrent.layers / group_layers)
+        kinds[CacheGroup("state", block, block_bytes)] = recurrent.layers
+    groups = [CacheGroup("full", block * role.settings.dcp, block_bytes)]
+    for group, pages in kinds.items():
+        groups += _repeated(role, group, math.ceil(pages / group_layers))
     return groups
+
+
+def _repeated(role: RoleSetup, group: CacheGroup, count: int) -> list[CacheGroup]:
+    if count > MAX_CACHE_GROUPS:
+        reason = f"its {group.kind} layers would make {count:,} cache groups; the limit is {MAX_CACHE_GROUPS}"
+        raise role.scenario.refusal("model", reason)
+    return [group] * count
 
 
 def _raise_block(role: RoleSetup, state_tokens: float) -> int:
@@ -93,7 +102,11 @@ def _deepseek_groups(role: RoleSetup) -> list[CacheGroup]:
     page_bytes = _round_up(window_span * window_row, alignment)
     count = math.ceil(sum(layers.layers for layers in attention) / max(block_bytes // page_bytes, 1))
     window = CacheGroup("window", window_span, page_bytes, role.window_tokens, holds_draft=is_v4)
-    windows = [replace(window, cached=False, copies=count)] if role.encoder_replay else [window] * count
+    windows = (
+        [replace(window, cached=False, copies=count)]
+        if role.encoder_replay
+        else _repeated(role, window, count)
+    )
     states.sort(key=lambda group: group.span_tokens)
     return [CacheGroup("full", span, long_bytes), *windows, *states]
 

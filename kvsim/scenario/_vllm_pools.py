@@ -11,19 +11,6 @@ from kvsim.simulation._deployment import CacheGroup, VllmOptions
 
 Groups = tuple[CacheGroup, ...]
 
-# The switches that the core reads as they are.
-_PLAIN_SWITCHES = (
-    "threshold_spares_lone_request",
-    "interval_needs_dp",
-    "keeps_aligned_end",
-    "retires_old_states",
-    "host_refresh_on_hit",
-    "host_evicts_tail_first",
-    "host_stores_last_step",
-    "host_continues_attention_hit",
-    "lazy_scans_from_front",
-)
-
 
 def vllm_pools(role: RoleSetup, budget_bytes: int | None) -> Pools:
     groups = cache_groups(role)
@@ -126,7 +113,7 @@ def _options(role: RoleSetup, groups: Groups, usable_blocks: int) -> VllmOptions
         lookahead_tokens=int(looks_ahead),
         mid_chunk_checkpoint=_has_mid_chunk(role),
         async_scheduling=_is_async(role, groups),
-        **{name: switches[name] for name in _PLAIN_SWITCHES},
+        **role.rules.core_switches,
     )
 
 

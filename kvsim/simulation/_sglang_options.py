@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+STATES_PER_REQUEST = 3  # the live one, and two that take turns at holding its latest checkpoint
+
 
 @dataclass(frozen=True)
 class SglangOptions:

@@ -6,14 +6,12 @@ from typing import Any
 import numpy as np
 
 from kvsim.simulation._deployment import Deployment, Role
-from kvsim.simulation._sglang_options import SglangOptions
+from kvsim.simulation._sglang_options import STATES_PER_REQUEST, SglangOptions
 from kvsim_kernels._jit import Table, assign
 from kvsim_kernels._sim.sglang import state
 from kvsim_kernels._sim.sglang.heap import Entry, Heap
 from kvsim_kernels._sim.sglang.state import FULL, KINDS, STATE, WINDOW, QueuePolicy, WritePolicy
 from kvsim_kernels._sim.state import GroupKind
-
-STATES_PER_REQUEST = 3  # the live one, and two that take turns at holding its latest checkpoint
 
 _STATE_KERNEL_TOKENS = 64
 _CLIPPED_OUTPUT_TOKENS = 4096

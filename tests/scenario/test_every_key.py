@@ -1,0 +1,165 @@
+"""No setting is parsed and then dropped: each one changes what is simulated, or kvsim says that it does not."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from kvsim import InputError
+from kvsim._fields import parsers
+from kvsim.catalog._gpu import Gpu
+from kvsim.catalog._model import Attention, Draft, Model, Precision, Recurrent
+from kvsim.scenario._deploy import deploy
+from kvsim.scenario._keys import FILE_KEYS, PARSERS
+from kvsim.scenario._layers import preset_names
+from kvsim.scenario._resolve import concurrencies, resolve
+from kvsim.scenario._schema import ROLES, SECTIONS, PointRange, Switches
+from kvsim.simulation._calibration import Calibration, system_of
+from kvsim.simulation._efficiencies import Efficiencies
+
+DOCS = Path(__file__).parents[2] / "docs"
+FLAG = ("true", "false")
+VALUES = {
+    "engine": ("vllm", "sglang"),
+    "engine_version": ("0.5", "1.0"),
+    "precision": ("fp4", "fp8"),
+    "max_context_tokens": (100_000, 200_000),
+    **{f"role.{name}": (2, 4) for name in ("workers", "dp", "dcp", "pp", "prefill_interval")},
+    "role.tp": (8, 16),
+    "role.ep": (1, 4),
+    "role.prefill_cp": (1, 4),
+    "role.memory_fraction": (0.963, 0.964),
+    "role.kv_pool": ("20GiB", "30GiB"),
+    "role.max_pool_tokens": (150_000, 200_000),
+    "role.weights_per_gpu": ("50GiB", "60GiB"),
+    "role.engram": ("host", "gpu"),
+    "role.max_running": (5, "3x"),
+    **{
+        f"role.{name}": (2048, 4096)
+        for name in ("chunk_tokens", "long_prefill_threshold", "retention_interval")
+    },
+    "role.queue": ("fcfs", "lpm"),
+    "role.delayer_low_watermark": (0.5, 0.7),
+    "role.block_size": (512, 1024),
+    "role.match_unit": (32, 64),
+    **{f"role.{name}_ratio": (0.2, 0.3) for name in ("window", "state")},
+    **{f"role.{name}": (64, 128) for name in ("window_tails", "state_slots", "state_track_interval")},
+    "role.kv_dtype": ("fp8", "bf16"),
+    "role.kv_layout": ("plain", "packed"),
+    "role.index_dtype": ("fp8", "fp4"),
+    "role.state_dtype": ("fp32", "bf16"),
+    **{f"role.{name}_kernel": ("a", "b") for name in ("attention", "moe")},
+    **{f"role.{name}": FLAG for name in ("reserve_graph_memory", "async_scheduling", "prefill_delayer")},
+    **{
+        f"role.{name}": FLAG for name in ("prefix_caching", "encoder_replay", "decoder_replay", "layer_split")
+    },
+    **{f"{table}.bandwidth": ("10GB/s", "20GB/s") for table in ("host", "transfer")},
+    **dict.fromkeys(("host.latency", "transfer.latency", "host.lease", "workload.duration"), (1, 2)),
+    "host.backend": ("mooncake", "none"),
+    **{f"host.{name}": ("50GB", "90GB") for name in ("size", "size_per_rank", "local_size_per_rank")},
+    **dict.fromkeys(("host.ratio", "host.local_ratio", "speculation.draft_tokens"), (2, 3)),
+    "host.policy": ("eager", "lazy"),
+    "host.roles": ("prefill", "prefill,decode"),
+    "host.chunk_tokens": (12288, 24576),
+    **dict.fromkeys(("host.high_watermark", "host.eviction_ratio", "router.cache_threshold"), (0.5, 0.6)),
+    **{f"router.{name}": ("random", "kv-cost") for name in ("policy", "decode_policy")},
+    **{f"router.{name}": (2, 3) for name in ("affinity", "decode_affinity", "guess_ttl", "overlap_credit")},
+    **{f"router.{name}": (2, 3) for name in ("prefill_load_scale", "balance_absolute", "balance_relative")},
+    "speculation.acceptance_length": (1.5, 2),
+    "speculation.method": ("mtp", "dspark"),
+    **dict.fromkeys(("host.decode_lookup", "host.stores_output", "router.kv_events"), FLAG),
+    **dict.fromkeys(
+        ("speculation.thinking", "speculation.adaptive_verification", "workload.fork_effect"), FLAG
+    ),
+    "workload.trace": ("agentx", "agentx-256k"),
+    **{f"workload.{name}": (32, 64) for name in ("concurrency", "seed", "trace_block_size")},
+    "workload.driver": ("agentx", "sequential"),
+    "workload.pacing": ("v1", "gap-cut"),
+    "workload.warmup": ("primers", "none"),
+    **{f"switches.{name}": FLAG for name in parsers(Switches)},
+}
+LABELS = {"name", "description"}
+NOT_MODELLED = {"role.pp", "role.attention_kernel", "role.moe_kernel", "speculation.adaptive_verification"}
+
+SGLANG = {"gpu": "b300", "engine": "sglang", "serving.tp": 8, "workload.concurrency": 8}
+BASES = [
+    *(resolve(preset, concurrency=concurrencies(preset)[-1]).to_data() for preset in preset_names()),
+    {
+        "model": "qwen3.5-397b",
+        **SGLANG,
+        "host": {"backend": "mooncake", "size": "9TB", "policy": "write_back"},
+    },
+    {"model": "glm-5.2", **SGLANG, "serving.prefill_cp": 8, "serving.dp": 2, "router.policy": "cache-aware"},
+    {
+        "model": "deepseek-v4.1-flash",
+        **SGLANG,
+        "serving.dp": 2,
+        "router": {"policy": "kv", "kv_events": False},
+    },
+    {"model": "llama-3.1-70b", "gpu": "b200", "serving.tp": 4, "workload.concurrency": 8},
+    {"extends": "kimi-k3-b300", "host.policy": "lazy", "serving.prefill_interval": 4},
+]
+
+
+def simulated(base, key, value):
+    """All that a run reads, and whether kvsim spoke up about the key."""
+    try:
+        scenario = resolve(base, settings={key: value})
+        deployed = deploy(scenario)
+    except InputError:
+        return None, True
+    workload = scenario.workload
+    inputs = deployed.deployment, scenario.load_spec(), workload.trace, workload.trace_block_size
+    return inputs, any(warning.startswith(f"{key}: ") for warning in deployed.warnings)
+
+
+def test_every_key_is_tried():
+    keys = {re.sub(f"^({'|'.join(ROLES)})\\.", "role.", key) for key in PARSERS}
+    assert keys == {*VALUES, *LABELS, "timing.calibration"}
+
+
+@pytest.mark.parametrize("key", VALUES)
+def test_a_key_has_an_effect_somewhere_and_is_never_dropped_in_silence(key):
+    has_effect = False
+    for base in BASES:
+        for role in resolve(base).roles if key.startswith("role.") else [""]:
+            (first, spoke), (second, spoke_too) = (
+                simulated(base, key.replace("role.", f"{role}."), value) for value in VALUES[key]
+            )
+            is_tierless = key == "host.backend" and not resolve(base).host.size
+            assert first != second or spoke or spoke_too or is_tierless, (base, role)
+            has_effect |= first != second and not (spoke or spoke_too)
+    assert has_effect != (key in NOT_MODELLED)
+
+
+def test_a_calibration_changes_the_costs(tmp_path):
+    scenario, path = resolve("kimi-k3-b300"), tmp_path / "mine.toml"
+    system = system_of(scenario.model.name, scenario.gpu, scenario.engine)
+    step_s = []
+    for layer_us in (50, 100):
+        path.write_text(Calibration({system: Efficiencies(layer_us=layer_us)}).to_toml())
+        deployed = deploy(resolve("kimi-k3-b300", settings={"timing.calibration": path}))
+        step_s.append(deployed.deployment.serving.costs.step_s)
+    assert step_s[1] == pytest.approx(2 * step_s[0])
+
+
+def documented_keys(page, heading):
+    section = re.search(
+        f"^#+ [^\n]*{re.escape(heading)}.*?(?=^#+ |\\Z)", (DOCS / page).read_text(), re.M | re.S
+    )
+    cells = re.findall(r"^\| (`.*?) \|", section[0], re.M)
+    return {key for cell in cells for key in re.findall(r"`(\w+)`", cell)}
+
+
+@pytest.mark.parametrize("section", SECTIONS)
+def test_the_docs_list_exactly_the_keys_of_each_table(section):
+    assert documented_keys("scenarios.md", f"`[{section}]`") == set(parsers(SECTIONS[section]))
+
+
+def test_the_docs_list_the_other_keys():
+    top = {key for key in PARSERS if "." not in key} | {"model", "gpu", *FILE_KEYS}
+    assert documented_keys("scenarios.md", "Top level") == top
+    assert documented_keys("scenarios.md", "`[[points]]`") == set(parsers(PointRange))
+    assert documented_keys("catalog.md", "Keys of a GPU") == set(parsers(Gpu))
+    model_keys = {key for kind in (Model, Attention, Recurrent, Precision, Draft) for key in parsers(kind)}
+    assert documented_keys("catalog.md", "Keys of a model") == model_keys
