@@ -89,6 +89,8 @@ def _retract(s: SglangState, rank: int) -> int:
     tenants.release(s, victim)
     record_preemption(s, victim)
     if s.roles[s.ranks[rank].role].duty == Duty.DECODE:
+        # It would resume with no step in between, so it waits until another request frees pages.
+        s.schedulers[rank].stalled, s.schedulers[rank].short_of_window = True, False
         queues.push_front(s, s.waiting[rank], victim)
     else:
         queues.push_back(s, s.waiting[rank], victim)

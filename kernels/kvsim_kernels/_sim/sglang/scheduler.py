@@ -125,8 +125,6 @@ def _plan_prefill(s: SglangState, at: int) -> bool:
     if pace.interval_left:
         return False
     pace.delaying = s.sglang_rules[worker.role].delayer and _delays(s, at)
-    if not pace.delaying:
-        pace.delayed_steps = 0
     batch = 0
     for rank in range(worker.first_rank, worker.first_rank + worker.ranks):
         if admission.has_prefill_work(s, rank):
@@ -149,7 +147,7 @@ def schedule(s: SglangState, at: int) -> int:
         return 1
     steps = MAX_JUMP
     busy = prefills
-    changed = False
+    changed = False  # the next step may be timed or delayed differently
     for rank in range(worker.first_rank, worker.first_rank + worker.ranks):
         if role.duty == Duty.DECODE:
             receiving.admit(s, rank)
@@ -162,6 +160,7 @@ def schedule(s: SglangState, at: int) -> int:
                 _charge_write_back(s, rank, written)
                 changed |= s.ranks[rank].blocked_ps > 0 or pace.delaying
             steps = min(steps, decoding.plan(s, rank))
+        changed |= pace.delaying and scheduler.chunked != NIL
         if admission.has_prefill_work(s, rank):
             held = pace.interval_left or (_MOST_DELAYED_STEPS - pace.delayed_steps if pace.delaying else 1)
             steps = min(steps, held)
@@ -200,9 +199,9 @@ def complete(s: SglangState, at: int, steps: int) -> None:
     worker = s.workers[at]
     pace = s.paces[at]
     pace.steps += steps
+    if steps > pace.interval_left:
+        pace.delayed_steps = pace.delayed_steps + steps if pace.delaying else 0
     pace.interval_left = max(0, pace.interval_left - steps)
-    if pace.delaying:
-        pace.delayed_steps += steps
     for rank in range(worker.first_rank, worker.first_rank + worker.ranks):
         if s.ranks[rank].prefill_tokens:
             pace.interval_left = s.roles[worker.role].prefill_interval
