@@ -165,7 +165,7 @@ def _layer(config: _Config, index: int, kind: str) -> _Layer:
 def _gqa_layer(config: _Config, index: int) -> _Layer:
     hidden, heads = config.number("hidden_size"), config.number("num_attention_heads")
     kv_heads = config.number("num_key_value_heads", default=0) or heads
-    dim = config.number("head_dim", default=0) or hidden // heads
+    dim = config.number("head_dim", default=0) or hidden // heads or config.number("head_dim")
     shape = Attention(layers=1, heads=heads, head_dim=dim, kv_heads=kv_heads)
     gates = int(bool(config.values.get("attn_output_gate") or config.values.get("attention_output_gate")))
     parameters = hidden * dim * ((2 + gates) * heads + 2 * kv_heads)

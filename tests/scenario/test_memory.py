@@ -247,4 +247,4 @@ def test_pools_from_the_memory_fraction_are_near_the_logged_ones():
     errors = sorted(map(abs, pool_errors().values()))
     assert len(errors) >= 90
     assert errors[len(errors) // 2] < 0.02
-    assert errors[len(errors) * 4 // 5] < 0.06
+    assert sum(error <= 0.05 for error in errors) >= 70  # as docs/catalog.md says
