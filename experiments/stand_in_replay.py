@@ -13,7 +13,7 @@ from collections.abc import Mapping
 import numpy as np
 import polars as pl
 
-from kvsim.simulation._load import Load, build_load
+from kvsim.simulation._load import build_load
 from kvsim.simulation._load_spec import LoadSpec
 from kvsim.trace._stand_in import stand_in
 from kvsim.trace._trace import Trace
@@ -55,7 +55,7 @@ def _serve(s: DriverState, ttft_ps: int, itl_ps: int, counts: Ints) -> None:
 def offered_load(trace: Trace, point: Point) -> Mapping[str, float]:
     settings, measured = point.setup.columns, point.measured
     spec = LoadSpec(**{key: settings[key] for key in ("concurrency", "duration_s", "pacing", "warmup")})
-    load: Load = build_load(trace, spec)
+    load = build_load(trace, spec)
     counts = np.zeros(len(trace), np.int64)
     ttft_ps, itl_ps = (round(measured[key] * PS_PER_S) for key in ("mean_ttft_s", "mean_itl_s"))
     _serve(DriverState(**load.members()), ttft_ps, itl_ps, counts)
@@ -88,20 +88,19 @@ def errors(seeds: range) -> pl.DataFrame:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Compare replays of the stand-in with real runs.")
-    parser.add_argument("--seeds", type=int, default=5, help="draws of the stand-in")
+    parser.add_argument("--seeds", type=int, default=10, help="draws of the stand-in")
     table = errors(range(42, 42 + parser.parse_args().seeds))
     figures = pl.col(*_RATIOS, "theoretical_hit")
     band = pl.sum_horizontal(pl.col("concurrency") >= edge for edge in _BANDS).alias("band")
     by_seed = table.group_by("corpus", band, "seed").agg(
-        pl.len(), pl.col("concurrency").min(), figures.mean()
+        pl.len().alias("points"), pl.col("concurrency").min(), figures.mean()
     )
     bands = by_seed.sort("corpus", "concurrency").group_by("corpus", "band", maintain_order=True)
-    with pl.Config(tbl_rows=-1, tbl_cols=-1, tbl_width_chars=160, tbl_formatting="ASCII_MARKDOWN"):
-        print(
-            "Mean error, in percent:",
-            bands.agg(pl.first("concurrency", "len"), (figures.mean() * 100).round(2)),
-        )
-        print("Standard deviation over the seeds:", bands.agg((figures.std() * 100).round(2)))
+    means = bands.agg(pl.first("concurrency", "points"), (figures.mean() * 100).round(2))
+    spreads = bands.agg(pl.first("concurrency"), (figures.std() * 100).round(2))
+    with pl.Config(tbl_rows=-1, tbl_cols=-1, tbl_width_chars=160, tbl_hide_dataframe_shape=True):
+        print("Mean error in percent, from each concurrency up to the next:", means.drop("band"), sep="\n")
+        print("Its standard deviation over the seeds:", spreads.drop("band"), sep="\n")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import kvsim
+from experiments.stand_in_shape import PUBLISHED, shape
 from kvsim.trace._plan_prompts import replayed_hit_blocks
 from kvsim.trace._plan_streams import session_of_requests, split_streams
 from kvsim.trace._stand_in import stand_in
@@ -38,25 +39,22 @@ def share_within(drawn, wanted, relative, absolute=0):
     return np.isclose(drawn, wanted, rtol=relative, atol=absolute).mean()
 
 
-def test_means_and_shares(trace):
-    requests = trace._requests
-    assert requests.input_tokens.mean() == pytest.approx(218_922, rel=0.005)
-    assert requests.output_tokens.mean() == pytest.approx(1_077, rel=0.005)
-    assert (len(trace), len(trace._sessions.id), (requests.group >= 0).sum()) == (98_827, 393, 42_029)
-    assert 1 - new_blocks(trace).sum() / requests.listed_blocks.sum() == pytest.approx(0.9831, abs=0.0005)
-
-
-def test_quantiles(trace):
-    requests, streams = trace._requests, split_streams(trace)
-    start_s, api_time_s = requests.start_s[streams.request], requests.api_time_s[streams.request]
-    gap_s = (np.diff(start_s) - api_time_s[:-1])[np.diff(streams.stream) == 0]
-    for values, wanted, tolerance in (
-        (gap_s, [3.713, 66.97, 1_730], 0.2),
-        (new_blocks(trace) * 64, [1_600, 5_888, 40_960], 0.2),
-        (requests.input_tokens, [142_016, 549_504, 863_471], 0.03),
-        (requests.output_tokens, [444, 2_659, 9_311], 0.1),
-    ):
-        assert np.percentile(values, [50, 90, 99]) == pytest.approx(wanted, rel=tolerance)
+def test_follows_the_corpus(trace):
+    assert (len(trace), len(trace._sessions.id), (trace._requests.group >= 0).sum()) == (98_827, 393, 42_029)
+    figures = shape(trace)
+    for start, tolerance in {
+        "mean": 0.005,
+        "infinite-cache hit": 0.0005,
+        "streams": 0.01,
+        "background": 0.05,
+        "input": 0.03,
+        "output": 0.1,
+        "new tokens": 0.2,
+        "gap": 0.2,
+    }.items():
+        drawn = {name: figure for name, figure in figures.items() if name.startswith(start)}
+        assert drawn
+        assert drawn == pytest.approx({name: PUBLISHED[name] for name in drawn}, rel=tolerance)
 
 
 def test_each_session_has_its_counts_exactly(trace):
@@ -95,7 +93,6 @@ def test_nearly_every_session_has_its_times(trace):
 def test_replay_splits_it_into_the_published_streams(trace):
     streams = split_streams(trace)
     assert len(streams.request) == len(trace)
-    assert len(streams.session) == pytest.approx(9_843, rel=0.01)
     assert share_within(np.bincount(streams.session), published("streams"), 0) > 0.9
     root = np.searchsorted(streams.session, np.arange(393))
     assert share_within(np.diff(streams.first_turn)[root], published("root_stream_requests"), 0) > 0.95

@@ -16,7 +16,8 @@ from kvsim.trace._stand_in._timeline import Timeline
 _PAUSE_SHARES = (0.0, 0.22, 0.38, 0.66, 0.77, 0.82, 0.87, 0.91, 0.97, 1.0)
 _PAUSE_LOG_S = np.log([PAUSE_S, 110, 180, 205, 300, 800, 1800, 3600, 20_000, 50_000])
 _BREAK_S = 300.0  # longer pauses take up what the span leaves over
-_LATENESS = 2.0  # log odds that a long pause is at a session's end, against its start
+_LATE_LOG_ODDS = 2.0  # that a long pause is at a session's end, against its start
+_SUBAGENT_LOG_ODDS = -3.0  # that it is before a subagent's turn, against a main turn
 _ON_RETURN_SHARE = 0.3  # of compactions, those asked for by the first turn after one of the longest pauses
 _PACES = np.geomspace(0.4, 2.5, 17)
 _STRETCHES = np.geomspace(0.02, 20, 31)
@@ -33,15 +34,15 @@ def add_pauses(
     last_start_s = facts.span_s - api_time_s[-1]
 
     compacting = compactions[rng.random(len(compactions)) < _ON_RETURN_SHARE] - 1
-    resumes = np.isin(order[1:], np.concatenate([cast.restarts, compacting]))
-    preference = _pause_preference(cast, order, idle_s, rng) + 2 * resumes
-    slots = np.argsort(-(preference + 8 * (busy_s + idle_s > PAUSE_S)))[: facts.pauses]
+    is_return = np.isin(order[1:], np.concatenate([cast.restarts, compacting]))
+    preference = _pause_preference(cast, order, idle_s, rng) + 2 * is_return
+    slots = np.lexsort((-preference, busy_s + idle_s <= PAUSE_S))[: facts.pauses]
     gap_s = _at_pace(busy_s, idle_s, slots, facts.median_gap_s)
+
+    # The slots that are not pauses already, in the order in which they get the longest.
     free = slots[gap_s[slots] <= PAUSE_S]
-    lateness = (
-        _LATENESS * free / len(gap_s) + rng.gumbel(size=len(free)) - 3 * (cast.group[order[free + 1]] >= 0)
-    )
-    free = free[np.lexsort((-lateness, ~resumes[free]))]
+    log_odds = _LATE_LOG_ODDS * free / len(gap_s) + _SUBAGENT_LOG_ODDS * (cast.group[order[free + 1]] >= 0)
+    free = free[np.lexsort((-log_odds - rng.gumbel(size=len(free)), ~is_return[free]))]
     gap_s[free] = np.maximum(busy_s[free], 0.01)
     pause_s = _draw_pauses(facts, len(free), last_start_s - gap_s.sum() + gap_s[free].sum(), rng)
 
@@ -62,7 +63,7 @@ def idle_gaps_s(start_s: Floats, api_time_s: Floats) -> Floats:
 
 
 def _pause_preference(cast: Cast, order: Ints, idle_s: Floats, rng: Generator) -> Floats:
-    """People pause before a main turn, with no subagent at work; best where the sample request did."""
+    """Highest where the sample request paused; then before a main turn, with no subagent at work."""
     group = cast.group[order]
     inside = np.flatnonzero(group >= 0)
     group_last = np.zeros(group.max() + 2, np.int64)
@@ -89,11 +90,11 @@ def _draw_pauses(facts: SessionFacts, count: int, total_s: float, rng: Generator
         return np.zeros(0)
     shares = (np.arange(facts.pauses - count, facts.pauses) + rng.random(count)) / facts.pauses
     log_s = np.interp(shares, _PAUSE_SHARES, _PAUSE_LOG_S)
-    floor, pivot = np.log(PAUSE_S), np.log(_BREAK_S)
+    floor, pivot, top = np.log(PAUSE_S), np.log(_BREAK_S), _PAUSE_LOG_S[-1] + 1
     p95_rank = count - 1 - 0.05 * (facts.requests - 2)
     if facts.p95_gap_s > PAUSE_S and p95_rank >= 0:
         drawn, published = np.interp(p95_rank, np.arange(count), log_s), np.log(facts.p95_gap_s)
-        log_s = np.interp(log_s, [floor, drawn, 12.0], [floor, published, max(12.0, published + 1)])
+        log_s = np.interp(log_s, [floor, drawn, top], [floor, published, max(top, published + 1)])
         floor, pivot = published, max(pivot, published)
 
     if np.exp(np.minimum(log_s, pivot)).sum() > total_s:

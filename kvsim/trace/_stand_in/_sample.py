@@ -69,7 +69,7 @@ def _turns(rows: list[dict[str, str]], kinds: tuple[str, ...]) -> NDArray[np.voi
 
 
 def _evened(turns: NDArray[np.void]) -> NDArray[np.void]:
-    """The sample mixes sessions, and each session is later scaled to its own sums. That must not count twice."""
+    """Takes out the spread between sessions, which comes back when each is scaled to its own sums."""
     for column, power in _WITHIN_SESSION_SPREAD.items():
         values = turns[column]
         evened = np.median(values) * (values / np.median(values)) ** power

@@ -53,7 +53,7 @@ def draw_session(facts: SessionFacts, rng: Generator) -> Session:
 
     gap_s = np.diff(requests["start_s"][: cast.main_turns])
     tail_blocks = _dropped_tails(facts, cast, contexts, facts.seams - len(compactions), gap_s, rng)
-    contexts = _with_rewind(cast, contexts, tail_blocks, rng)
+    contexts = _with_rewind(facts, cast, contexts, tail_blocks, rng)
 
     line = np.searchsorted(contexts.founders, np.arange(facts.requests), side="right") - 1
     parent = np.where(contexts.source < 0, -1, line[contexts.source])
@@ -92,9 +92,11 @@ def _dropped_tails(
     return tail_blocks
 
 
-def _with_rewind(cast: Cast, contexts: Contexts, tail_blocks: Ints, rng: Generator) -> Contexts:
+def _with_rewind(
+    facts: SessionFacts, cast: Cast, contexts: Contexts, tail_blocks: Ints, rng: Generator
+) -> Contexts:
     """Has one main turn rewrite the end of its context, to make up the session's distinct blocks."""
-    wanted_blocks = contexts.missing_blocks - int(tail_blocks.sum())
+    wanted_blocks = facts.distinct_blocks - contexts.distinct_blocks - int(tail_blocks.sum())
     turns = np.setdiff1d(np.arange(1, cast.main_turns), contexts.founders)
     if wanted_blocks <= 0 or not len(turns):
         return contexts
@@ -111,5 +113,4 @@ def _with_rewind(cast: Cast, contexts: Contexts, tail_blocks: Ints, rng: Generat
         shared_blocks=np.insert(
             contexts.shared_blocks, place, before_blocks[chosen] - rewritten_blocks[chosen]
         ),
-        missing_blocks=contexts.missing_blocks - rewritten_blocks[chosen],
     )

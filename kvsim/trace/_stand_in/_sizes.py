@@ -2,24 +2,21 @@
 
 import numpy as np
 
-from kvsim.trace._stand_in._facts import CONTEXT_EDGES_BLOCKS
+from kvsim.trace._stand_in._facts import BLOCK_TOKENS, CONTEXT_EDGES_BLOCKS, SessionFacts
 from kvsim.trace._stand_in._sample import Floats, Ints
 
 _SHORTEST_BLOCKS = 200
 _BENDS = np.geomspace(1 / 8, 8, 13)
 
 
-def fit_sizes(
-    draft: Floats,
-    reaching_edges: tuple[int, ...],
-    peak_blocks: int,
-    total_blocks: float,
-    output_blocks: float,
-) -> Ints:
-    """A rising, continuous map of `draft`. `output_blocks` is the output that the histogram also counts."""
+def fit_sizes(facts: SessionFacts, draft: Floats, total_blocks: float) -> Ints:
+    """A rising, continuous map of `draft`, which holds all of the session's requests but some of the shortest."""
+    peak_blocks = facts.peak_blocks
     ranked = np.sort(draft)
-    edges = np.array(CONTEXT_EDGES_BLOCKS) - output_blocks
-    below = len(draft) - np.minimum(reaching_edges, len(draft))
+    edges = (
+        np.array(CONTEXT_EDGES_BLOCKS) - facts.output_tokens / facts.requests / BLOCK_TOKENS
+    )  # they count output
+    below = len(draft) - np.minimum(facts.reaching_edges, len(draft))
     floor = max([_SHORTEST_BLOCKS, *edges[below == 0]])
     inner = (below > 0) & (below < len(draft)) & (edges < peak_blocks)
     below, edges = below[inner], edges[inner]
@@ -32,6 +29,7 @@ def fit_sizes(
     bin_index = np.minimum(place.astype(np.int64), len(knots) - 2)
     within, low, width = place - bin_index, knots[bin_index], np.diff(knots)[bin_index]
 
+    # The knots give the histogram. One bend, the same within every bin, gives the sum.
     def bent(bend: Floats) -> Floats:
         return low + width * within * bend / (within * bend + 1 - within)
 

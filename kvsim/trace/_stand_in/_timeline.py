@@ -13,6 +13,8 @@ _HANDOVER_S = 0.5  # the least time from one request's end to a request that wai
 _STAGGER_S = 6.0  # mean time between the subagents of a burst, as the parent writes their prompts
 _SIDE_CALL_STAGGER_S = 1.0
 _EARLINESS = 1.8  # the known bursts come early: half of them in the first 30% of the turns
+_TURNS_BY_TIME_POWER = 0.6  # long pauses come late, so the turns run ahead of the clock
+_OPENER_LEAD_S = 0.02
 _WAITED_FOR_SHARE = 0.75  # of groups that join, those that the very next turn waits for
 
 
@@ -51,7 +53,7 @@ def lay_out(facts: SessionFacts, cast: Cast, blocks: Ints, rng: Generator) -> Ti
     start_s[: cast.main_turns] = main_s
     for rows, spawn in zip(members, spawns, strict=True):
         start_s[rows] += main_s[spawn.turn] + api_time_s[spawn.turn] + spawn.delay_s
-    start_s[: len(start_s) - cast.openers] += 0.02 * cast.openers
+    start_s[: len(start_s) - cast.openers] += _OPENER_LEAD_S * cast.openers
 
     landmarks = [
         (int(rows[0]), known.spawn_s) for rows, known in zip(members, facts.known_groups, strict=False)
@@ -99,7 +101,8 @@ def _known_spawns(facts: SessionFacts, cast: Cast) -> list[_Spawn]:
         if known.join_root_turn is None and after == cast.root_turns - 1:
             # The root has ended, and the turns of split-off agents are not published: go by the clock.
             after = max(after, turn)
-            after += int((cast.main_turns - 1 - after) * (known.spawn_s - turn_s) / (facts.span_s - turn_s))
+            time_share = (known.spawn_s - turn_s) / (facts.span_s - turn_s)
+            after += int((cast.main_turns - 1 - after) * time_share**_TURNS_BY_TIME_POWER)
         if after != turn:
             turn, turn_s = after, known.spawn_s
         join_turn = None if known.join_root_turn is None else known.join_root_turn - cast.openers
