@@ -104,5 +104,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--size-mb", type=float, default=2000)
     parser.add_argument("--longest-line-mb", type=float, default=300)
-    parser.add_argument("--hashed-ids", action="store_true", help="64-bit hashes, not ids numbered as they come")
+    parser.add_argument(
+        "--hashed-ids", action="store_true", help="64-bit hashes, not ids numbered as they come"
+    )
     print(json.dumps(compare(**vars(parser.parse_args())), indent=2))

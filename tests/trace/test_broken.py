@@ -1,5 +1,6 @@
 """Broken traces stop with the file and the line, or lose just their broken records under --skip-bad."""
 
+import gzip
 import json
 import math
 
@@ -115,6 +116,12 @@ def test_nothing_to_go_on_with(cli, write, content, words, flags):
     path = write(content)
     done = cli("trace", "stats", path, *flags)
     assert done.code == 2 and f"{path}, line 1: " in done.err and words in done.err
+
+
+def test_a_file_and_its_compressed_copy_are_not_read_twice(load, write):
+    write(GOOD, "all/a.jsonl")
+    with pytest.raises(InputError, match=r"a\.jsonl: has a compressed copy"):
+        load(write(gzip.compress(GOOD.encode()), "all/a.jsonl.gz").parent)
 
 
 def test_a_table_names_the_row():

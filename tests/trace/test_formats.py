@@ -88,7 +88,10 @@ def test_a_block_is_its_id_and_the_block_before(load):
 def test_ids_of_any_spelling_stay_apart(load, ids):
     a, b, c = ids
     assert reuse(load([row(128, pair, block_size=64) for pair in ([a, b], [a, c], [b, c], [a, b])])) == 3
-    assert reuse(load([row(64 * len(path), path, block_size=64) for path in ([a, b], [a, b, c], [a, c, b])])) == 3
+    assert (
+        reuse(load([row(64 * len(path), path, block_size=64) for path in ([a, b], [a, b, c], [a, c, b])]))
+        == 3
+    )
 
 
 def test_aiperf_sessions(examples, load):

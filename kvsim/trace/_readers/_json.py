@@ -31,7 +31,7 @@ from kvsim_kernels._scan.state import (
 )
 from kvsim_kernels._scan.tokens import digest
 
-ROOM = 2**16
+ROOM = 2**18
 """Values, and runs, that one call of the scanner may write."""
 TAPE_SIZE = 2**18
 """A tape is handed on once its whole records have this many values and runs."""

@@ -19,7 +19,7 @@ from kvsim import _limits
 from kvsim._errors import InputError
 from kvsim._files import detect_encoding, unreadable
 
-CHUNK_BYTES = 2**20
+CHUNK_BYTES = 2**22
 
 _TRACE_NAME = re.compile(r".*\.(json|jsonl|ndjson|parquet)(\.(gz|xz|zst|zstd|bz2))?", re.IGNORECASE)
 _OTHER_FOLDERS = ("__MACOSX", "tool-results")  # the second is Claude Code's, and holds what tools printed
@@ -167,6 +167,10 @@ def trace_files(path: Path) -> list[Path]:
     for folder, inner, names in os.walk(path, onerror=refuse):
         inner[:] = [name for name in inner if not _is_passed_over(name)]
         files += [Path(folder, name) for name in names if _is_trace_file(name)]
+    if copies := {file.with_suffix("") for file in files}.intersection(files):
+        raise InputError(
+            f"{min(copies)}: has a compressed copy beside it. Remove one, or give just one file."
+        )
     return sorted(files, key=str)
 
 
