@@ -76,13 +76,12 @@ class Shelf(Generic[Entry]):
         if "extends" in table:
             with located("extends"):
                 base = parse_text(table["extends"])
-                if base.endswith(".toml") or not (self.match(base) or base.endswith(".json")):
-                    cure = suggest(base, self.names)
-                    raise InputError(f"{base!r} is neither in the catalog nor a config.json; {cure}")
-                earlier = self.find(base, folder)
+                if not (listed := self.match(base)):
+                    raise InputError(f"{base!r} is not in the catalog; {suggest(base, self.names)}")
+                earlier = self.get(listed)
         elif required_keys(self.kind) <= {"name", *own}:
             earlier = None
-        return build(self.kind, _merge(plain(earlier) if earlier else {"name": name}, own))
+        return build(self.kind, merge_tables(plain(earlier) if earlier else {"name": name}, own))
 
 
 @cache
@@ -90,9 +89,9 @@ def list_names(folder: Path) -> tuple[str, ...]:
     return tuple(sorted(path.stem for path in folder.glob("*.toml")))
 
 
-def _merge(base: Any, change: Any) -> Any:
+def merge_tables(base: Any, change: Any) -> Any:
     if isinstance(base, Mapping) and isinstance(change, Mapping):
-        return {**base, **{key: _merge(base.get(key), value) for key, value in change.items()}}
+        return {**base, **{key: merge_tables(base.get(key), value) for key, value in change.items()}}
     return change
 
 

@@ -14,7 +14,7 @@ from kvsim._limits import MAX_NESTING
 
 
 def read_document(path: Path) -> Mapping[str, Any]:
-    text = read_text(path)
+    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")  # which web pages leave in pasted text
     with located(str(path)):
         try:
             document = json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text)
@@ -26,11 +26,11 @@ def read_document(path: Path) -> Mapping[str, Any]:
             raise InputError(_explain_toml_error(str(error), text)) from None
         if not document:
             raise InputError("is empty")
-        check_nesting(document)
+        _check_nesting(document)
         return parse_table(document)
 
 
-def check_nesting(document: object) -> None:
+def _check_nesting(document: object) -> None:
     level = [document]
     for _ in range(MAX_NESTING + 1):
         level = [item for each in level if isinstance(each, Mapping) for item in each.values()] + [

@@ -22,9 +22,9 @@ _POLICY_SETTINGS = {
     "kv-cost": "kv_events guess_ttl prefill_load_scale overlap_credit",
     "cache-aware": "cache_threshold balance_absolute balance_relative",
 }
-# The setting that a switch bears on, and its value when off.
+# The setting that switches bear on, and its value when off.
 _SWITCH_SUBJECTS = {
-    "dcp_sub_block_hits": ("dcp", 1),
+    "dcp_sub_block_hits dcp_implies_match_unit": ("dcp", 1),
     "threshold_spares_lone_request": ("long_prefill_threshold", 0),
     "interval_needs_dp": ("prefill_interval", 0),
 }
@@ -125,20 +125,25 @@ def _speculation_rules(scenario: Scenario) -> Rules:
 
 def _switch_rules(roles: list[RoleSetup]) -> Rules:
     scenario, model, draft = roles[0].scenario, roles[0].model, roles[0].checkpoint.draft
-    for engine, switches in SWITCHES.items():
-        yield " ".join(switches), engine != scenario.engine, f"only {ENGINE_NAMES[engine]} has it"
+    for engine, own in SWITCHES.items():
+        yield " ".join(own), engine != scenario.engine, f"only {ENGINE_NAMES[engine]} has it"
     yield "drop_last_block key_covers_next_token", not draft, _NO_DRAFTS
     yield "key_covers_next_token", draft and draft.is_parallel, "only MTP and EAGLE read the next token"
     of_states = "dcp_sub_block_hits mid_chunk_checkpoint retires_old_states host_continues_attention_hit"
-    yield f"{of_states} keeps_state_every_chunk", not model.recurrent, _NO_STATES
+    yield f"{of_states} dcp_implies_match_unit keeps_state_every_chunk", not model.recurrent, _NO_STATES
+    switches, asks_unit = roles[0].rules.switches, any(role.settings.match_unit for role in roles)
+    has_unit = asks_unit or switches.get("dcp_implies_match_unit")
+    yield "dcp_sub_block_hits", not has_unit, "there is no match unit"
+    is_overruled = switches.get("dcp_implies_match_unit") and not switches.get("dcp_sub_block_hits")
+    yield "dcp_implies_match_unit", is_overruled, "dcp_sub_block_hits is off"
     has_kernel = model.recurrent and model.recurrent.mid_chunk_checkpoint
     yield "mid_chunk_checkpoint", not has_kernel, f"the kernel of {model.name} cannot leave one"
     caches_windows = any(role.window_tokens and not role.encoder_replay for role in roles)
     yield "frees_window_in_prefill keeps_window_at_forks", not caches_windows, "no window KV is cached"
     is_hybrid = model.recurrent or roles[0].window_tokens
     yield "keeps_aligned_end", not is_hybrid, f"{model.name} keeps no windows or states"
-    for switch, (key, off) in _SWITCH_SUBJECTS.items():
-        yield switch, all(getattr(role.settings, key) == off for role in roles), f"{key} is {off}"
+    for names, (key, off) in _SWITCH_SUBJECTS.items():
+        yield names, all(getattr(role.settings, key) == off for role in roles), f"{key} is {off}"
     shares_keys = any(0 < layers.indexers < layers.layers for layers in model.attention)
     yield "index_keys_in_every_layer", model.family != "standard" or not shares_keys, "no indexer is shared"
     host = scenario.host

@@ -22,14 +22,14 @@ FILE_KEYS = ("extends", "points", "estimated", "format_version")
 
 
 def parse_settings(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Tables and dotted keys may be mixed. `model` and `gpu` stay as written, since they can amend others."""
+    """`model` and `gpu` keep each value as written, to amend the one before."""
     settings: dict[str, Any] = {}
     for key, value in _flatten(table):
-        shelf, _, member = key.partition(".")
-        if shelf in SHELVES and member:
-            settings[shelf] = _with_member(settings.get(shelf, {}), member.split("."), value)
-        elif shelf in SHELVES:
-            settings[shelf] = value
+        shelf, *members = key.split(".")
+        if shelf in SHELVES:
+            for member in reversed(members):
+                value = {member: value}
+            settings[shelf] = (*settings.get(shelf, ()), value)
         elif value is not None:
             settings[key] = _parse_setting(key, value, folder)
     return settings
@@ -54,12 +54,6 @@ def _flatten(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
                 yield from ((f"{key}.{name}", item) for name, item in parse_table(value).items())
         else:
             yield str(key), value
-
-
-def _with_member(table: object, path: list[str], value: object) -> dict[str, Any]:
-    for name in reversed(path[1:]):
-        value = {name: value}
-    return {**(table if isinstance(table, Mapping) else {"extends": table}), path[0]: value}
 
 
 def _parse_setting(key: str, value: object, folder: Path) -> Any:

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import reduce
 from typing import Any
 
 from kvsim._errors import InputError
 from kvsim._fields import located
+from kvsim.catalog._catalog import merge_tables
 from kvsim.scenario._keys import SHELVES
 from kvsim.scenario._layers import Layer, Source, option_layer, read_layers
 from kvsim.scenario._scenario import Origin, Scenario
@@ -60,10 +62,15 @@ def _apply(layer: Layer, values: dict[str, Any]) -> None:
     for key in list(_superseded(layer.settings, values)):
         values.pop(key, None)
     for key, value in layer.settings.items():
-        if key in SHELVES:
-            with located(key):
-                value = SHELVES[key].find(value, layer.folder, values.get(key))
-        values[key] = value
+        if key not in SHELVES:
+            values[key] = value
+            continue
+        # A name comes before the tables that amend it, and those count as one.
+        names = [each for each in value if not isinstance(each, Mapping)]
+        tables = [each for each in value if isinstance(each, Mapping)]
+        with located(key):
+            for each in names + ([reduce(merge_tables, tables)] if tables else []):
+                values[key] = SHELVES[key].find(each, layer.folder, values.get(key))
     if len(forms := [key for key in HOST_SIZE_FORMS if key in layer.settings]) > 1:
         raise InputError(f"{' and '.join(forms)} are forms of one size; keep one")
     _check_roles(layer.settings, values)

@@ -207,6 +207,7 @@ class Switches:
     drop_last_block: bool | None = None
     key_covers_next_token: bool | None = None
     dcp_sub_block_hits: bool | None = None
+    dcp_implies_match_unit: bool | None = None
     mid_chunk_checkpoint: bool | None = None
     threshold_spares_lone_request: bool | None = None
     interval_needs_dp: bool | None = None

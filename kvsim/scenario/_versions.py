@@ -17,6 +17,7 @@ SWITCHES = {
         "drop_last_block": (True, False),
         "key_covers_next_token": (False, True),
         "dcp_sub_block_hits": (False, True),
+        "dcp_implies_match_unit": (False, True),
         "mid_chunk_checkpoint": (False, True),
         "threshold_spares_lone_request": (False, True),
         "interval_needs_dp": (True, False),
@@ -44,6 +45,7 @@ _READ_BY_DEPLOY = (
     "drop_last_block",
     "key_covers_next_token",
     "dcp_sub_block_hits",
+    "dcp_implies_match_unit",
     "mid_chunk_checkpoint",
     "index_keys_in_every_layer",
 )

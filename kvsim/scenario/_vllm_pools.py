@@ -133,5 +133,5 @@ def _match_unit(role: RoleSetup, groups: Groups) -> int:
         obstacle = "under DCP hits end on whole blocks, unless switches.dcp_sub_block_hits is on"
     if asked and obstacle:
         role.notes.warn_inert(f"{role.name}.match_unit", obstacle)
-    unit = asked or block
+    unit = asked or (block if role.rules.switches["dcp_implies_match_unit"] else 0)
     return 0 if obstacle or unit == math.lcm(*spans) else unit

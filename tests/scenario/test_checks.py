@@ -107,7 +107,7 @@ def test_impossible_set_ups_are_refused_with_the_arithmetic(preset, assignments,
         (MINIMAX, "host.size=0; host.policy=lazy", "host.policy: has no effect: there is no tier"),
         (KIMI, "speculation.acceptance_length=3", "has no effect: speculation.draft_tokens is 0"),
         (MINIMAX, "router.policy=random", "only one rank"),
-        (KIMI, "engine_version=0.27; serving.match_unit=128", "has no effect: under DCP"),
+        (KIMI, "serving.dcp=1", "dcp_implies_match_unit: has no effect: dcp is 1"),
     ],
 )
 def test_doubtful_set_ups_get_one_warning(preset, assignments, message):
@@ -127,3 +127,14 @@ def test_versions_resolve_to_switches_which_can_be_overridden():
     assert (old.drop_last_block, old.lookahead_tokens, old.host_refresh_on_hit) == (True, 0, False)
     assert (new.drop_last_block, new.lookahead_tokens, new.host_refresh_on_hit) == (False, 1, True)
     assert not options("switches.drop_last_block=false").drop_last_block
+
+
+def test_hits_inside_a_dcp_block():
+    def unit(assignments):
+        return deploy_with(KIMI, assignments).deployment.serving.engine.match_unit
+
+    assert unit("switches.dcp_implies_match_unit=false") == 0
+    assert unit("switches.dcp_implies_match_unit=true") == 1536
+    assert unit("serving.match_unit=128") == 128
+    assert unit("serving.match_unit=128; engine_version=0.27") == 0
+    assert "under DCP" in deploy_with(KIMI, "serving.match_unit=128; engine_version=0.27").warnings[0]

@@ -98,6 +98,7 @@ BASES = [
     },
     {"model": "llama-3.1-70b", "gpu": "b200", "serving.tp": 4, "workload.concurrency": 8},
     {"extends": "kimi-k3-b300", "host.policy": "lazy", "serving.prefill_interval": 4},
+    {"model": "kimi-k3", "gpu": "b300", "serving": {"tp": 8, "dcp": 8}, "workload.concurrency": 8},
 ]
 
 

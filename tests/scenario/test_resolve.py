@@ -75,6 +75,12 @@ def test_another_engine_drops_the_version_and_two_roles_drop_serving():
     assert (scenario.serving.dcp, scenario.decode.dp) == (1, 16)
 
 
+def test_dotted_keys_amend_the_model_whatever_their_order():
+    changes = {"model.drafts.mtp.layers": 2, "model": "DeepSeek-V4-Pro", "model.drafts.dspark.layers": 4}
+    model = resolve(SAMPLE, settings=changes).model
+    assert (model.name, [draft.layers for draft in model.drafts.values()]) == ("deepseek-v4-pro", [2, 4])
+
+
 def test_paths_are_relative_to_the_file_that_names_them(write, tmp_path, monkeypatch):
     write('extends = "h100"\nmemory = "90GiB"', "base/card.toml")
     write(
@@ -119,6 +125,7 @@ def test_varied_values_have_one_form():
     [
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: text.replace(" = ", "\xa0=\t"),
         lambda text: text.replace("\n", "\r\n\r\n"),
         lambda text: ("# Größe\n" + text).encode("cp1252"),
         lambda text: text.replace("64]", "64.0]").replace("tp = 8", 'tp = "8"').replace("16384", "16384.0"),
