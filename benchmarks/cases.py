@@ -1,0 +1,56 @@
+"""The runs that the benchmarks time, and whose counts of work the tests guard."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+from kvsim import KvsimWarning, Trace, load_trace
+from kvsim.scenario._deploy import deploy
+from kvsim.scenario._resolve import resolve
+from kvsim.scenario._scenario import Scenario
+from kvsim.simulation._job import Job
+from kvsim.validation._read import shipped_points
+from kvsim.validation._row_scenario import row_scenario, table_context
+
+PEER_PRESET = "minimax-m2.5-h100"
+PEER_CONCURRENCIES = (32, 64)
+PEER_HOST_SIZES = ("0", "1.5TB", "3TB")
+LARGEST_POINT = "dsv41flash-gb300-sglang-pd-hicache-c7480"
+
+# One concurrency of each preset, under the stand-in workload.
+PRESET_POINTS = {
+    "minimax-m2.5-h100": 32,
+    "kimi-k3-b300": 64,
+    "muse-spark-h100": 8,
+    "deepseek-v4-b200": 8,
+    "deepseek-v4-b200-pd": 128,
+    "deepseek-v4-gb300-mooncake": 128,
+    "deepseek-v4.1-flash-gb300-pd": 128,
+}
+
+
+def _job(scenario: Scenario, trace: Trace | None) -> Job:
+    return Job(
+        deploy(scenario).deployment, scenario.load_spec(), trace or load_trace(scenario.workload.trace)
+    )
+
+
+def preset_job(
+    preset: str, concurrency: int, trace: Trace | None = None, settings: dict[str, Any] | None = None
+) -> Job:
+    return _job(resolve(preset, concurrency=concurrency, settings=settings), trace)
+
+
+def measured_job(point_id: str) -> Job:
+    points = shipped_points()
+    setup = next(point.setup for point in points if point.id == point_id)
+    return _job(row_scenario(setup, table_context(points)).scenario, None)
+
+
+def with_longer_outputs(trace: Trace, factor: int) -> Trace:
+    requests = replace(trace._requests, output_tokens=trace._requests.output_tokens * factor)
+    return replace(trace, _requests=requests, fingerprint=f"{trace.fingerprint} x{factor}")
+
+
+def silence_warnings() -> None:
+    warnings.simplefilter("ignore", KvsimWarning)
