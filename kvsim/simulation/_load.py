@@ -75,6 +75,12 @@ def _stream_of_requests(trace: Trace) -> Ints:
     return stream
 
 
+@once_per_trace
+def _recorded_prompts(trace: Trace) -> Prompts:
+    return Prompts(trace._chains, np.zeros(len(trace), np.int64))
+
+
+@once_per_trace
 def _prompt_table(trace: Trace, prompts: Prompts) -> Table[Prompt]:
     table = Table(Prompt, len(trace))
     table.array["leaf"] = prompts.chains.leaf
@@ -145,10 +151,7 @@ def build_load(trace: Trace, spec: LoadSpec) -> Load:
             )
     else:
         order, own_members = _single_pass(trace, spec)
-        prompts, hit_blocks = (
-            Prompts(trace._chains, np.zeros(len(trace), np.int64)),
-            seen_blocks(trace, order),
-        )
+        prompts, hit_blocks = _recorded_prompts(trace), seen_blocks(trace, order)
         lanes, expected_requests = 1, len(order)
     return Load(
         driver=spec.driver,

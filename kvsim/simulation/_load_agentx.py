@@ -1,5 +1,6 @@
 """The state of the AgentX driver: the harness's rules, the plan as tables, and the lanes' start points."""
 
+import functools
 import hashlib
 import math
 from collections.abc import Callable
@@ -87,6 +88,7 @@ def _plan_members(trace: Trace, max_gap_s: float) -> dict[str, Any]:
     }
 
 
+@functools.lru_cache(maxsize=2**14)  # the points of a sweep share their lanes
 def start_draw(seed: int, session_id: str, lane: int) -> float:
     """Where in its range a lane starts, from 0 to 1. The same draw as the harness makes."""
     digest = hashlib.sha256(f"{seed}:{session_id}:{lane}".encode(errors="surrogatepass")).digest()
