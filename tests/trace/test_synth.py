@@ -28,6 +28,13 @@ def plain():
     return compile_listings("plain", list(draw_listings(Recipe(42, sessions=SESSIONS))))
 
 
+def overlaps(trace):
+    """Turns that start before the last one of their stream has ended."""
+    streams, requests = split_streams(trace), trace._requests
+    gap_s = np.diff(requests.start_s[streams.request]) - requests.api_time_s[streams.request[:-1]]
+    return np.count_nonzero(gap_s[np.diff(streams.stream) == 0] < -1e-6)
+
+
 def miss_rate(trace):
     return 1 - replayed_hit_blocks(trace).sum() / trace._requests.listed_blocks.sum()
 
@@ -74,7 +81,8 @@ def test_think_time_scale_changes_only_idle_time(synth, plain, factor):
 
     trace = synth("--think-time-scale", factor)
     assert idle_s(trace) == pytest.approx(factor * idle_s(plain), abs=0.01)
-    assert np.array_equal(split_streams(trace).stream, split_streams(plain).stream)
+    assert np.array_equal(trace._requests.api_time_s, plain._requests.api_time_s)
+    assert overlaps(trace) == overlaps(plain)
 
 
 @pytest.mark.parametrize("share", [0, 0.15, 0.7])

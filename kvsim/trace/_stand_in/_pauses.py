@@ -17,8 +17,9 @@ _PAUSE_SHARES = (0.0, 0.22, 0.38, 0.66, 0.77, 0.82, 0.87, 0.91, 0.97, 1.0)
 _PAUSE_LOG_S = np.log([PAUSE_S, 110, 180, 205, 300, 800, 1800, 3600, 20_000, 50_000])
 _BREAK_S = 300.0  # longer pauses take up what the span leaves over
 _LATE_LOG_ODDS = 2.0  # that a long pause is at a session's end, against its start
-_SUBAGENT_LOG_ODDS = -3.0  # that it is before a subagent's turn, against a main turn
+_SUBAGENT_LOG_ODDS = -2.0  # that it is before a subagent's turn, against a main turn
 _ON_RETURN_SHARE = 0.3  # of compactions, those asked for by the first turn after one of the longest pauses
+_SLOW_TOOL_S = 18.0  # a subagent's longer gap may become a pause
 _PACES = np.geomspace(0.4, 2.5, 17)
 _STRETCHES = np.geomspace(0.02, 20, 31)
 
@@ -71,7 +72,8 @@ def _pause_preference(cast: Cast, order: Ints, idle_s: Floats, rng: Generator) -
     no_subagent = np.maximum.accumulate(group_last[group])[:-1] < np.arange(1, len(order))
     quiet = no_subagent & (idle_s > 0)
     before_main_turn = quiet & (order[1:] < cast.main_turns)
-    sampled = (cast.drawn["gap_s"][order[1:]] > PAUSE_S) & (before_main_turn | (group[1:] >= 0))
+    sampled_s = cast.drawn["gap_s"][order[1:]]
+    sampled = np.where(group[1:] >= 0, sampled_s > _SLOW_TOOL_S, before_main_turn & (sampled_s > PAUSE_S))
     return rng.random(len(idle_s)) + np.where(sampled, 4, 1 * (idle_s > 0) + quiet + before_main_turn)
 
 
