@@ -47,11 +47,12 @@ def _run(*command: object) -> tuple[str, float]:
 
 
 def _time_kernel_s(flat100: Path) -> float:
-    trace = load_trace(flat100)
+    """The pass over the trace, and the hits at a thousand capacities."""
+    trace, capacities = load_trace(flat100), np.linspace(20_000, 600_000, 1000).astype(np.int64)
     times_s = []
     for _ in range(11):
         start_s = time.process_time()
-        Reuses(trace, np.arange(len(trace)), len(trace) // 2).lru_hit_tokens(np.array(_CAPACITIES))
+        Reuses(trace, np.arange(len(trace)), len(trace) // 2).lru_hit_tokens(capacities)
         times_s.append(time.process_time() - start_s)
     return statistics.median(times_s)
 
@@ -108,7 +109,7 @@ def main() -> None:
         f"Command: kvsim {command_s:.2f} CPU s, peer {peer_command_s:.2f}: {peer_command_s / command_s:.0f}x"
     )
     print(
-        f"Kernel: kvsim {kernel_s:.4f} CPU s for all capacities, peer {core_s:.3f} for one: {core_s / kernel_s:.0f}x"
+        f"Kernel: kvsim {kernel_s:.4f} CPU s for 1,000 capacities, peer {core_s:.3f} for one: {core_s / kernel_s:.0f}x"
     )
 
 

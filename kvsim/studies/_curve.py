@@ -91,22 +91,23 @@ def curve_rows(
 
     trace = load_trace(source, block_size=block_size, skip_bad=skip_bad)
     reuses = Reuses(trace, _request_order(trace, by_start), int(skipped_share * len(trace)))
-    if not reuses.prompt_tokens:
+    prompt_tokens, (ceiling_tokens, ceiling_blocks) = reuses.prompt_tokens(), reuses.ceiling()
+    if not prompt_tokens:
         cure = "Skip fewer requests." if skipped_share else "Use a trace that lists hash ids."
         raise InputError(f"{trace.name}: no request with hash ids is left to score. {cure}")
     block_bytes = token_bytes * trace.block_size
-    capacities += [min(int(size // block_bytes), 2**62) for size in sizes_bytes]
-    blocks = np.array(capacities or _ladder(reuses.ceiling_capacity_blocks))
+    capacities += [int(size // block_bytes) for size in sizes_bytes]
+    blocks = np.array(capacities or _ladder(ceiling_blocks))
 
     columns: dict[str, Any] = {"capacity_blocks": blocks}
     if token_bytes:
         columns["capacity_bytes"] = np.minimum(np.ceil(blocks * block_bytes), 2**62).astype(np.int64)
-    columns["prompt_tokens"] = reuses.prompt_tokens
-    hits = {"": reuses.lru_hit_tokens(blocks), "ceiling_": np.array(reuses.ceiling_tokens)}
+    columns["prompt_tokens"] = prompt_tokens
+    hits = {"": reuses.lru_hit_tokens(blocks), "ceiling_": np.array(ceiling_tokens)}
     if optimal:
         hits["optimal_"] = reuses.optimal_hit_tokens(blocks)
     for policy, tokens in hits.items():
-        columns |= {f"{policy}hit_tokens": tokens, f"{policy}hit_rate": tokens / reuses.prompt_tokens}
+        columns |= {f"{policy}hit_tokens": tokens, f"{policy}hit_rate": tokens / prompt_tokens}
     columns |= {"block_size": trace.block_size, "stand_in": trace.stand_in}
     values = (np.broadcast_to(column, blocks.shape).tolist() for column in columns.values())
     return [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]

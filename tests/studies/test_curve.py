@@ -101,9 +101,8 @@ def test_equals_a_cache_of_single_blocks(prompts, skipped):
     capacities = np.arange(len({block for ids, _ in prompts for block in blocks_of(ids)}) + 2)
     expected = [scored(lru_hit_blocks(prompts, capacity)) for capacity in capacities]
     assert reuses.lru_hit_tokens(capacities).tolist() == expected
-    assert reuses.prompt_tokens == scored([len(ids) for ids, _ in prompts])
-    assert reuses.ceiling_tokens == expected[-1]
-    assert reuses.ceiling_capacity_blocks == expected.index(expected[-1])
+    assert reuses.prompt_tokens() == scored([len(ids) for ids, _ in prompts])
+    assert reuses.ceiling() == (expected[-1], expected.index(expected[-1]))
 
 
 @given(prompt_lists(9, 3, whole_blocks=True), st.integers(0, 5))
