@@ -109,7 +109,6 @@ def vllm_members(deployment: Deployment, shelves: Shelves, slots: int) -> dict[s
                 gpu_shelf=shelves.add_shelves(role),
                 host_pool=shelves.add_pool(role.host.blocks) if role.host else 0,
                 host_shelf=shelves.add_shelves(role),
-                blanks_after_cursor=-1,
             )
             for _ in range(role.workers * role.ranks_per_worker)
         ]

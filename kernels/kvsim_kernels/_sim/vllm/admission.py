@@ -12,11 +12,11 @@ from kvsim_kernels._sim.requests import add_decode, add_prefill, await_transfer,
 from kvsim_kernels._sim.state import NIL, Duty, GroupKind
 from kvsim_kernels._sim.store import store_read, store_refresh, store_touch_path
 from kvsim_kernels._sim.vllm.blocks import allocate, blocks_needed, first_needed, release_passed
-from kvsim_kernels._sim.vllm.growth import chunk_end
+from kvsim_kernels._sim.vllm.growth import checkpoint_inside, chunk_end
 from kvsim_kernels._sim.vllm.holds import point_extent
 from kvsim_kernels._sim.vllm.host import pin_host_hit, refresh_host, release_host_hit
 from kvsim_kernels._sim.vllm.keys import key_blocks
-from kvsim_kernels._sim.vllm.lookup import claim_hit, joint_hit, last_cached
+from kvsim_kernels._sim.vllm.lookup import claim_hit, joint_hit, last_cached, window_hit
 from kvsim_kernels._sim.vllm.state import Tier, VllmState, ceil_div, holding, length
 
 
@@ -29,13 +29,20 @@ class Refusal(IntEnum):
 
 @kernel
 def _only_attention_diverges(s: VllmState, slot: int, attention: int) -> bool:
-    """Whether no state on the GPU lies beyond the attention KV there."""
+    """Whether the GPU has each window at the end of its attention KV, and no state beyond that."""
     request = s.requests[slot]
-    role, shelf = s.roles[s.ranks[request.rank].role], s.vllm_engines[request.rank].gpu_shelf
-    for at in range(1, role.groups):
-        if s.groups[role.first_group + at].kind == GroupKind.STATE:
+    role_at, shelf = s.ranks[request.rank].role, s.vllm_engines[request.rank].gpu_shelf
+    for at in range(1, s.roles[role_at].groups):
+        number = s.roles[role_at].first_group + at
+        group, rules = s.groups[number], s.group_rules[number]
+        if group.kind == GroupKind.STATE:
             if last_cached(s, shelf + at, 1, slot, attention, length(request) - 1) > attention:
                 return False
+        elif (
+            group.cached
+            and window_hit(s, group, rules, shelf + at, slot, 0, attention, group.span) < attention
+        ):
+            return False
     return True
 
 
@@ -58,7 +65,9 @@ def _look_up(s: VllmState, slot: int) -> tuple[int, int, int]:
     ):
         local = attention if _only_attention_diverges(s, slot, attention) else gpu
     base = local - local % rules.scheduler_block
+    paged.resumed_at = gpu if gpu <= base else 0
     if request.peer != NIL and s.roles[rank.role].duty == Duty.DECODE:
+        paged.fork *= local == gpu
         return base, request.prompt, attention
     hit = beyond = 0
     if rules.tier != Tier.NONE:
@@ -70,10 +79,10 @@ def _look_up(s: VllmState, slot: int) -> tuple[int, int, int]:
         hit, beyond = joint_hit(s, rank.role, store.first_shelf, slot, 0, limit, alignment)
     attention = max(attention, beyond)
     if hit <= local:
-        base = hit = gpu
+        base = hit = paged.resumed_at = gpu
     elif local > gpu:
         paged.fork = 0
-    return (0, 0, 0) if hit <= rules.replay else (base, hit, attention)
+    return (0, 0, attention) if hit <= rules.replay else (base, hit, attention)
 
 
 @kernel
@@ -90,7 +99,7 @@ def _lay_out(s: VllmState, slot: int, local: int, total: int) -> None:
         table.keyed = max(first, hit // group.span)
         table.copy_on_write = hit % group.span != 0
         table.has_draft_states = False
-        table.stored = 0
+        table.stored = table.moved_state = 0
         if not s.rules[role_at].host_stores_last_step:
             table.stored = max(0, total - 1) if group.kind == GroupKind.STATE else first
 
@@ -103,9 +112,11 @@ def _claim(s: VllmState, slot: int, local: int, total: int, dry: bool) -> int:
     for at in range(s.roles[role_at].groups):
         group = s.groups[s.roles[role_at].first_group + at]
         base = first_needed(group, total) * group.span
+        table, shelf = holding(s, slot, at), s.vllm_engines[rank].gpu_shelf
         if group.kind != GroupKind.STATE or total == local:
-            table, shelf = holding(s, slot, at), s.vllm_engines[rank].gpu_shelf
             idle += claim_hit(s, table, role_at, at, shelf, slot, base, local, dry)
+        elif dry:  # the engine counts the state that it hit even where a load replaces it
+            idle += claim_hit(s, table, role_at, at, shelf, slot, 0, s.paged[slot].resumed_at, dry)
     return idle
 
 
@@ -123,16 +134,29 @@ def _state_is_unborn(s: VllmState, slot: int, position: int) -> bool:
 
 
 @kernel
+def _prompt_needs(s: VllmState, slot: int, start: int, spare: int) -> int:
+    """The blocks that admission expects the rest of a prompt to take."""
+    request = s.requests[slot]
+    checkpoint = checkpoint_inside(s.rules[s.ranks[request.rank].role], start, length(request))
+    return blocks_needed(s, slot, length(request), spare, checkpoint, True)
+
+
+@kernel
 def _reserved(s: VllmState, rank: int) -> int:
     """What parked requests and unfinished prefills have yet to allocate. A load has to leave room for it."""
-    drafts = s.roles[s.ranks[rank].role].drafts
-    blocks = 0
+    role = s.roles[s.ranks[rank].role]
+    blocks = spare = 0
+    if role.drafts > 0 and s.rules[s.ranks[rank].role].keeps_aligned_end:
+        spare = 1 + 2 * role.drafts  # the slots of a first decode step, the new request's too
+        for at in range(role.first_group, role.first_group + role.groups):
+            if s.groups[at].kind != GroupKind.STATE:
+                blocks += ceil_div(spare, s.groups[at].span) * s.groups[at].copies
     for queue in range(2):
         slot = s.parked[rank].head if queue == 0 else s.running[rank].head
         while slot != NIL:
             request = s.requests[slot]
             if not request.decoding:
-                blocks += blocks_needed(s, slot, length(request), 2 * drafts + (drafts > 0), 0, True)
+                blocks += _prompt_needs(s, slot, request.computed, spare)
             slot = request.next
     return blocks
 
@@ -216,7 +240,7 @@ def admit(s: VllmState, slot: int, budget: int, throttled: bool) -> int:
     if rules.state_span > 0 and local > 0 and _state_is_unborn(s, slot, local):
         return Refusal.NOT_NOW.value
     _lay_out(s, slot, local, total)
-    whole = blocks_needed(s, slot, length(request), 0, 0, True)
+    whole = _prompt_needs(s, slot, total, 0)
     blocks = max(whole, blocks_needed(s, slot, max(end, total), spare, checkpoint, False) + reserved)
     # Counting the hit's free blocks can be spared where even a hit of nothing but free blocks would fit.
     bound = ceil_div(local, s.groups[role.first_group].span) + rules.decode_slack
@@ -228,7 +252,6 @@ def admit(s: VllmState, slot: int, budget: int, throttled: bool) -> int:
     granule = max(rules.alignment, s.groups[role.first_group].span) * (1 + rules.drop_last_block)
     record_admission(s, slot, local, total - local, attention, granule)
     paged.newest_state = paged.store_written = 0
-    paged.resumed_at = local
     refresh_host(s, request.rank, slot, local - local % rules.scheduler_block)
     if rank.store != NIL:
         _refresh_store(s, slot)
@@ -255,7 +278,7 @@ def resume(s: VllmState, slot: int, budget: int, throttled: bool) -> int:
     if end == start or (throttled and start < length(request) - 1):
         return Refusal.NOT_NOW.value
     release_passed(s, slot, start, Order.TAIL_FIRST)
-    whole = blocks_needed(s, slot, length(request), 0, 0, True)
+    whole = _prompt_needs(s, slot, start, 0)
     if max(whole, blocks_needed(s, slot, max(end, request.computed), drafts, checkpoint, False)) > pool.free:
         return Refusal.NO_BLOCKS.value
     remove(s, s.parked[request.rank], slot)

@@ -9,7 +9,6 @@ from kvsim_kernels._sim.extents import Pool, index, unindex
 from kvsim_kernels._sim.paths import ENDLESS
 from kvsim_kernels._sim.pool import Order, give_back, take
 from kvsim_kernels._sim.state import NIL, Group, GroupKind
-from kvsim_kernels._sim.vllm.copies import copy_state
 from kvsim_kernels._sim.vllm.holds import add_hold, release_below
 from kvsim_kernels._sim.vllm.keys import key_state
 from kvsim_kernels._sim.vllm.lineage import retire_states
@@ -79,18 +78,21 @@ def blocks_needed(s: VllmState, slot: int, tokens: int, spare: int, checkpoint: 
 
 
 @kernel
-def _copy_on_write(s: VllmState, slot: int, group: Group, table: Holding) -> None:
+def _copy_on_write(s: VllmState, slot: int, number: int, group: Group, table: Holding) -> None:
     """Go on in a fresh block. The part-keyed one stays pinned until the step is planned."""
     rank, hold = s.requests[slot].rank, s.holds[table.tail]
     sources = s.copy_sources[rank]
-    add_hold(s, sources, sources.tail, hold.extent, 0, 1)
+    previous = sources.tail
+    while previous != NIL and s.holds[previous].start > number:  # they are released group by group
+        previous = s.holds[previous].previous
+    add_hold(s, sources, previous, hold.extent, number, number + 1)
     table.copy_on_write = False
     if group.kind == GroupKind.STATE:
         if s.extents[hold.extent].end == s.paged[slot].newest_state:
             # Its own state: the key moves to the copy, which exists only after this step.
             unindex(s, hold.extent)
             index(s, hold.extent)
-            copy_state(s, slot, hold.extent)
+            table.moved_state = hold.extent
         hold.extent = NIL
     else:
         at = table.tail
@@ -111,7 +113,7 @@ def allocate(s: VllmState, slot: int, blocks: int, tokens: int, spare: int, chec
     for at in range(role.groups):
         group, table = s.groups[role.first_group + at], holding(s, slot, at)
         if table.copy_on_write:
-            _copy_on_write(s, slot, group, table)
+            _copy_on_write(s, slot, at, group, table)
         if group.kind == GroupKind.STATE:
             table.has_draft_states = True
             end = ceil_div(tokens, group.span)

@@ -61,31 +61,14 @@ def start_copy(
 
 
 @kernel
-def copy_block(s: VllmState, rank: int, copies: Copies, source: int) -> bool:
-    """Copy a one-block extent at once, unless the host has it, is getting it, or is pinned full."""
-    extent, host = s.extents[source], s.pools[s.vllm_engines[rank].host_pool]
-    if (
-        extent.copying
-        or host.free == 0
-        or host_gap(s, rank, source, extent.start, extent.end)[0] == extent.end
-    ):
+def copy_block(s: VllmState, rank: int, copies: Copies, source: int, keyed: int) -> bool:
+    """Copy a one-block extent at once, unless the host is getting it, is pinned full, or has the key of `keyed`."""
+    extent, key, host = s.extents[source], s.extents[keyed], s.pools[s.vllm_engines[rank].host_pool]
+    if extent.copying or host.free == 0 or host_gap(s, rank, keyed, key.start, key.end)[0] == key.end:
         return False
     take(s, host, 1)
     start_copy(s, rank, copies, source, extent.start, extent.end, True)
     return True
-
-
-@kernel
-def copy_state(s: VllmState, slot: int, source: int) -> None:
-    """An eager tier that also stores a request's last step takes each state in the step that keys it."""
-    rank = s.requests[slot].rank
-    rules = s.rules[s.ranks[rank].role]
-    if (
-        rules.tier == Tier.EAGER
-        and rules.host_stores_last_step
-        and copy_block(s, rank, s.copying[rank], source)
-    ):
-        s.paged[slot].copies_step = s.vllm_engines[rank].passes
 
 
 @kernel

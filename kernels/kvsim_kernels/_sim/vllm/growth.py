@@ -5,7 +5,17 @@ from kvsim_kernels._sim.paths import ENDLESS
 from kvsim_kernels._sim.state import NIL, GroupKind
 from kvsim_kernels._sim.vllm.blocks import allocate, blocks_needed, decode_state, release_passed
 from kvsim_kernels._sim.vllm.keys import key_blocks, next_kept, prompt_checkpoint
-from kvsim_kernels._sim.vllm.state import Tier, VllmState, ceil_div, holding, length
+from kvsim_kernels._sim.vllm.state import Rules, Tier, VllmState, ceil_div, holding, length
+
+
+@kernel
+def checkpoint_inside(rules: Rules, start: int, end: int) -> int:
+    """Where the state kernel can leave a checkpoint inside the chunk [start, end), or 0."""
+    span = rules.state_span
+    if not rules.mid_chunk_checkpoint or span == 0 or ceil_div(end, span) - start // span < 2:
+        return 0
+    position = prompt_checkpoint(rules, end, rules.alignment)
+    return position if start % rules.alignment == 0 and start < position else 0
 
 
 @kernel
@@ -17,33 +27,21 @@ def chunk_end(s: VllmState, slot: int, start: int, end: int) -> tuple[int, int]:
     last = max(request.prompt, length(request) - 1)
     if span == 0 or start >= last:
         return end, 0
-    fork = s.paged[slot].fork
-    fork_stop = fork - fork % span if start < fork < end else 0
-    inside = prompt_checkpoint(rules, last, rules.alignment)
-    if rules.mid_chunk_checkpoint and end >= last and start < inside < end and start % rules.alignment == 0:
-        if ceil_div(end, span) - 2 >= start // span and not start < fork_stop < end:
-            return end, inside
     if end < last:
-        widest = (
-            min(s.roles[role_at].chunk, rules.threshold) if rules.threshold > 0 else s.roles[role_at].chunk
-        )
+        widest = min(s.roles[role_at].chunk, rules.threshold if rules.threshold > 0 else span)
         if end - end % span > start or span <= widest:
-            end -= end % span
-    last_whole = prompt_checkpoint(rules, length(request), span) - span * rules.drop_last_block
-    tail = (
-        prompt_checkpoint(rules, request.prompt, rules.alignment)
-        if rules.alignment < rules.scheduler_block
-        else 0
-    )
-    for stop in (
-        ceil_div(start, span) * span,
-        last_whole,
-        tail if last_whole < tail < request.prompt else 0,
-        fork_stop if fork < end else 0,
-    ):
+            end = max(start, end - end % span)
+    next_whole = last_whole = tail = 0
+    if end < last or checkpoint_inside(rules, start, last) == 0:
+        next_whole = ceil_div(start, span) * span
+        last_whole = prompt_checkpoint(rules, length(request), span) - span * rules.drop_last_block
+        unit = min(rules.alignment, span)
+        tail = prompt_checkpoint(rules, request.prompt, unit) if unit < rules.scheduler_block else 0
+    fork = s.paged[slot].fork // span * span
+    for stop in (next_whole, last_whole, tail if last_whole < tail < request.prompt else 0, fork):
         if start < stop < end:
             end = stop
-    return max(start, end), 0
+    return end, checkpoint_inside(rules, start, end) if end >= last or rules.retention != 0 else 0
 
 
 @kernel
@@ -89,6 +87,10 @@ def grow(s: VllmState, slot: int, tokens: int, checkpoint: int, order: int) -> b
     request, paged = s.requests[slot], s.paged[slot]
     role = s.roles[s.ranks[request.rank].role]
     if role.groups > 1:
+        if request.decoding and role.lookahead > 0 and s.rules[s.ranks[request.rank].role].retention != 0:
+            key_blocks(
+                s, slot, request.computed, request.computed + 1, 0
+            )  # accepted drafts, before they pass
         release_passed(s, slot, request.computed - paged.in_flight, order)
     end = request.computed + tokens
     blocks = blocks_needed(s, slot, end, role.drafts, checkpoint, False)

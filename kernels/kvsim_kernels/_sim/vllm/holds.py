@@ -21,6 +21,7 @@ def add_hold(s: VllmState, table: Holding, previous: int, extent: int, start: in
             raise OutOfRoom
     hold = s.holds[at]
     hold.extent, hold.start, hold.end, hold.previous = extent, start, end, previous
+    hold.offered = False
     if previous == NIL:
         hold.next, table.head = table.head, at
     else:

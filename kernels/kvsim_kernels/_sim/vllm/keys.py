@@ -9,7 +9,6 @@ from kvsim_kernels._sim.extents import add_alias, index, last_present, new_exten
 from kvsim_kernels._sim.paths import ENDLESS, key_before, segment, segment_before
 from kvsim_kernels._sim.state import NIL, GroupKind
 from kvsim_kernels._sim.store import store_put, store_touch_path
-from kvsim_kernels._sim.vllm.copies import copy_state
 from kvsim_kernels._sim.vllm.holds import add_hold
 from kvsim_kernels._sim.vllm.state import GroupRules, Holding, Rules, VllmState, holding
 
@@ -139,12 +138,18 @@ def _key_states(s: VllmState, slot: int, at: int, tokens: int, checkpoint: int) 
     hold = table.head
     while hold != NIL:
         block, position = s.holds[hold].start, 0
+        kept = table.keyed <= block < tokens // span
+        kept = kept and next_kept(s, slot, rules, group, span, block)[0] == block
         if checkpoint > 0 and s.holds[hold].next == table.tail:
-            position = checkpoint
-        elif table.keyed <= block < tokens // span and (checkpoint == 0 or hold == table.tail):
-            position = (block + 1) * span if next_kept(s, slot, rules, group, span, block)[0] == block else 0
+            wanted = checkpoint in (
+                prompt_checkpoint(rules, request.prompt, rules.alignment),
+                s.paged[slot].fork,
+            )
+            position = checkpoint if wanted or (kept and checkpoint % span == 0) else 0
+        elif kept and (checkpoint == 0 or hold == table.tail):
+            position = (block + 1) * span
         if position > 0 and key_state(s, slot, at, block, position):
-            copy_state(s, slot, s.holds[hold].extent)
+            s.holds[hold].offered = True
         hold = s.holds[hold].next
     table.keyed = max(table.keyed, tokens // span)
     if (

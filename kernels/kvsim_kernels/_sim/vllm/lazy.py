@@ -2,7 +2,7 @@
 
 from kvsim_kernels._jit import kernel
 from kvsim_kernels._sim.extents import NO_SHELF, first_missing, last_present
-from kvsim_kernels._sim.pool import carve, take
+from kvsim_kernels._sim.pool import carve, open_front, take
 from kvsim_kernels._sim.state import NIL
 from kvsim_kernels._sim.vllm.copies import host_gap, start_copy
 from kvsim_kernels._sim.vllm.state import VllmState
@@ -31,24 +31,15 @@ def _leading_part(s: VllmState, rank: int, at: int, blocks: int) -> tuple[int, b
 
 
 @kernel
-def _resume(s: VllmState, rank: int) -> tuple[int, int]:
-    """Where the scan begins: the blank blocks that it has to pass, and the first extent after them."""
-    engine = s.vllm_engines[rank]
-    pool = s.pools[engine.gpu_pool]
-    if pool.cursor != NIL:
-        return 0, s.extents[pool.cursor].later
-    return (
-        engine.blanks_after_cursor if 0 <= engine.blanks_after_cursor < pool.blank else pool.blank
-    ), pool.head
-
-
-@kernel
 def scan(s: VllmState, rank: int) -> bool:
     """Start this step's copies. True if the next scan would find nothing new, unless blocks are allocated."""
     engine, rules = s.vllm_engines[rank], s.rules[s.ranks[rank].role]
     pool, host = s.pools[engine.gpu_pool], s.pools[engine.host_pool]
-    blanks, at = _resume(s, rank)
-    depth, room = rules.lazy_depth - blanks, host.free
+    if pool.cursor == NIL and not rules.lazy_scans_from_front:
+        open_front(s, engine.gpu_pool)  # so that the cursor can rest on a blank block
+    at, depth, room = pool.head, rules.lazy_depth - pool.blank, host.free
+    if pool.cursor != NIL:
+        at, depth = s.extents[pool.cursor].later, rules.lazy_depth
     last, copied = pool.cursor, False
     while at != NIL and depth > 0 and room > 0:
         blocks, copied = _leading_part(s, rank, at, depth)
@@ -70,5 +61,4 @@ def scan(s: VllmState, rank: int) -> bool:
     # the queue, or is lost if the next scan finds the block still pinned.
     pool.cursor = NIL if copied else last
     engine.cursor_copied = copied and not rules.async_scheduling
-    engine.blanks_after_cursor = max(0, blanks - rules.lazy_depth) if last == NIL else -1
-    return found == 0 and at == NIL and blanks <= rules.lazy_depth
+    return found == 0 and at == NIL

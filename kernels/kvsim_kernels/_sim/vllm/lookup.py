@@ -29,7 +29,7 @@ def last_cached(s: VllmState, shelf: int, span: int, slot: int, start: int, end:
 
 
 @kernel
-def _window_hit(
+def window_hit(
     s: VllmState, group: Group, rules: GroupRules, shelf: int, slot: int, base: int, hit: int, alignment: int
 ) -> int:
     """The last aligned position up to `hit` whose window is there, as far back as `base`."""
@@ -85,7 +85,7 @@ def joint_hit(
         found = hit
         if group.cached and group.kind == GroupKind.WINDOW:
             found = min(hit, (limit - rules.shift * group.span) // alignment * alignment)
-            found = _window_hit(s, group, rules, shelf + at, slot, base, found, alignment)
+            found = window_hit(s, group, rules, shelf + at, slot, base, found, alignment)
         elif group.cached:
             found = _state_hit(s, shelf + at, slot, base, hit, alignment)
         agreed = agreed + 1 if found == hit else 2

@@ -5,18 +5,16 @@ from kvsim_kernels._sim.clock import NEVER
 from kvsim_kernels._sim.events import wake_at
 from kvsim_kernels._sim.paths import ENDLESS
 from kvsim_kernels._sim.pool import Order
-from kvsim_kernels._sim.queues import push_front, remove
-from kvsim_kernels._sim.requests import accepted, add_decode, add_prefill, record_preemption
+from kvsim_kernels._sim.requests import accepted, add_decode, add_prefill
 from kvsim_kernels._sim.state import ACCEPTANCE_BITS, NIL, GroupKind
 from kvsim_kernels._sim.step_time import MAX_JUMP
 from kvsim_kernels._sim.vllm import lazy
 from kvsim_kernels._sim.vllm.admission import admit, resume
-from kvsim_kernels._sim.vllm.blocks import release_all
-from kvsim_kernels._sim.vllm.eager import copy_computed
+from kvsim_kernels._sim.vllm.eager import copy_computed, copy_states
 from kvsim_kernels._sim.vllm.growth import chunk_end, grow
 from kvsim_kernels._sim.vllm.holds import release_below
 from kvsim_kernels._sim.vllm.host import end_loads
-from kvsim_kernels._sim.vllm.keys import key_blocks
+from kvsim_kernels._sim.vllm.preemption import break_deadlock, preempt_last
 from kvsim_kernels._sim.vllm.state import Tier, VllmState, ceil_div, length
 
 
@@ -28,34 +26,17 @@ def accept(s: VllmState, slot: int) -> None:
 
 @kernel
 def fits(s: VllmState, role_at: int, prompt: int, output: int) -> bool:
-    """Compare the pool with the most that the request holds at once when it runs alone."""
-    role, rules = s.roles[role_at], s.rules[role_at]
-    tokens = prompt + output - 1 + 2 * role.drafts
+    """Compare the pool with what the request surely holds at once. One that needs a little more gets stuck."""
+    role = s.roles[role_at]
+    tokens = prompt + output - 1 + role.drafts
     blocks = 0
     for at in range(role.first_group, role.first_group + role.groups):
         group, group_rules = s.groups[at], s.group_rules[at]
         if group.kind == GroupKind.STATE:
-            blocks += (
-                1 + group_rules.draft_states + group.cached * (1 + (output > 1 and rules.keeps_aligned_end))
-            )
+            blocks += 1 + group_rules.draft_states
         else:
             blocks += min(ceil_div(tokens, group.span), group_rules.admission_cap) * group.copies
-        if rules.alignment < group.span and group.cached:
-            blocks += 1  # a block that is keyed part-way is copied
-    return blocks <= rules.pool_blocks
-
-
-@kernel
-def _preempt_last(s: VllmState, rank: int) -> int:
-    slot = s.running[rank].tail
-    request = s.requests[slot]
-    if request.decoding and s.run.max_jump > 1:
-        key_blocks(s, slot, request.computed, request.computed, 0)
-    release_all(s, slot, False)
-    remove(s, s.running[rank], slot)
-    record_preemption(s, slot)
-    push_front(s, s.waiting[rank], slot)
-    return slot
+    return blocks <= s.rules[role_at].pool_blocks
 
 
 @kernel
@@ -93,7 +74,7 @@ def _plan_running(s: VllmState, rank_at: int, cap: int, throttled: bool) -> tupl
         if tokens > 0 and (request.computed > s.paged[slot].quiet_until or not request.decoding):
             while not grow(s, slot, tokens, checkpoint, Order.TAIL_FIRST):
                 preempted = True
-                if _preempt_last(s, rank_at) == slot:
+                if preempt_last(s, rank_at) == slot:
                     return budget, changed, True, 0, 0
             s.changed[changed] = slot
             changed += 1
@@ -159,6 +140,13 @@ def _start_loads(s: VllmState, rank_at: int) -> None:
 def _start_copies(s: VllmState, rank: int, running: int, changed: int) -> None:
     """New requests go first, then those that were running, then those that finished in the step before."""
     role, copying, finishing = s.roles[s.ranks[rank].role], s.copying[rank], s.finishing[rank]
+    if s.rules[s.ranks[rank].role].state_span > 0:
+        for at in range(changed):
+            copy_states(s, s.changed[at])
+        slot = s.parked[rank].head
+        while slot != NIL:
+            copy_states(s, slot)
+            slot = s.requests[slot].next
     for at in range(changed):
         slot = s.changed[(running + at) % changed]
         request = s.requests[slot]
@@ -221,7 +209,7 @@ def _plan(s: VllmState, rank_at: int) -> int:
     elif rules.tier == Tier.LAZY:
         steady = lazy.scan(s, rank_at) and steady
     if rank.prefill_tokens + rank.decodes == 0:
-        return int(preempted or s.copying[rank_at].head != NIL)
+        return int(preempted or s.copying[rank_at].head != NIL or break_deadlock(s, rank_at))
     if not steady or (engine.frees_blocks and queued > 0):
         return 1
     steps = _jump_length(s, rank_at, to_finish, to_change)

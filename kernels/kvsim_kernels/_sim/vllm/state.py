@@ -62,6 +62,7 @@ class Hold(Record):
     end: Int32
     previous: Int32
     next: Int32
+    offered: bool  # a state that got its key in the step being planned, which an eager tier then copies
 
 
 class Holding(Record):
@@ -76,6 +77,7 @@ class Holding(Record):
     allocated: Int32
     keyed: Int32  # blocks below this have had their chance of a key
     stored: Int32  # and these, of a copy on the host
+    moved_state: Int32  # the extent of a part-way state that it has just left to the cache; offered likewise
     copy_on_write: bool  # its last hold is keyed part-way, so the request has to go on in a copy
     has_draft_states: bool
 
@@ -118,10 +120,10 @@ class Engine(Record):
     passes: int
     empty: bool  # it had no request at all in its last pass
     first_birth: int  # keys from this birth on were given in the step being planned
+    stalls: int  # times that a request which ran alone has preempted itself, since the last one finished
     backlog: bool  # the last step that allowed prefill left requests waiting
     frees_blocks: bool  # blocks become free after admission has been tried in this step
     load_bytes: int  # started in the step being planned
-    blanks_after_cursor: int  # a lazy scan that stopped among the blank blocks left this many unseen; else -1
     cursor_copied: bool
 
 

@@ -6,7 +6,7 @@ from kvsim_kernels._sim.queues import remove
 from kvsim_kernels._sim.requests import accepted, decode, end_prefill, finish
 from kvsim_kernels._sim.state import NIL, Duty
 from kvsim_kernels._sim.vllm.blocks import release_all, release_passed
-from kvsim_kernels._sim.vllm.eager import copy_at_finish, copy_computed
+from kvsim_kernels._sim.vllm.eager import copy_at_finish, copy_computed, copy_states
 from kvsim_kernels._sim.vllm.growth import grow
 from kvsim_kernels._sim.vllm.host import end_copies, end_loads
 from kvsim_kernels._sim.vllm.keys import key_blocks
@@ -22,8 +22,10 @@ def _catch_up(s: VllmState, slot: int, since: int, pinned: bool) -> None:
     while request.computed < target:
         request.computed = min(target, max(request.computed + 1, paged.careful_at))
         grow(s, slot, 1 + s.roles[role_at].drafts, 0, Order.HEAD_FIRST)  # the jump's length ensured room
-        if s.rules[role_at].tier == Tier.EAGER and copy_computed(s, slot, s.copying[request.rank], pinned):
-            paged.copies_step = s.vllm_engines[request.rank].passes
+        if s.rules[role_at].tier == Tier.EAGER:
+            copy_states(s, slot)
+            if copy_computed(s, slot, s.copying[request.rank], pinned):
+                paged.copies_step = s.vllm_engines[request.rank].passes
 
 
 @kernel
@@ -51,6 +53,9 @@ def _finish(s: VllmState, slot: int) -> None:
     request = s.requests[slot]
     role_at = s.ranks[request.rank].role
     remove(s, s.running[request.rank], slot)
+    s.vllm_engines[request.rank].stalls = 0
+    if s.roles[role_at].drafts > 0 and s.rules[role_at].keeps_aligned_end:
+        key_blocks(s, slot, request.computed, length(request), 0)  # accepted drafts get their keys at once
     if s.rules[role_at].has_connector:
         release_passed(s, slot, request.computed, Order.TAIL_FIRST)
     if s.rules[role_at].tier == Tier.EAGER:
@@ -100,6 +105,7 @@ def complete(s: VllmState, worker_at: int, steps: int) -> None:
 @kernel
 def release_prefill(s: VllmState, slot: int) -> None:
     release_all(s, slot, True)
+    s.vllm_engines[s.requests[slot].rank].empty = False  # a lazy tier gets to see the released blocks
 
 
 @kernel
