@@ -97,7 +97,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         cases = read_cases(options.cases)
     except InputError as error:
         parser.error(str(error))
-    for case in sorted(cases, key=lambda case: (case.stream, case.count("first_n"))):
+    for case in sorted(cases, key=lambda case: (case.stream, case.text("first_n"))):
         try:
             target = (out / case.file).resolve()
             if out not in target.parents:

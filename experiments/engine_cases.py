@@ -2,31 +2,24 @@
 
 import csv
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from kvsim._errors import InputError
+from kvsim.scenario._versions import SWITCHES
 from kvsim.simulation._deployment import CacheGroup, Deployment, HostTier, Link, Role, VllmOptions
-from kvsim.simulation._sglang_options import SglangOptions
 from kvsim.simulation._step_costs import StepCosts
 
 # Serial runs have no clock. Any delay before the scheduler gives the empty step that follows each request.
 SERIAL_COSTS = StepCosts(step_s=1e-3, front_end_s=1e-6)
 NO_CONTEXT_LIMIT = 2**30
 
-VLLM_0_27 = dict.fromkeys(
-    (
-        "threshold_spares_lone_request",
-        "keeps_aligned_end",
-        "retires_old_states",
-        "host_refresh_on_hit",
-        "host_evicts_tail_first",
-        "host_stores_last_step",
-        "lazy_scans_from_front",
-    ),
-    False,
-)
+
+def version_switches(newer: bool) -> dict[str, Any]:
+    """The product's own table for vLLM 0.35 or 0.27, less the switches that also depend on the model."""
+    names = {field.name for field in fields(VllmOptions)} - {"drop_last_block", "mid_chunk_checkpoint"}
+    return {name: values[newer] for name, values in SWITCHES["vllm"].items() if name in names}
 
 
 @dataclass(frozen=True)
@@ -41,7 +34,7 @@ class Case:
         try:
             return float(self.text(column) or default)
         except ValueError:
-            raise InputError(f"{self.file}: {column} must be a number, not {self.text(column)!r}") from None
+            raise InputError(f"{column} must be a number, not {self.text(column)!r}") from None
 
     def count(self, column: str, default: int = 0) -> int:
         return int(self.number(column, default))
@@ -96,7 +89,7 @@ class Case:
             unit = 0 if older else unit or block
         if not has_state or unit == block * dcp or (self.count("window_groups") and not older):
             unit = 0
-        options = VllmOptions(
+        return VllmOptions(
             pool_blocks=self._usable("gpu_blocks"),
             long_prefill_threshold=self.count("long_prefill_threshold"),
             match_unit=unit,
@@ -104,11 +97,9 @@ class Case:
             replay_tokens=self.count("window") * self.count("bounded_replay"),
             drop_last_block=drafting and older,
             lookahead_tokens=int(drafting and not older),
-            host_continues_attention_hit=older,
             mid_chunk_checkpoint=bool(self.count("mid_chunk_checkpoint")),
+            **version_switches(newer=not older),
         )
-        switches: dict[str, Any] = VLLM_0_27 if older else {}
-        return replace(options, **switches)
 
     def _sglang(self) -> SglangOptions:
         """Only one of the two drivers keeps a page spare in decode, as the server does."""

@@ -13,9 +13,8 @@ def run_twin(deployment, lines, trace_block, concurrent):
             line["hash_ids"],
             trace_block,
             sent_ps=line["timestamp"] * 10**9 * concurrent,
-            conversation=line.get("session", index),
         )
-        for index, line in enumerate(lines)
+        for line in lines
     ]
     Cluster(deployment).run(requests, one_at_a_time=not concurrent)
     return requests

@@ -36,10 +36,12 @@ class Worker:
 
     def start_step(self):
         cluster, interval = self.cluster, self.role.prefill_interval
+        if self.role.engine.interval_needs_dp and len(self.ranks) == 1:
+            interval = 0
         for rank in self.ranks:
             rank.schedule(cluster.now_ps, throttled=interval > 1 and self.steps % interval != 0)
             for request in rank.new_loads:
-                if request.peer:
+                if request.prefill_leg:
                     cluster.post(cluster.now_ps, Turn.HAND_OVER, cluster.transfer, request)
                 else:
                     cluster.post(request.ready_ps, Turn.WAKE, self.wake)
@@ -50,16 +52,12 @@ class Worker:
             self.awake, self.steps = False, 0
 
     def end_step(self):
-        ran = any(rank.batch for rank in self.ranks)
         for rank in self.ranks:
             for request in rank.end_step(self.cluster.now_ps):
                 self.cluster.finish(request)
         self.awake = False
         self.steps += 1
-        if ran or any(map(len, self.ranks)):
-            self.wake()
-        else:
-            self.steps = 0
+        self.wake()
 
 
 class Cluster:
@@ -98,27 +96,27 @@ class Cluster:
 
     def arrive(self, request):
         if self.deployment.decode:
-            request.peer = replace(request, output=1, peer=request, hands_over=True)
-        self.enqueue(0, request.peer or request)
+            request.prefill_leg = replace(request, output=1, decode_leg=request)
+        self.enqueue(0, request.prefill_leg or request)
 
     def enqueue(self, role, request):
-        self.routers[role].route(request, self.now_ps)
+        self.routers[role].route(request)
         request.rank.add(request)
         self.worker_of[request.rank].wake()
 
     def finish(self, request):
-        if request.hands_over:
-            request.peer.hits = request.hits
-            self.post(self.now_ps, Turn.HAND_OVER, self.enqueue, 1, request.peer)
+        if request.decode_leg:
+            request.decode_leg.hits = request.hits
+            self.post(self.now_ps, Turn.HAND_OVER, self.enqueue, 1, request.decode_leg)
             return
-        self.routers[-1].leave(request, self.now_ps)
+        self.routers[-1].leave(request)
         if following := next(self.unsent, None):
             following.sent_ps = self.now_ps
             self.send(following)
 
     def transfer(self, request):
         """The decoder has its blocks. The copy queues on the links of both ranks."""
-        link, ends = self.deployment.transfer, (request.peer.rank, request.rank)
+        link, ends = self.deployment.transfer, (request.prefill_leg.rank, request.rank)
         for rank in ends:
             start_ps = max(self.transfer_free_ps.get(rank, 0), self.now_ps)
             self.transfer_free_ps[rank] = start_ps + copy_ps(link, request.load_bytes)
@@ -126,8 +124,8 @@ class Cluster:
         self.post(end_ps, Turn.TRANSFER_END, self.end_transfer, request)
 
     def end_transfer(self, request):
-        prefill, request.peer, request.ready_ps = request.peer, None, self.now_ps
-        prefill.rank.cache.release(prefill, finished=True)
-        self.routers[0].leave(prefill, self.now_ps)
+        prefill, request.prefill_leg, request.ready_ps = request.prefill_leg, None, self.now_ps
+        prefill.rank.hand_over(prefill)
+        self.routers[0].leave(prefill)
         self.worker_of[prefill.rank].wake()
         self.worker_of[request.rank].wake()

@@ -11,9 +11,8 @@ class Request:
     hash_ids: list  # each names the whole prefix up to the end of its block
     trace_block: int
     sent_ps: int = 0
-    conversation: int = 0
-    peer: "Request | None" = None  # P/D: its other leg, until the transfer has ended
-    hands_over: bool = False  # it is the prefill leg
+    prefill_leg: "Request | None" = None  # P/D: on the decode leg, until the transfer has ended
+    decode_leg: "Request | None" = None  # and on the prefill leg
     rank: object = None
 
     own_tokens: object = field(default_factory=object)  # stands for the unhashed tail and the output

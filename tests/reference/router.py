@@ -1,7 +1,6 @@
 """The routers whose choice follows from the state of the ranks alone."""
 
 from tests.reference.attention import FullTable
-from tests.reference.timing import ps
 
 
 class Router:
@@ -11,7 +10,6 @@ class Router:
         self.decodes = role is deployment.roles[-1]
         self.turn = 0
         self.active = {rank: {} for rank in ranks}  # each request, with the prefill that was booked for it
-        self.bindings = {}  # for each conversation: its rank, and since when it has been idle
 
     def overlap(self, rank, request):
         """Tokens of attention KV on the GPU, and in a private tier at three quarters of the worth."""
@@ -41,15 +39,9 @@ class Router:
         first = self.turn % len(self.ranks)  # ties go round
         return min(self.ranks[first:] + self.ranks[:first], key=lambda rank: self.cost(rank, request))
 
-    def route(self, request, now_ps):
-        rank, idle_since_ps = self.bindings.get(request.conversation, (None, None))
-        expired = idle_since_ps is not None and now_ps - idle_since_ps > ps(self.settings.affinity_s)
-        request.rank = self.choose(request) if rank is None or expired else rank
-        if self.settings.affinity_s:
-            self.bindings[request.conversation] = (request.rank, None)
+    def route(self, request):
+        request.rank = self.choose(request)
         self.active[request.rank][request] = max(0, request.prompt - int(self.overlap(request.rank, request)))
 
-    def leave(self, request, now_ps):
+    def leave(self, request):
         del self.active[request.rank][request]
-        if self.settings.affinity_s:
-            self.bindings[request.conversation] = (self.bindings[request.conversation][0], now_ps)

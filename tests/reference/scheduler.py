@@ -20,6 +20,7 @@ class Scheduler:
         self.disaggregated = deployment.decode is not None
         self.only_decodes = role is deployment.decode
         self.waiting, self.parked, self.running = deque(), [], []
+        self.empty = False
         self.backlog = False  # the last step that could admit left someone waiting
         # The step under way.
         self.batch = {}  # the tokens of each request
@@ -36,6 +37,9 @@ class Scheduler:
     def schedule(self, now_ps, throttled):
         self.end_loads(now_ps)
         self.batch, self.new_loads, self.preempted = {}, [], False
+        was_empty, self.empty = self.empty, not len(self)
+        if was_empty and self.empty:
+            return  # one step follows the last request, and no more
         self.cache.unwritten_states = set()
         self.budget = self.role.chunk_tokens
         lone = len(self) == 1 and self.options.threshold_spares_lone_request
@@ -48,7 +52,7 @@ class Scheduler:
             if not self.defers:
                 self.backlog = bool(self.waiting)
         self.cache.release_copied()
-        if loads := [request for request in self.new_loads if not request.peer]:
+        if loads := [request for request in self.new_loads if not request.prefill_leg]:
             self.tier.start_loads(loads, now_ps)
         self.tier.start_stores(self.batch)
         self.cache.new_states = []
@@ -146,14 +150,13 @@ class Scheduler:
             return cache.miss, cache.miss
         gpu = joint = cache.lookup(request, cache.pool, 0, request.length - 1)
         host = cache.miss
-        if self.only_decodes and request.peer:
-            base = floor_to(gpu.tokens, cache.whole)
-            return cache.cut(gpu, base), cache.miss._replace(tokens=request.prompt - base)
-        if self.tier.connected:
+        if self.tier.connected or self.disaggregated:
             if cache.state_span and self.options.host_continues_attention_hit:
-                gpu = cache.attention_hit(request) or joint  # the host may have the state that the GPU lacks
+                gpu = cache.attention_hit(request) or joint  # the state that the GPU lacks may be loaded
             base = floor_to(gpu.tokens, cache.whole)
-            host = self.tier.lookup(request, base)
+            if request.prefill_leg:
+                return cache.cut(gpu, base), cache.miss._replace(tokens=request.prompt - base)
+            host = self.tier.lookup(request, base) or cache.miss
             gpu, host = (
                 (cache.cut(gpu, base), host) if base + host.tokens > gpu.tokens else (joint, cache.miss)
             )
@@ -194,7 +197,7 @@ class Scheduler:
         request.load_bytes = sum(
             table.group.block_bytes * len(present(table.blocks[held : ceil_div(reached, table.span)]))
             for table, held in zip(request.tables, map(len, hit.blocks), strict=True)
-            if table.group.cached or request.peer
+            if table.group.cached or request.prefill_leg
         )
         self.parked.append(request)
         self.new_loads.append(request)
@@ -239,5 +242,10 @@ class Scheduler:
         if self.tier.connected or self.disaggregated:
             self.cache.release_passed(request, request.computed)
         self.tier.finish(request)
-        if not request.hands_over:
+        if not request.decode_leg:
             self.cache.release(request, finished=True)
+
+    def hand_over(self, request):
+        """The decoder has read this prefill leg's blocks."""
+        self.cache.release(request, finished=True)
+        self.empty = False
