@@ -9,6 +9,7 @@ from typing import Any
 from kvsim._errors import InputError
 from kvsim.scenario._versions import SWITCHES
 from kvsim.simulation._deployment import CacheGroup, Deployment, HostTier, Link, Role, VllmOptions
+from kvsim.simulation._sglang_options import SglangOptions
 from kvsim.simulation._step_costs import StepCosts
 
 # Serial runs have no clock. Any delay before the scheduler gives the empty step that follows each request.
