@@ -11,6 +11,7 @@ from kvsim._errors import InputError, KvsimWarning
 from kvsim.cli._app import app
 
 BAD_INPUT = 2
+INTERRUPTED = 130
 
 
 def main(args: Sequence[str] | None = None) -> NoReturn:
@@ -24,6 +25,10 @@ def main(args: Sequence[str] | None = None) -> NoReturn:
                 app(args, prog_name="kvsim")
             finally:
                 sys.stdout.flush()
+    except SystemExit as stop:
+        if stop.code == INTERRUPTED:
+            _stop_at_once()
+        raise
     except InputError as error:
         _fail(str(error), BAD_INPUT)
     except MemoryError:
@@ -40,6 +45,12 @@ def main(args: Sequence[str] | None = None) -> NoReturn:
 def _fail(message: str, code: int) -> NoReturn:
     print(f"error: {message}", file=sys.stderr)
     sys.exit(code)
+
+
+def _stop_at_once() -> NoReturn:
+    """Files are whole by now. A thread that is compiling cannot be stopped, and Python would wait for it."""
+    print("interrupted", file=sys.stderr, flush=True)
+    os._exit(INTERRUPTED)
 
 
 def _discard_output() -> None:

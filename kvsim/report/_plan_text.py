@@ -35,7 +35,7 @@ def print_plan(console: Console, plan: "Plan") -> None:
     notes = basis_notes(rows)
     if prices := dict.fromkeys(dollars(price) for row in rows if (price := row.get("dollars_per_gpu_hour"))):
         notes.append(
-            f"Prices an hour: {', '.join(prices)} a GPU (--gpu-price), {dollars(plan._prices.dram_tb_hour)} a TB of "
+            f"Prices an hour: {' or '.join(prices)} a GPU (--gpu-price), {dollars(plan._prices.dram_tb_hour)} a TB of "
             "DRAM (--dram-price). Tokens include cached input."
         )
     for note in [*notes, f"The search took {sum(row['runs'] for row in rows)} runs."]:

@@ -14,8 +14,8 @@ UNCERTAINTY_SUFFIXES = ("_std", "_low", "_high")
 
 _DEVIATIONS = NormalDist().inv_cdf((1 + COVERAGE) / 2)
 # The cliff is a feedback loop: lost context is computed again, and the new copy pushes out more.
-_CLIFF_LOST_SHARE = 1 / 3  # of the computed tokens
-_COLLAPSED_HIT = 0.1
+_CLIFF_LOST_SHARE = 0.25  # of the computed tokens
+_COLLAPSED_HIT = 0.25  # below it the fall is over, and memory changes little
 
 
 def combine_seeds(runs: Sequence[Metrics], basis: Basis) -> Metrics:

@@ -14,7 +14,7 @@ from kvsim.scenario._scenario import Scenario
 from kvsim.simulation._point import Point
 from kvsim.studies._check_result import Check, CheckedPoint
 from kvsim.studies._drift import Tolerances
-from kvsim.studies._execute import execute, prepare_all
+from kvsim.studies._execute import execute, prepare_all, setup_warnings
 from kvsim.studies._grid import Cell, Settings, Workloads, parse_seeds, warn
 from kvsim.studies._saved import (
     PATH_KEYS,
@@ -67,6 +67,8 @@ def check(
     revived = [_revive(point, manifest, folder, workloads, settings) for point in manifest.points]
     cells = [cell for cell, _ in revived]
     points = prepare_all(cells, workloads, parse_seeds(manifest.seeds))
+    # The sweep gave the other warnings when it was saved.
+    warn(text for text in setup_warnings(points) if text.startswith(tuple(settings or ())))
     rows = Study(cells, execute(points, threads=threads))._rows
 
     checked = []

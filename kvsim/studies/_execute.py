@@ -29,8 +29,11 @@ def prepare_all(cells: Sequence[Cell], workloads: Workloads, seeds: int) -> list
         else:
             traces = workloads.traces(cell.scenario, seeds)
             points.append(Point(cell.name, cell.scenario, deployed, traces, cell.varied))
-    warn(text for point in points if isinstance(point, Point) for text in point.deployed.warnings)
     return points
+
+
+def setup_warnings(points: Sequence[Point | BaseException]) -> list[str]:
+    return [text for point in points if isinstance(point, Point) for text in point.deployed.warnings]
 
 
 def execute(

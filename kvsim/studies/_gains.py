@@ -12,8 +12,9 @@ THROUGHPUT = "total_tokens_per_s"
 TTFT = "p90_ttft_s"
 
 # Repeats of real runs differ by 1.5% to 6% in throughput, and by 7.5% on the cache cliff.
-_LEAST_NOISE = {THROUGHPUT: 0.03, "tokens_per_s_per_gpu": 0.03, TTFT: 0.15}
+_LEAST_NOISE = {THROUGHPUT: 0.03, "tokens_per_s_per_gpu": 0.03, TTFT: 0.25}
 _CLIFF_FACTOR = 2.5
+_LEAST_EXTRA_PREFILL = 0.01
 _SEEDS_THAT_SHOW_NOISE = 3
 
 
@@ -46,9 +47,15 @@ def change(new: Result, old: Result, metric: str) -> Change:
 
 
 def is_better(new: Result, old: Result) -> bool:
-    """More throughput, or as much with a shorter wait. An open loop fixes the throughput, but not the wait."""
+    """More throughput, or as much with a wait that more hits have shortened, as in an open loop."""
     throughput = change(new, old, THROUGHPUT)
-    return throughput.rises or (not throughput.falls and change(new, old, TTFT).falls)
+    if throughput.rises or throughput.falls:
+        return throughput.rises
+    return extra_prefill_avoided(new, old) >= _LEAST_EXTRA_PREFILL and change(new, old, TTFT).falls
+
+
+def extra_prefill_avoided(new: Result, old: Result) -> float:
+    return float(new.metrics["prefill_avoided"] - old.metrics["prefill_avoided"])
 
 
 def baselines(results: Sequence[Result]) -> dict[Result, Result]:
@@ -69,7 +76,7 @@ def fill_gains(results: Sequence[Result]) -> None:
     for result, baseline in baselines(results).items():
         new, old = result.metrics, baseline.metrics
         if new["requests"] and old["requests"]:
-            new["extra_prefill_avoided"] = new["prefill_avoided"] - old["prefill_avoided"]
+            new["extra_prefill_avoided"] = extra_prefill_avoided(result, baseline)
             new["throughput_gain"] = new[THROUGHPUT] / old[THROUGHPUT]
         if new["host_bytes"] and new["valid"] and old["valid"]:
             new["tier_pays"] = is_better(result, baseline)

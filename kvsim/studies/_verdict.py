@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import takewhile
 from typing import TypeVar
 
 from kvsim._units import format_bytes
-from kvsim.report._format import number, percent, seconds, times
+from kvsim.report._format import number, percent, seconds, sessions, times
 from kvsim.scenario._schema import SIZE_FORMS
 from kvsim.simulation._result import Result
-from kvsim.studies._gains import THROUGHPUT, TTFT, baselines, change, is_better
+from kvsim.studies._gains import THROUGHPUT, TTFT, baselines, change, extra_prefill_avoided, is_better
 from kvsim.studies._grid import describe_varied
 
 Item = TypeVar("Item")
@@ -42,19 +43,21 @@ def _payoff(tiers: _ByLoad, without: dict[Result, Result]) -> Iterator[str]:
     paired = {load: kept for load, sizes in tiers.items() if (kept := [r for r in sizes if r in without])}
     if not paired:
         return
-    best = {load: _least_enough(sizes) for load, sizes in paired.items()}
-    best |= {
-        load: _least_enough(paying)
+    best = {
+        load: _least_enough([result for result in sizes if is_better(result, without[result])] or sizes)
         for load, sizes in paired.items()
-        if (paying := [result for result in sizes if is_better(result, without[result])])
     }
     pays = [load for load, result in best.items() if is_better(result, without[result])]
     hurts = [load for load, result in best.items() if change(result, without[result], THROUGHPUT).falls]
     idle = [load for load in best if load not in pays and load not in hurts]
     if pays:
-        is_onward = len(best) > 1 and pays == list(best)[-len(pays) :]
-        yield f"The tier pays {f'from {pays[0]} sessions up' if is_onward else _at(pays)}."
-        for load in dict.fromkeys((pays[0], pays[-1])):
+        onward = list(takewhile(pays.__contains__, reversed(best)))[::-1]
+        if len(onward) > 1:
+            earlier = pays[: -len(onward)]
+            yield f"The tier pays from {sessions(onward[0])} up{f', and {_at(earlier)}' if earlier else ''}."
+        else:
+            yield f"The tier pays {_at(pays)}."
+        for load in dict.fromkeys((onward[0] if len(onward) > 1 else pays[0], pays[-1])):
             yield f"{_at([load]).capitalize()}, {_benefit(best[load], without[best[load]])}."
     if hurts:
         worst = min(
@@ -64,7 +67,7 @@ def _payoff(tiers: _ByLoad, without: dict[Result, Result]) -> Iterator[str]:
     if idle:
         pairs = [(result, without[result]) for load in idle for result in paired[load]]
         noise = max(change(*pair, THROUGHPUT).noise for pair in pairs)
-        extra = max(new.metrics["prefill_avoided"] - old.metrics["prefill_avoided"] for new, old in pairs)
+        extra = max(extra_prefill_avoided(*pair) for pair in pairs)
         yield (
             f"The tier gives no gain {_at(idle)}: throughput stays within the noise of {noise:.0%}, "
             f"and the extra prefill avoided is at most {percent(extra)}."
@@ -76,7 +79,7 @@ def _benefit(result: Result, baseline: Result) -> str:
     throughput = change(result, baseline, THROUGHPUT)
     rate = f"{times(throughput.ratio)} the throughput" if throughput.rises else "no more throughput"
     return (
-        f"{_size(result)} avoids {percent(new['prefill_avoided'] - old['prefill_avoided'])} extra prefill, "
+        f"{_size(result)} avoids {percent(extra_prefill_avoided(result, baseline))} extra prefill, "
         f"gives {rate} and takes p90 TTFT from {seconds(old[TTFT])} to {seconds(new[TTFT])}"
     )
 
