@@ -31,8 +31,8 @@ def run(
     """Simulate one point, and say why each token was computed."""
     import kvsim
 
-    if requests is not None:
-        _check_requests_path(requests, trace)
+    if requests is not None and requests.suffix.lower() not in _TABLE_SUFFIXES:
+        raise InputError(f"--requests {requests}: end the name in .parquet, .csv or .jsonl")
     result = kvsim.run(
         scenario,
         trace=trace,
@@ -45,6 +45,8 @@ def run(
     if requests is not None:
         from kvsim.report._frames import write_table
 
+        if requests.resolve() == Path(result._point.scenario.workload.trace).resolve():
+            raise InputError(f"--requests {requests}: that is the trace. Give another name.")
         write_table(result.requests, requests)
     if as_json:
         print(to_json(result.metrics))
@@ -53,10 +55,3 @@ def run(
         from kvsim.report._run_text import print_result
 
         print_result(console(), result)
-
-
-def _check_requests_path(path: Path, trace: str | None) -> None:
-    if path.suffix.lower() not in _TABLE_SUFFIXES:
-        raise InputError(f"--requests {path}: end the name in .parquet, .csv or .jsonl")
-    if trace is not None and path.resolve() == Path(trace).resolve():
-        raise InputError(f"--requests {path}: that is the trace. Give another name.")

@@ -58,7 +58,7 @@ def run_on_cluster(
             for index, job in enumerate(jobs)
         }
         try:
-            for future in distributed.as_completed(futures):
+            for future in distributed.as_completed(futures, loop=client.loop):
                 advance(futures[future].effort)
                 yield futures[future], future.exception() or future.result()
         except (CancelledError, OSError):

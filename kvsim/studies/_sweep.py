@@ -17,6 +17,7 @@ from kvsim.studies._grid import (
 )
 from kvsim.studies._saved import RESULTS, Manifest, describe_sweep, open_folder, write_manifest
 from kvsim.studies._study import Study
+from kvsim.studies._threads import parse_threads
 
 
 def sweep(
@@ -52,7 +53,8 @@ def sweep(
         raise InputError(
             "--threads has no effect with --scheduler, whose workers have their own. Leave it out."
         )
-    seeds, workloads = parse_seeds(seeds), Workloads(trace, block_size, skip_bad)
+    seeds, threads = parse_seeds(seeds), parse_threads(threads)
+    workloads = Workloads(trace, block_size, skip_bad)
     cells = expand(scenarios, workloads, concurrency, settings, vary)
     points = prepare_all(cells, workloads, seeds)
     raise_if_all_failed(points)

@@ -6,7 +6,8 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, as_completed
 from typing import TypeVar
 
-from kvsim._errors import InputError
+from kvsim._fields import located
+from kvsim._units import parse_whole
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -19,15 +20,13 @@ def map_on_threads(
 
     `work` also gets a function to call now and then, which raises once the caller has stopped listening.
     """
-    if threads is not None and threads < 1:
-        raise InputError(f"threads: expected 1 or more, not {threads}")
     stopped = threading.Event()
 
     def check_stop() -> None:
         if stopped.is_set():
             raise CancelledError
 
-    pool = ThreadPoolExecutor(threads or _cores())
+    pool = ThreadPoolExecutor(parse_threads(threads))
     try:
         futures = {pool.submit(work, item, check_stop): item for item in items}
         for future in as_completed(futures):
@@ -37,5 +36,9 @@ def map_on_threads(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _cores() -> int:
+def parse_threads(threads: object) -> int:
+    """None stands for one on each core."""
+    if threads is not None:
+        with located("--threads"):
+            return parse_whole(threads, least=1)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
