@@ -12,7 +12,7 @@ ScenarioArgument = Annotated[
     str, typer.Argument(metavar="SCENARIO", help="A TOML file, or a preset from `kvsim list`.")
 ]
 ScenariosArgument = Annotated[
-    list[str], typer.Argument(metavar="SCENARIO...", help="TOML files, or presets from `kvsim list`.")
+    list[str], typer.Argument(metavar="SCENARIO", help="TOML files, or presets from `kvsim list`.")
 ]
 TraceOption = Annotated[
     str | None,

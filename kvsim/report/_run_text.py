@@ -87,7 +87,7 @@ def _figures(metrics: Mapping[str, Any]) -> Table:
 
 def _causes(result: "Result") -> Table:
     metrics, scenario = result.metrics, result._point.scenario
-    keeping = "retention_interval" if scenario.engine == "vllm" else "window_ratio, state_ratio"
+    keeping = "retention_interval, chunk_tokens" if scenario.engine == "vllm" else "window_ratio, state_ratio"
     causes = table("Why tokens were computed", "Tokens", "Share")
     causes.add_column("What to turn")
     for cause in sorted(CAUSES, key=lambda cause: -metrics[cause.metric]):

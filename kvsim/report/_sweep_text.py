@@ -10,12 +10,14 @@ from kvsim.report._columns import Column, print_columns
 from kvsim.report._format import compact, count, dram, number, percent, seconds, times
 from kvsim.report._notes import CLIFF, basis_notes
 from kvsim.report._rows_text import Rows, label_columns, metric_column, print_paragraphs
+from kvsim.simulation._metrics import hides_waits
 
 if TYPE_CHECKING:
     from kvsim.studies._study import Study
 
 _MARKS = {
     "~": f"is {CLIFF}",
+    "*": "is overloaded: the requests that waited longest never finished, so its TTFT reads too low.",
     "!": "is not valid: over 1% of its requests were rejected, or none finished.",
     "x": "failed.",
 }
@@ -73,4 +75,6 @@ def _figure_columns(rows: Rows) -> list[Column]:
 
 
 def _mark(row: Mapping[str, Any]) -> str:
-    return "x" if row["error"] else "!" if not row["valid"] else "~" if row["near_cliff"] else ""
+    if not row["valid"]:
+        return "x" if row["error"] else "!"
+    return "*" if hides_waits(row) else "~" if row["near_cliff"] else ""

@@ -9,7 +9,7 @@ import numpy as np
 
 from kvsim.simulation._deployment import Deployment
 from kvsim.simulation._load import Load, LoadSpec, build_load
-from kvsim.simulation._metrics import MOST_REJECTED, Metrics, is_rejected, measure
+from kvsim.simulation._metrics import MOST_REJECTED, Metrics, hides_waits, is_rejected, measure
 from kvsim.simulation._simulate import Outcome, simulate
 from kvsim.trace._trace import Trace
 from kvsim_kernels._sim.clock import PS_PER_S
@@ -57,6 +57,11 @@ class Job:
             warnings["empty"] = (
                 "no request finished in the measured window, so the run is not valid. "
                 "Raise workload.duration, or lower the concurrency."
+            )
+        if hides_waits(metrics):
+            warnings["overloaded"] = (
+                f"{metrics['unfinished']:,} requests never finished, and the TTFT leaves them out. With their "
+                f"waits, its p90 is at least {metrics['p90_wait_s']:,.0f} s, not {metrics['p90_ttft_s']:.3g} s."
             )
         for tier, name in (("host", "host tier"), ("store", "store")):
             if metrics[f"{tier}_written_bytes"] and not metrics[f"{tier}_read_bytes"]:

@@ -1,5 +1,6 @@
 """From the record of each request to the figures of a run. docs/metrics.md defines them."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.typing import NDArray
 
 from kvsim.simulation._causes import CAUSES
 from kvsim.simulation._load import Load
+from kvsim.simulation._load_spec import GRACE_S
 from kvsim.simulation._simulate import Outcome
 from kvsim_kernels._sim.clock import PS_PER_S
 from kvsim_kernels._sim.state import Status
@@ -33,6 +35,7 @@ def measure(outcome: Outcome, load: Load, gpus: int, hit_window: HitWindow = "pr
             load.theoretical_hit_blocks[source].sum(), load.listed_blocks[source].sum()
         ),
         **_speeds(rows, counted, gpus),
+        "p90_wait_s": _statistics(_waits_s(outcome, load))["p90"],
         "preemptions": _total(rows["preemptions"], ~rows["warmup"]),
         "recomputed_tokens": _total(rows["recomputed_tokens"], ~rows["warmup"]),
         "unfinished": int(np.count_nonzero(rows["status"] == Status.UNFINISHED)),
@@ -58,6 +61,21 @@ def is_counted(rows: _Rows) -> _Mask:
 
 def is_rejected(rows: _Rows) -> _Mask:
     return (rows["status"] == Status.OVER_CONTEXT) | (rows["status"] == Status.OVER_POOL)
+
+
+def hides_waits(metrics: Mapping[str, Any]) -> bool:
+    """Whether the TTFT flatters a run, because the requests that waited longest never finished."""
+    return bool(metrics["requests"] and metrics["p90_wait_s"] > 2 * metrics["p90_ttft_s"])
+
+
+def _waits_s(outcome: Outcome, load: Load) -> NDArray[np.float64]:
+    """TTFTs, with those of unfinished requests. One that has no token yet counts until the end of the run."""
+    rows, (start_s, end_s) = outcome.rows, outcome.window_s
+    if load.duration_s:
+        end_s = start_s + load.duration_s + GRACE_S
+    chosen = ~rows["warmup"] & ~is_rejected(rows)
+    sent, first = rows["sent_ps"][chosen], rows["first_token_ps"][chosen]
+    return np.where(first > 0, (first - sent) / PS_PER_S, end_s - sent / PS_PER_S)
 
 
 def _token_sources(rows: _Rows, chosen: _Mask) -> Metrics:

@@ -9,10 +9,10 @@ from statistics import stdev
 from kvsim.simulation._result import Result
 
 THROUGHPUT = "total_tokens_per_s"
-TTFT = "p90_ttft_s"
+WAIT = "p90_wait_s"  # not the TTFT, which leaves out the requests that an overload starves
 
 # Repeats of real runs differ by 1.5% to 6% in throughput, and by 7.5% on the cache cliff.
-_LEAST_NOISE = {THROUGHPUT: 0.03, "tokens_per_s_per_gpu": 0.03, TTFT: 0.25}
+_LEAST_NOISE = {THROUGHPUT: 0.03, "tokens_per_s_per_gpu": 0.03, WAIT: 0.25}
 _CLIFF_FACTOR = 2.5
 _LEAST_EXTRA_PREFILL = 0.01
 _SEEDS_THAT_SHOW_NOISE = 3
@@ -51,7 +51,7 @@ def is_better(new: Result, old: Result) -> bool:
     throughput = change(new, old, THROUGHPUT)
     if throughput.rises or throughput.falls:
         return throughput.rises
-    return extra_prefill_avoided(new, old) >= _LEAST_EXTRA_PREFILL and change(new, old, TTFT).falls
+    return extra_prefill_avoided(new, old) >= _LEAST_EXTRA_PREFILL and change(new, old, WAIT).falls
 
 
 def extra_prefill_avoided(new: Result, old: Result) -> float:

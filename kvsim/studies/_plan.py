@@ -6,6 +6,7 @@ from contextlib import closing
 from typing import Any
 
 from kvsim._errors import InputError
+from kvsim._fields import located
 from kvsim.report._console import progress_bar
 from kvsim.scenario._keys import plain_setting
 from kvsim.scenario._resolve import concurrencies
@@ -78,7 +79,8 @@ def _planners(
     seeds: int,
 ) -> Iterator[Planner]:
     sources, (axes, concurrency) = grid.listed_sources(scenarios), grid.parse_axes(vary, concurrency)
-    sizes = sorted({plain_setting("host.size", size) for size in axes.pop("host.size", ())}) or None
+    with located("--vary"):
+        sizes = sorted({plain_setting("host.size", size) for size in axes.pop("host.size", ())}) or None
     if forms := axes.keys() & set(SIZE_FORMS[0]):
         raise InputError(f"--vary {min(forms)}: a plan chooses the tier's size; list sizes under host.size")
     grid.check_grid_size(len(sources) * math.prod(map(len, axes.values())))

@@ -114,6 +114,8 @@ class Plan:
         tier = f"{format_bytes(metrics['host_bytes'])} of DRAM" if metrics["host_bytes"] else "no DRAM tier"
         limit = f"; {answer.limit}" if answer.limit else ", the most that was tried" * had_choice
         yield f"{name} holds {sessions(metrics['concurrency'])} with {tier}{limit}."
+        if answer.needs_largest_tier and answer.limit:
+            yield "That is the largest tier tried, and a larger host.size may hold more."
         if answer.without_dram and metrics["host_bytes"]:
             yield f"With no tier it holds {answer.without_dram.metrics['concurrency']}."
         if answer.safe is answer.result:

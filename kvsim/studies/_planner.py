@@ -30,6 +30,7 @@ class Answer:
     limit: str  # what goes wrong with more sessions, or with the fewest if nothing meets the targets
     without_dram: Result | None = None
     safe: Result | None = None  # the most sessions at which the answer's DRAM holds on fresh seeds too
+    needs_largest_tier: bool = False
 
 
 @dataclass
@@ -63,7 +64,11 @@ class Planner:
         if not found:
             return Answer(None, self._failure(0, largest))
         rung = max(found)
-        size = 0 if rung == bare else self._least_size(rung)
+        size = 0 if rung == bare else self._least_size(rung, largest)
+        # Noise can let a smaller tier pass where the largest just failed.
+        while rung + 1 < len(self.concurrencies) and self._holds(rung + 1, size):
+            rung += 1
+            size = self._least_size(rung, size)
         safe = self._safe_rung(rung, size)
         is_last = rung + 1 == len(self.concurrencies)
         return Answer(
@@ -71,6 +76,7 @@ class Planner:
             "" if is_last else self._failure(rung + 1, largest),
             None if bare is None else self._result(bare, 0),
             None if safe is None else self._result(safe, size),
+            needs_largest_tier=size == largest != 0,
         )
 
     def scenario(self, concurrency: int | None, more: Settings | None = None) -> Scenario:
@@ -102,12 +108,12 @@ class Planner:
             rungs = list(members)
             yield range(rungs[0], rungs[-1] + 1)
 
-    def _least_size(self, rung: int) -> Size:
+    def _least_size(self, rung: int, enough: Size) -> Size:
         sizes: list[Size] = list(self.sizes or ())
         if not sizes:
-            own = self._result(rung, None).metrics["host_bytes"]
+            own = deploy(self.scenario(self.concurrencies[rung])).host_bytes
             sizes = [*(size for size in SIZES_BYTES if size < 0.95 * own), None]
-        sizes.reverse()
+        sizes = sizes[sizes.index(enough) :: -1] if enough in sizes else [enough]
         return sizes[
             last_holding(lambda at: self._holds(rung, sizes[at]), range(len(sizes)), 0, len(sizes)) or 0
         ]

@@ -32,12 +32,14 @@ class Targets:
         return cls(_positive("--p90-ttft", parse_seconds, ttft), least)
 
     def misses(self, metrics: Metrics) -> list[str]:
-        """Why a run falls short. None of it, if it meets the targets."""
+        """Each way in which a run falls short."""
         if not metrics["valid"]:
             return ["too many requests are rejected" if metrics["rejected"] else "no request finishes"]
         missed = []
         if metrics["p90_ttft_s"] > self.p90_ttft_s:
             missed.append(f"p90 TTFT is {seconds(metrics['p90_ttft_s'])}")
+        elif metrics["p90_wait_s"] > self.p90_ttft_s:
+            missed.append(f"p90 TTFT is {seconds(metrics['p90_wait_s'])} with the unfinished requests")
         reached = metrics["p90_interactivity"]
         if self.p90_interactivity and reached is not None and reached < self.p90_interactivity:
             missed.append(f"p90 interactivity is {number(reached)} tokens/s")

@@ -8,8 +8,9 @@ from typing import TypeVar
 from kvsim._units import format_bytes
 from kvsim.report._format import number, percent, seconds, sessions, times
 from kvsim.scenario._schema import SIZE_FORMS
+from kvsim.simulation._metrics import hides_waits
 from kvsim.simulation._result import Result
-from kvsim.studies._gains import THROUGHPUT, TTFT, baselines, change, extra_prefill_avoided, is_better
+from kvsim.studies._gains import THROUGHPUT, WAIT, baselines, change, extra_prefill_avoided, is_better
 from kvsim.studies._grid import describe_varied
 
 Item = TypeVar("Item")
@@ -75,12 +76,11 @@ def _payoff(tiers: _ByLoad, without: dict[Result, Result]) -> Iterator[str]:
 
 
 def _benefit(result: Result, baseline: Result) -> str:
-    new, old = result.metrics, baseline.metrics
     throughput = change(result, baseline, THROUGHPUT)
     rate = f"{times(throughput.ratio)} the throughput" if throughput.rises else "no more throughput"
     return (
         f"{_size(result)} avoids {percent(extra_prefill_avoided(result, baseline))} extra prefill, "
-        f"gives {rate} and takes p90 TTFT from {seconds(old[TTFT])} to {seconds(new[TTFT])}"
+        f"gives {rate} and takes p90 TTFT from {_ttft(baseline)} to {_ttft(result)}"
     )
 
 
@@ -140,7 +140,7 @@ def _side_by_side(setups: dict[str, list[Result]]) -> Iterator[str]:
             yield f"{first} and {second} are level in throughput per GPU {_at(loads)}, within the noise."
             continue
         widest = max(loads, key=lambda load: leads[load].ratio)
-        waits = " against ".join(seconds(result.metrics[TTFT]) for result in contests[widest][:2])
+        waits = " against ".join(_ttft(result) for result in contests[widest][:2])
         where = f"{_at([widest])} it gives" if len(loads) > 1 else "it gives"
         yield (
             f"{first} leads {_at(loads)}: {where} {times(leads[widest].ratio)} the throughput per GPU of "
@@ -149,7 +149,7 @@ def _side_by_side(setups: dict[str, list[Result]]) -> Iterator[str]:
     if not contests:
         peaks = [
             f"{names[peak]}, {number(peak.metrics[_PER_GPU])} {_at([peak.metrics['concurrency']])} "
-            f"(p90 TTFT {seconds(peak.metrics[TTFT])})"
+            f"(p90 TTFT {_ttft(peak)})"
             for peak in rank(rank(members)[0] for members in setups.values())
         ]
         yield f"The set-ups share no concurrency. Their best tokens/s per GPU: {'; '.join(peaks)}."
@@ -168,6 +168,11 @@ def _namer(results: Sequence[Result]) -> Callable[[Result], str]:
 
 def _size_setting(result: Result) -> str:
     return ", ".join(describe_varied({k: v for k, v in result._point.varied.items() if k in _SIZE_KEYS}))
+
+
+def _ttft(result: Result) -> str:
+    metrics = result.metrics
+    return f"over {seconds(metrics[WAIT])}" if hides_waits(metrics) else seconds(metrics["p90_ttft_s"])
 
 
 def _size(result: Result) -> str:

@@ -42,9 +42,9 @@ def test_new_tokens():
 
 def test_eviction():
     again = [*range(10), 99]
-    assert misses(PLAIN | SMALL, range(10), range(1000, 1299), again) == {"evicted": 10 * BLOCK, "new": BLOCK}
+    assert misses(PLAIN | SMALL, range(10), range(1000, 1298), again) == {"evicted": 10 * BLOCK, "new": BLOCK}
     tier = {"host.backend": "simple-cpu", "host.size": "50GB"}
-    assert misses(PLAIN | SMALL | tier, range(10), range(1000, 1299), again) == {"new": BLOCK}
+    assert misses(PLAIN | SMALL | tier, range(10), range(1000, 1298), again) == {"new": BLOCK}
 
 
 def test_block_rounding():
@@ -56,7 +56,8 @@ def test_a_fork_finds_attention_but_no_state():
     block = 1536 // BLOCK
     first, fork = range(8 * block), [*range(3 * block), 9999]
     assert misses(HYBRID, first, fork) == {"checkpoint": 3 * 1536, "new": BLOCK}
-    assert misses(HYBRID | {"serving.retention_interval": 1536}, first, fork) == {"new": BLOCK}
+    often = {"serving.retention_interval": 1536, "serving.chunk_tokens": 1536}
+    assert misses(HYBRID | often, first, fork) == {"new": BLOCK}
 
 
 def test_another_rank():

@@ -39,15 +39,9 @@ def test_the_module_runs_as_the_command():
 
 def test_editors_see_every_export():
     tree = ast.parse(Path(kvsim.__file__).read_text())
-    typed = {
-        alias.asname: node.module
-        for node in ast.walk(tree)
-        if isinstance(node, ast.ImportFrom)
-        for alias in node.names
-    }
-    assert {name: getattr(kvsim, name).__module__ for name in kvsim.__all__}.items() == typed.items() - {
-        (None, typed[None])
-    }
+    imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    typed = {alias.asname: node.module for node in imports for alias in node.names if alias.asname}
+    assert typed == {name: getattr(kvsim, name).__module__ for name in kvsim.__all__}
 
 
 @pytest.mark.parametrize("args", [["--json"], []])

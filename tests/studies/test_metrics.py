@@ -135,10 +135,10 @@ def test_a_range_holds_its_figure_and_widens_with_the_spread(result):
 
 
 def test_the_cliff_flag_marks_where_memory_matters(shared_toy):
-    study = kvsim.sweep(shared_toy, concurrency=[2, 10, 64], settings={"host.size": 0})
+    study = kvsim.sweep(shared_toy, concurrency=[2, 8, 64], settings={"host.size": 0})
     assert study.table["near_cliff"].to_list() == [False, True, False]
     pools = {"serving.kv_pool": ["3600 blocks", "4400 blocks"]}
-    hits = kvsim.sweep(shared_toy, concurrency=[2, 10, 64], settings={"host.size": 0}, vary=pools).table[
+    hits = kvsim.sweep(shared_toy, concurrency=[2, 8, 64], settings={"host.size": 0}, vary=pools).table[
         "gpu_hit"
     ]
     assert (hits[1::2] - hits[::2] > 0.05).to_list() == [False, True, False]
@@ -150,3 +150,17 @@ def test_the_timeline_shows_the_pool_and_the_link(result):
     assert timeline["time_s"][-1] == pytest.approx(300, abs=30)
     assert 0 < timeline["kv_usage"].max() <= 1
     assert timeline["host_read_bytes"][-1] > timeline["host_read_bytes"][0]
+
+
+def test_waits_that_the_ttft_leaves_out_are_counted_and_warned_of(shared_toy):
+    # The second request holds the only slot for longer than the run, and the rest queue behind it.
+    trace = prompts(*[[1]] * 5, gap_s=10).with_columns(output_length=pl.Series([2, 200_000, 2, 2, 2]))
+    settings = {"workload.driver": "open-loop", "serving.max_running": 1, "workload.duration": 70}
+    settings |= {"max_context_tokens": 250_000}
+    with pytest.warns(kvsim.KvsimWarning, match="4 requests never finished"):
+        study = kvsim.sweep(shared_toy, trace=trace, settings=settings)
+    metrics = study.results[0].metrics
+    assert metrics["p90_ttft_s"] < 1
+    assert metrics["p90_wait_s"] == pytest.approx(76)  # between the waits of 70 s and 80 s
+    assert "* is overloaded" in str(study)
+    assert not kvsim.plan(shared_toy, trace=trace, settings=settings).table["meets_targets"].item()

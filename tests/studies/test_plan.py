@@ -1,0 +1,149 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import kvsim
+from kvsim.studies._planner import CONCURRENCIES
+from kvsim.studies._search import LOOK_AHEAD, last_holding
+
+pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")
+
+TARGET = {"p90_ttft": "2s"}
+
+
+@pytest.mark.parametrize(
+    ("preset", "lowest", "highest", "ttft_s", "interactivity"),
+    [
+        ("minimax-m2.5-h100", 2, 64, 5, 10),
+        ("kimi-k3-b300", 8, 112, 20, 5),
+        ("deepseek-v4-b200", 4, 72, 5, 20),
+    ],
+)
+def test_it_agrees_with_a_full_grid_in_a_fifth_of_the_runs(
+    preset, lowest, highest, ttft_s, interactivity, jobs_run
+):
+    options = {
+        "concurrency": [each for each in CONCURRENCIES if lowest <= each <= highest],
+        "vary": {"host.size": [0, "250GB", "375GB", "500GB", "750GB", "1TB", "1.5TB"]},
+        "settings": {"workload.duration": "900s"},
+    }
+    plan = kvsim.plan(preset, p90_ttft=ttft_s, p90_interactivity=interactivity, **options).table.row(
+        0, named=True
+    )
+    assert plan["runs"] == len(jobs_run)
+    grid = kvsim.sweep(preset, **options).table
+    good = grid.filter(
+        grid["valid"],
+        grid["p90_ttft_s"] <= ttft_s,
+        grid["p90_wait_s"] <= ttft_s,
+        grid["p90_interactivity"] >= interactivity,
+    )
+    best = good.sort("concurrency", "host.size", descending=[True, False]).row(0, named=True)
+    assert lowest < best["concurrency"] < highest
+    assert (plan["concurrency"], plan["host_bytes"]) == (best["concurrency"], best["host_bytes"])
+    assert plan["runs"] < len(grid) / 5
+
+
+@given(
+    st.integers(0, 60),
+    st.lists(st.booleans(), max_size=LOOK_AHEAD + 1),
+    st.integers(0, 79),
+    st.integers(1, 9),
+)
+def test_the_search_finds_the_last_rung_of_a_frayed_edge(solid, frayed, start, stride):
+    holds = [*[True] * solid, *frayed, *[False] * 80][:80]
+    expected = max((rung for rung, held in enumerate(holds) if held), default=None)
+    assert last_holding(holds.__getitem__, range(80), start, stride) == expected
+
+
+def row_of(*scenarios, **options):
+    return kvsim.plan(*scenarios, **TARGET | options).table.row(0, named=True)
+
+
+def test_the_answer_holds_and_a_tier_raises_it(shared_toy):
+    row = row_of(shared_toy)
+    assert 0 < row["host_bytes"] <= 200e9
+    assert row["concurrency_without_dram"] < row["concurrency"]
+    assert row["concurrency_without_dram"] == row_of(shared_toy, settings={"host.size": 0})["concurrency"]
+    assert row["limit"].startswith(
+        f"at {CONCURRENCIES[CONCURRENCIES.index(row['concurrency']) + 1]}, p90 TTFT"
+    )
+    for concurrency, seed in [
+        (row["concurrency"], 42),
+        *((row["safe_concurrency"], seed) for seed in (42, 43, 44)),
+    ]:
+        settings = {"host.size": row["host_bytes"], "workload.seed": seed}
+        assert kvsim.run(shared_toy, concurrency=concurrency, settings=settings).metrics["p90_ttft_s"] <= 2
+
+
+def test_a_fixed_concurrency_gets_the_least_dram(shared_toy):
+    sizes = {"host.size": [0, "20GB", "40GB", "80GB", "160GB", "320GB"]}
+    rows = [row_of(shared_toy, concurrency=sessions, vary=sizes, p90_ttft=1) for sessions in (2, 12)]
+    assert (rows[0]["concurrency"], rows[0]["host_bytes"], rows[1]["concurrency"]) == (2, 0, 12)
+    grid = kvsim.sweep(shared_toy, concurrency=12, vary=sizes).table
+    assert rows[1]["host_bytes"] == grid.filter(grid["p90_ttft_s"] <= 1)["host_bytes"].min() > 0
+
+
+def test_it_looks_past_a_failure_to_points_that_add_gpus(toy):
+    alone = row_of(toy)["concurrency"]
+    larger = f'[[points]]\nfrom_concurrency = {4 * alone}\nserving.workers = 16\nhost.size = "3TB"\n'
+    toy.write_text(toy.read_text() + larger)
+    row = row_of(toy, concurrency=[each for each in CONCURRENCIES if each <= 5 * alone])
+    assert (row["gpus"], row["concurrency"] >= 4 * alone) == (128, True)
+
+
+def test_costs_follow_the_prices(shared_toy, cli):
+    args = ("plan", shared_toy, "--concurrency", 12, "--p90-ttft", "1s", "--vary", "gpu=h100,h200")
+    priced = (*args, "--gpu-price", "$2", "--gpu-price", "H200=9", "--dram-price", 5)
+    for row, price in zip(json.loads(cli(*priced, "--json").out), (2, 9), strict=True):
+        hourly = 8 * price + 5 * row["host_bytes"] / 1e12
+        assert row["dollars_per_hour"] == pytest.approx(hourly)
+        assert row["dollars_per_million_tokens"] == pytest.approx(
+            hourly / row["total_tokens_per_s"] / 3600 * 1e6
+        )
+    assert "The cheapest is toy gpu=h100" in cli(*priced).out
+    assert json.loads(cli(*args, "--json").out)[0]["dollars_per_gpu_hour"] == 1.17
+
+
+def test_backends_are_compared_and_an_impossible_one_exits_1(shared_toy, cli):
+    printed = cli("plan", shared_toy, "--vary", "host.backend=none,simple-cpu,lmcache,hicache", "--json")
+    bare, *tiered, impossible = json.loads(printed.out)
+    assert all(row["concurrency"] > bare["concurrency"] for row in tiered)
+    assert (printed.code, impossible["meets_targets"], "HiCache" in impossible["error"]) == (1, False, True)
+
+
+def test_targets_out_of_reach_are_an_answer(shared_toy, cli):
+    printed = cli("plan", shared_toy, "--p90-interactivity", 10**6)
+    assert printed.code == 0
+    assert "does not meet the targets: at 1, p90 interactivity is" in printed.out
+
+
+def test_runs_that_are_not_valid_never_hold(shared_toy):
+    row = row_of(shared_toy, concurrency=16, p90_ttft=1000, settings={"max_context_tokens": 30_000})
+    assert (row["meets_targets"], row["limit"]) == (False, "at 16, too many requests are rejected")
+
+
+def test_probes_list_each_run(shared_toy):
+    plan = kvsim.plan(shared_toy, **TARGET)
+    assert len(plan.probes) == plan.table["runs"].item()
+    assert set(plan.probes["meets_targets"]) == {True, False}
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["--p90-ttft", "0"],
+        ["--p90-ttft", "soon"],
+        ["--p90-interactivity", "-5"],
+        ["--gpu-price", "b200=3"],
+        ["--dram-price", "cheap"],
+        ["--vary", "host.ratio=1,2"],
+        ["--vary", "host.size=lots"],
+        ["--concurrency", "1000000"],
+    ],
+)
+def test_bad_options_exit_2(shared_toy, cli, args):
+    printed = cli("plan", shared_toy, *args)
+    assert (printed.code, args[0] in printed.err) == (2, True)
