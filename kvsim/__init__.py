@@ -22,6 +22,7 @@ _EXPORTS = {
     "calibrate": "validation._calibrate",
     "compare": "validation._compare",
     "curve": "studies._curve",
+    "import_recipe": "scenario._import._run",
     "list": "scenario._list",
     "show": "scenario._show",
     "load_trace": "trace._load",
@@ -31,6 +32,7 @@ __all__ = sorted(_EXPORTS)
 if TYPE_CHECKING:
     from kvsim._errors import InputError as InputError
     from kvsim._errors import KvsimWarning as KvsimWarning
+    from kvsim.scenario._import._run import import_recipe as import_recipe
     from kvsim.scenario._list import list as list
     from kvsim.scenario._show import show as show
     from kvsim.simulation._result import Result as Result

@@ -26,6 +26,9 @@ MAX_TEXT_BYTES = 16 * 2**20
 MAX_YAML_ALIASES = 1_000
 MAX_YAML_NODES = 1_000_000
 """Values in a YAML document once its aliases are expanded."""
+MAX_RECIPE_VARIANTS = 1_000
+MAX_COMMAND_CHARACTERS = 2**17
+"""A file of command lines, before and after its variables are filled in."""
 
 MAX_EXTENDS_DEPTH = 32
 """Scenario files that extend each other."""

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from kvsim import __version__
-from kvsim.cli import _check, _compare, _curve, _list, _plan, _run, _show, _sweep, _synth, _trace
+from kvsim.cli import _check, _compare, _curve, _import, _list, _plan, _run, _show, _sweep, _synth, _trace
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -46,3 +46,5 @@ app.add_typer(_trace.app, name="trace")
 
 app.command()(_show.show)
 app.command("list")(_list.list_names)
+# Unknown options belong to a server command that was pasted without quotes.
+app.command("import", context_settings={"ignore_unknown_options": True})(_import.import_recipe)

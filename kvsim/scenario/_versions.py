@@ -1,15 +1,17 @@
 """The engine versions whose rules are known, as switches and defaults."""
 
 from dataclasses import dataclass
+from datetime import date
 from typing import Any
 
 from kvsim.scenario._notes import Notes
 from kvsim.scenario._scenario import Scenario
 
 ENGINE_NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
-_VERSIONS = {"vllm": ("0.27", "0.35"), "sglang": ("0.5", "1.0")}
+VERSIONS = {"vllm": ("0.27", "0.35"), "sglang": ("0.5", "1.0")}
 # The first version that is nearer to the newer one.
 _MIDPOINTS = {"vllm": (0, 31), "sglang": (0, 8)}
+NEWER_RULES_FROM = date(2026, 10, 1)  # the same for builds that have only a date, of either engine
 
 # Each switch in the older and in the newer version.
 SWITCHES = {
@@ -65,7 +67,7 @@ class EngineRules:
 
 def engine_rules(scenario: Scenario, notes: Notes) -> EngineRules:
     engine = scenario.engine
-    older, newer = _VERSIONS[engine]
+    older, newer = VERSIONS[engine]
     asked = notes.fill("engine_version", scenario.engine_version, newer)
     is_newer = tuple(map(int, asked.split("."))) >= _MIDPOINTS[engine]
     version = newer if is_newer else older

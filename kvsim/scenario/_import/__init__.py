@@ -1,0 +1,1 @@
+"""Turns recipes and command lines into scenarios: file -> Launch -> Translation -> Point -> scenario."""

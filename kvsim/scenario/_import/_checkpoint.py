@@ -1,0 +1,135 @@
+"""Finds the model, its precision, the GPU and the engine's version from the names that a launch uses."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from kvsim._errors import InputError
+from kvsim._fields import located
+from kvsim.catalog._catalog import GPUS, MODELS
+from kvsim.catalog._gpu import Gpu
+from kvsim.catalog._model import Model
+from kvsim.scenario._import._launch import Launch
+from kvsim.scenario._import._options import as_list, parse_word
+from kvsim.scenario._import._translation import Translation
+from kvsim.scenario._versions import ENGINE_NAMES, NEWER_RULES_FROM, VERSIONS
+
+_PRECISIONS = {name: name for name in ("nvfp4", "mxfp4", "fp4", "fp8", "bf16", "int4")}
+_PRECISIONS |= {"mxfp8": "fp8"} | dict.fromkeys(("awq", "gptq", "w4a16"), "int4")
+# The last part of a checkpoint's name, where it does not change the architecture.
+_EDITION = re.compile(
+    rf"[-_]({'|'.join(_PRECISIONS)}|\d{{4}}|v\d|a\d+b|code|chat|instruct|thinking|preview|dynamic)$"
+)
+_REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+")
+_SIZE = re.compile(r"[-_](\d{1,5})b$")
+_RELEASE = re.compile(r"(?:^v?|:v)(\d{1,4}\.\d{1,4})\.\d")
+_DATE = re.compile(r"(?<![\da-f])d?(20\d\d[01]\d[0-3]\d)(?![a-f])|dev(20\d{6})")
+
+
+def translate_model(launch: Launch, given: object, out: Translation) -> Model:
+    """`given` is the user's own choice."""
+    loaded, served, quantization = None, [], None
+    for flags in (server.flags for server in launch.servers.values()):
+        loaded = flags.take("model-path model") or loaded
+        served += flags.take("served-model-name", lambda names: [*map(parse_word, as_list(names))], [])
+        quantization = (
+            _precision_in(str(flags.peek("quantization"))) and flags.take("quantization")
+        ) or quantization
+    names = [name for name in (loaded, *launch.models, *served) if name]
+    if given is not None:
+        names.insert(0, str(given))
+        with located("--model"):
+            is_name = isinstance(given, str) and not os.path.exists(given)
+            model = MODELS.find((is_name and _catalog_name(str(given))) or given, Path())
+    else:
+        # A server can answer to any name, so that does not stand in for a repository that is named.
+        model = _find_model(
+            names[: len(names) - len(served)] if _REPOSITORY.fullmatch(loaded or "") else names
+        )
+    out.settings["model"] = model
+    precision = next(filter(None, map(_precision_in, (quantization or "", *names))), None)
+    label = launch.labels.precision
+    if not precision and label and label[-1:] != next(iter(model.precisions))[-1:]:
+        if any(map(_REPOSITORY.fullmatch, names)):
+            out.warn(f"the label says {label}, but the checkpoint is {model.name}'s own, which is used")
+        else:
+            precision = _precision_in(label)
+    out.put("precision", precision)
+    return model
+
+
+def _find_model(names: list[str]) -> Model:
+    for name in names:
+        if found := _catalog_name(name):
+            return MODELS.get(found)
+        if os.path.isfile(os.path.join(name, "config.json")):
+            return MODELS.find(os.path.join(name, "config.json"), Path())
+    lack = f"the model {max(names, key=len)} is not in the catalog" if names else "no model is named"
+    raise InputError(f"{lack}; give --model with a name from `kvsim list`, or a config.json")
+
+
+def _catalog_name(checkpoint: str) -> str | None:
+    """From a repository such as `nvidia/GLM-5.2-NVFP4`, or a path that has it."""
+    for part in reversed(re.split(r"[/:]|--", checkpoint.lower()[-500:])):
+        for name, billions in _shortenings(part):
+            found = MODELS.match(f"hub/{name}")
+            if found and (not billions or abs(MODELS.get(found).parameters / 1e9 / billions - 1) < 0.1):
+                return found
+    return None
+
+
+def _shortenings(name: str) -> Iterator[tuple[str, int]]:
+    """Each with the size that was cut off, if any."""
+    yield name, 0
+    while edition := _EDITION.search(name):
+        yield (name := name[: edition.start()]), 0
+    if size := _SIZE.search(name):
+        yield name[: size.start()], int(size[1])
+
+
+def _precision_in(name: str) -> str | None:
+    return next((_PRECISIONS[word] for word in re.split(r"[\W_]", name.lower()) if word in _PRECISIONS), None)
+
+
+def translate_gpu(launch: Launch, given: object, out: Translation) -> Gpu:
+    if given is None:
+        name = launch.gpu or ""
+        given = next(filter(None, map(GPUS.match, (name, *re.split(r"[\W_]", name)))), None)
+        if given is None:
+            lack = f"the GPU {name} is not in the catalog" if name else "no GPU is named"
+            raise InputError(f"{lack}; give --gpu with one of {', '.join(GPUS.names)}, or a file")
+    with located("--gpu"):
+        gpu = out.settings["gpu"] = GPUS.find(given, Path())
+    return gpu
+
+
+def translate_version(launch: Launch, model: Model, out: Translation) -> None:
+    """A release, else a build's date. What the flags have already shown of the version comes last."""
+    builds, (older, newer) = [build for build in launch.builds if build], VERSIONS[launch.engine]
+    releases = [
+        (match[1], build) for build in builds if (match := _RELEASE.search(build)) and match[1] != "0.1"
+    ]
+    dates = [(match[1] or match[2], build) for build in builds if (match := _DATE.search(build))]
+    if model.family == "deepseek-v4.1":
+        out.guess("engine_version", newer, f"{older} cannot run this model")
+    elif releases:
+        out.put("engine_version", releases[0][0])
+    elif launch.engine == "vllm" and any(
+        f"{role}.match_unit" in out.settings and out.settings.get(f"{role}.dcp", 1) > 1
+        for role in launch.servers
+    ):
+        out.guess("engine_version", newer, f"{older} has no use for a match unit under DCP")
+    elif dates:
+        built, build = dates[0]
+        is_newer = built >= f"{NEWER_RULES_FROM:%Y%m%d}"
+        out.guess("engine_version", newer if is_newer else older, f"from the date of {build}")
+        if launch.engine == "vllm" and not is_newer and model.recurrent and "host.backend" in out.settings:
+            reason = "measured builds of that time lack this trait of the release"
+            out.guess("switches.host_continues_attention_hit", False, reason)
+    elif "engine_version" not in out.settings:
+        out.guess(
+            "engine_version",
+            newer,
+            f"no release of {ENGINE_NAMES[launch.engine]} is named; {older} is the other choice",
+        )

@@ -1,0 +1,148 @@
+"""SGLang's flags and variables, as the settings of one role."""
+
+from kvsim._errors import InputError
+from kvsim._fields import choice, parse_boolean
+from kvsim.scenario._import._launch import Server
+from kvsim.scenario._import._options import parse_count, parse_kv_dtype
+from kvsim.scenario._import._translation import Translation, Unmodelled
+
+_SAME_MEANING = {
+    "dcp": "dcp-size decode-context-parallel-size",
+    "pp": "pp-size pipeline-parallel-size pp",
+    "memory_fraction": "mem-fraction-static",
+    "max_pool_tokens": "max-total-tokens",
+    "prefill_interval": "prefill-decode-interval",
+    "prefill_delayer": "enable-prefill-delayer",
+    "delayer_low_watermark": "prefill-delayer-token-usage-low-watermark",
+    "block_size": "page-size",
+    "window_tails": "swa-prefix-tails",
+    "window_ratio": "swa-full-tokens-ratio",
+    "state_ratio": "mamba-full-memory-ratio",
+    "state_track_interval": "mamba-track-interval",
+    "state_dtype": "mamba-ssm-dtype",
+    "encoder_replay": "enable-encoder-swa-bounded-replay",
+    "layer_split": "enable-dsa-cache-layer-split",
+}
+_QUEUES = ("fcfs", "lpm", "shortest-prefill-first")
+_LAYOUTS = {"v4": "packed", "v41": "fp4", "v41_new": "fp4"}
+_UNMODELLED = {
+    "allow-auto-truncate": Unmodelled("cutting prompts to the context length"),
+    "cpu-offload-gb": Unmodelled("offloading weights to DRAM", is_fatal=True),
+    "disable-hybrid-swa-memory": Unmodelled("keeping window layers' KV whole"),
+    "disable-overlap-schedule": Unmodelled("the cost of scheduling between steps"),
+    "disaggregation-decode-enable-offload-kvcache": Unmodelled("offloading from decode workers"),
+    "enable-hisparse": Unmodelled("HiSparse", is_fatal=True),
+    "enable-lmcache": Unmodelled("LMCache under SGLang", is_fatal=True),
+    "enable-lora": Unmodelled("LoRA"),
+    "enable-mixed-chunk": Unmodelled("decoding inside prefill batches"),
+    "enable-pdmux": Unmodelled("P/D multiplexing on one GPU", is_fatal=True),
+    "enable-priority-scheduling": Unmodelled("scheduling by priority"),
+    "enable-two-batch-overlap": Unmodelled("two-batch overlap"),
+    "ep-num-redundant-experts": Unmodelled("the memory of redundant experts"),
+    "json-model-override-args": Unmodelled("a change to the model's config", harmless="{}"),
+    "mamba-max-states-per-path": Unmodelled("a cap on the states kept along a path", harmless="-1"),
+    "mamba-radix-cache-strategy": Unmodelled("this way of keeping states", harmless="auto extra_buffer"),
+    "mamba-scheduler-strategy": Unmodelled("this way of keeping states", harmless="auto extra_buffer"),
+    "max-queued-requests": Unmodelled("a cap on the queue"),
+    "prefill-delayer-max-delay-passes": Unmodelled("another bound on the delay", harmless="30"),
+    "prefill-max-requests": Unmodelled("a cap on a prefill batch's requests"),
+    "radix-eviction-policy": Unmodelled("eviction other than LRU", harmless="lru"),
+    "schedule-conservativeness": Unmodelled("another reserve for outputs", harmless="1 1.0"),
+    "schedule-policy": Unmodelled("this queue order", harmless=" ".join(_QUEUES)),
+    "scheduler-recv-interval": Unmodelled("the wait of requests between two polls", harmless="1"),
+}
+_UNMODELLED_VARIABLES = {
+    "SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": Unmodelled("another reserve for outputs", harmless="4096"),
+    "SGLANG_OPT_SWA_RELEASE_LEAF_LOCK_AFTER_WINDOW": Unmodelled("the early release of a prompt's window"),
+}
+
+
+def translate_sglang(server: Server, role: str, out: Translation) -> None:
+    flags = server.flags
+    ranks = _layout(server, role, out)
+    out.copy(flags, role, _SAME_MEANING)
+    out.put("max_context_tokens", flags.take("context-length", parse_count))
+    # These flags count for the whole worker, and a scenario's keys for one rank.
+    shared = {"max_running": "max-running-requests", "state_slots": "max-mamba-cache-size"}
+    if str(flags.peek("chunked-prefill-size")) == "-1":
+        out.warn("chunked-prefill-size: prefill without chunks is not modelled; the default chunk is used")
+    elif role != "decode":
+        shared["chunk_tokens"] = "chunked-prefill-size"
+    for key, name in shared.items():
+        if total := flags.take(name, parse_count):
+            out.put(f"{role}.{key}", max(total // ranks, 1))
+    if role != "decode" and flags.take("max-prefill-tokens", parse_count, 2**30) < out.settings.get(
+        f"{role}.chunk_tokens", 0
+    ):
+        out.warn(
+            "max-prefill-tokens: a cap on a prefill batch below the chunk is not modelled, and is left out"
+        )
+    if flags.peek("schedule-policy") in _QUEUES:
+        out.copy(flags, role, {"queue": "schedule-policy"})
+    if flags.switch("disable-radix-cache"):
+        out.put(f"{role}.prefix_caching", False)
+    elif role == "decode":
+        out.put("decode.prefix_caching", flags.switch("disaggregation-decode-enable-radix-cache"))
+    flags.take("disaggregation-mode")
+    _windows_and_tables(server, role, out)
+    _cache_format(server, role, out)
+    out.check(flags, _UNMODELLED)
+    if role != "prefill":
+        out.check(flags, {"disable-cuda-graph": Unmodelled("the cost of decoding without CUDA graphs")})
+    for environment in server.environments:
+        out.check(environment, _UNMODELLED_VARIABLES)
+
+
+def _layout(server: Server, role: str, out: Translation) -> int:
+    """Gives a worker's DP ranks. `tp-size` counts its GPUs; without DP attention, `dp-size` copies it."""
+    flags = server.flags
+    gpus = flags.take("tp-size tensor-parallel-size tp", parse_count, 1)
+    copies = flags.take("dp-size data-parallel-size dp", parse_count, 1)
+    ranks = flags.take("attn-dp-size attention-data-parallel-size", parse_count, 1)
+    if flags.switch("enable-dp-attention") and ranks == 1:
+        copies, ranks = 1, copies
+    if gpus % ranks:
+        raise InputError(
+            f"{flags.place_of('tp-size')}: {gpus} GPUs cannot form {ranks} DP ranks; use a multiple"
+        )
+    ep = flags.take("ep-size expert-parallel-size ep", parse_count, 1)
+    # An all-to-all backend deals the experts over all GPUs, whatever ep-size says.
+    has_all_to_all = flags.take("moe-a2a-backend", default="none") != "none"
+    layout = {
+        "workers": server.workers * copies,
+        "tp": gpus // ranks,
+        "dp": ranks,
+        "ep": gpus if has_all_to_all else ep,
+    }
+    has_cp = flags.switch(
+        "enable-prefill-cp enable-nsa-prefill-context-parallel enable-dsa-prefill-context-parallel"
+    )
+    cp = flags.take("attn-cp-size attention-context-parallel-size", parse_count, layout["tp"])
+    for key, count in (layout | {"prefill_cp": cp if has_cp else 1}).items():
+        out.put(f"{role}.{key}", count)
+    return ranks
+
+
+def _windows_and_tables(server: Server, role: str, out: Translation) -> None:
+    flags = server.flags
+    out.put(f"{role}.decoder_replay", flags.switch("enable-decoder-swa-bounded-replay"))
+    frees_window = server.variable("SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS", parse_boolean)
+    if role != "decode":
+        out.put("switches.frees_window_in_prefill", frees_window)
+    if server.variable("SGLANG_ENABLE_DSV41_ENGRAM_HOST_TABLE", parse_boolean):
+        out.put(f"{role}.engram", "host")
+    if placement := flags.table("engram-config").take("placement"):
+        out.put(f"{role}.engram", "gpu" if placement == "gpu" else "host")
+
+
+def _cache_format(server: Server, role: str, out: Translation) -> None:
+    flags = server.flags
+    out.put(f"{role}.kv_dtype", flags.take("kv-cache-dtype", parse_kv_dtype))
+    if flags.switch("enable-deepseek-v4-fp4-indexer"):
+        out.put(f"{role}.index_dtype", "fp4")
+    kernel = flags.take("dsv4-attn-backend") or flags.take("dsa-decode-backend nsa-decode-backend")
+    layout = server.variable("SGLANG_DSV4_KV_LAYOUT", choice(("packed", "fp4"), _LAYOUTS))
+    by_kernel = {"trtllm": "plain", "flashmla_mega": "fp4"}.get(kernel)
+    out.put(
+        f"{role}.kv_layout", by_kernel or layout or ("packed" if str(kernel).startswith("flashmla") else None)
+    )

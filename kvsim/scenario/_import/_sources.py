@@ -1,0 +1,90 @@
+"""Tells what kind of input a source is, and what there is to choose in it."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from kvsim._errors import InputError
+from kvsim._fields import located
+from kvsim._files import read_text
+from kvsim.scenario._import._commands import has_server, read_commands
+from kvsim.scenario._import._launch import Choice, Launch
+from kvsim.scenario._import._master import Master, is_master
+from kvsim.scenario._import._recipe import RECIPE_KEYS, read_recipe
+from kvsim.scenario._import._variants import variants
+from kvsim.scenario._import._yaml import read_yaml
+
+_YAML_SUFFIXES = (".yaml", ".yml", ".json")
+_COMMAND_FILES = "*_command.txt"  # as InferenceX keeps them beside a run's results
+
+
+@dataclass(frozen=True)
+class Source:
+    label: str  # for messages
+    name: str  # for a scenario that has no entry's name
+    groups: dict[str, list[Choice]]  # by master entry, or under ""; each may join into one scenario
+    log: Path | None = None
+
+
+def read_source(source: str, recipes: Path | None) -> Source:
+    if not source.strip():
+        raise InputError("give a recipe, a master config, or a `vllm serve` or `sglang` command")
+    file, selector = source, ""
+    if not os.path.exists(source):
+        if re.search(r"\s", source) and has_server(source):
+            return Source("the command line", "imported", _commands(source, Path(), {}))
+        if ":" in source and os.path.exists(source.rpartition(":")[0]):
+            file, _, selector = source.rpartition(":")
+    path = Path(os.path.expanduser(file))
+    if path.suffix.lower() not in _YAML_SUFFIXES and (found := _command_files(path)):
+        if selector:
+            raise InputError(f"{path}: holds commands, which have no variants; leave out :{selector}")
+        return found
+    document = read_yaml(path)
+    with located(str(path)):
+        if is_master(document):
+            return Source(str(path), path.stem, Master(path, document, recipes).choices(selector))
+        if document.keys().isdisjoint(RECIPE_KEYS):
+            raise InputError(f"{_what_else(document)}; give an srt-slurm recipe or a master config")
+        choices = [
+            Choice(name, partial(_recipe, variant, (name, path.stem)))
+            for name, variant in variants(document, selector).items()
+        ]
+    return Source(str(path), path.stem, {"": choices})
+
+
+def _recipe(document: Mapping[str, Any], names: tuple[str, ...]) -> list[Launch]:
+    return [read_recipe(document, names)]
+
+
+def _commands(text: str, folder: Path, beside: Mapping[Path, str]) -> dict[str, list[Choice]]:
+    return {"": [Choice("", lambda: [read_commands(text, folder, beside)])]}
+
+
+def _command_files(path: Path) -> Source | None:
+    """A run's folder gives all its commands and its log. One of its files brings those that start no server."""
+    if os.path.isdir(path):
+        texts = {each: read_text(each) for each in sorted(path.glob(_COMMAND_FILES))}
+        if not texts:
+            raise InputError(f"{path}: is a folder with no {_COMMAND_FILES}; give a file in it")
+        log = min(path.glob("server.log*"), default=None)
+        return Source(str(path), path.resolve().name, _commands("", path, texts), log)
+    if not has_server(text := read_text(path)):
+        return None
+    is_of_run = path.match(_COMMAND_FILES)
+    texts = {each: read_text(each) for each in sorted(path.parent.glob(_COMMAND_FILES)) if is_of_run}
+    beside = {each: other for each, other in texts.items() if not has_server(other)}
+    name = path.resolve().parent.name if is_of_run else path.stem
+    return Source(str(path), name, _commands(text, path.parent, beside))
+
+
+def _what_else(document: Mapping[str, Any]) -> str:
+    if not document.keys().isdisjoint(("hardware", "clusters")):
+        return "lists runners, and is read only beside a master config"
+    if any(isinstance(table, Mapping) and "thinking_on" in table for table in document.values()):
+        return "holds golden acceptance lengths, which the catalog already has"
+    return "has neither `backend`, `roles` nor entries with `scenarios`"
