@@ -124,7 +124,7 @@ def sglang_members(deployment: Deployment, slots: int, expected_nodes: int) -> d
         for size in (pool.size, pool.host_size)
     ]
     nodes = min(expected_nodes, sum(pages)) + ranks + 2
-    rank_nodes = 4 * nodes // deployment.serving.workers // deployment.serving.ranks_per_worker
+    rank_nodes = nodes // deployment.serving.workers // deployment.serving.ranks_per_worker
     return {
         **_trees(ranks, nodes),
         **_heaps(

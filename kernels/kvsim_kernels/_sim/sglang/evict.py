@@ -47,12 +47,8 @@ def _evict_leaf(s: SglangState, rank: int, index: int) -> None:
     if not part.on_host:
         _delete_subtree(s, rank, index)
         return
-    parent = s.nodes[node.parent]
-    parent.gpu_children -= 1
-    parent.path_stamp = max(parent.path_stamp, node.path_stamp)
     node.leaving = True
-    nodes.refile(s, rank, index, FULL)
-    nodes.refile(s, rank, node.parent, FULL)
+    nodes.yield_to_parent(s, rank, index)
     s.leaving_nodes[s.forest.leaving] = index
     s.forest.leaving += 1
     s.forest.leaving_tokens += node.end - node.start

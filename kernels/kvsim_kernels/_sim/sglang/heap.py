@@ -46,8 +46,14 @@ def push(entries: Table[Entry], places: Ints32, heap: Heap, key: int, item: int)
 
 
 @kernel
+def replace(entries: Table[Entry], places: Ints32, heap: Heap, old: int, key: int, item: int) -> None:
+    """Cheaper than removing `old` and pushing `item`, above all if their keys are close."""
+    _settle(entries, places, heap, places[old], key, item)
+
+
+@kernel
 def remove(entries: Table[Entry], places: Ints32, heap: Heap, item: int) -> None:
     last = entries[heap.first + heap.count]
     heap.count -= 1
     if last.item != item:
-        _settle(entries, places, heap, places[item], last.key, last.item)
+        replace(entries, places, heap, item, last.key, last.item)

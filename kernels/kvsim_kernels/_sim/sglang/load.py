@@ -34,14 +34,15 @@ def copied_tokens(s: SglangState, above: int, node: int) -> int:
 
 @kernel
 def _restore(s: SglangState, rank: int, node: int, kind: int, start: int) -> None:
-    count = 0
+    """From the bottom up, so that no node is a leaf on the way."""
+    stamp = nodes.tick(s)
     while s.nodes[node].end > start:
-        s.path_nodes[count] = node
-        count += 1
+        part = s.parts[node * KINDS + kind]
+        if not part.on_gpu:
+            nodes.set_on_gpu(s, rank, node, kind, True)
+            part.stamp = stamp  # it is locked, and so in no order yet
+            s.nodes[node].loading |= kind == FULL
         node = s.nodes[node].parent
-    for at in range(count - 1, -1, -1):
-        s.nodes[s.path_nodes[at]].loading |= kind == FULL
-        nodes.set_on_gpu(s, rank, s.path_nodes[at], kind, True)
 
 
 @kernel

@@ -66,22 +66,52 @@ def oldest(s: SglangState, rank: int, kind: int, on_host: bool) -> int:
 
 
 @kernel
-def refile(s: SglangState, rank: int, index: int, kind: int) -> None:
-    node = s.nodes[index]
-    item = index * KINDS + kind
-    part = s.parts[item]
-    if part.heap != NIL:
-        heap.remove(s.heap_entries, s.part_places, s.victims[part.heap], item)
-        part.heap = NIL
+def _order_of(s: SglangState, rank: int, node: int, kind: int) -> int:
+    """The heap in which a part belongs, or NIL."""
+    part = s.parts[node * KINDS + kind]
     if kind == FULL:
-        evictable = is_gpu_leaf(s, index) or is_host_leaf(s, index)
-        key = max(node.stamp, node.path_stamp)
+        evictable = is_gpu_leaf(s, node) or is_host_leaf(s, node)
     else:
         evictable = part.locks == 0 and (part.on_gpu or part.on_host)
-        key = (part.stamp << _POSITION_BITS) + node.end  # of parts used together, the deepest is the newest
-    if evictable:
-        part.heap = 2 * (rank * KINDS + kind) + (1 if part.on_gpu else 2)
-        heap.push(s.heap_entries, s.part_places, s.victims[part.heap], key, item)
+    return 2 * (rank * KINDS + kind) + (1 if part.on_gpu else 2) if evictable else NIL
+
+
+@kernel
+def _refile_over(s: SglangState, rank: int, node: int, kind: int, old: int) -> None:
+    """File a part, and take that of node `old` out of its heap. If that is the same one, it takes its place."""
+    item, old_item = node * KINDS + kind, old * KINDS + kind
+    part = s.parts[item]
+    old_order, order = s.parts[old_item].heap, _order_of(s, rank, node, kind)
+    s.parts[old_item].heap = NIL
+    part.heap = order
+    if old_order != NIL and old_order != order:
+        heap.remove(s.heap_entries, s.part_places, s.victims[old_order], old_item)
+    if order != NIL:
+        if kind == FULL:
+            key = max(s.nodes[node].stamp, s.nodes[node].path_stamp)
+        else:  # of parts that were used together, the deepest is the newest
+            key = (part.stamp << _POSITION_BITS) + s.nodes[node].end
+        if order == old_order:
+            heap.replace(s.heap_entries, s.part_places, s.victims[order], old_item, key, item)
+        else:
+            heap.push(s.heap_entries, s.part_places, s.victims[order], key, item)
+
+
+@kernel
+def refile(s: SglangState, rank: int, node: int, kind: int) -> None:
+    _refile_over(s, rank, node, kind, node)
+
+
+@kernel
+def yield_to_parent(s: SglangState, rank: int, index: int) -> None:
+    """A leaf that is on its way out hands its parent its stamp, and its turn if the parent becomes a leaf."""
+    node = s.nodes[index]
+    parent = s.nodes[node.parent]
+    parent.path_stamp = max(parent.path_stamp, node.path_stamp)
+    if s.parts[index * KINDS].on_gpu:
+        parent.gpu_children -= 1
+    if s.parts[node.parent * KINDS].heap == NIL:
+        _refile_over(s, rank, node.parent, FULL, index)
 
 
 @kernel
@@ -224,17 +254,13 @@ def split(s: SglangState, rank: int, index: int, position: int) -> int:
 def delete(s: SglangState, rank: int, index: int) -> None:
     """Remove a childless node from both tiers."""
     node = s.nodes[index]
-    parent = s.nodes[node.parent]
-    parent.path_stamp = max(parent.path_stamp, node.path_stamp)
-    if s.parts[index * KINDS].on_gpu:
-        parent.gpu_children -= 1
+    _detach(s, index)
+    yield_to_parent(s, rank, index)
     for kind in range(KINDS):
-        drop_from_host(s, rank, index, kind)
         set_on_gpu(s, rank, index, kind, False)
+        drop_from_host(s, rank, index, kind)
     unlist_duplicate(s, index)
     strands.unindex_leaf(s, index)
-    _detach(s, index)
-    refile(s, rank, node.parent, FULL)
     node.next_sibling = s.forest.free_node
     s.forest.free_node = index
 

@@ -147,7 +147,7 @@ def schedule(s: SglangState, at: int) -> int:
         return 1
     steps = MAX_JUMP
     busy = prefills
-    changed = False  # the next step may be timed or delayed differently
+    changed = False  # the next step may not be like this one
     for rank in range(worker.first_rank, worker.first_rank + worker.ranks):
         if role.duty == Duty.DECODE:
             receiving.admit(s, rank)
@@ -155,10 +155,10 @@ def schedule(s: SglangState, at: int) -> int:
         if scheduler.decodes and s.ranks[rank].prefill_tokens == 0:
             busy = True
             if decoding.is_due(s, rank):
-                written = s.ranks[rank].host_written
+                written, decodes = s.ranks[rank].host_written, scheduler.decodes
                 decoding.pass_milestones(s, rank)
                 _charge_write_back(s, rank, written)
-                changed |= s.ranks[rank].blocked_ps > 0 or pace.delaying
+                changed |= s.ranks[rank].blocked_ps > 0 or pace.delaying or scheduler.decodes < decodes
             steps = min(steps, decoding.plan(s, rank))
         changed |= pace.delaying and scheduler.chunked != NIL
         if admission.has_prefill_work(s, rank):
