@@ -1,5 +1,7 @@
 """Runs a command, and turns whatever stops it into a line of text and an exit code."""
 
+import atexit
+import gc
 import os
 import sys
 import warnings
@@ -16,6 +18,8 @@ INTERRUPTED = 130
 
 def main(args: Sequence[str] | None = None) -> NoReturn:
     """Run the command line. Exits 0 when done, 1 if a check or a point failed, 2 on bad input."""
+    if args is None:
+        _spare_the_collector()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
@@ -40,6 +44,12 @@ def main(args: Sequence[str] | None = None) -> NoReturn:
         place = f"{error.filename}: " if error.filename else ""
         _fail(f"{place}{error.strerror or error}", BAD_INPUT)
     sys.exit(0)
+
+
+def _spare_the_collector() -> None:
+    """Imports make some 100,000 objects that live to the end. Scanning them is a fifth of a short sweep."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 def _fail(message: str, code: int) -> NoReturn:

@@ -33,7 +33,7 @@ class Plan:
         self._varied_keys = tuple(planners[0].varied)
         rows = [self._row(*search) for search in self._searches]
         names = dict.fromkeys(name for row in rows for name in row)
-        self._rows = [names | row for row in rows]
+        self._rows: list[dict[str, Any]] = [names | row for row in rows]
 
     @cached_property
     def table(self) -> "pl.DataFrame":

@@ -1,9 +1,9 @@
 """A trace's reuses of blocks, from which the hits of a cache of any size follow."""
 
 import numpy as np
-from kvsim_kernels._curve.lru import Tally, tally_hits
 
 from kvsim.trace._trace import Trace
+from kvsim_kernels._curve.lru import Tally, tally_hits
 from kvsim_kernels._curve.optimal import keep_soonest
 from kvsim_kernels._curve.reuse import Reuse, Stack, Touch, find_reuses
 from kvsim_kernels._jit import Ints, Table

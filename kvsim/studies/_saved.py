@@ -3,20 +3,20 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from kvsim import __version__
 from kvsim._errors import InputError
-from kvsim._files import unreadable
 from kvsim.scenario._scenario import Scenario
 from kvsim.simulation._point import Point
 from kvsim.studies._folder import claim_folder, marker_path, read_marker, write_marker
 from kvsim.studies._grid import Cell, Workloads
 from kvsim.studies._run_store import RunStore
+
+T = TypeVar("T")
 
 FORMAT_VERSION = 1
 RESULTS = "results.parquet"
@@ -113,23 +113,23 @@ def read_manifest(folder: Path) -> Manifest | None:
     if content is None or "format_version" not in content:
         return None
     path = marker_path(folder, _COMMAND)
-    with damaged(path):
+    try:
         if (version := content.pop("format_version")) > FORMAT_VERSION:
             raise InputError(
-                f"{path}: has saved-sweep format {version}, and this kvsim reads up to {FORMAT_VERSION}. "
-                "Upgrade kvsim."
+                f"{path}: has saved-sweep format {version}, and this kvsim reads up to {FORMAT_VERSION}. Upgrade kvsim."
             )
         del content["kvsim"]
-        manifest = Manifest(**content | {"points": [SavedPoint(**point) for point in content["points"]]})
-        for record in (manifest, *manifest.points):
-            _check_types(record)
-        return manifest
+        content["points"] = [_build(SavedPoint, point) for point in content["points"]]
+        return _build(Manifest, content)
+    except (TypeError, KeyError) as error:
+        raise _damaged(path, error) from None
 
 
-def _check_types(record: Manifest | SavedPoint) -> None:
-    for name, kind in record.__annotations__.items():
-        if not isinstance(getattr(record, name), kind.__origin__ if hasattr(kind, "__origin__") else kind):
+def _build(cls: type[T], values: dict[str, Any]) -> T:
+    for name, kind in cls.__annotations__.items():
+        if not isinstance(values[name], getattr(kind, "__origin__", kind)):
             raise TypeError(f"{name} has the wrong type")
+    return cls(**values)
 
 
 def read_results(folder: Path) -> list[dict[str, Any]]:
@@ -139,16 +139,10 @@ def read_results(folder: Path) -> list[dict[str, Any]]:
     if not path.exists():
         raise InputError(f"{folder}: has no {RESULTS}, so its sweep did not finish. Run that sweep again.")
     try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise unreadable(path, error) from None
-    with damaged(path, pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
-        return pl.read_parquet(content).to_dicts()
+        return pl.read_parquet(path.read_bytes()).to_dicts()
+    except (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+        raise _damaged(path, error) from None
 
 
-@contextmanager
-def damaged(path: Path, *errors: type[BaseException]) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, KeyError, *errors) as error:
-        raise InputError(f"{path}: is damaged ({error}). Restore it, or save the sweep anew.") from None
+def _damaged(path: Path, error: BaseException) -> InputError:
+    return InputError(f"{path}: cannot be read ({error}). Restore it, or save the sweep anew.")

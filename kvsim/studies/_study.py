@@ -26,7 +26,7 @@ class Study:
         fill_gains(self.results)
         self._varied_keys = tuple(cells[0].varied)
         names = dict.fromkeys(self.results[0].metrics if self.results else ())
-        self._rows = [names | _row(cell, outcome) for cell, outcome in zip(cells, outcomes, strict=True)]
+        self._rows: list[dict[str, Any]] = [names | _row(*pair) for pair in zip(cells, outcomes, strict=True)]
 
     @cached_property
     def table(self) -> "pl.DataFrame":
