@@ -180,6 +180,20 @@ def test_a_variable_that_may_be_a_value_or_more_flags_is_warned_of():
     assert is_warned(command(f"{VLLM} --trust-remote-code $EXTRA"), "$EXTRA is not set here")
 
 
+def test_p_d_workers_that_are_not_told_apart_are_warned_of():
+    assert is_warned(command(f"{VLLM} {connector('NixlConnector')}"), "no worker is marked as prefill")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "trace", "is_short"),
+    [("1M", "agentx", False), ("512K", "agentx-256k", False), ("64K", "agentx-256k", True)],
+)
+def test_the_context_length_chooses_the_corpus(tokens, trace, is_short):
+    scenario = command(f"{K3} --max-model-len {tokens}")
+    assert settings_at(scenario).get("workload.trace", "agentx") == trace
+    assert is_warned(scenario, "will be rejected") == is_short
+
+
 def test_a_harmless_value_is_not_warned_of():
     assert not is_warned(command(f"{SGLANG} --radix-eviction-policy LRU --schedule-policy lpm"), "modelled")
 

@@ -18,7 +18,7 @@ _FIGURES = {
     "vllm tp": rb" tensor_parallel_size=(\d{1,4})",
     "sglang tokens": rb"max_total_num_tokens=(\d{1,12}), chunked",
     "sglang tp": rb" tp_size=(\d{1,4})",
-    "window": rb"swa(?:_layer_tokens)?=(\d{1,12})",
+    "window": rb"swa(?:_layer_tokens=|=(?=\d+, c4))(\d{1,12})",
     "states": rb"max_mamba_cache_size: (\d{1,9})",
 }
 _RANK = re.compile(rb"(?:DP|TP|PP)\d+")

@@ -77,6 +77,11 @@ def _vllm_tier(launch: Launch, server: Server, rank_gpus: int, worker_gpus: int,
     connectors = list(_connectors(flags.table("kv-transfer-config")))
     for _, extra in connectors:
         tier.check(extra, _UNMODELLED)
+    if "serving" in launch.servers and any(name not in _BACKENDS for name, _ in connectors):
+        tier.warn(
+            "a P/D connector is set, but no worker is marked as prefill or decode (kv_role kv_producer or"
+            " kv_consumer), so each is taken to do both"
+        )
     offloaders = [(_BACKENDS[name], extra) for name, extra in connectors if name in _BACKENDS]
     if offloaders[1:]:
         raise InputError(f"{' beside '.join(name for name, _ in offloaders)} is not modelled; keep one tier")

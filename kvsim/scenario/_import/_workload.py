@@ -12,7 +12,7 @@ from kvsim.scenario._schema import WorkloadSettings
 _PARSERS = parsers(WorkloadSettings)
 # InferenceX replays the whole corpus for these models, and its 256k variant for all others.
 _WHOLE_CORPUS_MODELS = ("deepseek-v4", "glm-5.2", "minimax-m3", "kimi-k3")
-_SHORT_CORPUS_TOKENS = 262_144
+_CORPUS_TOKENS = {"agentx": 1_000_000, "agentx-256k": 256_000}  # about the longest context of each
 
 
 def parse_concurrencies(value: object) -> tuple[int, ...]:
@@ -46,12 +46,13 @@ def translate_workload(launch: Launch, model: Model, out: Translation) -> None:
                 "InferenceX's choice for this model",
             )
         else:
-            is_whole, reason = context_tokens > _SHORT_CORPUS_TOKENS, "the nearest to the context length"
+            is_whole, reason = context_tokens >= _CORPUS_TOKENS["agentx"], "by the context length"
         out.guess("workload.trace", "agentx" if is_whole else "agentx-256k", reason)
-    if context_tokens < _SHORT_CORPUS_TOKENS:
+    trace = out.settings["workload.trace"]
+    if context_tokens < _CORPUS_TOKENS[trace]:
         out.warn(
-            f"the context is {context_tokens:,} tokens, so the longer prompts of"
-            f" {out.settings['workload.trace']} will be rejected; run it with a --trace of your own"
+            f"the context is {context_tokens:,} tokens, so the longer prompts of {trace} will be rejected;"
+            " run it with a --trace of your own, or raise max_context_tokens"
         )
     if launch.concurrencies:
         out.put("workload.concurrency", launch.concurrencies)
