@@ -22,6 +22,7 @@ _EXPORTS = {
     "calibrate": "validation._calibrate",
     "compare": "validation._compare",
     "curve": "studies._curve",
+    "curve_figure": "report._curve_figure",
     "import_recipe": "scenario._import._run",
     "list": "scenario._list",
     "show": "scenario._show",
@@ -32,6 +33,7 @@ __all__ = sorted(_EXPORTS)
 if TYPE_CHECKING:
     from kvsim._errors import InputError as InputError
     from kvsim._errors import KvsimWarning as KvsimWarning
+    from kvsim.report._curve_figure import curve_figure as curve_figure
     from kvsim.scenario._import._run import import_recipe as import_recipe
     from kvsim.scenario._list import list as list
     from kvsim.scenario._show import show as show

@@ -10,7 +10,8 @@ from kvsim._units import format_bytes
 from kvsim.report._console import table
 from kvsim.report._format import MISSING, compact, count, number, percent, seconds
 from kvsim.report._notes import CLIFF, basis_notes
-from kvsim.simulation._causes import CAUSES
+from kvsim.scenario._scenario import Scenario
+from kvsim.simulation._causes import CAUSES, Cause
 from kvsim.simulation._expected_errors import COVERAGE
 
 if TYPE_CHECKING:
@@ -87,17 +88,21 @@ def _figures(metrics: Mapping[str, Any]) -> Table:
 
 def _causes(result: "Result") -> Table:
     metrics, scenario = result.metrics, result._point.scenario
-    keeping = "retention_interval, chunk_tokens" if scenario.engine == "vllm" else "window_ratio, state_ratio"
     causes = table("Why tokens were computed", "Tokens", "Share")
     causes.add_column("What to turn")
     for cause in sorted(CAUSES, key=lambda cause: -metrics[cause.metric]):
         if tokens := metrics[cause.metric]:
             share = tokens / metrics["prompt_tokens"]
-            knob = cause.knob.format(role=next(iter(scenario.roles)), keeping=keeping)
+            knob = advice(cause, scenario)
             causes.add_row(
                 cause.label, compact(tokens), percent(share), knob if share >= _WORTH_A_KNOB else MISSING
             )
     return causes
+
+
+def advice(cause: Cause, scenario: Scenario) -> str:
+    keeping = "retention_interval, chunk_tokens" if scenario.engine == "vllm" else "window_ratio, state_ratio"
+    return cause.knob.format(role=next(iter(scenario.roles)), keeping=keeping)
 
 
 def _traffic(metrics: Mapping[str, Any]) -> list[str]:

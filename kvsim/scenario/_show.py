@@ -33,6 +33,13 @@ class _Description(dict[str, Any]):
 
         return render(self)
 
+    def _repr_html_(self) -> str:
+        from kvsim.report._html import blocks_html
+        from kvsim.report._transcript import as_blocks
+        from kvsim.scenario._show_text import parts_of
+
+        return blocks_html(as_blocks(parts_of(self)))
+
 
 def show(
     scenario: Source,

@@ -17,12 +17,12 @@ _TIMING = {
 def render(shown: Mapping[str, Any]) -> str:
     terminal = console()
     with terminal.capture() as captured:
-        for part in _parts(shown):
+        for part in parts_of(shown):
             terminal.print(part)
     return "\n".join(line.rstrip() for line in captured.get().splitlines())
 
 
-def _parts(shown: Mapping[str, Any]) -> list[Any]:
+def parts_of(shown: Mapping[str, Any]) -> list[Any]:
     parts: list[Any] = [": ".join(filter(None, (shown["name"], shown["description"])))]
     if len(listed := shown["concurrencies"]) > 1:
         others = ", ".join(map(str, listed))

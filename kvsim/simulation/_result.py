@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from kvsim.report._reportable import Reportable
 from kvsim.simulation._job import Run
 from kvsim.simulation._point import Point
 from kvsim.simulation._uncertainty import combine_seeds
@@ -11,8 +12,10 @@ from kvsim.simulation._uncertainty import combine_seeds
 if TYPE_CHECKING:
     import polars as pl
 
+    from kvsim.report._page import Page
 
-class Result:
+
+class Result(Reportable):
     """One simulated point. `kvsim.run` makes one, and a `Study` holds one for each point.
 
     Attributes:
@@ -62,6 +65,11 @@ class Result:
         import polars as pl
 
         return pl.DataFrame(self._runs[0].timeline)
+
+    def _page(self) -> "Page":
+        from kvsim.report._study_page import result_page
+
+        return result_page(self)
 
     def __str__(self) -> str:
         from kvsim.report._console import as_text

@@ -66,5 +66,12 @@ class Check:
 
         return as_text(print_check, self)
 
+    def _repr_html_(self) -> str:
+        from kvsim.report._check_text import print_check
+        from kvsim.report._html import blocks_html
+        from kvsim.report._transcript import transcript
+
+        return blocks_html(transcript(print_check, self))
+
     def __repr__(self) -> str:
         return f"<Check: {sum(not point.passed for point in self._points)} of {len(self._points)} points drifted>"

@@ -1,7 +1,7 @@
 """Running the points of a study, here or on a cluster. One that fails does not stop the rest."""
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 
 from kvsim._errors import InputError
@@ -102,7 +102,11 @@ def describe_error(error: BaseException) -> str:
 
 
 def warn_of_runs(cells: Sequence[Cell], results: Sequence[Result | BaseException]) -> None:
-    """Give each kind of warning once, for the first point that has it."""
+    warn(run_warnings(cells, results))
+
+
+def run_warnings(cells: Sequence[Cell], results: Sequence[Result | BaseException]) -> Iterator[str]:
+    """Each kind of warning once, for the first point that has it."""
     found: dict[str, dict[Cell, str]] = defaultdict(dict)
     for cell, result in zip(cells, results, strict=True):
         if isinstance(result, BaseException):
@@ -116,4 +120,4 @@ def warn_of_runs(cells: Sequence[Cell], results: Sequence[Result | BaseException
         if len(texts) < len(cells) or len(set(texts.values())) > 1:
             more = f" (and {others} more point{'s' * (others > 1)})" if others else ""
             text = f"{cell}{more}: {text}"
-        warn([text])
+        yield text

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvsim._units import format_bytes
 from kvsim.report._format import dollars, sessions, times
+from kvsim.report._reportable import Reportable
 from kvsim.simulation._result import Result
 from kvsim.studies._execute import describe_error
 from kvsim.studies._grid import describe_varied
@@ -15,10 +16,12 @@ from kvsim.studies._targets import Prices, Targets
 if TYPE_CHECKING:
     import polars as pl
 
+    from kvsim.report._page import Page
+
 _COST = "dollars_per_million_tokens"
 
 
-class Plan:
+class Plan(Reportable):
     """For each set-up, the most sessions that meet the targets and the least DRAM. `kvsim.plan` makes one."""
 
     def __init__(
@@ -73,6 +76,11 @@ class Plan:
                 f"The next, {runner_up}, costs {times(next_least / least)} as much."
             )
         return "\n".join(paragraphs)
+
+    def _page(self) -> "Page":
+        from kvsim.report._plan_page import plan_page
+
+        return plan_page(self)
 
     def __str__(self) -> str:
         from kvsim.report._console import as_text

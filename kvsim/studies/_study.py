@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from kvsim.report._reportable import Reportable
 from kvsim.simulation._result import Result
-from kvsim.studies._execute import describe_error
+from kvsim.studies._execute import describe_error, run_warnings
 from kvsim.studies._gains import fill_gains
 from kvsim.studies._grid import Cell
 from kvsim.studies._verdict import verdict
@@ -13,8 +14,10 @@ from kvsim.studies._verdict import verdict
 if TYPE_CHECKING:
     import polars as pl
 
+    from kvsim.report._page import Page
 
-class Study:
+
+class Study(Reportable):
     """The points of a sweep. `kvsim.sweep` makes one.
 
     Attributes:
@@ -24,6 +27,7 @@ class Study:
     def __init__(self, cells: Sequence[Cell], outcomes: Sequence[Result | BaseException]) -> None:
         self.results = tuple(outcome for outcome in outcomes if isinstance(outcome, Result))
         fill_gains(self.results)
+        self._warnings = list(run_warnings(cells, outcomes))
         self._varied_keys = tuple(cells[0].varied)
         names = dict.fromkeys(self.results[0].metrics if self.results else ())
         self._rows: list[dict[str, Any]] = [names | _row(*pair) for pair in zip(cells, outcomes, strict=True)]
@@ -39,6 +43,11 @@ class Study:
     def verdict(self) -> str:
         """Where the tier pays, how much of it is enough, and which set-up leads. One paragraph a line."""
         return "\n".join(verdict(self.results))
+
+    def _page(self) -> "Page":
+        from kvsim.report._study_page import study_page
+
+        return study_page(self)
 
     def __str__(self) -> str:
         from kvsim.report._console import as_text

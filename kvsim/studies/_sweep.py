@@ -76,7 +76,9 @@ def sweep(
 
 def _save(study: Study, folder: Path, manifest: Manifest) -> None:
     from kvsim.report._frames import write_table
+    from kvsim.report._html import write_report_folder
 
     write_table(study.table, folder / RESULTS)
     write_manifest(folder, manifest)
     write_table(study.table, folder / "results.csv")
+    write_report_folder(study._page(), folder)

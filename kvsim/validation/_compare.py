@@ -6,6 +6,7 @@ from typing import Any
 
 from kvsim._errors import InputError
 from kvsim.report._csv import write_csv
+from kvsim.report._html import write_report_folder
 from kvsim.scenario._layers import Source
 from kvsim.studies._folder import claim_folder
 from kvsim.validation._audit import audit
@@ -55,4 +56,5 @@ def compare(
     if folder:
         write_csv(comparison.table, folder / "points.csv")
         write_csv(comparison.scores, folder / "scores.csv")
+        write_report_folder(comparison._page(), folder)
     return comparison

@@ -6,6 +6,8 @@ from typing import Any
 import polars as pl
 
 from kvsim._errors import InputError
+from kvsim.report._page import Page
+from kvsim.report._reportable import Reportable
 from kvsim.simulation._expected_errors import RATIOS, SHARES
 from kvsim.validation._point import MEASURED, Point
 from kvsim.validation._predict import Prediction
@@ -24,7 +26,7 @@ _SCHEMA: dict[str, Any] = {
 }
 
 
-class Comparison:
+class Comparison(Reportable):
     """What `kvsim.compare` returns.
 
     Attributes:
@@ -40,6 +42,11 @@ class Comparison:
     def scores(self) -> pl.DataFrame:
         """The errors of the headline metrics: on all points, on those under pressure, and at low concurrency."""
         return scores(self.table)
+
+    def _page(self) -> Page:
+        from kvsim.report._comparison_page import comparison_page
+
+        return comparison_page(self)
 
     def __str__(self) -> str:
         from kvsim.report._console import as_text

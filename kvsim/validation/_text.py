@@ -16,7 +16,7 @@ from kvsim.validation._scores import HEADLINE, LEAST_SCORED_CONCURRENCY, format_
 
 _MOST_ROWS = 40
 _MOST_NOTES = 12
-_FORMATS: dict[str, Callable[[Any], str]] = {
+FORMATS: dict[str, Callable[[Any], str]] = {
     "gpu_hit": formats.percent,
     "prefill_avoided": formats.percent,
     "total_tokens_per_s": formats.compact,
@@ -85,7 +85,7 @@ def _print_points(console: Console, table: pl.DataFrame) -> None:
         Column("", ["measured", "predicted"] * len(rows), is_label=True),
     ]
     for metric, title in HEADLINE.items():
-        cells = [_FORMATS[metric](row[name]) for row in rows for name in (metric, f"predicted_{metric}")]
+        cells = [FORMATS[metric](row[name]) for row in rows for name in (metric, f"predicted_{metric}")]
         columns.append(Column(title.replace(" ", "\n"), cells))
     print_columns(console, columns)
     console.print()

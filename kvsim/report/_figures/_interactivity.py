@@ -1,0 +1,37 @@
+"""Throughput against interactivity: what the operator gets against what each user gets."""
+
+from collections.abc import Sequence
+
+from matplotlib.figure import Figure
+
+from kvsim.report._figures._axes import linear_axis, load_name
+from kvsim.report._figures._lines import THROUGHPUT_AXIS, lines_of
+from kvsim.report._figures._sheet import Grid, sheet
+from kvsim.report._figures._style import GREY, key
+from kvsim.report._figures._text import label_points
+from kvsim.report._series import Origin, Series
+from kvsim.simulation._expected_errors import COVERAGE
+
+_X, _Y = "p90_interactivity", "tokens_per_s_per_gpu"
+_MOST_RANGES = 12  # more would be a thicket
+
+
+def draw(series: Sequence[Series], origin: Origin) -> Figure:
+    lines, legend, notes = lines_of(series, _X)
+    rows = [row for line in lines for row in line.rows]
+    has_ranges = len(rows) <= _MOST_RANGES
+    if has_ranges:
+        legend.append((key(color=GREY, marker="+", markersize=12, linestyle="none"), f"{COVERAGE:.0%} range"))
+    notes.append("Numbers are concurrent sessions.")
+    figure, (axes,) = sheet("Throughput against interactivity", origin, Grid([""], 1, 3.5), legend, notes)
+    most_x, most_y = (max(row[f"{name}_high" if has_ranges else name] for row in rows) for name in (_X, _Y))
+    linear_axis(axes, "x", "p90 interactivity (output tokens/s per request)", 1.03 * most_x)
+    linear_axis(axes, "y", THROUGHPUT_AXIS, 1.05 * most_y)
+    for line in lines:
+        if has_ranges:
+            faint = {"color": line.look["color"], "alpha": 0.35, "linewidth": 1}
+            axes.hlines(line.values(_Y), line.values(f"{_X}_low"), line.values(f"{_X}_high"), **faint)
+            axes.vlines(line.values(_X), line.values(f"{_Y}_low"), line.values(f"{_Y}_high"), **faint)
+        line.plot(axes, _X, _Y)
+    label_points(axes, ((row[_X], row[_Y], load_name(row["concurrency"])) for row in rows))
+    return figure

@@ -1,0 +1,74 @@
+"""Pages as HTML: a file with its figures inside, or a fragment for a notebook."""
+
+import os
+from base64 import b64encode
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from kvsim import __version__
+from kvsim._files import write_atomically
+from kvsim.report._page import Block, Page, Section, Text, printable
+
+
+def write_report(page: Page, path: str | os.PathLike[str]) -> None:
+    from kvsim.report._figures._files import encode
+
+    _write(page, {chart.name: encode(chart.draw(), "svg") for chart in page.drawable}, path)
+
+
+def write_report_folder(page: Page, folder: Path) -> None:
+    """report.html, and each of its figures as files."""
+    from kvsim.report._figures._files import encode, save
+
+    drawings = {}
+    for chart in page.charts:
+        svg, png = (folder / "figures" / f"{chart.name}.{suffix}" for suffix in ("svg", "png"))
+        if chart.needs:  # another study in this folder may have drawn it
+            svg.unlink(missing_ok=True)
+            png.unlink(missing_ok=True)
+            continue
+        figure = chart.draw()
+        drawings[chart.name] = encode(figure, "svg")
+        write_atomically(svg, drawings[chart.name])
+        save(figure, png)
+    _write(page, drawings, folder / "report.html")
+
+
+def notebook_html(page: Page) -> str:
+    return _templates().get_template("notebook.html").render(page=page)
+
+
+def blocks_html(blocks: Sequence[Block]) -> str:
+    return notebook_html(Page(kind="", title="", sections=[Section("", blocks)]))
+
+
+def _write(page: Page, drawings: Mapping[str, bytes], path: str | os.PathLike[str]) -> None:
+    # As images, drawings can run nothing, and their ids cannot collide.
+    images = {name: b64encode(svg).decode() for name, svg in drawings.items()}
+    html = _templates().get_template("report.html").render(page=page, images=images, version=__version__)
+    write_atomically(path, html)
+
+
+@cache
+def _templates() -> Environment:
+    templates = Environment(
+        loader=PackageLoader("kvsim.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_printable_lines,
+    )
+    templates.tests["text"] = lambda block: isinstance(block, Text)
+    return templates
+
+
+def _printable_lines(value: Any) -> Any:
+    # A subclass of str is markup that a macro has already escaped.
+    if type(value) is not str or value.isprintable():
+        return value
+    return "\n".join(map(printable, value.splitlines()))

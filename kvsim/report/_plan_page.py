@@ -1,0 +1,50 @@
+"""The page of a plan."""
+
+from typing import TYPE_CHECKING
+
+from kvsim.report._notes import basis_notes
+from kvsim.report._page import Chart, Page, Section
+from kvsim.report._plan_text import print_plan
+from kvsim.report._series import origin_of
+from kvsim.report._study_page import basis_labels
+from kvsim.report._transcript import transcript
+from kvsim.simulation._result import Result
+
+if TYPE_CHECKING:
+    from kvsim.studies._plan_result import Plan
+
+
+def plan_page(plan: "Plan") -> Page:
+    verdict, searches, costs = plan.verdict.splitlines(), [], []
+    for (planner, _), answer in zip(plan._searches, plan._rows, strict=True):
+        ran = [probe.metrics for probe in planner.probes.values() if isinstance(probe, Result)]
+        if probes := [row for row in ran if row["valid"] and row["concurrency"]]:
+            searches.append((plan._name(planner), probes, answer))
+        if answer.get("dollars_per_million_tokens"):
+            costs.append((plan._name(planner), answer))
+    rows = [*plan._rows, *(row for _, probes, _ in searches for row in probes)]
+    notes = basis_notes(plan._rows)
+    charts = [
+        Chart(
+            "search",
+            "Each mark is a point that the search ran. Points in the shaded part miss the target.",
+            (searches, plan._targets, origin_of(rows, str(plan._targets))),
+            None if searches else "a valid point at a concurrency",
+        ),
+        Chart(
+            "cost",
+            "Each set-up runs at the most sessions that meet the targets. Tokens include cached input.",
+            (costs, origin_of(rows, str(plan._targets))),
+            None if len(costs) > 1 else "two or more set-ups that meet the targets and have a price",
+        ),
+    ]
+    return Page(
+        "plan",
+        origin_of(rows).subject,
+        basis_labels(rows),
+        verdict,
+        list(dict.fromkeys(plan._warnings())),
+        charts,
+        [Section("Answers", transcript(print_plan, plan, without=[*verdict, *notes]))],
+        notes,
+    )

@@ -1,0 +1,193 @@
+"""The pages of one point and of a sweep."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from kvsim.report._columns import Column
+from kvsim.report._format import MISSING, count, dram, percent, sessions
+from kvsim.report._notes import basis_notes
+from kvsim.report._page import Chart, Label, Page, Section, Text
+from kvsim.report._rows_text import metric_column
+from kvsim.report._run_text import advice, print_result
+from kvsim.report._series import Row, Series, group_series, origin_of
+from kvsim.report._sweep_text import print_study
+from kvsim.report._transcript import transcript
+from kvsim.simulation._causes import CAUSES
+from kvsim.simulation._expected_errors import COVERAGE
+from kvsim.studies._gains import THROUGHPUT, baselines, change
+
+if TYPE_CHECKING:
+    from kvsim.simulation._result import Result
+    from kvsim.studies._study import Study
+
+_VALID = "a valid point"
+_SOURCES = (
+    "Each prompt token is found on the GPU, loaded from DRAM, or computed. The numbers give the share that "
+    "was computed, and the colours say why."
+)
+_RANGES = f"Ranges are where {COVERAGE:.0%} of real runs are expected to fall."
+
+
+def result_page(result: "Result") -> Page:
+    rows = [result.metrics]
+    title, *blocks = transcript(print_result, result, without=basis_notes(rows))
+    assert isinstance(title, Text)
+    return Page(
+        "run",
+        title.text,
+        basis_labels(rows),
+        warnings=list(dict.fromkeys(_warnings(result))),
+        charts=[_sources_chart(group_series(rows, ()), rows), _timeline_chart([result])],
+        sections=[Section("Result", blocks)],
+        notes=basis_notes(rows),
+    )
+
+
+def study_page(study: "Study") -> Page:
+    rows, verdict = study._rows, study.verdict.splitlines()
+    series, origin, notes = group_series(rows, study._varied_keys), origin_of(rows), basis_notes(rows)
+    loaded = [{row["concurrency"] for row in each.valid} - {None} for each in series]
+    has_speeds = any(row["valid"] and row["p90_interactivity"] for row in rows)
+    charts = [
+        _gain_chart(study, series),
+        _sources_chart(series, rows),
+        Chart(
+            "load",
+            f"Throughput counts cached input. TTFT is the wait for the first token. {_RANGES}",
+            (series, origin),
+            None if max(map(len, loaded)) > 1 else "valid points at two or more concurrencies",
+        ),
+        Chart(
+            "interactivity",
+            f"Up and to the right is better. The numbers are concurrent sessions. {_RANGES}",
+            (series, origin),
+            None if has_speeds else f"{_VALID} with replies of more than one token",
+        ),
+        _timeline_chart(_busiest(study.results)),
+    ]
+    sections = [
+        Section("Points", transcript(print_study, study, without=[origin.subject, *verdict, *notes])),
+        _causes(study, series),
+    ]
+    labels = [*basis_labels(rows), *_point_labels(rows)]
+    warnings = [*(note for result in study.results for note in _input_warnings(result)), *study._warnings]
+    return Page(
+        "sweep", origin.subject, labels, verdict, list(dict.fromkeys(warnings)), charts, sections, notes
+    )
+
+
+def basis_labels(rows: Sequence[Row]) -> list[Label]:
+    return [
+        Label(f"{basis} {key}", is_caveat=basis != best)
+        for key, best in (("workload", "real"), ("timing", "calibrated"))
+        for basis in dict.fromkeys(row.get(key) for row in rows)
+        if basis
+    ]
+
+
+def _point_labels(rows: Sequence[Row]) -> list[Label]:
+    states = Counter(
+        "failed" if row["error"] else "near the cliff" if row["valid"] else "not valid"
+        for row in rows
+        if not row["valid"] or row["near_cliff"]
+    )
+    total = Label(f"{len(rows):,} point{'s' * (len(rows) > 1)}")
+    return [total, *(Label(f"{points:,} {state}", is_caveat=True) for state, points in states.items())]
+
+
+def _input_warnings(result: "Result") -> list[str]:
+    return [*result._point.traces[0]._origin.notes, *result._point.deployed.warnings]
+
+
+def _warnings(result: "Result") -> list[str]:
+    return [*_input_warnings(result), *result._runs[0].warnings.values()]
+
+
+def _sources_chart(series: Sequence[Series], rows: Sequence[Row]) -> Chart:
+    needs = None if any(each.valid for each in series) else _VALID
+    return Chart("token_sources", _SOURCES, (series, origin_of(rows)), needs)
+
+
+def _gain_chart(study: "Study", series: Sequence[Series]) -> Chart:
+    changes = {
+        id(row): change(result, baseline, THROUGHPUT)
+        for row, result, baseline in _paired(study)
+        if row["tier_pays"] is not None
+    }
+    setups = {each.setup for each in series for row in each.rows if id(row) in changes}
+    tiers = [each for each in series if each.setup in setups and _may_have_tier(each)]
+    return Chart(
+        "gain",
+        "Each cell gives the throughput as a multiple of the same point's with no tier. Below it, where there is "
+        "room, is the extra share of the prompt tokens that was not computed.",
+        (tiers, changes, origin_of(study._rows)),
+        None if changes else "valid points with and without a tier, as from --vary host.size=0,1.5TB",
+    )
+
+
+def _may_have_tier(series: Series) -> bool:
+    return any(row["host_bytes"] != 0 for row in series.rows)
+
+
+def _paired(study: "Study") -> list[tuple[Row, "Result", "Result"]]:
+    without, ran = baselines(study.results), (row for row in study._rows if not row["error"])
+    return [
+        (row, result, without[result])
+        for row, result in zip(ran, study.results, strict=True)
+        if result in without
+    ]
+
+
+def _busiest(results: Sequence["Result"]) -> list["Result"]:
+    """The valid point with the most sessions and the largest tier, after the same point with no tier."""
+    valid = [result for result in results if result.metrics["valid"]]
+    if not valid:
+        return []
+    chosen = max(valid, key=lambda result: (result.metrics["concurrency"] or 0, result.metrics["host_bytes"]))
+    return list(dict.fromkeys([baselines(valid).get(chosen, chosen), chosen]))
+
+
+def _timeline_chart(results: Sequence["Result"]) -> Chart:
+    timelines = [(_tier(result.metrics), result._runs[0].timeline) for result in results]
+    rows = [result.metrics for result in results]
+    subject = ""
+    if results:
+        point = results[-1]._point
+        (series,) = group_series(rows[-1:], tuple(point.varied))
+        subject = " ".join(filter(None, (point.name, series.setup, "at", sessions(rows[-1]["concurrency"]))))
+    has_samples = results and all(len(timeline["time_s"]) > 1 for _, timeline in timelines)
+    return Chart(
+        "timeline",
+        "Pool use is the mean over the ranks that prefill, and traffic is the sum over all GPUs. The run is that of "
+        "the first seed, and the warm-up is shaded.",
+        (timelines, origin_of(rows, subject)),
+        None if has_samples else f"{_VALID} that runs long enough to be sampled twice",
+    )
+
+
+def _tier(row: Row) -> str:
+    return f"{dram(row['host_bytes'])} of DRAM" if row["host_bytes"] else "no DRAM tier"
+
+
+def _causes(study: "Study", series: Sequence[Series]) -> Section:
+    names, rows = zip(*((each.name, row) for each in series for row in each.rows), strict=True)
+    found = [cause for cause in CAUSES if any(row[cause.metric] for row in rows)]
+    columns = [Column("set-up", names, is_label=True)] if len(series) > 1 else []
+    columns += [
+        metric_column(rows, "sessions", "concurrency", count),
+        metric_column(rows, "computed", "prefill_avoided", lambda avoided: percent(1 - avoided)),
+        *(Column(cause.label, [_share(row, cause.metric) for row in rows]) for cause in found),
+    ]
+    scenarios = [result._point.scenario for result in study.results]
+    advices = [dict.fromkeys(advice(cause, scenario) for scenario in scenarios) for cause in found]
+    knobs = [
+        Column("cause", [cause.label for cause in found], is_label=True),
+        Column("what to turn", ["; ".join(each) for each in advices], is_label=True),
+    ]
+    note = Text("As shares of all prompt tokens. The causes add up to the computed share.", "dim")
+    return Section("Why tokens were computed", [note, columns, knobs] if found else [columns], is_detail=True)
+
+
+def _share(row: Row, metric: str) -> str:
+    return percent(row[metric] / row["prompt_tokens"]) if row["prompt_tokens"] else MISSING
