@@ -50,7 +50,7 @@ def _time_kernel_s(flat100: Path) -> float:
     """The pass over the trace, and the hits at a thousand capacities."""
     trace, capacities = load_trace(flat100), np.linspace(20_000, 600_000, 1000).astype(np.int64)
     times_s = []
-    for _ in range(11):
+    for _ in range(101):
         start_s = time.process_time()
         Reuses(trace, np.arange(len(trace)), len(trace) // 2).lru_hit_tokens(capacities)
         times_s.append(time.process_time() - start_s)
@@ -98,7 +98,7 @@ def main() -> None:
     # These two come first, since each also compiles its tool's code. The peer gives up on a cache that the
     # warm-up does not fill, so its core is timed on capacities that it does fill.
     kernel_s = _time_kernel_s(flat100)
-    core_s = float(_run(python, "-c", _TIME_PEER_CORE, flat100, 10_000, 42_779, 100_000, 184_581)[0])
+    core_s = float(_run(python, "-c", _TIME_PEER_CORE, flat100, *range(20_000, 200_001, 20_000))[0])
     hits, command_s = _run_kvsim(flat100)
     peer_hits, peer_command_s = _run_peer(flat100, python)
     if not peer_hits or not peer_hits.items() <= hits.items():

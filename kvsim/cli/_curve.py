@@ -44,15 +44,7 @@ def curve(
     from kvsim.studies._curve import curve_rows
 
     rows = curve_rows(
-        trace,
-        block_size=block_size,
-        capacity_blocks=capacity_blocks,
-        capacity=capacity,
-        bytes_per_token=bytes_per_token,
-        skip=skip,
-        optimal=optimal,
-        order=order,
-        skip_bad=skip_bad,
+        trace, block_size, capacity_blocks, capacity, bytes_per_token, skip, optimal, order, skip_bad
     )
     if as_json:
         print(to_json(rows))

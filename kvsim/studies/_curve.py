@@ -53,23 +53,15 @@ def curve(
     """
     import polars as pl
 
-    rows = curve_rows(
-        trace,
-        block_size=block_size,
-        capacity_blocks=capacity_blocks,
-        capacity=capacity,
-        bytes_per_token=bytes_per_token,
-        skip=skip,
-        optimal=optimal,
-        order=order,
-        skip_bad=skip_bad,
+    return pl.DataFrame(
+        curve_rows(
+            trace, block_size, capacity_blocks, capacity, bytes_per_token, skip, optimal, order, skip_bad
+        )
     )
-    return pl.DataFrame(rows)
 
 
 def curve_rows(
     source: Trace | str | os.PathLike[str],
-    *,
     block_size: int | None,
     capacity_blocks: _Sizes,
     capacity: _Sizes,

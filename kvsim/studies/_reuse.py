@@ -57,7 +57,7 @@ class Reuses:
         previous, request = reuses["previous"].copy(), reuses["request"].copy()
         hits = np.zeros(len(capacities), np.int64)
         for index, capacity in enumerate(capacities.tolist()):
-            kept, sums = np.zeros(len(self._blocks), np.int64), np.zeros(len(self._blocks) + 1, np.int64)
+            kept, sums = np.zeros(len(self._blocks), np.int64), _new_sums(len(self._blocks))
             keep_soonest(previous, request, reuses["stop"] - reuses["start"], capacity, kept, sums)
             hits[index] = self._scored_tokens(kept)
         return hits
@@ -67,6 +67,10 @@ class Reuses:
         surplus = np.maximum(leading_blocks + self._tokens // -self._block_size, 0)
         tokens = np.minimum(leading_blocks * self._block_size, self._tokens) + surplus
         return int(tokens[self._skipped :].sum())
+
+
+def _new_sums(indices: int) -> Ints:
+    return np.zeros(2 << indices.bit_length(), np.int64)
 
 
 def _find(chain_parent: Ints, chain_start: Ints, leaf: Ints, blocks: Ints) -> tuple[Table[Reuse], int]:
@@ -81,7 +85,7 @@ def _find(chain_parent: Ints, chain_start: Ints, leaf: Ints, blocks: Ints) -> tu
         newest_touch=np.zeros(len(chain_parent), np.int64),
         touches=Table(Touch, touches + 1),
         path=np.zeros(longest_path, np.int64),
-        last_touched=np.zeros(len(leaf) + 1, np.int64),
+        last_touched=_new_sums(len(leaf)),
         reuses=Table(Reuse, 2 * touches),
     )
     return stack.reuses, find_reuses(stack)

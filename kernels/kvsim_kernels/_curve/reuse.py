@@ -4,26 +4,26 @@ A request touches its blocks from tail to head. The blocks that it was the last 
 range of its prompt, and lie together in the stack, so counting them by request gives every depth.
 """
 
-from kvsim_kernels._curve.sums import add, sum_through
-from kvsim_kernels._jit import Ints, Record, State, Table, entry, kernel
+from kvsim_kernels._curve.sums import add
+from kvsim_kernels._jit import Int32, Ints, Record, State, Table, entry, kernel
 
 
 class Reuse(Record):
     """Blocks `start` to `stop` of a prompt. An LRU cache of C blocks holds those below C - `others`."""
 
-    request: int
-    previous: int  # the request that last touched them
-    start: int
-    stop: int
+    request: Int32
+    previous: Int32  # the request that last touched them
+    start: Int32
+    stop: Int32
     others: int  # blocks outside this prompt that were touched since
 
 
 class Touch(Record):
     """A request's pass along one chain. A chain keeps those that still show: newest and shortest first."""
 
-    request: int
-    stop: int
-    older: int
+    request: Int32
+    stop: Int32
+    older: Int32
 
 
 class Stack(State):
@@ -32,7 +32,7 @@ class Stack(State):
     leaf: Ints  # for each request
     blocks: Ints
     newest_touch: Ints  # for each chain; 0 for none
-    touches: Table[Touch]  # one for each chain of each prompt, after an unused first
+    touches: Table[Touch]  # room for one for each chain of each prompt, after an unused first
     path: Ints  # room for the longest
     last_touched: Ints  # sums of blocks by the request that last touched them
     reuses: Table[Reuse]  # room for two for each touch
@@ -41,31 +41,30 @@ class Stack(State):
 @entry
 def find_reuses(s: Stack) -> int:
     """Fill `reuses`, in order of request and position. Returns their number."""
-    reuses, touches, stacked = 0, 0, 0
+    reuses, touches = 0, 0
     for request in range(len(s.leaf)):
         depth = _trace_path(s, s.leaf[request])
         for level in range(depth - 1, -1, -1):
             chain = s.path[level]
             start = s.chain_start[chain]
             stop = s.chain_start[s.path[level - 1]] if level else s.blocks[request]
-            older = s.newest_touch[chain]
+            older, hidden = s.newest_touch[chain], 0
             while older and start < stop:
                 touch, reuse = s.touches[older], s.reuses[reuses]
                 reuse.request, reuse.previous = request, touch.request
                 reuse.start, reuse.stop = start, min(touch.stop, stop)
-                reuse.others = stacked - sum_through(s.last_touched, touch.request)
-                add(s.last_touched, touch.request, start - reuse.stop)
-                stacked -= reuse.stop - start
+                reuse.others = add(s.last_touched, touch.request, start - reuse.stop)
                 reuses += 1
                 start = reuse.stop
                 if touch.stop <= stop:
-                    older = touch.older
-            touches += 1
-            touch = s.touches[touches]
+                    older, hidden = touch.older, older
+            if not hidden:
+                touches += 1
+            newest = hidden or touches
+            touch = s.touches[newest]
             touch.request, touch.stop, touch.older = request, stop, older
-            s.newest_touch[chain] = touches
+            s.newest_touch[chain] = newest
         add(s.last_touched, request, s.blocks[request])
-        stacked += s.blocks[request]
     return reuses
 
 

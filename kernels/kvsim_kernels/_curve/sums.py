@@ -1,35 +1,27 @@
-"""A Fenwick tree: counts by index, with their running sums. It has one entry more than there are indices."""
+"""Counts by index, under a binary tree of their sums.
+
+Node n has the children 2n and 2n + 1, and the second half of the nodes, a power of two, are the counts. Every walk
+has the same length and no branch, which makes it quicker than a Fenwick tree.
+"""
 
 from kvsim_kernels._jit import Ints, kernel
 
 
 @kernel
-def add(sums: Ints, index: int, count: int) -> None:
-    place = index + 1
-    while place < len(sums):
-        sums[place] += count
-        place += place & -place
+def add(sums: Ints, index: int, count: int) -> int:
+    """Add to the count at `index`. Returns the sum of those after it."""
+    node, after = len(sums) // 2 + index, 0
+    while node:
+        sums[node] += count
+        after += sums[node ^ 1] * (1 - (node & 1))
+        node >>= 1
+    return after
 
 
 @kernel
-def sum_through(sums: Ints, index: int) -> int:
-    total, place = 0, index + 1
-    while place:
-        total += sums[place]
-        place &= place - 1
-    return total
-
-
-@kernel
-def first_reaching(sums: Ints, total: int) -> int:
-    """The lowest index through which the counts sum to `total` or more."""
-    step = 1
-    while step < len(sums):
-        step *= 2
-    place = 0
-    while step:
-        if place + step < len(sums) and sums[place + step] < total:
-            place += step
-            total -= sums[place]
-        step //= 2
-    return place
+def last_positive(sums: Ints) -> int:
+    """The highest index whose count is above 0."""
+    node = 1
+    while node < len(sums) // 2:
+        node = 2 * node + int(sums[2 * node + 1] > 0)
+    return node - len(sums) // 2
