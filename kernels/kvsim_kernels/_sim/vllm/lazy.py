@@ -7,6 +7,9 @@ from kvsim_kernels._sim.state import NIL
 from kvsim_kernels._sim.vllm.copies import host_gap, start_copy
 from kvsim_kernels._sim.vllm.state import VllmState
 
+# Empty steps take no time, and copies into a nearly pinned host can evict each other for ever.
+MAX_SCANS_AT_ONCE = 16
+
 
 @kernel
 def _leading_part(s: VllmState, rank: int, at: int, blocks: int) -> tuple[int, bool]:
@@ -35,6 +38,10 @@ def scan(s: VllmState, rank: int) -> bool:
     """Start this step's copies. True if the next scan would find nothing new, unless blocks are allocated."""
     engine, rules = s.vllm_engines[rank], s.rules[s.ranks[rank].role]
     pool, host = s.pools[engine.gpu_pool], s.pools[engine.host_pool]
+    engine.scans = engine.scans + 1 if engine.scanned_ps == s.run.now_ps else 1
+    engine.scanned_ps = s.run.now_ps
+    if engine.scans > MAX_SCANS_AT_ONCE:
+        return False
     if pool.cursor == NIL and not rules.lazy_scans_from_front:
         open_front(s, engine.gpu_pool)  # so that the cursor can rest on a blank block
     at, depth, room = pool.head, rules.lazy_depth - pool.blank, host.free

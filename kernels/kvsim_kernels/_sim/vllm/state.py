@@ -124,6 +124,8 @@ class Engine(Record):
     backlog: bool  # the last step that allowed prefill left requests waiting
     frees_blocks: bool  # blocks become free after admission has been tried in this step
     load_bytes: int  # started in the step being planned
+    scanned_ps: int  # the time of the last lazy scan
+    scans: int  # and how many there were at that time
     cursor_copied: bool
 
 
