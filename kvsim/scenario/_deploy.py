@@ -82,7 +82,7 @@ def deploy(scenario: Scenario, calibration: Calibration | None = None) -> Deploy
         warn_of_store(setup, pools, store, stored_tokens)
 
     source = calibration or scenario.timing.calibration
-    efficiencies, basis = efficiencies_for(source, scenario.model.name, scenario.gpu, scenario.engine)
+    efficiencies, basis = efficiencies_for(source, scenario.model, scenario.gpu, scenario.engine)
     roles = [_role(*part, efficiencies) for part in parts]
     deployment = Deployment(
         serving=roles[0],

@@ -5,20 +5,24 @@ one for its GPU's family, and so on. Fitting and borrowing are both inference un
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kvsim.simulation._efficiencies import Vector
+from kvsim.simulation._efficiencies import NAMES, Vector
 
 
-class System(NamedTuple):
+@dataclass(frozen=True, order=True)
+class System:
     """What a set of efficiencies belongs to."""
 
     model: str
     gpu: str
-    gpu_family: str
     engine: str
+    attention: Literal["dense", "sparse"]
+    gpu_family: str
 
     @property
     def vendor(self) -> str:
@@ -33,26 +37,44 @@ _EFFECTS = {
     ("engine",): 0.2,
     ("vendor",): 0.15,
     ("vendor", "gpu_family"): 0.2,
+    ("attention",): 0.15,
     ("model",): 0.25,
     ("model", "engine"): 0.15,
     ("engine", "vendor", "gpu_family"): 0.2,
     ("model", "engine", "vendor", "gpu_family"): 0.2,
-    ("model", "engine", "gpu"): 0.15,
+    ("model", "engine", "gpu"): 0.1,
 }
+
+# Multiplies the effects, by efficiency. Front ends, and the kernels of sparse attention, differ most between builds.
+_SPREADS = {
+    "dense": np.array([1.0, 2.5, 1.0, 1.0, 1.2, 1.0, 1.2, 2.0]),
+    "sparse": np.array([1.0, 2.5, 1.0, 1.0, 4.0, 1.0, 4.0, 2.0]),
+}
+# Dense and sparse attention run on different kernels, so the one says nothing of the other.
+_IS_ATTENTION = np.array([name.endswith("_attention") for name in NAMES])
+
+
+def spreads(systems: Sequence[System]) -> Vector:
+    """By system and efficiency."""
+    return np.array([_SPREADS[system.attention] for system in systems])
 
 
 def covariance(rows: Sequence[System], columns: Sequence[System]) -> Vector:
-    """Of any one log time, between each pair of systems."""
-    total = np.zeros((len(rows), len(columns)))
-    for attributes, deviation in _EFFECTS.items():
+    """For each efficiency, between the log times of each pair of systems."""
+
+    def agree(attributes: tuple[str, ...]) -> NDArray[np.bool_]:
         left, right = (
-            np.array([repr([getattr(system, name) for name in attributes]) for system in systems], dtype=str)
+            np.array([repr([getattr(system, name) for name in attributes]) for system in systems])
             for systems in (rows, columns)
         )
-        total += deviation**2 * (left[:, None] == right)
-    return total
+        return left[:, None] == right
+
+    shared = sum(deviation**2 * agree(attributes) for attributes, deviation in _EFFECTS.items())
+    scale = np.einsum("re,ce->erc", spreads(rows), spreads(columns))
+    return scale * shared * (agree(("attention",)) | ~_IS_ATTENTION[:, None, None])
 
 
-def borrowing_weights(system: System, known: Sequence[System]) -> Vector:
-    """What share of each known system's departure from the prior to expect in `system`."""
-    return np.linalg.solve(covariance(known, known), covariance(known, [system]))[:, 0]
+def borrowed_departure(system: System, known: Sequence[System], departures: Vector) -> Vector:
+    """How far to expect `system` from its prior log times, given how far each known system is from its own."""
+    weights = np.linalg.solve(covariance(known, known), covariance(known, [system]))
+    return np.einsum("ek,ke->e", weights[:, :, 0], departures)

@@ -4,7 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass, fields
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -12,17 +12,19 @@ from typing import Any, Literal
 import numpy as np
 
 from kvsim._errors import InputError
-from kvsim._fields import located, parse_list, parse_table, parse_text, suggest
+from kvsim._fields import build, located, parse_list, parse_table, suggest
 from kvsim._files import read_text
 from kvsim._units import parse_number, parse_whole
 from kvsim.catalog._gpu import Gpu
-from kvsim.simulation._borrowing import System, borrowing_weights
+from kvsim.catalog._model import Model
+from kvsim.simulation._borrowing import System, borrowed_departure
 from kvsim.simulation._efficiencies import BOUNDS, Efficiencies
 
 VERSION = 1
 SHIPPED = Path(__file__).parent / "data" / "calibration.toml"
 _HEADER = "# Step-time efficiencies, written by `kvsim calibrate`. Name this file in [timing] calibration.\n"
 _DIGITS = 4
+_LABELS = tuple(field.name for field in fields(System))
 
 # calibrated: this model, GPU and engine were measured. borrowed: the model was, elsewhere. roofline: never.
 Basis = Literal["calibrated", "borrowed", "roofline"]
@@ -42,7 +44,7 @@ class Calibration:
         if self.systems:
             known = list(self.systems)
             departures = [self.systems[each].log_times() - self.prior(each).log_times() for each in known]
-            log_times += borrowing_weights(system, known) @ np.array(departures)
+            log_times += borrowed_departure(system, known, np.array(departures))
         return Efficiencies.from_log_times(log_times)
 
     def prior(self, system: System) -> Efficiencies:
@@ -58,15 +60,16 @@ class Calibration:
         import tomli_w
 
         entries = [
-            system._asdict() | {name: float(f"{value:.{_DIGITS}g}") for name, value in asdict(found).items()}
+            asdict(system) | {name: float(f"{value:.{_DIGITS}g}") for name, value in asdict(found).items()}
             for system, found in sorted(self.systems.items())
         ]
         tables = (f"\n[[systems]]\n{tomli_w.dumps(entry)}" for entry in entries)
         return f"{_HEADER}version = {VERSION}\n{''.join(tables)}"
 
 
-def system_of(model_name: str, gpu: Gpu, engine: str) -> System:
-    return System(model_name, gpu.name, gpu.family, engine)
+def system_of(model: Model, gpu: Gpu, engine: str) -> System:
+    is_sparse = any(layers.top_k for layers in model.attention)
+    return System(model.name, gpu.name, engine, "sparse" if is_sparse else "dense", gpu.family)
 
 
 @cache
@@ -84,9 +87,9 @@ def load_calibration(source: Calibration | str | Path | None) -> Calibration:
 
 
 def efficiencies_for(
-    source: Calibration | str | Path | None, model_name: str, gpu: Gpu, engine: str
+    source: Calibration | str | Path | None, model: Model, gpu: Gpu, engine: str
 ) -> tuple[Efficiencies, Basis]:
-    calibration, system = load_calibration(source), system_of(model_name, gpu, engine)
+    calibration, system = load_calibration(source), system_of(model, gpu, engine)
     return calibration.efficiencies(system), calibration.basis(system)
 
 
@@ -122,21 +125,21 @@ def _read_systems(path: Path) -> dict[System, Efficiencies]:
         for number, entry in enumerate(parse_list(lambda entry: entry, document["systems"]), 1):
             with located(f"system {number}"):
                 system, found = _read_entry(parse_table(entry))
-                if system in systems:
+                if any(astuple(system)[:3] == astuple(each)[:3] for each in systems):
                     raise InputError("repeats an earlier model, GPU and engine; keep one of them")
                 systems[system] = found
         return systems
 
 
 def _read_entry(entry: Mapping[str, Any]) -> tuple[System, Efficiencies]:
-    _check_keys(entry, (*System._fields, *BOUNDS))
+    _check_keys(entry, (*_LABELS, *BOUNDS))
     values = {}
     for name, (least, most) in BOUNDS.items():
         with located(name):
             values[name] = parse_number(entry[name])
             if not least <= values[name] <= most:
                 raise InputError(f"expected {least:g} to {most:g}, not {values[name]:g}")
-    return System(*(parse_text(entry[name]) for name in System._fields)), Efficiencies(**values)
+    return build(System, {name: entry[name] for name in _LABELS}), Efficiencies(**values)
 
 
 def _check_keys(table: Mapping[str, Any], keys: tuple[str, ...]) -> None:

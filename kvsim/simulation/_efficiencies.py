@@ -22,7 +22,7 @@ class Efficiencies:
     prefill_tokens: float = 0.5
     prefill_attention: float = 0.4
     decode_tokens: float = 0.4
-    decode_attention: float = 0.5
+    decode_attention: float = 0.6
     front_end_us: float = 1.0  # parsing, tokenizing and hashing, for each prompt token
 
     def log_times(self) -> Vector:
@@ -41,9 +41,9 @@ BOUNDS = {
     "prefill_layer_us": (10.0, 10000.0),
     "weight_read": (0.05, 1.0),
     "prefill_tokens": (0.02, 1.0),
-    "prefill_attention": (0.01, 1.0),
+    "prefill_attention": (0.002, 1.0),
     "decode_tokens": (0.01, 1.0),
-    "decode_attention": (0.01, 1.0),
+    "decode_attention": (0.002, 1.0),
     "front_end_us": (0.02, 30.0),
 }
 _SIGNS = np.array([1.0 if name.endswith("_us") else -1.0 for name in NAMES])

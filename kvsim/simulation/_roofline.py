@@ -16,8 +16,8 @@ FRONT_END_S = 0.02  # HTTP, routing and the hand-over between processes, whateve
 _ACTIVATION_BYTES = 2
 _ACTIVATION_PASSES = 20  # over a token's hidden vector in each layer: norms, residuals, casts, routing
 _DISPATCH_BYTES = 3  # for each value of a token that visits an expert: FP8 out, BF16 back
-_ROUTING_EVENNESS = 2.0  # the shape of the gamma distribution of the experts' popularity; 1 is exponential
-_ALL_EXPERTS = 0.99  # the share of experts touched at which the table of weight reads ends
+_ROUTING_EVENNESS = 1.0  # the shape of the gamma distribution of the experts' popularity; 1 is exponential
+_ALL_EXPERTS = 0.98  # the share of experts touched at which the table of weight reads ends
 
 # What a layer's collectives add to its fixed delay, as shares of it.
 _ALL_REDUCE_HOP = 0.05  # for each doubling of TP
@@ -48,21 +48,27 @@ class Layout:
 
 def step_costs(model: Model, gpu: Gpu, layout: Layout, efficiencies: Efficiencies) -> StepCosts:
     roofline = _Roofline(model, gpu, layout)
-    token, chunk = roofline.prefill()
-    request = roofline.decode()
-    verified = 1 + layout.draft_tokens
+    token, chunk = roofline.prefill_attention()
+    request = roofline.decode_attention()
+    prefill_query_s = token.fixed_s / efficiencies.prefill_attention
+    decode_query_s = request.fixed_s / efficiencies.decode_attention
+    prefill_scale = roofline.prefill_share / efficiencies.prefill_tokens
     return StepCosts(
         step_s=roofline.serial_layers() * efficiencies.layer_us * 1e-6,
         prefill_step_s=model.layers * efficiencies.prefill_layer_us * 1e-6,
         weights_s=tuple(read_s / efficiencies.weight_read for read_s in roofline.weight_reads_s()),
-        shared_prefill_token_s=roofline.prefill_share * roofline.expert_token_s / efficiencies.prefill_tokens,
-        shared_decode_request_s=verified * roofline.expert_token_s / efficiencies.decode_tokens,
-        prefill_token_s=token.fixed_s / efficiencies.prefill_tokens,
-        prefill_chunk_s=chunk.fixed_s / efficiencies.prefill_tokens,
+        shared_prefill_token_s=roofline.expert_token_s * prefill_scale,
+        shared_decode_request_s=(1 + layout.draft_tokens)
+        * roofline.expert_token_s
+        / efficiencies.decode_tokens,
+        prefill_token_s=roofline.own_token_s * prefill_scale + prefill_query_s,
+        prefill_chunk_s=(roofline.prefill_chunk_s() + chunk.fixed_s) / efficiencies.prefill_tokens,
         prefill_context_s=chunk.context_s / efficiencies.prefill_attention,
         prefill_pair_s=token.context_s / efficiencies.prefill_attention,
-        decode_request_s=request.fixed_s / efficiencies.decode_tokens,
+        decode_request_s=roofline.decode_request_s() / efficiencies.decode_tokens + decode_query_s,
         decode_context_s=request.context_s / efficiencies.decode_attention,
+        prefill_query_s=prefill_query_s,
+        decode_query_s=decode_query_s,
         front_end_s=FRONT_END_S,
         front_end_token_s=efficiencies.front_end_us * 1e-6,
     )
@@ -78,6 +84,7 @@ class _Roofline:
         self.draft_passes = 1 if self.draft and self.draft.is_parallel else layout.draft_tokens
         self.prefill_layers = (model.prefill_layers if layout.decoder_replay else 0) or model.layers
         self.prefill_share = self.prefill_layers / model.layers
+        self.replayed_tokens = max(layers.window_tokens for layers in model.attention)
 
         routed = model.active_parameters - model.dense_parameters
         self.expert_token_s = 2 * routed / layout.gpus / gpu.flops_per_s(layout.precision.experts)
@@ -86,8 +93,6 @@ class _Roofline:
         # All that a token costs its own rank, apart from attention and the output head.
         self.own_token_s = self._dense_s(max(model.dense_parameters - model.embedding_parameters, 0))
         self.own_token_s += model.layers * activations + self._collectives_s()
-        if model.recurrent:
-            self.own_token_s += self.attention.recurrent_token_s(model.recurrent)
 
     def serial_layers(self) -> float:
         """The fixed delays of a step, in units of one layer's on a single GPU."""
@@ -119,16 +124,18 @@ class _Roofline:
             for share in self._expert_shares()
         ]
 
-    def prefill(self) -> tuple[AttentionTime, AttentionTime]:
-        """A rank's own time for each token of a chunk, and for the chunk as a whole."""
-        model = self.model
-        token = AttentionTime(self.prefill_share * self.own_token_s)
-        chunk = AttentionTime(self.head_token_s)
+    def prefill_chunk_s(self) -> float:
+        """The output head, and under decoder replay the upper layers."""
+        skipped_s = (1 - self.prefill_share) * (self.own_token_s + self.expert_token_s)
+        return self.head_token_s + self.replayed_tokens * skipped_s
+
+    def prefill_attention(self) -> tuple[AttentionTime, AttentionTime]:
+        """For each token of a chunk, and for the chunk as a whole."""
+        model, replayed = self.model, self.replayed_tokens
+        token = chunk = AttentionTime()
         if model.recurrent:
+            token += AttentionTime(self.attention.recurrent_token_s(model.recurrent))
             chunk += AttentionTime(2 * self.attention.state_copy_s(model.recurrent))
-        # Under decoder replay the upper layers run on one window's worth of each chunk.
-        replayed = max(layers.window_tokens for layers in model.attention)
-        chunk += AttentionTime(replayed * (1 - self.prefill_share) * (self.own_token_s + self.expert_token_s))
         depths = accumulate((layers.layers for layers in model.attention), initial=0)
         for layers, depth in zip(model.attention, depths, strict=False):
             time = self.attention.prefill_token(layers)
@@ -139,18 +146,20 @@ class _Roofline:
                 chunk += AttentionTime(replayed * time.fixed_s, replayed * time.context_s)
         return token, chunk
 
-    def decode(self) -> AttentionTime:
-        """A rank's own time for one request in one step, drafting and verifying included."""
+    def decode_request_s(self) -> float:
+        """A rank's own time for one request in one step, apart from attention: drafting and verifying."""
+        drafts = self.layout.draft_tokens
+        draft_token_s = self._dense_s(self.draft.dense_parameters) + self.head_token_s if self.draft else 0.0
+        return (1 + drafts) * (self.own_token_s + self.head_token_s) + drafts * draft_token_s
+
+    def decode_attention(self) -> AttentionTime:
         model, drafts = self.model, self.layout.draft_tokens
-        request = AttentionTime((1 + drafts) * (self.own_token_s + self.head_token_s))
-        for layers in model.attention:
-            request += self.attention.decode(layers, 1 + drafts)
+        request = sum(
+            (self.attention.decode(layers, 1 + drafts) for layers in model.attention), AttentionTime()
+        )
         if model.recurrent:  # one read, and a state written for each token that may be the last accepted
             request += AttentionTime((2 + drafts) * self.attention.state_copy_s(model.recurrent))
         if self.draft:
-            request += AttentionTime(
-                drafts * (self._dense_s(self.draft.dense_parameters) + self.head_token_s)
-            )
             for _ in range(self.draft_passes):
                 request += self.attention.decode(self._draft_layers(self.draft), drafts // self.draft_passes)
         return request

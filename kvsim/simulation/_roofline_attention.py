@@ -87,7 +87,8 @@ class AttentionRoofline:
 
     def _score_s(self, layers: Attention) -> float:
         flops = 2 * layers.index_heads * layers.index_dim
-        return flops / self.gpu.flops_per_s("fp8") + self._read_s(_SCORE_BYTES)
+        is_fp4 = self.cache.index_dtype == "fp4" and self.gpu.fp4_tflops
+        return flops / self.gpu.flops_per_s("mxfp4" if is_fp4 else "fp8") + self._read_s(_SCORE_BYTES)
 
     def _row_s(self, layers: Attention) -> float:
         return self._read_s(self.cache.row_bytes(layers, self.tp)) / self.dcp

@@ -23,5 +23,9 @@ class StepCosts:
     decode_request_s: float = 0.0
     decode_context_s: float = 0.0  # for each context token of each decoding request
 
+    # The parts of `prefill_token_s` and `decode_request_s` that are attention. Only the recorded terms use them.
+    prefill_query_s: float = 0.0
+    decode_query_s: float = 0.0
+
     front_end_s: float = 0.0  # from the send until the scheduler sees the request
     front_end_token_s: float = 0.0  # and for each prompt token

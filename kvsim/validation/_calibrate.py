@@ -20,8 +20,9 @@ from kvsim.validation._predict import Predictor
 from kvsim.validation._read import SHIPPED, Sources, read_points
 from kvsim.validation._row_scenario import table_context
 
-# One simulation of the points for each. A first step may be long; the last only corrects.
-RESTRAINTS = (1.0, 3.0, 6.0, 12.0)
+_ROUGH_PASSES = 4  # each simulates the cheap points once, before one pass over all
+_CHEAP_LANES = 256
+_RESTRAINT = 0.5
 
 
 def calibrate(
@@ -64,14 +65,21 @@ def fit_points(
     timed = [point for point in points if any(point.measured.get(metric) for metric in NOISE)]
     if not timed:
         raise InputError(f"no point has a time to fit to; fill in one of {', '.join(NOISE)}")
+    passes = [(cheap_points(timed), predictor.with_one_seed())] * _ROUGH_PASSES + [(timed, predictor)]
     calibration = Calibration({}, fallback)
-    for number, restraint in enumerate(RESTRAINTS, 1):
-        recorded = record(timed, predictor, calibration, f"Pass {number} of {len(RESTRAINTS)}")
-        calibration = fit([each for point in recorded for each in point], fallback, restraint)
+    for number, (chosen, each_predictor) in enumerate(passes, 1):
+        recorded = _record(chosen, each_predictor, calibration, f"Pass {number} of {len(passes)}")
+        calibration = fit([each for point in recorded for each in point], fallback, _RESTRAINT)
     return calibration, recorded
 
 
-def record(
+def cheap_points(points: Sequence[Point]) -> list[Point]:
+    """Those with few lanes, and the smallest of each sweep that has none."""
+    least = {point.sweep: point.lanes for point in sorted(points, key=lambda point: -point.lanes)}
+    return [point for point in points if point.lanes <= max(_CHEAP_LANES, least[point.sweep])]
+
+
+def _record(
     points: Sequence[Point], predictor: Predictor, calibration: Calibration, label: str
 ) -> list[list[Observation]]:
     recorded, problems = [], []

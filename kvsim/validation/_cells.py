@@ -38,7 +38,7 @@ def decimal_mark(numbers: Iterable[str], delimiter: str) -> str | None:
 
 def parse_cell(cell: str, kind: Kind, mark: str | None) -> Any:
     if kind in ("text", "name"):
-        return cell if kind == "text" else cell.lower()
+        return cell if kind == "text" else unicodedata.normalize("NFKC", cell).lower()
     digits, unit = _split(cell)
     value = _plain_digits(digits, mark, is_whole=kind in ("count", "whole")) + unit
     match kind:

@@ -22,7 +22,7 @@ _SCHEMA: dict[str, Any] = {
     **{f"predicted_{name}": pl.Float64 for name in _RANGES},
     **dict.fromkeys(("under_pressure", "hits_scored", "near_cliff", "valid"), pl.Boolean),
     "seeds": pl.Int64,
-    **dict.fromkeys(("workload", "timing", "assumed", "ignored", "audit", "error"), pl.String),
+    **dict.fromkeys(("workload", "timing", "assumed", "ignored", "warnings", "audit", "error"), pl.String),
 }
 
 
@@ -31,7 +31,7 @@ class Comparison(Reportable):
 
     Attributes:
         table: One row for each point: `<metric>` as measured, `predicted_<metric>`, and the notes `assumed`,
-            `ignored`, `audit` and `error`, which are null where there is nothing to say.
+            `ignored`, `warnings`, `audit` and `error`, which are null where there is nothing to say.
     """
 
     def __init__(self, table: pl.DataFrame, credit: str = "") -> None:
@@ -79,6 +79,7 @@ def _row(point: Point, prediction: Prediction | InputError, findings: Sequence[s
         return row | {"error": str(prediction)}
     scenario, metrics = prediction.row.scenario, prediction.metrics
     notes = {"assumed": prediction.row.assumed, "ignored": prediction.row.ignored, "audit": findings}
+    notes["warnings"] = prediction.deployed.warnings
     return row | {
         "model": scenario.model.name,
         "gpu": scenario.gpu.name,

@@ -11,6 +11,7 @@ from kvsim._errors import InputError, KvsimWarning
 from kvsim._fields import fold, located, suggest
 from kvsim._limits import MAX_GRID_POINTS
 from kvsim.validation._cells import clean, decimal_mark, is_empty, parse_cell
+from kvsim.validation._dates import iso_dates
 from kvsim.validation._point import COLUMNS, MEASURED, SETTINGS, Point, Setup
 
 _BY_FOLD = {fold(name): name for name in COLUMNS}
@@ -32,6 +33,8 @@ def parse_csv_points(text: str, name: str, *, skip_bad: bool = False) -> list[Po
     numeric = [COLUMNS.get(column, "text") not in ("text", "name") for column in header]
     numbers = (cell for _, cells in records for cell, keep in zip(cells, numeric, strict=False) if keep)
     mark = decimal_mark(numbers, delimiter)
+    if "date" in header:
+        _rewrite_dates(records, header.index("date"), name)
     points, problems = [], []
     for number, (line, cells) in enumerate(records, 1):
         try:
@@ -84,17 +87,28 @@ def _records(
     try:
         for record in reader:
             cells = [clean(cell) for cell in record]
-            is_comment = bool(cells) and cells[0].startswith("#") and not any(cells[1:])
+            is_comment = bool(cells) and cells[0].startswith(("#", "```")) and not any(cells[1:])
             if any(cells) and not is_comment and [_column_name(cell) for cell in cells] != header:
                 yield start + reader.line_num, cells
     except csv.Error as error:
-        raise InputError(f"line {start + reader.line_num}: {error}; is a quote left open?") from None
+        raise InputError(f"line {start + reader.line_num}: {error}; a quote may be left open") from None
+
+
+def _rewrite_dates(records: list[tuple[int, list[str]]], at: int, name: str) -> None:
+    dated = [(line, cells) for line, cells in records if len(cells) > at and not is_empty(cells[at], "text")]
+    dates = iso_dates({cells[at] for _, cells in dated})
+    if unread := [f"line {line}: the date {cells[at]}" for line, cells in dated if cells[at] not in dates]:
+        warnings.warn(f"{name}, {unread[0]} is unclear and ignored; write it as 2026-11-21", KvsimWarning, 2)
+    for _, cells in dated:
+        cells[at] = dates.get(cells[at], cells[at])
 
 
 def _by_column(header: list[str], cells: list[str], delimiter: str) -> Cells:
     named = max(at for at, column in enumerate(header) if column) + 1
     if len(cells) < named or any(cells[len(header) :]):
-        cure = "is the file cut short?" if len(cells) < named else f"quote any cell with {delimiter!r} in it"
+        cure = (
+            "the file may be cut short" if len(cells) < named else f"quote any cell with {delimiter!r} in it"
+        )
         raise InputError(f"has {len(cells)} cells under a header of {len(header)}; {cure}")
     return {
         column: cell

@@ -153,9 +153,8 @@ def _sections(text: str, first_column: str) -> Iterator[dict[str, str]]:
 
 
 def _hit_shares(gpu: float, host: float, computed: float) -> dict[str, Any]:
-    """A server's counters run from its start, so they include the warm-up."""
     prompt = gpu + host + computed
-    return {"gpu_hit": gpu / prompt, "host_hit": host / prompt, "hit_window": "with-warmup"} if prompt else {}
+    return {"gpu_hit": gpu / prompt, "host_hit": host / prompt} if prompt else {}
 
 
 def _point(path: Path, values: Mapping[str, Any], other: Mapping[str, str], flags: list[str]) -> Point:

@@ -1,20 +1,19 @@
 """Finds the efficiencies under which recorded runs come closest to their measurements."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from scipy.optimize import minimize
 
-from kvsim.simulation._borrowing import covariance
+from kvsim.simulation._borrowing import covariance, spreads
 from kvsim.simulation._calibration import Calibration
 from kvsim.simulation._efficiencies import BOUNDS, Efficiencies, Vector
 from kvsim.validation._observations import Observation
 
 _TAIL_DEGREES = 4  # errors are Student's t, so a point that misses for another reason has little pull
-_SWEEP_CORRELATION = 0.2  # between the errors of one sweep, which share a build and a node
-# Multiplies the prior's spread, by efficiency. Attention kernels and front ends differ most between builds.
-_SPREADS = np.array([1.0, 2.5, 1.0, 1.2, 3.0, 2.0, 3.0, 2.0])
+_SWEEP_DEVIATION = 0.1  # between the log times of one system's sweeps, which differ in build and layout
+_SWEEP_CORRELATION = 0.2  # between the errors that are left in one sweep
 
 
 def fit(
@@ -22,40 +21,60 @@ def fit(
 ) -> Calibration:
     """The most probable efficiencies under the prior of `_borrowing`, without simulating again.
 
-    `restraint` holds them near those that the runs were recorded under, where the re-weighting is accurate.
+    Each sweep gets log times of its own, and a system's are what its sweeps have in common. `restraint` holds them
+    near those that the runs were recorded under, where the re-weighting is accurate.
     """
-    systems = sorted({each.system for each in observations})
-    if not systems:
-        return Calibration({}, fallback)
     unfitted = Calibration({}, fallback)
+    if not observations:
+        return unfitted
+    sweeps = sorted({(each.system, each.sweep) for each in observations})
+    systems = [system for system, _ in sweeps]
     prior = np.array([unfitted.prior(system).log_times() for system in systems])
-    precision = np.linalg.inv(covariance(systems, systems))
-
-    owner = np.array([systems.index(each.system) for each in observations])
-    recorded = np.array([each.log_times for each in observations])
-    shares = np.array([each.shares for each in observations])
-    rest = 1 - shares.sum(axis=1)
-    gain, error = np.array([(each.gain, each.log_error) for each in observations]).T
-    noise = np.array([each.noise for each in observations])
-    alike = Counter((each.sweep, each.metric) for each in observations)
-    weight = 1 / (1 + _SWEEP_CORRELATION * np.array([alike[o.sweep, o.metric] - 1 for o in observations]))
-    start = recorded[np.unique(owner, return_index=True)[1]]
-    hold = restraint / _SPREADS**2
+    shared = covariance(systems, systems)
+    spread = spreads(systems)
+    precision: Vector = np.linalg.inv(
+        shared + (_SWEEP_DEVIATION * spread.T[:, :, None]) ** 2 * np.eye(len(sweeps))
+    )
+    owner = np.array([sweeps.index((each.system, each.sweep)) for each in observations])
+    start = np.array([observations[at].log_times for at in np.unique(owner, return_index=True)[1]])
+    misfit, hold = _misfit(observations), restraint / spread**2
 
     def cost(flat: Vector) -> tuple[float, Vector]:
         log_times = flat.reshape(prior.shape)
-        parts = shares * np.exp(log_times[owner] - recorded)
-        scale = parts.sum(axis=1) + rest
-        miss = (error + gain * np.log(scale)) / noise
-        pull = precision @ (log_times - prior) / _SPREADS**2
-        total = (_TAIL_DEGREES + 1) / 2 * weight @ np.log1p(miss**2 / _TAIL_DEGREES)
-        total += (np.vdot(log_times - prior, pull) + np.sum(hold * (log_times - start) ** 2)) / 2
-        slope = weight * (_TAIL_DEGREES + 1) * miss / (_TAIL_DEGREES + miss**2) * gain / noise / scale
-        gradient = pull + hold * (log_times - start)
-        np.add.at(gradient, owner, slope[:, None] * parts)
+        total, slopes = misfit(log_times[owner])
+        pull, held = _apply(precision, log_times - prior), hold * (log_times - start)
+        total += float(np.vdot(log_times - prior, pull) + np.vdot(log_times - start, held)) / 2
+        gradient = pull + held
+        np.add.at(gradient, owner, slopes)
         return total, gradient.ravel()
 
     ends = [Efficiencies(*end).log_times() for end in zip(*BOUNDS.values(), strict=True)]
-    bounds = np.tile(np.sort(ends, axis=0).T, (len(systems), 1))
+    bounds = np.tile(np.sort(ends, axis=0).T, (len(sweeps), 1))
     best = minimize(cost, start.ravel(), jac=True, method="L-BFGS-B", bounds=bounds).x.reshape(prior.shape)
-    return Calibration(dict(zip(systems, map(Efficiencies.from_log_times, best), strict=True)), fallback)
+    common = prior + _apply(shared @ precision, best - prior)
+    return Calibration(dict(zip(systems, map(Efficiencies.from_log_times, common), strict=True)), fallback)
+
+
+def _apply(matrices: Vector, log_times: Vector) -> Vector:
+    """Each efficiency's matrix on that efficiency's column."""
+    return np.einsum("erc,ce->re", matrices, log_times)
+
+
+def _misfit(observations: Sequence[Observation]) -> Callable[[Vector], tuple[float, Vector]]:
+    """From log times for each observation to the negative log likelihood and its slopes."""
+    recorded = np.array([each.log_times for each in observations])
+    shares = np.array([each.shares for each in observations])
+    rest = 1 - shares.sum(axis=1)
+    gain, error, noise = np.array([(each.gain, each.log_error, each.noise) for each in observations]).T
+    alike = Counter((each.sweep, each.metric) for each in observations)
+    others = np.array([alike[each.sweep, each.metric] - 1 for each in observations])
+    weight = (_TAIL_DEGREES + 1) / (1 + _SWEEP_CORRELATION * others)
+
+    def misfit(log_times: Vector) -> tuple[float, Vector]:
+        parts = shares * np.exp(log_times - recorded)
+        scale = parts.sum(axis=1) + rest
+        miss = (error + gain * np.log(scale)) / noise
+        slope = weight * miss / (_TAIL_DEGREES + miss**2) * gain / noise / scale
+        return float(weight @ np.log1p(miss**2 / _TAIL_DEGREES)) / 2, slope[:, None] * parts
+
+    return misfit

@@ -41,6 +41,9 @@ def observations(point: Point, prediction: Prediction) -> Iterator[Observation]:
     doubt = math.sqrt(1 + _FEW_LANES / prediction.metrics["concurrency"]) * _cache_doubt(point, prediction)
     if point.setup.columns.get("settings_basis") == "unknown":
         doubt *= _GUESSED_SETTINGS
+    # Where the stand-in drew longer or shorter prompts than the run had, the times are off by about as much.
+    inputs = point.measured.get("mean_input_tokens"), prediction.metrics["mean_input_tokens"]
+    workload_error = math.log(inputs[1] / inputs[0]) if inputs[0] and inputs[1] else 0.0
     for metric, response in prediction.responses.items():
         if (measured := point.measured.get(metric)) and (predicted := prediction.metrics[metric]):
             yield Observation(
@@ -48,7 +51,7 @@ def observations(point: Point, prediction: Prediction) -> Iterator[Observation]:
                 sweep=point.sweep,
                 metric=metric,
                 log_error=math.log(predicted / measured),
-                noise=NOISE[metric] * doubt,
+                noise=math.hypot(NOISE[metric] * doubt, workload_error / (1 if "tokens" in metric else 2)),
                 log_times=prediction.efficiencies.log_times(),
                 shares=response.shares,
                 gain=response.gain,

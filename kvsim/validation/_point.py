@@ -98,6 +98,11 @@ class Point:
     measured: Mapping[str, float]
 
     @property
+    def lanes(self) -> int:
+        """Its concurrency; 1 where only a scenario gives that."""
+        return self.setup.columns.get("concurrency", 1)
+
+    @property
     def has_tier_split(self) -> bool:
         """Whether its hits can be told apart: some P/D runs count the KV that decoders receive as hits."""
         return "transfer_counted_as_hit" not in self.setup.flags

@@ -59,6 +59,11 @@ class Predictor:
         other.context = replace(self.context, overrides={**self.context.overrides, **settings})
         return other
 
+    def with_one_seed(self) -> "Predictor":
+        other = copy.copy(self)
+        other._seeds = 1
+        return other
+
     def predict(
         self,
         setup: Setup,
@@ -83,7 +88,7 @@ class Predictor:
             )
             runs.append(measure(outcome, load, deployment.gpus, row.hit_window))
             recorded.append(responses(outcome, deployment, lanes))
-        system = system_of(scenario.model.name, scenario.gpu, scenario.engine)
+        system = system_of(scenario.model, scenario.gpu, scenario.engine)
         return Prediction(
             row=row,
             deployed=deployed,
@@ -103,7 +108,7 @@ class Predictor:
         record: bool = False,
     ) -> list[Prediction | InputError]:
         """In the points' order. One that cannot be predicted gives its error, and stops no other."""
-        lanes = [point.setup.columns.get("concurrency", 1) for point in points]
+        lanes = [point.lanes for point in points]
         results: dict[int, Prediction | InputError] = {}
 
         def work(at: int, check_stop: Callable[[], None]) -> Prediction | InputError:

@@ -36,12 +36,17 @@ class RowSettings:
             self.values[key], self.cells[key] = value, cell
 
     def assume(self, key: str, value: Any, reason: str) -> None:
+        self._forget(key)
         self.put(key, value, f"{key}={value}")
         self.assumed.append(f"{key}={str(value).lower()} ({reason})")
 
     def drop(self, key: str, reason: str) -> None:
         del self.values[key]
+        self._forget(key)
         self.ignored.append(f"{self.cells.pop(key)} ({reason})")
+
+    def _forget(self, key: str) -> None:
+        self.assumed = [note for note in self.assumed if not note.startswith(f"{key}=")]
 
 
 def layout_settings(setup: Setup, is_disaggregated: bool) -> dict[str, Any]:
@@ -172,8 +177,13 @@ def _implied(row: RowSettings, setup: Setup, layout: Scenario) -> None:
         row.assume(f"{role}.prefill_delayer", True, "it has a watermark")
     if decode and f"{role}.ep" in values and decode.dp > 1:
         row.assume("decode.ep", decode.tp * decode.dp, "the prefill role has EP")
-    if f"{role}.match_unit" in values and layout.serving.dcp > 1 and layout.engine == "vllm":
-        row.assume("switches.dcp_sub_block_hits", True, "a match unit under DCP is otherwise idle")
+    if layout.engine == "vllm" and layout.model.recurrent and "engine_version" in values:
+        if f"{role}.match_unit" in values and layout.serving.dcp > 1:
+            row.assume("engine_version", "0.35", "0.27 has no hits by match unit under DCP")
+        elif values.get("host.backend", "none") != "none":
+            row.assume(
+                "switches.host_continues_attention_hit", False, "no measured build shows that fault of 0.27"
+            )
     if "settings_basis" not in setup.columns:
         return
     if layout.engine == "vllm" and "decode.max_running" in values:

@@ -46,7 +46,7 @@ def with_sibling_settings(setup: Setup, points: Iterable[Point]) -> tuple[Setup,
     if basis is None:
         return setup, []
     same_model = [point for point in points if _agree(setup, point.setup, "model")]
-    columns, other, notes = dict(setup.columns), dict(setup.other), []
+    columns, other, notes = dict(setup.columns), dict(setup.other), list[str]()
 
     def borrow(candidates: Iterable[Point], names: Iterable[str], keys: Iterable[str] = ()) -> None:
         sibling = min(candidates, key=lambda point: _distance(setup, point.setup), default=None)
@@ -86,9 +86,8 @@ def with_sibling_settings(setup: Setup, points: Iterable[Point]) -> tuple[Setup,
 
 
 def run_date(setup: Setup) -> date | None:
-    """Only year-first dates are read, since the others are ambiguous."""
     try:
-        return date.fromisoformat(setup.columns.get("date", "")[:10].replace("/", "-"))
+        return date.fromisoformat(setup.columns.get("date", ""))
     except ValueError:
         return None
 

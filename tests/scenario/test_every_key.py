@@ -135,7 +135,7 @@ def test_a_key_has_an_effect_somewhere_and_is_never_dropped_in_silence(key):
 
 def test_a_calibration_changes_the_costs(tmp_path):
     scenario, path = resolve("kimi-k3-b300"), tmp_path / "mine.toml"
-    system = system_of(scenario.model.name, scenario.gpu, scenario.engine)
+    system = system_of(scenario.model, scenario.gpu, scenario.engine)
     step_s = []
     for layer_us in (50, 100):
         path.write_text(Calibration({system: Efficiencies(layer_us=layer_us)}).to_toml())

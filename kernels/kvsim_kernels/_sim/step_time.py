@@ -23,6 +23,8 @@ class Costs(Record):
     prefill_step: float
     shared_prefill_token: float
     prefill_token: float
+    prefill_query: float
+    decode_query: float
     prefill_chunk: float
     prefill_context: float
     prefill_pair: float
@@ -105,13 +107,15 @@ def time_steps(s: Timing, at: int, steps: int) -> None:
         mean_context_ps = slowest.decode_context_ps + worker.growth_ps * (worker.steps - 1) / 2
         decode_ps = costs.shared_decode_request * decodes + costs.decode_request * slowest.decodes
         tokens_ps += costs.shared_prefill_token * prefill_tokens
+        prefill_query_ps = costs.prefill_query * slowest.prefill_tokens
+        decode_query_ps = costs.decode_query * slowest.decodes
         s.term_rates[rates + Term.STEP] = share * costs.step
         s.term_rates[rates + Term.PREFILL_STEP] = share * costs.prefill_step * (prefill_tokens > 0)
         s.term_rates[rates + Term.WEIGHTS] = share * weights_ps
-        s.term_rates[rates + Term.PREFILL_TOKENS] = share * tokens_ps
-        s.term_rates[rates + Term.PREFILL_ATTENTION] = share * attention_ps
-        s.term_rates[rates + Term.DECODE_TOKENS] = share * decode_ps
-        s.term_rates[rates + Term.DECODE_CONTEXT] = share * mean_context_ps
+        s.term_rates[rates + Term.PREFILL_TOKENS] = share * (tokens_ps - prefill_query_ps)
+        s.term_rates[rates + Term.PREFILL_ATTENTION] = share * (attention_ps + prefill_query_ps)
+        s.term_rates[rates + Term.DECODE_TOKENS] = share * (decode_ps - decode_query_ps)
+        s.term_rates[rates + Term.DECODE_CONTEXT] = share * (mean_context_ps + decode_query_ps)
         s.term_rates[rates + Term.STALL] = share * (worker.first_step_ps - step_ps + slowest.blocked_ps)
 
 

@@ -1,0 +1,103 @@
+from dataclasses import asdict, replace
+
+import pytest
+
+import kvsim
+from kvsim.catalog._cache_format import CacheFormat
+from kvsim.catalog._catalog import GPUS, MODELS
+from kvsim.catalog._model import Precision
+from kvsim.simulation._efficiencies import BOUNDS, NAMES, Efficiencies
+from kvsim.simulation._roofline import Layout, step_costs
+
+PEAK = Efficiencies(
+    **{name: least if name.endswith("_us") else most for name, (least, most) in BOUNDS.items()}
+)
+BF16 = Precision("bf16", "bf16")
+
+
+def costs(model, gpu="b200", efficiencies=PEAK, precision=None, cache=None, **layout):
+    model = MODELS.get(model)
+    if layout.get("draft_tokens"):
+        layout["draft"] = next(iter(model.drafts.values()))
+    precision = precision or next(iter(model.precisions.values()))
+    return step_costs(model, GPUS.get(gpu), Layout(precision, cache or CacheFormat(), **layout), efficiencies)
+
+
+def test_a_dense_model_costs_what_its_shape_gives_by_hand():
+    llama = costs("llama-3.1-8b", "h100", precision=BF16)
+    assert llama.weights_s == pytest.approx([2 * (8.03e9 - 128_256 * 4096) / 3.35e12], rel=0.01)
+    assert llama.decode_context_s == pytest.approx(131_072 / 3.35e12)
+    assert llama.prefill_pair_s == pytest.approx(32 * 32 * 4 * 128 / 989e12)
+    assert 1 < llama.prefill_token_s / (2 * 6.98e9 / 989e12) < 1.2
+
+
+def test_more_tokens_touch_more_experts_until_all_are_read():
+    model = MODELS.get("minimax-m2.5")
+    precision = next(iter(model.precisions.values()))
+    reads = costs("minimax-m2.5").weights_s
+    experts_s = model.expert_bytes(precision) / 8e12
+    assert reads[1] - reads[0] == pytest.approx(experts_s * 8 / 256)
+    assert reads[-1] - reads[0] == pytest.approx(experts_s, rel=0.03)
+    assert list(reads) == sorted(reads)
+
+
+def test_tp_splits_gqa_reads_but_only_dcp_splits_a_latent_cache():
+    assert costs("minimax-m2.5", tp=4).decode_context_s == pytest.approx(
+        costs("minimax-m2.5").decode_context_s / 4
+    )
+    four, eight, striped = (
+        costs("kimi-k2.5", **each) for each in ({"tp": 4}, {"tp": 8}, {"tp": 8, "dcp": 8})
+    )
+    assert four.decode_context_s == eight.decode_context_s == pytest.approx(70_272 / 8e12)
+    assert striped.decode_context_s == pytest.approx(eight.decode_context_s / 8)
+
+
+def test_sparse_attention_pays_for_context_only_through_its_indexer():
+    assert costs("glm-5.2").prefill_pair_s < costs("kimi-k2.5").prefill_pair_s / 10
+    assert costs("glm-5.2", tp=8).prefill_pair_s == costs("glm-5.2").prefill_pair_s
+    shared_out = costs("glm-5.2", tp=8, prefill_cp=8)
+    assert shared_out.prefill_pair_s == pytest.approx(costs("glm-5.2").prefill_pair_s / 8)
+
+
+def test_dp_ranks_share_the_experts_and_each_read_the_dense_weights():
+    alone, spread = costs("deepseek-r1"), costs("deepseek-r1", dp=8, ep=8)
+    assert spread.shared_prefill_token_s == pytest.approx(alone.shared_prefill_token_s / 8)
+    assert spread.weights_s[0] == alone.weights_s[0]
+    assert spread.step_s > alone.step_s
+
+
+def test_decoder_replay_halves_long_prefills_and_leaves_decode_alone():
+    whole, replayed = costs("deepseek-v4.1-flash"), costs("deepseek-v4.1-flash", decoder_replay=True)
+    assert replayed.shared_prefill_token_s == pytest.approx(whole.shared_prefill_token_s / 2)
+    assert replayed.prefill_token_s < 0.55 * whole.prefill_token_s
+    assert replayed.prefill_chunk_s > whole.prefill_chunk_s
+    assert replayed.decode_request_s == whole.decode_request_s
+
+
+def test_drafts_are_verified_and_a_sequential_drafter_takes_a_pass_for_each():
+    none, three = costs("deepseek-v4-pro"), costs("deepseek-v4-pro", draft_tokens=3)
+    assert three.shared_decode_request_s == pytest.approx(4 * none.shared_decode_request_s)
+    assert none.step_s < costs("deepseek-v4-pro", draft_tokens=1).step_s < three.step_s
+    assert costs("kimi-k3", draft_tokens=3).step_s == costs("kimi-k3", draft_tokens=7).step_s
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_efficiency_slows_some_part_and_speeds_none(name):
+    slower = replace(PEAK, **{name: getattr(PEAK, name) * (2 if name.endswith("_us") else 0.5)})
+    before, after = (asdict(costs("kimi-k3", efficiencies=each, tp=8)) for each in (PEAK, slower))
+    assert after != before
+    assert all(after[part] >= before[part] for part in before)
+
+
+@pytest.mark.parametrize("model", MODELS.names)
+def test_every_model_has_positive_costs_on_every_gpu(model):
+    for gpu in GPUS.names:
+        found = costs(model, gpu, tp=2, dp=8, ep=16 if MODELS.get(model).experts else 1)
+        assert min(found.step_s, found.prefill_token_s, found.prefill_pair_s, found.decode_context_s) > 0
+        assert min(found.weights_s) > 0
+
+
+def test_a_saturated_run_stays_under_the_gpus_peak():
+    metrics = kvsim.run("minimax-m2.5-h100", concurrency=64, settings={"host.size": 0}).metrics
+    flops = 2 * MODELS.get("minimax-m2.5").active_parameters * metrics["computed_tokens"]
+    assert 0.01 < flops / metrics["elapsed_s"] / (metrics["gpus"] * GPUS.get("h100").flops_per_s("fp8")) < 1

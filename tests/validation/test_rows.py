@@ -1,0 +1,96 @@
+from dataclasses import replace
+
+import pytest
+
+from kvsim.validation._point import SETTINGS
+from kvsim.validation._read import shipped_points
+from kvsim.validation._row_keys import COLUMNS, IRRELEVANT, LAYOUT_COLUMNS, OTHER
+from kvsim.validation._row_scenario import row_scenario, table_context
+from kvsim.validation._row_settings import is_known
+
+POINTS = {point.id: point for point in shipped_points()}
+CONTEXT = table_context([])
+
+
+def built(name, columns=None, **other):
+    setup = POINTS[name].setup
+    return row_scenario(
+        replace(setup, columns={**setup.columns, **(columns or {})}, other={**setup.other, **other}), CONTEXT
+    )
+
+
+def test_every_key_of_the_shipped_table_is_modelled_or_declared_irrelevant():
+    entries = {entry for point in POINTS.values() for entry in point.setup.other.items()}
+    assert len(entries) > 60
+    assert [entry for entry in entries if not is_known(*entry)] == []
+    assert OTHER.keys().isdisjoint(IRRELEVANT) and {*COLUMNS, *LAYOUT_COLUMNS} <= SETTINGS.keys()
+
+
+def test_every_shipped_row_builds_with_its_gpus_and_loses_no_setting():
+    for point in POINTS.values():
+        row = row_scenario(point.setup, CONTEXT)
+        assert (
+            sum(role.workers * role.tp * role.dp for role in row.scenario.roles.values())
+            == point.setup.columns["gpus"]
+        )
+        assert all("sums both roles" in note for note in row.ignored), point.id
+
+
+@pytest.mark.parametrize(
+    ("name", "pool"),
+    [
+        ("dsv41flash-b200-vllm-dep4-c66", (12 * 2**30, "bytes")),
+        ("dsv4-b200-vllm-dep8-simple-cpu-c196", (round(32.27 * 2**30), "bytes")),
+        ("dsv41flash-gb200-vllm-dep4-c64", (13_868_792 // 4, "logged tokens")),
+        ("dsv41flash-b200-sglang-tp4-c1", (139_522_048 // 4, "logged tokens")),
+        ("dsv41flash-gb200-sglang-tp4-c1", (37_880_320, "logged tokens")),
+    ],
+)
+def test_a_logged_pool_is_an_input_for_one_rank(name, pool):
+    found = built(name).scenario.serving.kv_pool
+    assert (found.amount, found.unit) == pool
+
+
+def test_pacing_warmup_and_hit_window_come_from_the_row():
+    row = built("kimik2.7-mi355x-vllm-tp4-lmcache-c16")
+    workload = row.scenario.workload
+    assert (workload.trace, workload.pacing, workload.warmup) == ("agentx-256k", "gap-cut", "primers")
+    assert (row.hit_window, row.scenario.engine_version) == ("profile", "0.24")
+    assert built("dsv41flash-b200-sglang-tp4-c16").hit_window == "with-warmup"
+
+
+def test_keys_that_only_recipes_use_are_modelled():
+    other = {
+        "disable_eagle_block_drop": "true",
+        "engram": "gpu-shared-by-all-prefill-ranks",
+        "decode_balance": "total_tokens",
+    }
+    row = built("dsv41flash-b300-vllm-pd-simple-cpu-c256", **other)
+    scenario = row.scenario
+    assert (scenario.switches.drop_last_block, scenario.serving.engram) == (False, "gpu-shared")
+    assert scenario.router.decode_policy == "least-tokens" and not row.ignored
+
+
+def test_unknown_keys_values_and_refused_settings_are_listed_and_the_rest_is_kept():
+    row = built(
+        "dsv41flash-b200-sglang-tp4-c16",
+        {"router": "acme:psychic", "block_size": 100},
+        turbo="on",
+        schedule_policy="dfs",
+    )
+    assert {note.split(" ")[0] for note in row.ignored} == {
+        "router=acme:psychic",
+        "turbo=on",
+        "schedule_policy=dfs",
+        "block_size=100",
+    }
+    assert row.scenario.serving.window_tails == 512
+
+
+def test_only_an_unknown_recipe_borrows_its_siblings_scheduling():
+    guessed = built("dsv41flash-gb200-vllm-dep4-c170")
+    assert guessed.scenario.serving.prefill_interval == 96
+    assert "prefill_interval=96 (as dsv41flash-gb300-vllm-dep4-c170)" in guessed.assumed
+    known = built("dsv41flash-gb200-vllm-dep4-c170", {"settings_basis": "exact"})
+    assert known.scenario.serving.prefill_interval == 0
+    assert "serving.chunk_tokens=16384" in known.assumed
