@@ -15,7 +15,7 @@ def check(
         list[str] | None,
         typer.Option(
             metavar="[METRIC=]SHARE",
-            help="How far a figure may move, as in `2%` or `p90_ttft_s=10%`. "
+            help="How far a figure may move, as in `2%`, `any` or `p90_ttft_s=10%`. "
             "Default: 0.5 points for hit rates, and 1% for the rest.",
         ),
     ] = None,

@@ -13,6 +13,7 @@ from kvsim.simulation._uncertainty import UNCERTAINTY_SUFFIXES
 SHARE_TOLERANCE = 0.005
 RELATIVE_TOLERANCE = 0.01
 
+_ANY = "any"
 _SHARES = (
     "gpu_hit",
     "host_hit",
@@ -52,7 +53,9 @@ class Tolerances:
             if unknown := listed.keys() - {"", *compared(row)}:
                 cure = suggest(min(unknown), compared(row), "docs/metrics.md lists them")
                 raise InputError(f"unknown metric {min(unknown)}; {cure}")
-            return cls({name: parse_fraction(value) for name, value in listed.items()})
+            return cls(
+                {name: math.inf if value == _ANY else parse_fraction(value) for name, value in listed.items()}
+            )
 
     def of(self, metric: str) -> float:
         default = SHARE_TOLERANCE if metric in _SHARES else RELATIVE_TOLERANCE
@@ -64,17 +67,29 @@ class Tolerances:
         return [drift for name in names if (drift := self._drift(name, saved[name], now[name]))]
 
     def _drift(self, name: str, saved: Any, now: Any) -> Drift | None:
-        if name in _EXACT or not (is_figure(saved) and is_figure(now)):
-            return None if saved == now else Drift(name, saved, now, None)
+        is_label = name in _EXACT or isinstance(now, str | bool)
+        if saved == now or (self.of(name) == math.inf and not is_label):
+            return None
+        if is_label or not (is_figure(saved) and is_figure(now)):
+            return Drift(name, saved, now, None)
         allowed = self.of(name) * (1 if name in _SHARES else abs(saved))
         return None if abs(now - saved) <= allowed else Drift(name, saved, now, self.of(name))
 
     def __str__(self) -> str:
-        own = [f"{name} {value * 100:g}%" for name, value in self.by_metric.items() if name]
+        def write(tolerance: float, unit: str) -> str:
+            return _ANY if tolerance == math.inf else f"{tolerance * 100:g}{unit}"
+
         shares, others = (
             self.by_metric.get("", default) for default in (SHARE_TOLERANCE, RELATIVE_TOLERANCE)
         )
-        return ", ".join([f"hit rates {shares * 100:g} points", *own, f"other figures {others * 100:g}%"])
+        named = [
+            f"{name} {write(value, ' points' if name in _SHARES else '%')}"
+            for name, value in self.by_metric.items()
+            if name
+        ]
+        return ", ".join(
+            [*named, f"hit rates {write(shares, ' points')}", f"other figures {write(others, '%')}"]
+        )
 
 
 def compared(row: Mapping[str, Any]) -> list[str]:

@@ -66,6 +66,8 @@ def test_tolerances_can_be_set(saved, cli):
         for text in ("2%", "10%", "p90_ttft_s=0.1", "gpu_hit=10%")
     ]
     assert codes == [1, 0, 0, 1]
+    assert kvsim.check(saved, tolerance="any").passed
+    assert cli("check", saved, "--tolerance", "any", "--tolerance", "p90_ttft_s=2%").code == 1
     assert "did you mean p90_ttft_s" in cli("check", saved, "--tolerance", "p90_ttft=10%").err
 
 
