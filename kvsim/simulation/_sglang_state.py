@@ -86,7 +86,7 @@ def _rules(role: Role, only_decodes: bool) -> state.Rules:
 
 def _trees(ranks: int, nodes: int) -> dict[str, Any]:
     """Node r + 1 is the root of rank r: always locked, and on both tiers."""
-    tables = {"nodes": Table(state.Node, nodes), "parts": Table(state.Part, nodes * KINDS)}
+    tables: dict[str, Any] = {"nodes": Table(state.Node, nodes), "parts": Table(state.Part, nodes * KINDS)}
     roots = range(1, ranks + 1)
     for root in roots:
         assign(tables["nodes"][root], pins=1, next_duplicate=root, previous_duplicate=root)

@@ -106,3 +106,7 @@ def test_prefill_waits_until_the_decoder_has_room():
     setup = deployment(role(), decode=role(pages=50, prefix_caching=False), transfer=Link(1e9))
     result = rows(setup, [line(0, 2048, output=50), line(1, 2048, output=50)], concurrent=True)
     assert result["admitted_ps"][1] == result["finish_ps"][0]
+
+
+def test_a_long_output_costs_events_by_its_pages_not_by_its_steps():
+    assert outcome(role(window=(128, 64, 0), page=256), [line(0, 1000, output=25_600)]).events < 250

@@ -10,10 +10,11 @@ from kvsim.simulation._deployment import Link, Router, Store
 from kvsim_kernels._sim.sglang.state import KINDS, STATE
 from kvsim_kernels._sim.state import Status
 from tests.reference.request import Request
-from tests.reference.sglang import worker
+from tests.reference.sglang.cluster import Cluster
 from tests.sglang.scenes import BLOCK, COSTS, deployment, outcome, role
 
 LONGEST = 1600
+LINK = Link(1e5, 1e-4)
 
 
 def stream(draw):
@@ -49,8 +50,11 @@ def random_role(draw):
         window=window and (window, pages(least_window, 2 * LONGEST), pages(100, LONGEST)),
         states=has_state and (draw.randint(4, 14), draw.randint(1, 10)),
         policy=draw.choice(["write_through", "write_through_selective", "write_back", "write_back"]),
+        link=LINK.bytes_per_s,
+        encoder_replay=0 < window < 100 and draw.random() < 0.3,
+        workers=draw.choice([1, 1, 2]),
         max_running=draw.choice([1, 3, 64]),
-        chunk_tokens=draw.choice([128, 384, 2048]),
+        chunk_tokens=draw.choice([256, 384, 2048]),
         ranks_per_worker=draw.choice([1, 1, 2, 3]),
         prefill_interval=draw.choice([0, 0, 5]),
         prefix_caching=draw.random() < 0.95,
@@ -74,26 +78,26 @@ def random_role(draw):
 
 
 def random_deployment(draw):
-    drafts = draw.choice([0, 0, 3])
-    return deployment(random_role(draw), draft_tokens=drafts, acceptance_length=2.75 if drafts else 1.0)
+    drafts, serving = draw.choice([0, 0, 3]), random_role(draw)
+    setup = deployment(serving, draft_tokens=drafts, acceptance_length=2.75 if drafts else 1.0)
+    if serving.host and draw.random() < 0.4:
+        serving = replace(serving, uses_store=True)
+        setup = replace(setup, serving=serving, store=Store("cluster", 10**12, LINK))
+    if draw.random() < 0.3:
+        decode = replace(serving, host=None, uses_store=False, prefix_caching=draw.random() < 0.5)
+        setup = replace(setup, decode=decode, transfer=LINK)
+    return setup
 
 
 def random_cluster(draw):
-    """With what the twin lacks: links that take time, a store, P/D and the routers."""
+    """With what only the other twin has: costs that grow with the context, routers, and a store that fills."""
     setup = random_deployment(draw)
     costs = replace(COSTS, decode_context_s=1e-8)
     router = Router(draw.choice(["round-robin", "kv-cost", "least-loaded"]))
-    serving = replace(setup.serving, costs=costs, workers=draw.randint(1, 2), router=router)
-    if serving.host:
-        serving = replace(serving, host=replace(serving.host, link=Link(1e5, 1e-4)))
-    if serving.host and draw.random() < 0.6:
-        serving = replace(serving, uses_store=True)
-        store = Store("cluster", draw.randint(500, 20_000), Link(1e5), 0, 0.9, 0.1, draw.choice([0, 1]))
-        setup = replace(setup, store=store)
-    if draw.random() < 0.5:
-        decode = replace(serving, host=None, uses_store=False, prefix_caching=draw.random() < 0.5)
-        setup = replace(setup, decode=decode, transfer=Link(1e5, 1e-4))
-    return replace(setup, serving=serving)
+    serving = replace(setup.serving, costs=costs, router=router)
+    store = Store("cluster", draw.randint(500, 20_000), LINK, 0, 0.9, 0.1, draw.choice([0, 1]))
+    decode = setup.decode and replace(setup.decode, costs=costs)
+    return replace(setup, serving=serving, decode=decode, store=store)
 
 
 def assert_at_rest(s):
@@ -104,7 +108,7 @@ def assert_at_rest(s):
         while pending:
             if index := pending.pop():
                 node = s.nodes[index]
-                assert not (node.pins or node.loading or node.leaving or node.queued)
+                assert not (node.pins or node.fetches or node.loading or node.leaving or node.queued)
                 pending += [node.first_child, node.next_sibling]
                 for kind in range(KINDS):
                     part = s.parts[index * KINDS + kind]
@@ -128,7 +132,7 @@ def test_kernels_equal_the_twin(draw):
         )
         for line in lines
     ]
-    worker.run(setup, requests)
+    Cluster(setup).run(requests)
     columns = ["gpu_hit_tokens", "host_hit_tokens", "first_token_ps", "finish_ps", "preemptions"]
     expected = [(*each.hits, each.first_token_ps, each.finish_ps, each.preemptions) for each in requests]
     assert outcome(setup, lines, concurrent=True).rows[columns].tolist() == expected

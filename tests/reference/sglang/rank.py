@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tests.reference.sglang.tree import FULL, KINDS, STATE, WINDOW, Tree
+from tests.reference.timing import copy_ps, ps
 
 STATES_PER_REQUEST = 3
 
@@ -22,7 +23,9 @@ class Hold:
 
 
 class Rank:
-    def __init__(self, deployment, role):
+    def __init__(self, deployment, role, clock):
+        self.clock, self.fetcher = clock, None
+        self.hands_over = role is deployment.serving and deployment.decode is not None
         self.role, self.options, self.tree = role, role.engine, Tree(role)
         self.acceptance = deployment.acceptance_length if deployment.draft_tokens else 1
         self.page, self.window = self.tree.page, self.tree.window
@@ -33,7 +36,9 @@ class Rank:
         self.lag = self.up(self.window) + self.replayed + self.has_state * self.track
         self.waiting, self.holds, self.batch, self.hits = [], {}, {}, {}
         self.stalled = self.short_of_window = self.ready = False
-        self.refreshed = 0
+        self.reserve = 10**9 if self.options.reserves_whole_output else 4096
+        self.refreshed = self.stall_ps = 0
+        self.replay = self.options.encoder_replay and role.groups[1].window_tokens
 
     def up(self, tokens):
         return -(-tokens // self.page) * self.page
@@ -43,7 +48,7 @@ class Rank:
 
     def pages(self, request, tokens):
         ends = range(self.page, tokens + 1, self.page)
-        return [request.prefix(end + self.options.lookahead_tokens) for end in ends]
+        return [(end, request.prefix(end + self.options.lookahead_tokens)) for end in ends]
 
     def available(self, kind):
         return self.tree.available(kind) * (1 if kind == STATE else self.page)
@@ -52,7 +57,7 @@ class Rank:
         return self.tree.locks[request][0].end * self.page
 
     def decoding(self):
-        return [request for request in self.holds if request.decoding]
+        return [r for r in self.holds if r.decoding and r.length < r.prompt + r.output]
 
     def chunked(self):
         """The request that still has some of its prompt left after this step."""
@@ -65,8 +70,7 @@ class Rank:
         return sum(max(0, hold.claim - hold.allocated) for hold in self.holds.values())
 
     def claim(self, request):
-        left = request.prompt + request.output - 1 - request.length
-        return self.up(request.length + (left if self.options.reserves_whole_output else min(left, 4096)))
+        return self.up(min(request.length + self.reserve, request.prompt + request.output - 1))
 
     def recount(self, request):
         hold, locked = self.holds[request], self.locked_end(request)
@@ -98,9 +102,12 @@ class Rank:
             self.tree.split(next(node for node in last.path if node.end >= start), start)
             self.tree.lock(request, last)
 
-    def match(self, request):
+    def key(self, request):
         limit = request.length - max(1, self.replayed) - self.options.lookahead_tokens
-        best, matched = self.tree.match(self.pages(request, limit * self.role.prefix_caching))
+        return self.pages(request, limit * self.role.prefix_caching)
+
+    def match(self, request):
+        best, matched = self.tree.match(self.key(request))
         self.hits[request] = best.end * self.page
         return best, matched * self.page
 
@@ -128,7 +135,8 @@ class Rank:
         if self.has_state:
             prefilled = min(request.computed, hold.prefill_end)
             end = max(request.computed // self.track * self.track, prefilled // self.grid * self.grid)
-            publishes &= finished or self.window > 0 or self.options.keeps_state_every_chunk
+            is_last = finished or (self.hands_over and request.computed >= request.prompt)
+            publishes &= is_last or self.window > 0 or self.options.keeps_state_every_chunk
         if retires:
             self.retire(request, end - 1)
         if publishes:
@@ -158,9 +166,11 @@ class Rank:
         tokens, left = self.up(tokens), request.prompt + request.output - request.length
         return max(min(tokens, chunk) - self.window, 0) + min(tokens + left, self.window) + self.page
 
-    def add_chunk(self, request, budget):
+    def add_chunk(self, request, budget, replay=0):
         hold = self.holds[request]
-        limit = min(budget, self.available(FULL) - self.promised() + max(0, hold.claim - hold.allocated))
+        limit = min(
+            budget - replay, self.available(FULL) - self.promised() + max(0, hold.claim - hold.allocated)
+        )
         if self.window and len(self.holds) > 1:
             limit = min(limit, self.available(WINDOW) - self.window_taken - self.page)
         elif self.window:
@@ -169,9 +179,11 @@ class Rank:
             limit = min(limit, max(self.page, self.available(WINDOW) - self.page))
         tokens = min(request.length - request.computed, self.down(limit))
         if tokens > 0:
-            self.batch[request] = tokens
+            request.computed -= replay
+            self.batch[request] = replay + tokens
+            self.new_pages += self.up(tokens) // self.page + self.options.spare_page
             self.window_taken += self.window_need(request, tokens, budget)
-            self.budget -= self.up(tokens)
+            self.budget -= self.up(tokens) + replay
 
     def has_room(self, request, best):
         need = self.claim(request) - self.locked_end(request) + (len(self.batch) + 1) * self.page
@@ -195,31 +207,44 @@ class Rank:
         best, matched = self.match(request)
         on_gpu = tree.resumable(best, host_too=False)
         tree.lock(request, on_gpu)
-        is_whole = self.up(request.length - best.end * self.page) <= self.budget
-        fits = is_whole or (not self.chunked() and self.budget >= self.page)
+        budget = self.budget - min(self.replay, best.end * self.page)
+        is_whole = self.up(request.length - best.end * self.page) <= budget
+        fits = is_whole or (not self.chunked() and budget >= self.page)
         fits = fits and (not self.holds or self.has_room(request, best))
         if not (fits and commit):
             del tree.locks[request]
             return fits
         host_hit = sum(len(n.pages) for n in best.path if n.end > on_gpu.end and FULL in n.host) * self.page
+        read = tree.read
         if best is not on_gpu and tree.load_back(best):
             tree.lock(request, best)
+            link = self.role.host.link
+            self.stall_ps = max(self.stall_ps, ps(link.latency_s)) + copy_ps(
+                link, (tree.read - read) * self.page
+            )
         else:
             host_hit = 0
         request.computed = hit = self.locked_end(request)
+        request.admitted_ps = request.admitted_ps if request.hits else self.clock.now_ps
         request.hits = request.hits or (hit - host_hit, host_hit)
         forks = (self.has_state or self.options.keeps_window_at_forks) and matched > best.end * self.page
         self.holds[request] = Hold(hit, request.length, forks * (matched // self.grid * self.grid))
         tree.make_room(STATE, STATES_PER_REQUEST)
         self.allocate(request, hit)
         self.waiting.remove(request)
-        self.add_chunk(request, self.budget)
+        self.add_chunk(request, self.budget, min(self.replay, hit))
         return True
 
     def has_slot(self):
         return self.waiting and len(self.holds) < self.role.max_running
 
+    def admit_first(self, commit):
+        while self.has_slot() and self.fetcher and self.fetcher.start(self.waiting[0]):
+            pass
+        return self.has_slot() and self.admit(self.waiting[0], commit)
+
     def open_batch(self, step):
+        self.new_pages = 0
         self.budget, self.window_taken, self.short_of_window = self.role.chunk_tokens, 0, False
         if self.has_slot():
             self.order_queue(step)
@@ -230,7 +255,7 @@ class Rank:
     def could_prefill(self, step):
         if self.has_work() and not self.chunked() and not self.ready:
             self.open_batch(step)
-            self.ready = self.has_slot() and self.admit(self.waiting[0], commit=False)
+            self.ready = self.admit_first(commit=False)
             self.stalled = not self.ready
         return self.has_work()
 
@@ -243,20 +268,22 @@ class Rank:
             budget = self.budget
             for request in self.waiting if self.options.queue == "shortest-prefill-first" else ():
                 work = request.length - self.hits.get(request, -math.inf)
-                if work >= chunked.length - chunked.computed or self.up(work) > budget - self.page:
+                if work >= chunked.length - chunked.computed:
                     break
-                budget -= self.up(work)
+                charge = self.up(work) + min(self.replay, self.hits[request])
+                if charge > budget - self.page:
+                    break
+                budget -= charge
             self.add_chunk(chunked, budget)
         if admits and (self.batch or not chunked):
             self.ready = False
-            while self.has_slot() and self.budget > 0 and self.admit(self.waiting[0], commit=True):
+            while self.budget > 0 and self.admit_first(commit=True):
                 pass
         if not self.batch:
             self.stalled = True
             self.short_of_window |= self.chunked() is not None
-        need = sum(self.up(tokens) // self.page + self.options.spare_page for tokens in self.batch.values())
         for kind in (FULL, WINDOW):
-            self.tree.make_room(kind, need)
+            self.tree.make_room(kind, self.new_pages)
         for request in (request for request in self.holds if not request.decoding):
             self.allocate(request, request.computed + self.batch.get(request, 0))
             self.tree.end_load(self.tree.locks[request][0])
@@ -274,6 +301,9 @@ class Rank:
             if kind == FULL:
                 self.tree.end_round()
         return min(map(self.tree.free, pools))
+
+    def requeue(self, request):
+        self.waiting.append(request)
 
     def take_pages(self, request):
         """For the tokens up to the next multiple of 256, or until it next frees window KV."""
@@ -297,7 +327,7 @@ class Rank:
             self.release(victim)
             victim.decoding = False
             victim.preemptions += 1
-            self.waiting.append(victim)
+            self.requeue(victim)
             if victim is request:
                 return
         hold.covered = end
@@ -310,7 +340,12 @@ class Rank:
             ):
                 self.take_pages(request)
 
-    def end_step(self, now_ps, decodes):
+    def finish(self, request):
+        request.finish_ps = self.clock.now_ps
+        self.checkpoint(request, finished=True)
+        self.release(request)
+
+    def end_step(self, decodes):
         for request in list(self.batch) or sorted(self.decoding() * decodes, key=lambda r: r.number):
             was_decoding = request.decoding
             tokens = self.accepted(request) if was_decoding else self.batch[request]
@@ -321,13 +356,14 @@ class Rank:
             elif request.computed == request.length:
                 request.length += 1
                 request.decoding = True
-                request.first_token_ps = request.first_token_ps or now_ps
+                request.first_token_ps = request.first_token_ps or self.clock.now_ps
                 self.holds[request].covered = request.computed
-            if request.length == request.prompt + request.output:
-                request.finish_ps = now_ps
-                self.checkpoint(request, finished=True)
-                self.release(request)
+            is_done = request.length == request.prompt + request.output
+            if is_done and not self.hands_over:
+                self.finish(request)
             elif not was_decoding:
                 self.checkpoint(request, finished=False)
-        self.batch = {}
+                if is_done:
+                    self.clock.prefilled(request)
+        self.batch, self.stall_ps = {}, 0
         assert all(self.tree.free(kind) >= 0 for kind in KINDS if kind in self.tree.size)

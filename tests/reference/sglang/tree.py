@@ -53,6 +53,9 @@ class Tree:
         self.own = {}  # for each request: its pages outside the tree, by kind
         self.lru = {(kind, tier): [] for kind in (WINDOW, STATE) for tier in ("gpu", "host")}
         self.duplicates, self.leaving, self.loading, self.copied = [], [], set(), set()
+        self.fetching = {}  # for each request: the node at which its fetch ends
+        self.store = None  # the keys in a third level that never fills
+        self.written = self.read = 0
 
     def nodes(self):
         return self.root.subtree()[:-1]
@@ -87,7 +90,8 @@ class Tree:
         return staying == [node] and not self.locked(node, FULL)
 
     def is_host_leaf(self, node):
-        return FULL not in node.gpu and not node.children and not self.locked(node, FULL)
+        is_held = self.locked(node, FULL) or node in self.fetching.values()
+        return FULL not in node.gpu and not node.children and not is_held
 
     def put(self, node, kind, gpu=None, host=None):
         """Add or drop one kind of a node's cache. A window or state that changes tier is the newest there."""
@@ -126,17 +130,7 @@ class Tree:
         return upper
 
     def descend(self, pages):
-        """The node at which the match with `pages` ends, after a split if need be."""
-        node = self.root
-        for at, page in enumerate(pages):
-            if at == node.end:
-                following = [child for child in node.children if child.pages[0] == page]
-                if not following:
-                    return node
-                (node,) = following
-            elif node.pages[at - node.start] != page:
-                return self.split(node, at)
-        return self.split(node, len(pages))
+        return self.split(*self.peek(pages))
 
     def resumable(self, node, host_too):
         def has_all(last):
@@ -153,6 +147,17 @@ class Tree:
                 if kind in each.gpu:
                     self.lru[kind, "gpu"].remove(each)
                     self.lru[kind, "gpu"].append(each)
+
+    def peek(self, pages):
+        """The node in which the match with `pages` ends, and the length of that match."""
+        node = self.root
+        for at, page in enumerate(pages):
+            options = [node] if at < node.end else node.children
+            holders = [each for each in options if each.pages[at - each.start] == page]
+            if not holders:
+                return node, at
+            (node,) = holders
+        return node, len(pages)
 
     def match(self, pages):
         """The node to resume from, and how far full KV matched."""
@@ -215,6 +220,9 @@ class Tree:
         for node, kind in parts:
             self.put(node, kind, host=True)
             self.copied.add(node)
+            self.written += node.size(kind)
+            if self.store is not None:
+                self.store.update((kind, page) for page in node.pages[-node.size(kind) :])
         return True
 
     def write_through(self, queued):
@@ -296,6 +304,7 @@ class Tree:
         fits = all(self.make_room(kind, need[kind]) for kind in KINDS)
         if fits:
             self.loading.update(self.missing(node, FULL))
+            self.read += sum(need.values())
             for kind in KINDS:
                 for each in self.missing(node, kind):
                     self.put(each, kind, gpu=True)

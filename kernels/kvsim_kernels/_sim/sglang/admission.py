@@ -128,8 +128,7 @@ def _admit(s: SglangState, slot: int, commit: bool) -> bool:
     rank = request.rank
     scheduler = s.schedulers[rank]
     rules = nodes.rules_of(s, rank)
-    best, length = match.match(s, slot)
-    nodes.move_lock(s, slot, match.resumable(s, rank, best, length, False))
+    best, length = match.lock_gpu_hit(s, slot)
     hit = s.nodes[best].end
     budget = scheduler.chunk_left - min(rules.replay, hit)
     is_whole = whole_pages(request.prompt + request.generated - hit, rules.page) <= budget

@@ -21,6 +21,12 @@ def _shelf(s: SglangState, rank: int, kind: int) -> int:
 
 
 @kernel
+def _hold(s: SglangState, rank: int, node: int, change: int) -> None:
+    s.nodes[node].fetches += change
+    nodes.refile(s, rank, node, FULL)
+
+
+@kernel
 def _reach_pages(s: SglangState, rank: int, kind: int) -> int:
     page = nodes.rules_of(s, rank).page
     return whole_pages(nodes.pool_of(s, rank, kind).reach, page) // page
@@ -111,7 +117,7 @@ def start_fetch(s: SglangState, slot: int) -> bool:
     if 2 * scheduler.fetching_tokens >= nodes.pool_of(s, rank, FULL).host_size:
         return False
     expected = tenant.matched
-    best, length = match.match(s, slot)
+    best, _ = match.match(s, slot)
     if tenant.fetches and tenant.matched >= expected:
         return False
     tenant.fetches += 1
@@ -126,9 +132,9 @@ def start_fetch(s: SglangState, slot: int) -> bool:
     local, length = strands.find(s, rank, slot, high * page)
     if rules.write_policy != WritePolicy.BACK and not s.parts[local * KINDS].on_host:
         return False
-    nodes.pin(s, rank, local, 1)
+    _hold(s, rank, local, 1)
     high = _host_end(s, slot, low, length // page, high)
-    nodes.pin(s, rank, local, -1)
+    _hold(s, rank, local, -1)
     if (high - low) * page < _LEAST_TOKENS:
         return False
 
@@ -144,8 +150,7 @@ def start_fetch(s: SglangState, slot: int) -> bool:
             _renew_leases(s, slot, kind, first, high)
             size_bytes += _receive(s, slot, node, kind, first * page if kind == WINDOW else high * page - 1)
     match.touch(s, rank, node)
-    nodes.pin(s, rank, node, 1)
-    tenant.fetch_anchor = node
+    _hold(s, rank, node, 1)
     tenant.matched = high * page
     tenant.fetch_tokens = (high - low) * page
     scheduler.fetching_tokens += tenant.fetch_tokens
@@ -172,7 +177,10 @@ def poll(s: SglangState, rank: int) -> None:
     parked = s.parked[rank]
     while parked.head != NIL and s.requests[parked.head].ready_ps <= s.run.now_ps:
         slot = parked.head
-        nodes.pin(s, rank, s.tenants[slot].fetch_anchor, -1)
+        # Write-back may have dropped the fetched pages along with an ancestor that it had no room for.
+        node, length = strands.find(s, rank, slot, s.tenants[slot].matched)
+        if length == s.tenants[slot].matched == s.nodes[node].end and s.nodes[node].fetches:
+            _hold(s, rank, node, -1)
         scheduler.fetching_tokens -= s.tenants[slot].fetch_tokens
         scheduler.stalled = False
         before = waiting.tail

@@ -85,3 +85,11 @@ def match(s: SglangState, request: int) -> tuple[int, int]:
     touch(s, rank, best)
     s.tenants[request].matched = s.nodes[best].end
     return best, length
+
+
+@kernel
+def lock_gpu_hit(s: SglangState, request: int) -> tuple[int, int]:
+    """As `match`, and lock the path to where the request could resume with no load from the host."""
+    best, length = match(s, request)
+    nodes.move_lock(s, request, resumable(s, s.requests[request].rank, best, length, False))
+    return best, length

@@ -55,7 +55,7 @@ def is_gpu_leaf(s: SglangState, index: int) -> bool:
 def is_host_leaf(s: SglangState, index: int) -> bool:
     node = s.nodes[index]
     part = s.parts[index * KINDS]
-    return part.on_host and not part.on_gpu and node.first_child == NIL and node.pins == 0
+    return part.on_host and not part.on_gpu and node.first_child == NIL and node.pins + node.fetches == 0
 
 
 @kernel
@@ -207,7 +207,7 @@ def _new_child(s: SglangState, parent: int, end: int) -> int:
     node.start = s.nodes[parent].end
     node.end = end
     node.stamp = tick(s)
-    node.path_stamp = node.inserts = 0
+    node.path_stamp = node.inserts = node.fetches = 0
     _attach(s, index, parent)
     s.run.extent_operations += 1
     return index

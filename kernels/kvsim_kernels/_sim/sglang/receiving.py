@@ -19,8 +19,7 @@ def _allocate(s: SglangState, slot: int) -> bool:
     request = s.requests[slot]
     rank = request.rank
     rules = nodes.rules_of(s, rank)
-    best, length = match.match(s, slot)
-    nodes.move_lock(s, slot, match.resumable(s, rank, best, length, False))
+    match.lock_gpu_hit(s, slot)
     hit = s.nodes[s.tenants[slot].anchor].end
     computed = request.prompt + max(0, request.generated - 1)
     end = whole_pages(computed, rules.page)
@@ -69,8 +68,10 @@ def _start(s: SglangState, slot: int) -> None:
     request = s.requests[slot]
     queues.remove(s, s.parked[request.rank], slot)
     if request.generated:
-        request.generated -= 1  # it samples its latest token again
-    end_prefill(s, slot)
+        request.decoding = True
+        request.context_ps = s.costs[s.ranks[request.rank].role].decode_context * request.computed
+    else:
+        end_prefill(s, slot)
     if request.generated == request.output:
         decoding.end_request(s, slot)
     else:

@@ -47,6 +47,7 @@ class Node(Record):
     previous_sibling: Int32
     gpu_children: Int32
     pins: Int32  # locks on paths that end here
+    fetches: Int32  # from the store, under way and ending here; they keep it on the host
     inserts: Int32  # requests that inserted through it, counted until it has a host copy
     next_duplicate: Int32  # a ring through the root: see `nodes.list_duplicate`
     previous_duplicate: Int32
@@ -136,7 +137,6 @@ class Tenant(Record):
     promised: int  # tokens that admission keeps for it, beyond `allocated`
     matched: int  # its hit at the latest lookup; -1 before the first
     priority: int  # the least goes first
-    fetch_anchor: int  # the node that its fetch from the store has pinned
     fetch_tokens: int
     fetches: int  # attempts so far
     synced_step: int  # the rank's decode step at which the request's own counts were last brought up to date

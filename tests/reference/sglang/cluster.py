@@ -1,0 +1,151 @@
+"""The clock, and workers whose ranks step together. Requests go to ranks in turn, and a token is one byte."""
+
+import heapq
+from collections import deque
+from dataclasses import replace
+from itertools import count, cycle
+
+from tests.reference.cluster import Turn
+from tests.reference.sglang.decoder import Decoder
+from tests.reference.sglang.fetcher import Fetcher
+from tests.reference.sglang.rank import Rank
+from tests.reference.timing import copy_ps, ps
+
+
+class Worker:
+    def __init__(self, cluster, role):
+        self.cluster, self.role = cluster, role
+        self.only_decodes = role is cluster.deployment.decode
+        kind = Decoder if self.only_decodes else Rank
+        self.ranks = [kind(cluster.deployment, role, cluster) for _ in range(role.ranks_per_worker)]
+        for rank in self.ranks:
+            rank.worker, rank.transfer_free_ps = self, 0
+            if role.uses_store:
+                rank.fetcher, rank.tree.store = Fetcher(rank, cluster.deployment.store.link), cluster.store
+        self.recent_batches = deque(maxlen=16)
+        self.steps = self.interval = self.delayed = 0
+        self.awake = False
+
+    def wake(self):
+        if not self.awake:
+            self.awake = True
+            self.cluster.post(0, Turn.STEP_START, self.start_step)
+
+    def delays(self):
+        able = [rank for rank in self.ranks if rank.could_prefill(self.steps)]
+        fullest = max(len(rank.decoding()) for rank in self.ranks)
+        for rank in able:
+            usage = max(1 - rank.tree.available(kind) / size for kind, size in rank.tree.size.items())
+            if usage < self.role.engine.delayer_low_watermark:
+                return False
+        few_slots = self.role.max_running - fullest < max(self.recent_batches, default=0)
+        return able and fullest and self.delayed < 29 and (len(able) < len(self.ranks) or few_slots)
+
+    def plan_prefill(self):
+        if not any(rank.decoding() for rank in self.ranks):
+            self.interval = 0
+        if not self.interval:
+            holds = self.role.engine.prefill_delayer and self.delays()
+            self.delayed = self.delayed + 1 if holds else 0
+            for rank in self.ranks:
+                rank.plan_prefill(self.steps, admits=not holds)
+
+    def own_ps(self, rank, decodes, written):
+        costs, host = self.role.costs, self.role.host
+        own_ps = sum(rank.batch.values()) * ps(costs.prefill_token_s)
+        if decodes and not rank.batch:
+            rank.plan_decode()
+            own_ps = len(rank.decoding()) * ps(costs.decode_request_s)
+        if host and host.policy == "write_back":
+            own_ps += copy_ps(host.link, (rank.tree.written - written) * rank.page)
+        return own_ps
+
+    def start_step(self):
+        written = [rank.tree.written for rank in self.ranks]
+        for rank in self.ranks:
+            if self.only_decodes:
+                rank.receive()
+            elif rank.fetcher:
+                rank.fetcher.poll()
+        if not self.only_decodes:
+            self.plan_prefill()
+        batch = max(len(rank.batch) for rank in self.ranks)
+        if not batch and not any(rank.decoding() for rank in self.ranks):
+            self.awake = False
+            return
+        decodes = not (batch and self.cluster.deployment.draft_tokens)
+        own_ps = max(map(self.own_ps, self.ranks, [decodes] * len(written), written))
+        step_ps = max(ps(self.role.costs.step_s) + own_ps, *(rank.stall_ps for rank in self.ranks))
+        has_work = batch or any(rank.decoding() for rank in self.ranks)
+        self.cluster.post(step_ps if has_work else 0, Turn.STEP_END, self.end_step, batch, decodes)
+
+    def end_step(self, batch, decodes):
+        self.steps += 1
+        self.interval = self.role.prefill_interval if batch else max(0, self.interval - 1)
+        if batch:
+            self.recent_batches.append(batch)
+        for rank in self.ranks:
+            rank.end_step(decodes)
+        self.awake = False
+        self.wake()
+
+
+class Cluster:
+    def __init__(self, deployment):
+        self.deployment, self.now_ps, self.store = deployment, 0, set()
+        self.events, self.sequence = [], count()
+        self.turns = [
+            cycle([rank for _ in range(role.workers) for rank in Worker(self, role).ranks])
+            for role in deployment.roles
+        ]
+
+    def post(self, delay_ps, turn, action, *arguments):
+        heapq.heappush(self.events, (self.now_ps + delay_ps, turn, next(self.sequence), action, arguments))
+
+    def run(self, requests):
+        for number, request in enumerate(requests):
+            request.number = number
+            self.post(request.sent_ps, Turn.ARRIVAL, self.arrive, request)
+        while self.events:
+            self.now_ps, _, _, action, arguments = heapq.heappop(self.events)
+            action(*arguments)
+
+    def arrive(self, request):
+        """Under P/D the decoder has the request first."""
+        if self.deployment.decode:
+            request.prefill_leg = replace(request, output=1, decode_leg=request, rank=next(self.turns[0]))
+            request.prefill_leg.number = request.number
+        request.rank = next(self.turns[-1])
+        self.enqueue(request)
+
+    def enqueue(self, request):
+        rank = request.rank
+        rank.waiting.append(request)
+        rank.stalled = False
+        if rank.fetcher:
+            rank.fetcher.arrivals.append(request)
+        rank.worker.wake()
+
+    def allocated(self, request):
+        self.post(0, Turn.HAND_OVER, self.enqueue, request.prefill_leg)
+
+    def prefilled(self, prefill):
+        self.post(0, Turn.HAND_OVER, self.transfer, prefill, prefill.decode_leg)
+
+    def transfer(self, prefill, request):
+        """The copy began after the first chunk, and the last chunk's share of it is still to come."""
+        link, chunk = self.deployment.transfer, self.deployment.serving.chunk_tokens
+        request.hits, duration_ps = prefill.hits, copy_ps(link, request.load_bytes)
+        chunks = len(range(sum(prefill.hits), prefill.prompt, chunk))
+        start_ps = prefill.admitted_ps + (self.now_ps - prefill.admitted_ps) // chunks
+        delay_ps = int(duration_ps * min(1.0, chunk / prefill.prompt))
+        for rank in (prefill.rank, request.rank):
+            rank.transfer_free_ps = max(rank.transfer_free_ps, start_ps) + duration_ps
+            delay_ps = max(delay_ps, rank.transfer_free_ps - self.now_ps)
+        self.post(delay_ps + ps(link.latency_s), Turn.TRANSFER_END, self.end_transfer, prefill, request)
+
+    def end_transfer(self, prefill, request):
+        prefill.rank.finish(prefill)
+        request.rank.received.append(request)
+        prefill.rank.worker.wake()
+        request.rank.worker.wake()
