@@ -124,7 +124,7 @@ def sglang_members(deployment: Deployment, slots: int, expected_nodes: int) -> d
         for size in (pool.size, pool.host_size)
     ]
     nodes = min(expected_nodes, sum(pages)) + ranks + 2
-    rank_nodes = nodes // deployment.serving.workers // deployment.serving.ranks_per_worker
+    rank_nodes = expected_nodes // max(1, ranks)
     return {
         **_trees(ranks, nodes),
         **_heaps(
