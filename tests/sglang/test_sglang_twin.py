@@ -100,6 +100,16 @@ def random_cluster(draw):
     return replace(setup, serving=serving, decode=decode, store=store)
 
 
+def tightened(draw, roomy, page):
+    """With pools that some requests only just fit, and others do not."""
+    groups = [replace(group, span_tokens=page) for group in roomy.groups]
+    for at, group in enumerate(groups):
+        if group.kind != "state":
+            gpu, host = (draw.randint(300, 1800) // page for _ in range(2))
+            groups[at] = replace(group, pool_blocks=gpu, host_blocks=host)
+    return replace(roomy, groups=tuple(groups), chunk_tokens=512)
+
+
 def assert_at_rest(s):
     """Nothing is locked or promised, and each pool's use is exactly what its tree holds."""
     for rank, scheduler in enumerate(s.schedulers):
@@ -109,6 +119,8 @@ def assert_at_rest(s):
             if index := pending.pop():
                 node = s.nodes[index]
                 assert not (node.pins or node.fetches or node.loading or node.leaving or node.queued)
+                strand = s.strands[node.strand]
+                assert s.nodes[strand.tip].start < strand.end <= s.nodes[strand.tip].end
                 pending += [node.first_child, node.next_sibling]
                 for kind in range(KINDS):
                     part = s.parts[index * KINDS + kind]
@@ -138,16 +150,21 @@ def test_kernels_equal_the_twin(draw):
     assert outcome(setup, lines, concurrent=True).rows[columns].tolist() == expected
 
 
-@settings(max_examples=300)
+@settings(max_examples=600)
 @given(st.randoms(use_true_random=True))
 def test_invariants_and_jumps_equal_single_steps(draw):
     setup, lines = random_cluster(draw), stream(draw)
+    is_tight = draw.random() < 0.4
+    if is_tight:
+        page = draw.choice([1, 8, 256])
+        serving, *decode = (tightened(draw, each, page) for each in setup.roles)
+        setup = replace(setup, serving=serving, decode=decode[0] if decode else None)
     jumped, stepped = (outcome(setup, lines, concurrent=True, jumps=jumps) for jumps in (True, False))
-    rows = jumped.rows
-    assert rows.tolist() == stepped.rows.tolist()
+    assert jumped.rows.tolist() == stepped.rows.tolist()
+    rows = jumped.rows[jumped.rows["status"] != Status.OVER_POOL] if is_tight else jumped.rows
     assert (rows["status"] == Status.DONE).all()
     shares = [rows[name] for name in rows.dtype.names if name.endswith(("_hit_tokens", "_misses"))]
-    assert np.min(shares) >= 0
+    assert np.min(shares, initial=0) == 0
     assert (sum(shares) == rows["prompt_tokens"]).all()
     assert (rows["gpu_hit_tokens"] + rows["host_hit_tokens"] < rows["prompt_tokens"]).all()
     assert (rows["sent_ps"] < rows["first_token_ps"]).all()

@@ -88,10 +88,13 @@ def index_split(s: SglangState, upper: int, lower: int) -> None:
     while s.strands[index].start >= node.end:
         index = s.strands[index].parent
     node.strand = index
-    while index != NIL and s.strands[index].tip == lower:
-        if s.strands[index].end <= node.end:
-            s.strands[index].tip = upper
-        index = s.strands[index].parent
+    while True:
+        strand = s.strands[index]
+        if strand.tip == lower and strand.end <= node.end:
+            strand.tip = upper
+        if strand.start <= node.start:
+            return
+        index = strand.parent
 
 
 @kernel
