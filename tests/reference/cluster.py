@@ -10,6 +10,8 @@ from tests.reference.scheduler import Scheduler
 from tests.reference.store import Store, StoreClient
 from tests.reference.timing import copy_ps, ps, step_ps
 
+MAX_EVENTS = 200_000  # on a tight pool the engine can spin for ever
+
 
 class Turn(IntEnum):
     """The order of events at one instant."""
@@ -85,7 +87,8 @@ class Cluster:
             self.unsent = iter(requests[1:])
         for request in requests[:1] if one_at_a_time else requests:
             self.send(request)
-        while self.events:
+        events = count()
+        while self.events and next(events) < MAX_EVENTS:
             self.now_ps, _, _, action, arguments = heapq.heappop(self.events)
             action(*arguments)
 
@@ -106,7 +109,7 @@ class Cluster:
 
     def finish(self, request):
         if request.decode_leg:
-            request.decode_leg.hits = request.hits
+            request.decode_leg.hits, request.decode_leg.preemptions = request.hits, request.preemptions
             self.post(self.now_ps, Turn.HAND_OVER, self.enqueue, 1, request.decode_leg)
             return
         self.routers[-1].leave(request)

@@ -1,0 +1,41 @@
+"""The kernels give the slow twin's answer for every request: hits, times and preemptions."""
+
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from tests.reference import run_twin
+from tests.reference.host import EagerHost
+from tests.simulation.strategies import clusters, disaggregated, ranks, streams, with_stores
+from tests.simulation.support import BLOCK, serve
+
+FIELDS = ["gpu_hit_tokens", "host_hit_tokens", "first_token_ps", "finish_ps", "preemptions"]
+DEPLOYMENTS = {
+    "attention": ranks("full"),
+    "windows": ranks("window"),
+    "states": ranks("state"),
+    "cluster": clusters("full"),
+    "cluster-states": clusters("state"),
+    "stores": with_stores("full"),
+    "disaggregated": disaggregated("full"),
+    "disaggregated-windows": disaggregated("window"),
+    "disaggregated-states": disaggregated("state"),
+}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def without_block_numbers():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(EagerHost, "follows_block_numbers", False)
+        yield
+
+
+@pytest.mark.parametrize("name", DEPLOYMENTS)
+@settings(max_examples=25)
+@given(data=st.data(), lines=streams(), concurrent=st.sampled_from((True, True, False)))
+def test_single_steps_equal_the_twin(name, data, lines, concurrent):
+    deployment = data.draw(DEPLOYMENTS[name])
+    twin = run_twin(deployment, lines, BLOCK, concurrent)
+    assume(all(request.finish_ps for request in twin))  # the engine itself can deadlock on a tight pool
+    rows = serve(deployment, lines, concurrent, jumps=False)
+    assert rows[FIELDS].tolist() == [(*r.hits, r.first_token_ps, r.finish_ps, r.preemptions) for r in twin]
