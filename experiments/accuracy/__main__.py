@@ -12,13 +12,14 @@ import polars as pl
 import tomli_w
 
 from experiments.accuracy.cross_validation import by_model, error_table, held_out
-from experiments.accuracy.figures import fill_page, sections
+from experiments.accuracy.figures import PAGE, fill_page, sections
 from kvsim._files import write_atomically
 from kvsim.simulation._calibration import SHIPPED
 from kvsim.simulation._expected_errors import ERRORS
 from kvsim.validation._calibrate import cheap_points, fit_points
+from kvsim.validation._comparison import Comparison
 from kvsim.validation._predict import Predictor
-from kvsim.validation._read import shipped_points
+from kvsim.validation._read import CREDIT, shipped_points
 from kvsim.validation._row_scenario import table_context
 from kvsim.validation._scores import LEAST_SCORED_CONCURRENCY
 
@@ -46,6 +47,7 @@ def publish() -> None:
     write_atomically(ERRORS, _ERRORS_HEADER + tomli_w.dumps(error_table(sweeps_out, models_out)))
     filled = sections(shipped_points(), sweeps_out, models_out)
     fill_page(filled)
+    Comparison(sweeps_out, CREDIT).figure("accuracy", PAGE.parent / "figures" / "accuracy.png")
     print(filled["headline"])
 
 

@@ -4,7 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping
-from dataclasses import asdict, astuple, dataclass, fields
+from dataclasses import asdict, astuple, dataclass, field, fields
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -24,7 +24,7 @@ VERSION = 1
 SHIPPED = Path(__file__).parent / "data" / "calibration.toml"
 _HEADER = "# Step-time efficiencies, written by `kvsim calibrate`. Name this file in [timing] calibration.\n"
 _DIGITS = 4
-_LABELS = tuple(field.name for field in fields(System))
+_LABELS = tuple(label.name for label in fields(System))
 
 # calibrated: this model, GPU and engine were measured. borrowed: the model was, elsewhere. roofline: never.
 Basis = Literal["calibrated", "borrowed", "roofline"]
@@ -36,10 +36,16 @@ class Calibration:
 
     systems: Mapping[System, Efficiencies]
     fallback: "Calibration | None" = None
+    _borrowed: dict[System, Efficiencies] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def efficiencies(self, system: System) -> Efficiencies:
         if system in self.systems:
             return self.systems[system]
+        if system not in self._borrowed:
+            self._borrowed[system] = self._borrow(system)
+        return self._borrowed[system]
+
+    def _borrow(self, system: System) -> Efficiencies:
         log_times = self.prior(system).log_times()
         if self.systems:
             known = list(self.systems)

@@ -1,6 +1,6 @@
 """The eight numbers that stand between a GPU's peaks and an engine's real step time."""
 
-from dataclasses import astuple, dataclass, fields
+from dataclasses import dataclass, fields
 from typing import Self
 
 import numpy as np
@@ -27,7 +27,7 @@ class Efficiencies:
 
     def log_times(self) -> Vector:
         """The logarithm of the time that each part takes, up to a constant. Fits work on this scale."""
-        return _SIGNS * np.log(astuple(self))
+        return _SIGNS * np.log([getattr(self, name) for name in NAMES])
 
     @classmethod
     def from_log_times(cls, log_times: Vector) -> Self:

@@ -2,19 +2,17 @@
 
 import re
 from dataclasses import dataclass, field
-from datetime import date
 from typing import Any
 
 from kvsim._errors import InputError
 from kvsim._units import GIB, parse_number
 from kvsim.scenario._keys import plain_setting
 from kvsim.scenario._scenario import Scenario
+from kvsim.scenario._versions import NEWER_RULES_FROM, VERSIONS
 from kvsim.validation._point import Setup
 from kvsim.validation._row_keys import COLUMNS, IRRELEVANT, LAYOUT_COLUMNS, OTHER, Rule
 from kvsim.validation._siblings import run_date
 
-_OLDER_VERSIONS = {"vllm": "0.27", "sglang": "0.5"}
-_NEWER_RULES_FROM = date(2026, 10, 1)  # midway between the releases whose rules are known, for both engines
 _ROUTER_DEFAULTS = {"dynamo": "kv-cost", "sglang-router": "cache-aware", "vllm-router": "consistent-hash"}
 _DECODE_TOKENS_PER_REQUEST = 10  # the step budget that InferenceX's vLLM recipes give a decode worker
 _SMALLEST_PAGE = 64
@@ -109,8 +107,8 @@ def _version(row: RowSettings, setup: Setup, layout: Scenario) -> None:
     # SGLang's 0.5 series runs through both sets of rules, so its number tells nothing.
     if release and layout.engine == "vllm":
         row.put("engine_version", release[1], f"image={setup.columns['image']}")
-    elif ran and ran < _NEWER_RULES_FROM:
-        row.assume("engine_version", _OLDER_VERSIONS[layout.engine], f"run on {ran}")
+    elif ran and ran < NEWER_RULES_FROM:
+        row.assume("engine_version", VERSIONS[layout.engine][0], f"run on {ran}")
     elif "date" in setup.columns and not ran:
         row.ignored.append(f"date={setup.columns['date']} (write it as 2026-11-21)")
 
@@ -179,7 +177,7 @@ def _implied(row: RowSettings, setup: Setup, layout: Scenario) -> None:
         row.assume("decode.ep", decode.tp * decode.dp, "the prefill role has EP")
     if layout.engine == "vllm" and layout.model.recurrent and "engine_version" in values:
         if f"{role}.match_unit" in values and layout.serving.dcp > 1:
-            row.assume("engine_version", "0.35", "0.27 has no hits by match unit under DCP")
+            row.assume("engine_version", VERSIONS["vllm"][1], "0.27 has no hits by match unit under DCP")
         elif values.get("host.backend", "none") != "none":
             row.assume(
                 "switches.host_continues_attention_hit", False, "no measured build shows that fault of 0.27"
