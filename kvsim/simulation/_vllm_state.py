@@ -12,6 +12,7 @@ from kvsim_kernels._sim.paths import ENDLESS
 from kvsim_kernels._sim.vllm import state
 from kvsim_kernels._sim.vllm.state import DENSE, GroupRules, Rules, Tier
 
+_LARGE_TIER_TOKENS = 2**22
 _SWITCHES = (
     "drop_last_block",
     "mid_chunk_checkpoint",
@@ -29,6 +30,16 @@ _SWITCHES = (
 
 def _tier(role: Role) -> Tier:
     return Tier[role.host.policy.upper()] if role.host and role.prefix_caching else Tier.NONE
+
+
+def _can_defer_output(role: Role, options: VllmOptions) -> bool:
+    """The refresh at a request's end moves its output to the back of the host's queue, wherever it was.
+
+    Where it was matters only if the whole tier turns over while one request decodes, as a small one can.
+    """
+    if role.host is None or _tier(role) != Tier.EAGER or not options.host_refresh_on_hit:
+        return False
+    return role.host.blocks * role.groups[0].span_tokens >= _LARGE_TIER_TOKENS
 
 
 def _lazy_depth(role: Role) -> int:
@@ -70,6 +81,7 @@ def _rules(deployment: Deployment, role: Role, options: VllmOptions) -> Rules:
         replay=options.replay_tokens,
         has_connector=bool(role.host or role.uses_store or deployment.decode),
         tier=_tier(role),
+        defers_output=len(cached) == 1 and _can_defer_output(role, options),
         lazy_depth=_lazy_depth(role),
         decode_slack=_decode_slack(role, deployment.draft_tokens),
         **{switch: getattr(options, switch) for switch in _SWITCHES},

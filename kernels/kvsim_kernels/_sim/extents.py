@@ -134,10 +134,12 @@ def unindex(s: Caches, at: int) -> None:
 @kernel
 def set_end(s: Caches, at: int, end: int) -> None:
     extent = s.extents[at]
-    higher = extent.higher if end < extent.end else NIL
-    unindex(s, at)
-    extent.end = end
-    link_below(s, at, higher)
+    extent.end, higher = end, extent.higher
+    while higher != NIL and s.extents[higher].end < end:
+        higher = s.extents[higher].higher
+    if higher != extent.higher or (extent.lower != NIL and s.extents[extent.lower].end > end):
+        unindex(s, at)
+        link_below(s, at, higher)
 
 
 @kernel

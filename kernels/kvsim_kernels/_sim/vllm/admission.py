@@ -211,7 +211,7 @@ def _run(s: VllmState, slot: int, start: int, end: int, checkpoint: int) -> None
     key_blocks(s, slot, reach, length(request), checkpoint)
     push_back(s, s.running[request.rank], slot)
     request.computed = start
-    s.paged[slot].quiet_until = 0
+    s.paged[slot].quiet_until = s.paged[slot].plain_until = 0
     s.paged[slot].in_flight = end - start if s.rules[role_at].async_scheduling else 0
     if s.roles[role_at].duty == Duty.DECODE and start == request.prompt - 1:
         # The token after a transfer is computed as one more decode.

@@ -3,7 +3,7 @@
 from kvsim_kernels._jit import kernel
 from kvsim_kernels._sim.extents import first_present, oldest_copy
 from kvsim_kernels._sim.paths import copy_path, segment, segment_before
-from kvsim_kernels._sim.pool import take
+from kvsim_kernels._sim.pool import give_back, take
 from kvsim_kernels._sim.requests import new_request
 from kvsim_kernels._sim.state import NIL, GroupKind
 from kvsim_kernels._sim.vllm.copies import add_copy, copy_block, host_gap, start_copy
@@ -91,6 +91,8 @@ def copy_computed(s: VllmState, slot: int, copies: Copies, pinned: bool) -> bool
     role_at = s.ranks[request.rank].role
     role, rules = s.roles[role_at], s.rules[role_at]
     host = s.pools[s.vllm_engines[request.rank].host_pool]
+    give_back(host, s.paged[slot].host_reserved)
+    s.paged[slot].host_reserved = 0
     tokens = request.computed
     if rules.alignment == rules.scheduler_block or not rules.host_stores_last_step:
         tokens -= tokens % rules.scheduler_block
@@ -111,6 +113,14 @@ def copy_computed(s: VllmState, slot: int, copies: Copies, pinned: bool) -> bool
     # Only now: the search above has to see the blocks that these copies evict.
     take(s, host, blocks)
     return blocks > 0
+
+
+@kernel
+def copy_deferred(s: VllmState, slot: int) -> None:
+    """Copy the output for which a request that ends, or is preempted, has only reserved host blocks."""
+    rank = s.requests[slot].rank
+    if s.paged[slot].host_reserved > 0 and copy_computed(s, slot, s.copying[rank], False):
+        s.paged[slot].copies_step = s.vllm_engines[rank].passes
 
 
 @kernel
@@ -139,6 +149,7 @@ def copy_at_finish(s: VllmState, slot: int) -> None:
     request = s.requests[slot]
     rank = request.rank
     engine, rules = s.vllm_engines[rank], s.rules[s.ranks[rank].role]
+    copy_deferred(s, slot)
     left = False
     if rules.host_stores_last_step:
         left = copy_computed(s, slot, s.finishing[rank], True)

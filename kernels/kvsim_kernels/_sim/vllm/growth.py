@@ -2,6 +2,7 @@
 
 from kvsim_kernels._jit import kernel
 from kvsim_kernels._sim.paths import ENDLESS
+from kvsim_kernels._sim.pool import take
 from kvsim_kernels._sim.state import NIL, GroupKind
 from kvsim_kernels._sim.vllm.blocks import allocate, blocks_needed, decode_state, release_passed
 from kvsim_kernels._sim.vllm.keys import key_blocks, next_kept, prompt_checkpoint
@@ -45,17 +46,27 @@ def chunk_end(s: VllmState, slot: int, start: int, end: int) -> tuple[int, int]:
 
 
 @kernel
-def _watch(s: VllmState, slot: int) -> None:
+def _attention_change(s: VllmState, slot: int) -> int:
+    """The next decode position at which the request takes an attention block, or an eager tier one of them."""
+    request = s.requests[slot]
+    role_at = s.ranks[request.rank].role
+    span = s.groups[s.roles[role_at].first_group].span
+    change = holding(s, slot, 0).allocated * span - 2 * s.roles[role_at].drafts
+    return (
+        min(change, (request.computed // span + 1) * span) if s.rules[role_at].tier == Tier.EAGER else change
+    )
+
+
+@kernel
+def _watch(s: VllmState, slot: int, took_attention: bool) -> None:
     """Find the next decode steps at which the request's blocks change."""
     request, paged = s.requests[slot], s.paged[slot]
     role_at = s.ranks[request.rank].role
     role, rules = s.roles[role_at], s.rules[role_at]
-    attention, span = holding(s, slot, 0), s.groups[role.first_group].span
     whole = rules.scheduler_block if rules.alignment == rules.scheduler_block else 1
-    change = attention.allocated * span - 2 * role.drafts
-    if rules.tier == Tier.EAGER and role.prefix_caching:
-        change = min(change, (request.computed // span + 1) * span)
-    careful = ENDLESS
+    change = careful = ENDLESS
+    store = s.ranks[request.rank].store
+    plain = (rules.tier != Tier.EAGER or rules.defers_output) and not s.stores[store].stores_output
     for at in range(1, role.groups):
         group, table = s.groups[role.first_group + at], holding(s, slot, at)
         group_rules = s.group_rules[role.first_group + at]
@@ -74,11 +85,41 @@ def _watch(s: VllmState, slot: int) -> None:
             if table.copy_on_write:
                 careful = 0
         elif table.head != NIL or table.first == 0 or paged.in_flight > 0:
-            # Otherwise the window only swaps one block without a key for another, which can wait.
             change = min(change, table.allocated * group.span - 2 * role.drafts)
             change = min(change, (table.first + 1) * group.span + group.window - 1)
+        else:
+            # The window only swaps one block without a key for another, which can wait. It is at its widest
+            # in a step that takes an attention block, and stays so.
+            plain = plain and took_attention
     paged.careful_at = careful
-    paged.quiet_until = min(change, careful) - 1 if s.run.max_jump > 1 else 0
+    until = min(change, careful) - 1 if s.run.max_jump > 1 else 0
+    paged.plain_until = until if plain else 0
+    paged.quiet_until = min(until, _attention_change(s, slot) - 1)
+
+
+@kernel
+def extend(s: VllmState, slot: int) -> bool:
+    """The short way to `grow` a decoding request: only count its blocks. False if that will not do.
+
+    No other request can hit its output, so those blocks need their keys only once it ends or is preempted.
+    """
+    request, paged = s.requests[slot], s.paged[slot]
+    if request.computed > paged.plain_until:
+        return False
+    role_at, engine, table = s.ranks[request.rank].role, s.vllm_engines[request.rank], holding(s, slot, 0)
+    span, pool = s.groups[s.roles[role_at].first_group].span, s.pools[engine.gpu_pool]
+    blocks = ceil_div(request.computed + 1 + 2 * s.roles[role_at].drafts, span) - table.allocated
+    if blocks > pool.free:
+        return False
+    take(s, pool, blocks)
+    table.allocated += blocks
+    if s.rules[role_at].defers_output:
+        host = s.pools[engine.host_pool]
+        blocks = min(host.free, request.computed // span - table.stored - paged.host_reserved)
+        take(s, host, blocks)
+        paged.host_reserved += blocks
+    paged.quiet_until = min(paged.plain_until, _attention_change(s, slot) - 1)
+    return True
 
 
 @kernel
@@ -88,19 +129,19 @@ def grow(s: VllmState, slot: int, tokens: int, checkpoint: int, order: int) -> b
     role = s.roles[s.ranks[request.rank].role]
     if role.groups > 1:
         if request.decoding and role.lookahead > 0 and s.rules[s.ranks[request.rank].role].retention != 0:
-            key_blocks(
-                s, slot, request.computed, request.computed + 1, 0
-            )  # accepted drafts, before they pass
+            # Accepted drafts get their keys before they pass.
+            key_blocks(s, slot, request.computed, request.computed + 1, 0)
         release_passed(s, slot, request.computed - paged.in_flight, order)
     end = request.computed + tokens
     blocks = blocks_needed(s, slot, end, role.drafts, checkpoint, False)
     if blocks > s.pools[s.vllm_engines[request.rank].gpu_pool].free:
         return False
+    attention_blocks = holding(s, slot, 0).allocated
     allocate(s, slot, blocks, end, role.drafts, checkpoint)
     known = request.computed + 1 if request.decoding else length(request)
     key_blocks(s, slot, min(end, known), known, checkpoint)
     if request.decoding:
-        _watch(s, slot)
+        _watch(s, slot, holding(s, slot, 0).allocated > attention_blocks)
     paged.in_flight = (
         tokens if s.rules[s.ranks[request.rank].role].async_scheduling and not request.decoding else 0
     )

@@ -10,6 +10,7 @@ from kvsim_kernels._sim.queues import push_front, remove
 from kvsim_kernels._sim.requests import close, free_request, record_preemption
 from kvsim_kernels._sim.state import NIL, Queue, Status
 from kvsim_kernels._sim.vllm.blocks import release_all
+from kvsim_kernels._sim.vllm.eager import copy_deferred
 from kvsim_kernels._sim.vllm.host import release_host_hit
 from kvsim_kernels._sim.vllm.keys import key_blocks
 from kvsim_kernels._sim.vllm.state import VllmState
@@ -24,6 +25,7 @@ def _preempt(s: VllmState, queue: Queue) -> None:
     lookahead = s.roles[s.ranks[request.rank].role].lookahead
     if request.decoding and (s.run.max_jump > 1 or lookahead > 0):  # its newest blocks have no keys yet
         key_blocks(s, slot, request.computed, request.computed + lookahead, 0)
+    copy_deferred(s, slot)
     release_all(s, slot, False)
     remove(s, queue, slot)
     record_preemption(s, slot)

@@ -11,7 +11,7 @@ from kvsim_kernels._sim.step_time import MAX_JUMP
 from kvsim_kernels._sim.vllm import lazy
 from kvsim_kernels._sim.vllm.admission import admit, resume
 from kvsim_kernels._sim.vllm.eager import copy_computed, copy_states
-from kvsim_kernels._sim.vllm.growth import chunk_end, grow
+from kvsim_kernels._sim.vllm.growth import chunk_end, extend, grow
 from kvsim_kernels._sim.vllm.holds import release_below
 from kvsim_kernels._sim.vllm.host import end_loads
 from kvsim_kernels._sim.vllm.preemption import break_deadlock, preempt_last
@@ -71,7 +71,8 @@ def _plan_running(s: VllmState, rank_at: int, cap: int, throttled: bool) -> tupl
             end = min(length(request), request.computed + min(cap, budget))
             end, checkpoint = chunk_end(s, slot, request.computed, end)
             tokens = 0 if throttled else end - request.computed
-        if tokens > 0 and (request.computed > s.paged[slot].quiet_until or not request.decoding):
+        settled = request.decoding and (request.computed <= s.paged[slot].quiet_until or extend(s, slot))
+        if tokens > 0 and not settled:
             while not grow(s, slot, tokens, checkpoint, Order.TAIL_FIRST):
                 preempted = True
                 if preempt_last(s, rank_at) == slot:

@@ -35,6 +35,7 @@ class Rules(Record):
     retires_old_states: bool
     has_connector: bool
     tier: int
+    defers_output: bool  # an eager tier only reserves blocks for output, and copies it when the request ends
     lazy_depth: int  # blocks that one lazy scan looks at
     host_refresh_on_hit: bool
     host_evicts_tail_first: bool
@@ -86,12 +87,14 @@ class Paged(Record):
     """What vLLM knows of a request."""
 
     quiet_until: int  # a decode step from up to this many computed tokens changes no block
+    plain_until: int  # and from up to this many, only the number of its attention blocks
     careful_at: int  # settling a jump has to pass through this position
     fork: int  # where attention KV matched further than the other groups
     resumed_at: int  # the state that it hit on the GPU
     newest_state: int
     in_flight: int  # asynchronous scheduling: tokens of the chunk that the scheduler has not seen end
     store_written: int
+    host_reserved: int  # host blocks that stand for output which is yet to be copied
     copies_step: int  # the last step in which it started a copy to the host
     loading: bool
 

@@ -7,7 +7,7 @@ from kvsim_kernels._sim.requests import accepted, decode, end_prefill, finish
 from kvsim_kernels._sim.state import NIL, Duty
 from kvsim_kernels._sim.vllm.blocks import release_all, release_passed
 from kvsim_kernels._sim.vllm.eager import copy_at_finish, copy_computed, copy_states
-from kvsim_kernels._sim.vllm.growth import grow
+from kvsim_kernels._sim.vllm.growth import extend, grow
 from kvsim_kernels._sim.vllm.host import end_copies, end_loads
 from kvsim_kernels._sim.vllm.keys import key_blocks
 from kvsim_kernels._sim.vllm.state import Tier, VllmState, length
@@ -41,7 +41,7 @@ def _settle(s: VllmState, rank_at: int, steps: int, last: bool) -> None:
         if request.scheduled > 0:
             since = request.computed
             decode(s, rank, request, steps)
-            if request.computed > s.paged[slot].quiet_until:
+            if request.computed > s.paged[slot].quiet_until and not extend(s, slot):
                 _catch_up(
                     s, slot, since, last and request.generated + accepted(role, request, 1) == request.output
                 )
@@ -90,10 +90,11 @@ def _sample(s: VllmState, rank_at: int) -> None:
 @kernel
 def complete(s: VllmState, worker_at: int, steps: int) -> None:
     worker = s.workers[worker_at]
+    rules = s.rules[worker.role]
     for rank in range(worker.first_rank, worker.first_rank + worker.ranks):
         if steps > 1 and s.ranks[rank].decodes > 0:
             # The last step's copies are still under way when it ends, so it is settled apart from the others.
-            apart = steps > 2 and s.rules[worker.role].tier == Tier.EAGER
+            apart = steps > 2 and rules.tier == Tier.EAGER and not rules.defers_output
             if apart:
                 _settle(s, rank, steps - 2, False)
             _settle(s, rank, 1 if apart else steps - 1, True)
