@@ -1,6 +1,7 @@
 """Pages as HTML: a file with its figures inside, or a fragment for a notebook."""
 
 import os
+import re
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -64,6 +65,7 @@ def _templates() -> Environment:
         finalize=_printable_lines,
     )
     templates.tests["text"] = lambda block: isinstance(block, Text)
+    templates.filters["sentences"] = re.compile(r"(?<=\.) (?=[A-Z])").split
     return templates
 
 

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 from kvsim.report._notes import basis_notes
 from kvsim.report._page import Chart, Page, Section
 from kvsim.report._plan_text import print_plan
-from kvsim.report._series import origin_of
+from kvsim.report._series import Row, origin_of
 from kvsim.report._study_page import basis_labels
 from kvsim.report._transcript import transcript
 from kvsim.simulation._result import Result
+from kvsim.studies._planner import Planner
 
 if TYPE_CHECKING:
     from kvsim.studies._plan_result import Plan
@@ -17,9 +18,8 @@ if TYPE_CHECKING:
 def plan_page(plan: "Plan") -> Page:
     verdict, searches, costs = plan.verdict.splitlines(), [], []
     for (planner, _), answer in zip(plan._searches, plan._rows, strict=True):
-        ran = [probe.metrics for probe in planner.probes.values() if isinstance(probe, Result)]
-        if probes := [row for row in ran if row["valid"] and row["concurrency"]]:
-            searches.append((plan._name(planner), probes, answer))
+        if probes := _probes(planner):
+            searches.append((plan._name(planner), probes, _with_waits(answer)))
         if answer.get("dollars_per_million_tokens"):
             costs.append((plan._name(planner), answer))
     rows = [*plan._rows, *(row for _, probes, _ in searches for row in probes)]
@@ -27,7 +27,8 @@ def plan_page(plan: "Plan") -> Page:
     charts = [
         Chart(
             "search",
-            "Each mark is a point that the search ran. Points in the shaded part miss the target.",
+            "Each mark is a point that the search ran. Those in the shaded part miss the target. TTFT counts the "
+            "waits of unfinished requests where that makes it longer.",
             (searches, plan._targets, origin_of(rows, str(plan._targets))),
             None if searches else "a valid point at a concurrency",
         ),
@@ -48,3 +49,18 @@ def plan_page(plan: "Plan") -> Page:
         [Section("Answers", transcript(print_plan, plan, without=[*verdict, *notes]))],
         notes,
     )
+
+
+def _probes(planner: Planner) -> list[Row]:
+    largest, probes = planner.sizes[-1] if planner.sizes else None, []
+    for (concurrency, size, fresh), probe in planner.probes.items():
+        if concurrency and isinstance(probe, Result) and probe.metrics["valid"]:
+            tier = "largest tier" if size == largest else "smaller tiers"
+            kind = "fresh seeds" if fresh else tier if probe.metrics["host_bytes"] else "no DRAM tier"
+            probes.append(_with_waits(probe.metrics | {"kind": kind}))
+    return probes
+
+
+def _with_waits(row: Row) -> Row:
+    """The TTFT that the target is held to."""
+    return {**row, "p90_ttft_s": max(row.get(name) or 0 for name in ("p90_ttft_s", "p90_wait_s"))}

@@ -50,8 +50,12 @@ def group_series(rows: Sequence[Row], varied_keys: Sequence[str]) -> list[Series
 
 def _size(row: Row, size_keys: Sequence[str]) -> str:
     if list(size_keys) == ["host.size"]:
-        return f"{dram(row['host.size'])} of DRAM" if row["host.size"] else "no DRAM tier"
+        return tier_name(row["host.size"])
     return " ".join(describe_varied({key: row[key] for key in size_keys}))
+
+
+def tier_name(size_bytes: int) -> str:
+    return f"{dram(size_bytes)} of DRAM" if size_bytes else "no DRAM tier"
 
 
 def concurrencies_of(rows: Iterable[Row]) -> list[int | None]:

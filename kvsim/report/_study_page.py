@@ -1,16 +1,16 @@
 """The pages of one point and of a sweep."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from kvsim.report._columns import Column
-from kvsim.report._format import MISSING, count, dram, percent, sessions
+from kvsim.report._format import MISSING, count, percent, sessions
 from kvsim.report._notes import basis_notes
 from kvsim.report._page import Chart, Label, Page, Section, Text
 from kvsim.report._rows_text import metric_column
 from kvsim.report._run_text import advice, print_result
-from kvsim.report._series import Row, Series, group_series, origin_of
+from kvsim.report._series import Row, Series, group_series, origin_of, tier_name
 from kvsim.report._sweep_text import print_study
 from kvsim.report._transcript import transcript
 from kvsim.simulation._causes import CAUSES
@@ -50,7 +50,7 @@ def study_page(study: "Study") -> Page:
     loaded = [{row["concurrency"] for row in each.valid} - {None} for each in series]
     has_speeds = any(row["valid"] and row["p90_interactivity"] for row in rows)
     charts = [
-        _gain_chart(study, series),
+        _gain_chart(study),
         _sources_chart(series, rows),
         Chart(
             "load",
@@ -109,34 +109,33 @@ def _sources_chart(series: Sequence[Series], rows: Sequence[Row]) -> Chart:
     return Chart("token_sources", _SOURCES, (series, origin_of(rows)), needs)
 
 
-def _gain_chart(study: "Study", series: Sequence[Series]) -> Chart:
-    changes = {
-        id(row): change(result, baseline, THROUGHPUT)
-        for row, result, baseline in _paired(study)
-        if row["tier_pays"] is not None
-    }
-    setups = {each.setup for each in series for row in each.rows if id(row) in changes}
-    tiers = [each for each in series if each.setup in setups and _may_have_tier(each)]
+def _gain_chart(study: "Study") -> Chart:
+    without, results = baselines(study.results), iter(study.results)
+    rows = [row if row["error"] else _with_change(next(results), without) for row in study._rows]
+    series = group_series(rows, study._varied_keys)
+    setups = {each.setup for each in series if any("change" in row for row in each.rows)}
+    tiers = [each for each in series if each.setup in setups and (each.host_bytes or _is_lost_tier(each))]
     return Chart(
         "gain",
         "Each cell gives the throughput as a multiple of the same point's with no tier. Below it, where there is "
         "room, is the extra share of the prompt tokens that was not computed.",
-        (tiers, changes, origin_of(study._rows)),
-        None if changes else "valid points with and without a tier, as from --vary host.size=0,1.5TB",
+        (tiers, origin_of(rows)),
+        None if setups else "valid points with and without a tier, as from --vary host.size=0,1.5TB",
     )
 
 
-def _may_have_tier(series: Series) -> bool:
-    return any(row["host_bytes"] != 0 for row in series.rows)
+def _with_change(result: "Result", without: Mapping["Result", "Result"]) -> Row:
+    row = result.metrics | {"error": None}
+    if row["tier_pays"] is None:
+        return row
+    baseline = without[result]
+    # A ratio is as unsteady as the less steady of its two runs.
+    near_cliff = row["near_cliff"] or baseline.metrics["near_cliff"]
+    return row | {"change": change(result, baseline, THROUGHPUT), "near_cliff": near_cliff}
 
 
-def _paired(study: "Study") -> list[tuple[Row, "Result", "Result"]]:
-    without, ran = baselines(study.results), (row for row in study._rows if not row["error"])
-    return [
-        (row, result, without[result])
-        for row, result in zip(ran, study.results, strict=True)
-        if result in without
-    ]
+def _is_lost_tier(series: Series) -> bool:
+    return all(row["error"] and row.get("host.size") for row in series.rows)
 
 
 def _busiest(results: Sequence["Result"]) -> list["Result"]:
@@ -149,7 +148,7 @@ def _busiest(results: Sequence["Result"]) -> list["Result"]:
 
 
 def _timeline_chart(results: Sequence["Result"]) -> Chart:
-    timelines = [(_tier(result.metrics), result._runs[0].timeline) for result in results]
+    timelines = [(tier_name(result.metrics["host_bytes"]), result._runs[0].timeline) for result in results]
     rows = [result.metrics for result in results]
     subject = ""
     if results:
@@ -160,14 +159,10 @@ def _timeline_chart(results: Sequence["Result"]) -> Chart:
     return Chart(
         "timeline",
         "Pool use is the mean over the ranks that prefill, and traffic is the sum over all GPUs. The run is that of "
-        "the first seed, and the warm-up is shaded.",
+        "the first seed.",
         (timelines, origin_of(rows, subject)),
         None if has_samples else f"{_VALID} that runs long enough to be sampled twice",
     )
-
-
-def _tier(row: Row) -> str:
-    return f"{dram(row['host_bytes'])} of DRAM" if row["host_bytes"] else "no DRAM tier"
 
 
 def _causes(study: "Study", series: Sequence[Series]) -> Section:

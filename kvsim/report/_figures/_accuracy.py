@@ -1,5 +1,6 @@
 """Predicted against measured."""
 
+from dataclasses import replace
 from typing import Any
 
 import polars as pl
@@ -19,14 +20,17 @@ _UNITS = {"total_tokens_per_s": (" (tokens/s)", 1), "mean_itl_s": (" (ms)", 1e3)
 _BAND_SHARE, _BAND_RATIO = 0.05, 1.25
 _MOST_RANGES = 30
 _SIDES: tuple[Side, Side] = ("x", "y")
-_IS_LOW = GROUPS["low_concurrency"].fill_null(True)
 _IS_PRESSED = GROUPS["under_pressure"].fill_null(False)
 _KINDS: dict[str, tuple[pl.Expr, dict[str, Any]]] = {
     f"concurrency under {LEAST_SCORED_CONCURRENCY}": (
-        _IS_LOW,
+        GROUPS["low_concurrency"],
         {"color": "#8c949d", "marker": "o", "markerfacecolor": "none"},
     ),
-    "cache fits": (~_IS_LOW & ~_IS_PRESSED, {"color": style.BLUE, "marker": "o", "markeredgewidth": 0}),
+    "open loop": (
+        pl.col("concurrency").is_null(),
+        {"color": style.GREEN, "marker": "s", "markeredgewidth": 0},
+    ),
+    "cache fits": (GROUPS["all"] & ~_IS_PRESSED, {"color": style.BLUE, "marker": "o", "markeredgewidth": 0}),
     "cache under pressure": (_IS_PRESSED, {"color": style.RED, "marker": "^", "markeredgewidth": 0}),
 }
 
@@ -41,8 +45,8 @@ def draw(table: pl.DataFrame, origin: Origin) -> Figure:
     ]
     legend.append((Patch(color=style.PALE), f"within {100 * _BAND_SHARE:g} points or {_BAND_RATIO}x"))
     titles = [HEADLINE[metric] + _UNITS.get(metric, ("",))[0] for metric in paired]
-    grid = Grid(titles, even_columns(max(len(paired), 2), 3), 2.15, gap_in=0.8, right_in=0.1)
-    grid = Grid(titles, grid.columns, grid.width_in, gap_in=grid.gap_in, right_in=grid.right_in)
+    grid = Grid(titles, even_columns(max(len(paired), 2), 3), 0, gap_in=0.8, right_in=0.1)
+    grid = replace(grid, height_in=grid.width_in)
     figure, panels = sheet("Predicted against measured", origin, grid, legend)
     scored = scores(table).filter(pl.col("points") > 0, group="all")
     for axes, (metric, rows) in zip(panels, paired.items(), strict=True):

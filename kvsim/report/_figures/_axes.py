@@ -38,7 +38,7 @@ def linear_axis(
     """From 0 to a little over `most`."""
     axis = getattr(axes, f"{side}axis")
     axes.set(**{f"{side}lim": (0, 1.05 * (most or 1)), f"{side}label": label})
-    ticks = max(3, min(6, int(length_in(axes, side) / 0.45)))
+    ticks = max(4, min(8, int(length_in(axes, side) / 0.42)))
     axis.set_major_locator(MaxNLocator(ticks, steps=[1, 2, 2.5, 5, 10], integer=whole))
     axis.set_major_formatter(FuncFormatter(lambda value, _: write(value)))
     axis.grid(True)

@@ -1,5 +1,7 @@
 """Hit rate against cache capacity."""
 
+from typing import Any
+
 import polars as pl
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
@@ -19,7 +21,7 @@ def draw(table: pl.DataFrame) -> Figure:
     table = table.filter(pl.col("capacity_blocks") > 0).sort("capacity_blocks")
     first = table.row(0, named=True)
     looks = {name: style.look(at) for at, name in enumerate(_POLICIES) if name in first}
-    ceiling = {"color": style.MUTED, "linestyle": "--", "linewidth": 1}
+    ceiling: dict[str, Any] = {"color": style.MUTED, "linestyle": "--", "linewidth": 1}
     legend: list[tuple[Artist, str]] = [(style.key(**look), _POLICIES[name]) for name, look in looks.items()]
     legend.append((style.key(**ceiling), f"infinite cache: {percent(first['ceiling_hit_rate'])}"))
     workload = "stand-in" if first["stand_in"] else "real"

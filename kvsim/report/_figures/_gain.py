@@ -1,7 +1,8 @@
 """A map of what a tier gains, over concurrency and the tier's size."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -9,107 +10,113 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, to_rgba
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from matplotlib.transforms import ScaledTranslation
 
 from kvsim.report._figures import _style as style
 from kvsim.report._figures._axes import slots_axis
-from kvsim.report._figures._sheet import Grid, first, name_bars, sheet
+from kvsim.report._figures._sheet import Grid, Legend, first, name_bars, sheet
 from kvsim.report._figures._text import fit, width_in
 from kvsim.report._format import dram, times
 from kvsim.report._series import Origin, Row, Series, concurrencies_of
-from kvsim.studies._gains import Change
 
+_TITLE = "Throughput with a DRAM tier, against none"
 _MOST_PANELS, _MOST_SIZES = 8, 50
-_GAINS = LinearSegmentedColormap.from_list("gains", ["#cfe5f5", style.SKY, style.BLUE, "#00395c"])
-_LOSSES = LinearSegmentedColormap.from_list("losses", ["#fbe3c4", style.ORANGE, style.RED, "#7a3000"])
+_GAINS = LinearSegmentedColormap.from_list("gains", ["#cfe5f5", "#8cc6ea", style.BLUE, "#00395c"])
+_LOSSES = LinearSegmentedColormap.from_list("losses", ["#fbe3c4", style.ORANGE, "#b85000", "#6b2a00"])
+_LEVEL = {"within the noise": style.PALE, "only a shorter wait": "#bfe6d6"}
 _LEAST_TOP_RATIO = 2.0  # so that a small gain never looks like a large one
-_TEXT_IN, _TWO_LINES_IN = 0.48, 0.85  # of a cell's width
+_ONE_LINE_IN, _TWO_LINES_IN, _WIDEST_CELL_IN = 0.5, 0.85, 1.8
+_LUMA = (0.299, 0.587, 0.114, 0)
 
 
-def draw(series: Sequence[Series], changes: Mapping[int, Change], origin: Origin) -> Figure:
-    """`changes` has each row's throughput against that with no tier, by the row's `id`."""
+def draw(series: Sequence[Series], origin: Origin) -> Figure:
+    """A row that can be compared has `change`, of its throughput against that with no tier."""
     setups, cut = first(list(dict.fromkeys(each.setup for each in series)), _MOST_PANELS)
     by_size = sorted(series, key=lambda each: each.rows[0].get("host.size") or each.host_bytes)
     maps = [[each for each in by_size if each.setup == setup][:_MOST_SIZES][::-1] for setup in setups]
+    notes = [cut]
     if sum(map(len, maps)) < sum(each.setup in setups for each in series):
-        cut += f" The {_MOST_SIZES} smallest sizes are shown."
-    names = [[_size(each) for each in sizes] for sizes in maps]
+        notes.append(f"The {_MOST_SIZES} smallest sizes are shown.")
     rows = [row for sizes in maps for each in sizes for row in each.rows]
+    compared = sorted((row for row in rows if "change" in row), key=lambda row: row["change"].ratio)
+    if len(compared) < len(rows):
+        notes.append("x: the point, or the same with no tier, failed or is not valid.")
+    top = max([_LEAST_TOP_RATIO, *(row["change"].ratio ** sign for row in compared for sign in (1, -1))])
+
     loads, tallest = concurrencies_of(rows), max(map(len, maps))
-    shown = [changes[id(row)] for row in rows if id(row) in changes]
-    top = max(_LEAST_TOP_RATIO, *(max(each.ratio, 1 / each.ratio) for each in shown))
-    left_in = 0.4 + max(width_in(name, style.SMALL_PT) for each in names for name in each)
     is_roomy = tallest <= 10
-    height_in = max(0.75, tallest * (0.55 if is_roomy else 0.24))
-    grid = Grid(setups, 1, height_in, left_in=left_in, right_in=max(0.0, 7.5 - 1.6 * len(loads) - left_in))
-    figure, panels = sheet(
-        "Throughput with a DRAM tier, against none", origin, grid, _legend(shown, rows, top), [cut]
-    )
+    left_in = 0.4 + max(width_in(_size(each), style.SMALL_PT) for sizes in maps for each in sizes)
+    grid = Grid(setups, 1, tallest * (0.6 if is_roomy else 0.24), left_in=left_in)
+    grid = replace(grid, right_in=grid.right_in + max(0, grid.width_in - _WIDEST_CELL_IN * len(loads)))
+    figure, panels = sheet(_TITLE, origin, grid, _legend(compared, top), notes)
     cell_in = grid.width_in / len(loads)
-    lines = (cell_in >= _TEXT_IN) + (is_roomy and cell_in >= _TWO_LINES_IN)
-    for axes, sizes, labels in zip(panels, maps, names, strict=True):
-        colours = np.zeros((len(sizes), len(loads), 4))
-        for y, each in enumerate(sizes):
-            for row in each.rows:
-                x, change = loads.index(row["concurrency"]), changes.get(id(row))
-                colours[y, x] = _colour(change, top)
-                _write(axes, (x, y), row, change, lines, is_dark=colours[y, x, :3].mean() < 0.47)
-        edges = (np.arange(len(loads) + 1) - 0.5, np.arange(len(sizes) + 1) - 0.5)
-        axes.pcolormesh(*edges, colours, edgecolors="white", linewidth=1.5 if lines else 0.3)
-        slots_axis(axes, loads)
-        name_bars(axes, labels)
-        axes.set_ylabel("DRAM")
-        axes.spines[:].set_visible(False)
+    lines = (cell_in >= _ONE_LINE_IN) + (is_roomy and cell_in >= _TWO_LINES_IN)
+    for axes, sizes in zip(panels, maps, strict=True):
+        _panel(axes, sizes, loads, top, lines)
     return figure
+
+
+def _panel(axes: Axes, sizes: Sequence[Series], loads: list[int | None], top: float, lines: int) -> None:
+    colours = np.zeros((len(sizes), len(loads), 4))
+    for y, each in enumerate(sizes):
+        for row in each.rows:
+            x = loads.index(row["concurrency"])
+            colours[y, x] = _colour(row, top)
+            _write(axes, (x, y), row, lines, "white" if colours[y, x] @ _LUMA < 0.5 else style.INK)
+    edges = (np.arange(len(loads) + 1) - 0.5, np.arange(len(sizes) + 1) - 0.5)
+    axes.pcolormesh(*edges, colours, edgecolors="white", linewidth=1.5 if lines else 0.3)
+    slots_axis(axes, loads)
+    name_bars(axes, list(map(_size, sizes)))
+    axes.set_ylabel("DRAM")
+    axes.spines[:].set_visible(False)
 
 
 def _size(series: Series) -> str:
     return fit(series.size.removesuffix(" of DRAM") or dram(series.host_bytes), 2.2, 1, style.SMALL_PT)
 
 
-def _colour(change: Change | None, top: float) -> tuple[float, float, float, float]:
-    if change is None or not (change.rises or change.falls):
-        return to_rgba(style.PALE if change else "white")
-    return (_GAINS if change.rises else _LOSSES)(abs(math.log(change.ratio)) / math.log(top))
+def _outcome(row: Row) -> str:
+    if row["change"].rises or row["change"].falls:
+        return "gain" if row["change"].rises else "loss"
+    return "only a shorter wait" if row["tier_pays"] else "within the noise"
 
 
-def _write(
-    axes: Axes, cell: tuple[int, int], row: Row, change: Change | None, lines: int, *, is_dark: bool
-) -> None:
-    colour = "white" if is_dark else style.INK
+def _colour(row: Row, top: float) -> tuple[float, float, float, float]:
+    if "change" not in row:
+        return to_rgba("white")
+    if (outcome := _outcome(row)) in _LEVEL:
+        return to_rgba(_LEVEL[outcome])
+    return (_GAINS if outcome == "gain" else _LOSSES)(abs(math.log(row["change"].ratio, top)))
 
-    def write(text: str, up_pt: float, size_pt: float, weight: str = "normal") -> None:
+
+def _write(axes: Axes, cell: tuple[int, int], row: Row, lines: int, colour: str) -> None:
+    def write(text: str, up_pt: float, size_pt: float = style.SMALL_PT, weight: str = "normal") -> None:
         placed = axes.annotate(text, cell, (0, up_pt), textcoords="offset points", ha="center", va="center")
         placed.set(color=colour, size=size_pt, weight=weight)
 
-    if change is None:
-        fault = "failed" if row["error"] else "no baseline" if row["valid"] else "not valid"
-        write(fault if lines > 1 else "x", 0, style.SMALL_PT)
+    if "change" not in row:
+        write("x", 0)
         return
     if lines == 1:
-        write(times(change.ratio), 0, style.SMALL_PT)
+        write(times(row["change"].ratio), 0)
     elif lines:
-        write(times(change.ratio), 6, 11, "bold" if change.rises or change.falls else "normal")
-        write(f"{row['extra_prefill_avoided']:+z.1%} hits", -8, style.SMALL_PT)
+        write(times(row["change"].ratio), 5, 11, "normal" if _outcome(row) in _LEVEL else "bold")
+        write(f"{row['extra_prefill_avoided']:+z.1%} hits", -9)
     if row["near_cliff"]:
-        corner = (cell[0] + 0.5, cell[1] - 0.5)
-        size_pt, inset_pt = (style.SMALL_PT, 7) if lines > 1 else (5.5, 4)
-        mark = axes.annotate(
-            "◆", corner, (-inset_pt, -inset_pt), textcoords="offset points", annotation_clip=False
-        )
-        mark.set(color=colour, size=size_pt, ha="center", va="center")
+        inset_in = 0.1 if lines > 1 else 0.06
+        corner = axes.transData + ScaledTranslation(-inset_in, -inset_in, axes.figure.dpi_scale_trans)
+        ring = style.ring(5.5 if lines > 1 else 3.5, colour)
+        axes.plot(cell[0] + 0.5, cell[1] - 0.5, transform=corner, **ring)
 
 
-def _legend(changes: Sequence[Change], rows: Sequence[Row], top: float) -> list[tuple[Artist, str]]:
-    gains = sorted((each for each in changes if each.rises), key=lambda each: each.ratio)
-    losses = sorted((each for each in changes if each.falls), key=lambda each: each.ratio)
-    legend: list[tuple[Artist, str]] = []
-    for word, ends in (("loss", losses[:1] + losses[-1:]), ("gain", gains[:1] + gains[-1:])):
-        by_label = {f"{times(each.ratio)} {word}": each for each in ends}
-        legend += [(Patch(color=_colour(each, top)), label) for label, each in by_label.items()]
-    if len(gains) + len(losses) < len(changes):
-        legend.insert(0, (Patch(color=style.PALE), "within the noise"))
-    if any(row["valid"] and row["near_cliff"] for row in rows):
-        legend.append(
-            (style.key(color=style.INK, marker="D", markersize=4.5, linestyle="none"), style.NEAR_CLIFF)
-        )
-    return legend
+def _legend(rows: Sequence[Row], top: float) -> Legend:
+    """`rows` go from the worst ratio to the best."""
+    legend: dict[str, Artist] = {}
+    for outcome in ("loss", *_LEVEL, "gain"):
+        alike = [row for row in rows if _outcome(row) == outcome]
+        for row in alike[:1] + alike[-1:]:
+            label = outcome if outcome in _LEVEL else f"{times(row['change'].ratio)} {outcome}"
+            legend[label] = Patch(color=_colour(row, top))
+    if any(row["near_cliff"] for row in rows):
+        legend[f"either run is {style.NEAR_CLIFF}"] = style.key(**style.ring(5.5))
+    return [(handle, label) for label, handle in legend.items()]

@@ -33,5 +33,5 @@ def draw(series: Sequence[Series], origin: Origin) -> Figure:
             axes.hlines(line.values(_Y), line.values(f"{_X}_low"), line.values(f"{_X}_high"), **faint)
             axes.vlines(line.values(_X), line.values(f"{_Y}_low"), line.values(f"{_Y}_high"), **faint)
         line.plot(axes, _X, _Y)
-    label_points(axes, ((row[_X], row[_Y], load_name(row["concurrency"])) for row in rows))
+    label_points(axes, [(row[_X], row[_Y], load_name(row["concurrency"])) for row in rows])
     return figure

@@ -29,8 +29,7 @@ class Line:
         size = 5 if len(self.rows) <= 20 else 2.5
         axes.plot(self.values(x), self.values(y), label=self.name, markersize=size, **self.look)
         cliff = [row for row in self.rows if row["near_cliff"]]
-        ring = style.RING | {"markersize": 2.4 * size}
-        axes.plot([row[x] for row in cliff], [row[y] for row in cliff], **ring)
+        axes.plot([row[x] for row in cliff], [row[y] for row in cliff], **style.ring(2.4 * size))
 
 
 def lines_of(series: Sequence[Series], needed: str) -> tuple[list[Line], list[tuple[Artist, str]], list[str]]:
@@ -44,7 +43,7 @@ def lines_of(series: Sequence[Series], needed: str) -> tuple[list[Line], list[tu
     ]
     legend: list[tuple[Artist, str]] = [(style.key(**line.look), line.name) for line in lines if line.name]
     if any(any(line.values("near_cliff")) for line in lines):
-        legend.append((style.key(**style.RING), style.NEAR_CLIFF))
+        legend.append((style.key(**style.ring(12)), style.NEAR_CLIFF))
     lost = sum(len(each.rows) - len(each.valid) for each in series)
     return lines, legend, [cut, f"Points left out as failed or not valid: {lost}." * bool(lost)]
 

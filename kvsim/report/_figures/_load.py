@@ -33,7 +33,9 @@ def draw(series: Sequence[Series], origin: Origin) -> Figure:
         sessions_axis(axes, (row["concurrency"] for line in lines for row in line.rows))
         for line in lines:
             if has_bands:
-                band = map(line.values, ("concurrency", f"{metric}_low", f"{metric}_high"))
-                axes.fill_between(*band, color=line.look["color"], alpha=0.2 / len(lines) ** 0.6, linewidth=0)
+                loads, lows, highs = map(line.values, ("concurrency", f"{metric}_low", f"{metric}_high"))
+                axes.fill_between(
+                    loads, lows, highs, color=line.look["color"], alpha=0.2 / len(lines) ** 0.6, linewidth=0
+                )
             line.plot(axes, "concurrency", metric)
     return figure

@@ -17,36 +17,38 @@ from kvsim.studies._targets import Targets
 
 _MOST_SETUPS = 12
 _MISS: dict[str, Any] = {"color": style.RED, "alpha": 0.1, "linewidth": 0}
-_ANSWER = style.RING | {"markersize": 14, "markeredgewidth": 1.6}
-_TIERS: dict[str, dict[str, Any]] = {
+_ANSWER = style.ring(14, width_pt=1.6)
+_KINDS: dict[str, dict[str, Any]] = {
     "largest tier": {"color": style.BLUE, "marker": "o"},
+    "no DRAM tier": style.NO_TIER,
     "smaller tiers": {"color": style.ORANGE, "marker": "D", "linestyle": "none"},
-    "no DRAM tier": {"color": style.MUTED, "marker": "s", "linestyle": "--"},
+    "fresh seeds": {"color": style.INK, "marker": "x", "linestyle": "none"},
 }
 
 
 def draw(searches: Sequence[tuple[str, Sequence[Row], Row]], targets: Targets, origin: Origin) -> Figure:
-    """Each search has its set-up's name, its valid points, and its answer."""
+    """Each search has its set-up's name, its valid points with their `kind`, and its answer."""
     searches, cut = first(searches, _MOST_SETUPS)
     goals = [("p90_ttft_s", "p90 TTFT (s)", targets.p90_ttft_s)]
     if targets.p90_interactivity:
         goals.append(("p90_interactivity", "p90 interactivity (tokens/s)", targets.p90_interactivity))
     titles = [title for name, _, answer in searches for title in (_title(name, answer), "")[: len(goals)]]
-    tiers = [_by_tier(probes) for _, probes, _ in searches]
+    everything = [row for _, probes, _ in searches for row in probes]
     legend: list[tuple[Artist, str]] = [
-        (style.key(**look), name) for name, look in _TIERS.items() if any(each[name] for each in tiers)
+        (style.key(**look), kind)
+        for kind, look in _KINDS.items()
+        if any(row["kind"] == kind for row in everything)
     ]
     legend += [(style.key(**_ANSWER), "the answer"), (Patch(**_MISS), "misses the target")]
     grid = Grid(titles, even_columns(len(titles), 2), 3.0 if len(searches) == 1 else 2.3)
     figure, panels = sheet("The search for the most sessions", origin, grid, legend, [cut])
-    everything = [row for _, probes, _ in searches for row in probes]
     unused = iter(panels)
-    for (_, probes, answer), by_tier in zip(searches, tiers, strict=True):
+    for _, probes, answer in searches:
         for metric, label, target in goals:
             axes = next(unused)
             log_axis(axes, "y", label, [target, *(row[metric] or target for row in everything)])
             sessions_axis(axes, (row["concurrency"] for row in probes))
-            _panel(axes, metric, target, by_tier, answer)
+            _panel(axes, metric, target, probes, answer)
     return figure
 
 
@@ -57,26 +59,12 @@ def _title(name: str, answer: Row) -> str:
     return f"{name}: {sessions(answer['concurrency'])} with {tier}"
 
 
-def _by_tier(probes: Sequence[Row]) -> dict[str, list[Row]]:
-    tiers: dict[str, list[Row]] = {name: [] for name in _TIERS}
-    largest, smaller, none = tiers.values()
-    for row in sorted(probes, key=lambda row: row["concurrency"]):
-        most_bytes = max(
-            other["host_bytes"] for other in probes if other["concurrency"] == row["concurrency"]
-        )
-        (none if not row["host_bytes"] else largest if row["host_bytes"] == most_bytes else smaller).append(
-            row
-        )
-    return tiers
-
-
-def _panel(axes: Axes, metric: str, target: float, tiers: dict[str, list[Row]], answer: Row) -> None:
+def _panel(axes: Axes, metric: str, target: float, probes: Sequence[Row], answer: Row) -> None:
     low, high = axes.get_ylim()
     axes.axhspan(target, high if metric == "p90_ttft_s" else low, **_MISS)
     axes.axhline(target, color=style.RED, linewidth=1)
-    for name, rows in tiers.items():
-        axes.plot(
-            [row["concurrency"] for row in rows], [row[metric] for row in rows], label=name, **_TIERS[name]
-        )
+    for kind, look in _KINDS.items():
+        rows = sorted((row for row in probes if row["kind"] == kind), key=lambda row: row["concurrency"])
+        axes.plot([row["concurrency"] for row in rows], [row[metric] for row in rows], label=kind, **look)
     if answer["meets_targets"] and answer[metric]:
         axes.plot(answer["concurrency"], answer[metric], **_ANSWER)

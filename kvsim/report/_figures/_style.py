@@ -6,23 +6,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from matplotlib import colormaps, style
 from matplotlib.lines import Line2D
 
 from kvsim.report._series import Series
 
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
-BLUE, ORANGE, GREEN, PINK, SKY, RED, YELLOW = (
-    "#0072b2",
-    "#e69f00",
-    "#009e73",
-    "#cc79a7",
-    "#56b4e9",
-    "#d55e00",
-    "#f0e442",
-)
+BLUE, SKY, GREEN, YELLOW = "#0072b2", "#56b4e9", "#009e73", "#f0e442"
+ORANGE, RED, PINK = "#e69f00", "#d55e00", "#cc79a7"
 INK, MUTED, GREY, PALE = "#1f2328", "#57606a", "#b4bac1", "#eef0f2"
 FONT_PT, SMALL_PT = 9.5, 8.5
+NO_TIER: dict[str, Any] = {"color": MUTED, "marker": "s", "linestyle": "--"}
+NEAR_CLIFF = "near the cache cliff"
 
 _COLOURS = (BLUE, RED, GREEN, PINK, ORANGE, SKY, INK)
 _MARKERS = "osD^vP"
@@ -67,27 +63,18 @@ def look(index: int) -> dict[str, Any]:
     return {"color": _COLOURS[index % len(_COLOURS)], "marker": _MARKERS[index % len(_MARKERS)]}
 
 
-def size_looks(sizes_bytes: Sequence[int]) -> list[dict[str, Any]]:
-    """Grey for no tier, and darker for a larger one."""
+def _size_looks(sizes_bytes: Sequence[int]) -> list[dict[str, Any]]:
+    """Darker for a larger tier."""
     tiers = sorted(set(sizes_bytes) - {0})
-    ramp = colormaps["viridis"]
-    colours = {size: ramp(0.72 - 0.65 * at / max(len(tiers) - 1, 1)) for at, size in enumerate(tiers)}
-    if len(tiers) == 1:
-        return [
-            look(0) if size else {"color": MUTED, "marker": "s", "linestyle": "--"} for size in sizes_bytes
-        ]
-    return [
-        look(tiers.index(size) + 2) | {"color": colours[size]}
-        if size
-        else {"color": MUTED, "marker": "s", "linestyle": "--"}
-        for size in sizes_bytes
-    ]
+    shades = colormaps["viridis"](np.linspace(0.72, 0.07, len(tiers))) if len(tiers) > 1 else [BLUE]
+    looks = {size: {"color": shades[at], "marker": "oD^vP"[at % 5]} for at, size in enumerate(tiers)}
+    return [looks.get(size, NO_TIER) for size in sizes_bytes]
 
 
 def series_looks(series: Sequence[Series]) -> list[dict[str, Any]]:
     sizes = [each.host_bytes for each in series]
     if len({each.setup for each in series}) == 1 and len(set(sizes)) == len(series) > 1:
-        return size_looks(sizes)
+        return _size_looks(sizes)
     has_sizes = any(each.size for each in series)
     return [
         look(index) | {"linestyle": "--" if has_sizes and not size else "-"}
@@ -95,15 +82,9 @@ def series_looks(series: Sequence[Series]) -> list[dict[str, Any]]:
     ]
 
 
-RING: dict[str, Any] = {
-    "marker": "o",
-    "markersize": 12,
-    "markerfacecolor": "none",
-    "markeredgecolor": INK,
-    "markeredgewidth": 0.8,
-    "linestyle": "none",
-}
-NEAR_CLIFF = "near the cache cliff"
+def ring(size_pt: float, colour: str = INK, width_pt: float = 0.8) -> dict[str, Any]:
+    edge = {"markeredgecolor": colour, "markeredgewidth": width_pt}
+    return {"marker": "o", "markersize": size_pt, "markerfacecolor": "none", "linestyle": "none", **edge}
 
 
 def key(**properties: Any) -> Line2D:

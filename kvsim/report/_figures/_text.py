@@ -1,20 +1,23 @@
 """Text that fits its place."""
 
+import math
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Sequence
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
-from matplotlib.transforms import Bbox
+from matplotlib.transforms import Affine2D, Bbox
+from numpy.typing import NDArray
 
 from kvsim.report._figures._style import FONT_PT, MUTED, SMALL_PT
 from kvsim.report._page import printable
 
 PT_PER_IN = 72
 _MOST_CHARACTERS = 600
-_MARK_PT = 6.0  # half the room that a marker takes, with its ring
-_SIDES = ((1, 1), (-1, -1), (1, -1), (-1, 1))
+_MARK_PT = 5.0  # half the room that a marker takes, with its ring
+_SIDES = ((1, 1), (-1, 1), (1, -1), (-1, -1), (0, 1), (0, -1), (1, 0), (-1, 0))
 
 
 def width_in(text: str, size_pt: float = FONT_PT, weight: str = "normal") -> float:
@@ -48,27 +51,33 @@ def height_in(text: str, size_pt: float = FONT_PT) -> float:
     return len(text.splitlines()) * size_pt * 1.25 / PT_PER_IN
 
 
-def label_points(axes: Axes, labels: Iterable[tuple[float, float, str]]) -> None:
-    """Put each label on a free side of its point, or leave it out. The limits must be final."""
-    labels = list(labels)
-    per_pt = axes.figure.dpi / PT_PER_IN
-    spots = [axes.transData.transform((x, y)) / per_pt for x, y, _ in labels]
-    frame = Bbox(axes.bbox.get_points() / per_pt)
-    marks = [Bbox([spot - _MARK_PT + 1.5, spot + _MARK_PT - 1.5]) for spot in spots]
-    written: list[tuple[str, Bbox]] = []
+def label_points(axes: Axes, labels: Sequence[tuple[float, float, str]]) -> None:
+    """Put each label beside its point, clear of the lines and the other labels, or leave it out.
+
+    The lines must be drawn, and the limits final.
+    """
+    to_pt = axes.transData + Affine2D().scale(PT_PER_IN / axes.figure.dpi)
+    frame = axes.viewLim.transformed(to_pt)
+    lines = [to_pt.transform_path(line.get_path()) for line in axes.lines if line.get_linestyle() != "None"]
+    spots = to_pt.transform([(x, y) for x, y, _ in labels])
+    taken = [Bbox([spot - _MARK_PT, spot + _MARK_PT]) for spot in spots]
+    written: list[tuple[str, NDArray[np.float64]]] = []
+
+    def is_free(box: Bbox) -> bool:
+        is_inside = all(frame.contains(*corner) for corner in box.get_points())
+        is_crossed = any(line.intersects_bbox(box, filled=False) for line in lines)
+        return is_inside and not is_crossed and not box.count_overlaps(taken)
+
     for (x, y, text), spot in zip(labels, spots, strict=True):
         # Series that coincide share a label.
-        if any(text == other and box.padded(3 * _MARK_PT).contains(*spot) for other, box in written):
+        if any(text == other and math.dist(spot, at) < 3 * _MARK_PT for other, at in written):
             continue
-        width_pt = width_in(text, SMALL_PT) * PT_PER_IN
-        for right, up in _SIDES:
-            offset = (right * (_MARK_PT - 1), up * (_MARK_PT - 1))
-            box = Bbox([spot + offset, spot + offset + (right * width_pt, up * (SMALL_PT + 2))])
-            is_inside = all(frame.contains(*corner) for corner in box.get_points())
-            if is_inside and not box.count_overlaps([*marks, *(other for _, other in written)]):
-                written.append((text, box))
-                sides = {"ha": "left" if right > 0 else "right", "va": "bottom" if up > 0 else "top"}
-                axes.annotate(
-                    text, (x, y), offset, textcoords="offset points", size=SMALL_PT, color=MUTED
-                ).set(**sides)
+        half = np.array([width_in(text, SMALL_PT) * PT_PER_IN + 2, SMALL_PT + 2]) / 2
+        for side in _SIDES:
+            offset = (half + _MARK_PT + 0.5) * side
+            if is_free(box := Bbox([spot + offset - half, spot + offset + half])):
+                taken.append(box)
+                written.append((text, spot))
+                placed = axes.annotate(text, (x, y), tuple(offset), textcoords="offset points")
+                placed.set(size=SMALL_PT, color=MUTED, ha="center", va="center")
                 break

@@ -57,8 +57,10 @@ def draw(timelines: Sequence[tuple[str, Timeline]], origin: Origin) -> Figure:
     tracks = [track for track in _TRACKS if track.least_top or used & track.lines.keys()]
     titles = [name for name, _ in timelines] + [""] * (len(timelines) * (len(tracks) - 1))
     grid = Grid(titles, len(timelines), 1.35, gap_in=0.3, below_in=0.1, right_in=1.45)
-    figure, panels = sheet("Pools, queues and links over time", origin, grid)
     start_s = min(timeline["time_s"][0] for _, timeline in timelines)
+    figure, panels = sheet(
+        "Pools, queues and links over time", origin, grid, notes=["The warm-up is shaded." * (start_s < 0)]
+    )
     end_s = max(timeline["time_s"][-1] for _, timeline in timelines)
     unit, unit_s = next((each for each in _TIME_UNITS if end_s - start_s >= 4 * each[1]), _TIME_UNITS[-1])
     for at, track in enumerate(tracks):

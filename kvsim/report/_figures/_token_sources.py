@@ -19,7 +19,7 @@ _TITLE = "Where prompt tokens come from"
 _AXIS = "Share of prompt tokens"
 _MOST_PANELS, _MOST_BARS = 18, 60
 _VISIBLE_SHARE = 0.002
-_LABEL_IN = 0.3
+_LABEL_IN = 0.34
 _CAUSE_COLOURS = (style.GREY, style.RED, style.YELLOW, style.ORANGE, style.PINK)
 _LAYERS = {
     "gpu_hit_tokens": ("GPU hit", style.BLUE),
@@ -29,7 +29,7 @@ _LAYERS = {
         for cause, colour in zip(CAUSES, _CAUSE_COLOURS, strict=True)
     },
 }
-_CLIFF = {"color": style.INK, "markersize": 4.5, "linestyle": "none", "marker": "D", "clip_on": False}
+_CLIFF = style.ring(5.5) | {"clip_on": False}
 
 _Slots = dict[int, Row]
 
@@ -42,8 +42,9 @@ def draw(series: Sequence[Series], origin: Origin) -> Figure:
     loads = concurrencies_of(rows)
     columns = even_columns(len(series), 3 if len(loads) <= 6 else 2 if len(loads) <= 30 else 1)
     grid = Grid([each.name for each in series], columns, 2.9 if len(series) <= columns else 2.1, gap_in=0.3)
-    figure, panels = sheet(_TITLE, origin, grid, _legend(rows), [cut])
     slot_in = grid.width_in / len(loads)
+    numbers = "Numbers give the share that was computed." * (slot_in >= _LABEL_IN)
+    figure, panels = sheet(_TITLE, origin, grid, _legend(rows), [cut, numbers])
     for at, (axes, each) in enumerate(zip(panels, series, strict=True)):
         slots = {loads.index(row["concurrency"]): row for row in each.rows}
         slots_axis(axes, loads)
