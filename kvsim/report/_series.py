@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvsim.report._format import dram
+from kvsim.report._format import dram, sessions
 from kvsim.scenario._schema import SIZE_FORMS
 from kvsim.studies._grid import describe_varied
 
@@ -68,6 +68,9 @@ class Origin:
 
     subject: str
     basis: str
+
+    def at(self, concurrency: int | None) -> "Origin":
+        return Origin(f"{self.subject} at {sessions(concurrency)}", self.basis)
 
 
 def origin_of(rows: Sequence[Row], subject: str | None = None) -> Origin:

@@ -22,10 +22,7 @@ if TYPE_CHECKING:
     from kvsim.studies._study import Study
 
 _VALID = "a valid point"
-_SOURCES = (
-    "Each prompt token is found on the GPU, loaded from DRAM, or computed. The numbers give the share that "
-    "was computed, and the colours say why."
-)
+_SOURCES = "Each prompt token is found on the GPU, loaded from DRAM, or computed. The colours say why it was computed."
 _RANGES = f"Ranges are where {COVERAGE:.0%} of real runs are expected to fall."
 
 
@@ -60,7 +57,7 @@ def study_page(study: "Study") -> Page:
         ),
         Chart(
             "interactivity",
-            f"Up and to the right is better. The numbers are concurrent sessions. {_RANGES}",
+            f"Up and to the right is better. Interactivity is 1 over the time between output tokens. {_RANGES}",
             (series, origin),
             None if has_speeds else f"{_VALID} with replies of more than one token",
         ),

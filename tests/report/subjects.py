@@ -65,7 +65,7 @@ class Subjects:
         broken = [
             self.scenario(name, **tables) for name, tables in zip(("fails", "rejects"), BROKEN, strict=True)
         ]
-        return kvsim.sweep(self.scenario(), *broken, vary={"host.size": [0, "1kB", "200GB"]})
+        return kvsim.sweep(self.scenario(), *broken, vary={"host.size": [0, "1MB", "200GB"]})
 
     def none_valid(self):
         return kvsim.sweep(self.scenario(**BROKEN[1]))

@@ -125,7 +125,7 @@ def test_traffic_over_time_adds_up_to_the_bytes_moved(subjects):
     result = subjects.get("run")
     minutes, rates = line(result.figure("timeline").axes[-1], "from DRAM").get_data()
     moved_bytes = np.trapezoid(rates, minutes) * 60e9
-    assert moved_bytes == pytest.approx(result.timeline["host_read_bytes"][-1], rel=0.03)
+    assert moved_bytes == pytest.approx(result.timeline["host_read_bytes"][-1])
 
 
 def test_measurements_go_across_and_predictions_up(subjects):

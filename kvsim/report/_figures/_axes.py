@@ -1,6 +1,7 @@
 """Axes with round ticks that never crowd."""
 
 import math
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
@@ -65,9 +66,9 @@ def log_axis(axes: Axes, side: Side, label: str, values: Iterable[float], write:
 
 
 def sessions_axis(axes: Axes, concurrencies: Iterable[int]) -> None:
-    """A tick at each concurrency that there is room for. A wide range is logarithmic."""
+    """A tick at each concurrency that there is room for. The scale is logarithmic if most are low."""
     loads = sorted(set(concurrencies))
-    if loads[-1] > 8 * loads[0]:
+    if loads[-1] > 8 * loads[0] and loads[-1] > 3 * statistics.median(loads):
         log_axis(axes, "x", SESSIONS, loads)
     else:
         margin = 0.07 * (loads[-1] - loads[0]) or 1

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from matplotlib.figure import Figure
 
 from kvsim.report._figures._axes import linear_axis
-from kvsim.report._figures._sheet import bars_grid, first, name_bars, sheet
+from kvsim.report._figures._sheet import bars_grid, name_bars, sheet, thinned
 from kvsim.report._figures._style import BLUE, SMALL_PT
 from kvsim.report._format import dollars, sessions
 from kvsim.report._series import Origin, Row
@@ -15,7 +15,7 @@ _MOST_BARS = 40
 
 
 def draw(answers: Sequence[tuple[str, Row]], origin: Origin) -> Figure:
-    answers, cut = first(sorted(answers, key=lambda answer: answer[1][_COST]), _MOST_BARS)
+    answers, cut = thinned(sorted(answers, key=lambda answer: answer[1][_COST]), _MOST_BARS)
     grid, names = bars_grid([name for name, _ in answers], right_in=1.9)
     figure, (axes,) = sheet("The cost of a million tokens", origin, grid, notes=[cut])
     costs = [row[_COST] for _, row in answers]

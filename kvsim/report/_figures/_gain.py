@@ -14,7 +14,7 @@ from matplotlib.transforms import ScaledTranslation
 
 from kvsim.report._figures import _style as style
 from kvsim.report._figures._axes import slots_axis
-from kvsim.report._figures._sheet import Grid, Legend, first, name_bars, sheet
+from kvsim.report._figures._sheet import Grid, Legend, name_bars, sheet, thinned
 from kvsim.report._figures._text import fit, width_in
 from kvsim.report._format import dram, times
 from kvsim.report._series import Origin, Row, Series, concurrencies_of
@@ -31,16 +31,14 @@ _LUMA = (0.299, 0.587, 0.114, 0)
 
 def draw(series: Sequence[Series], origin: Origin) -> Figure:
     """A row that can be compared has `change`, of its throughput against that with no tier."""
-    setups, cut = first(list(dict.fromkeys(each.setup for each in series)), _MOST_PANELS)
+    setups, cut = thinned(list(dict.fromkeys(each.setup for each in series)), _MOST_PANELS)
     by_size = sorted(series, key=lambda each: each.rows[0].get("host.size") or each.host_bytes)
-    maps = [[each for each in by_size if each.setup == setup][:_MOST_SIZES][::-1] for setup in setups]
-    notes = [cut]
-    if sum(map(len, maps)) < sum(each.setup in setups for each in series):
-        notes.append(f"The {_MOST_SIZES} smallest sizes are shown.")
+    picks = [thinned([each for each in by_size if each.setup == s], _MOST_SIZES, "sizes") for s in setups]
+    maps, notes = [sizes[::-1] for sizes, _ in picks], [cut, *dict.fromkeys(note for _, note in picks)]
     rows = [row for sizes in maps for each in sizes for row in each.rows]
     compared = sorted((row for row in rows if "change" in row), key=lambda row: row["change"].ratio)
     if len(compared) < len(rows):
-        notes.append("x: the point, or the same with no tier, failed or is not valid.")
+        notes.append("An x has no valid pair of runs to compare.")
     top = max([_LEAST_TOP_RATIO, *(row["change"].ratio ** sign for row in compared for sign in (1, -1))])
 
     loads, tallest = concurrencies_of(rows), max(map(len, maps))

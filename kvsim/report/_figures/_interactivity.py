@@ -6,13 +6,14 @@ from matplotlib.figure import Figure
 
 from kvsim.report._figures._axes import linear_axis, load_name
 from kvsim.report._figures._lines import THROUGHPUT_AXIS, lines_of
-from kvsim.report._figures._sheet import Grid, sheet
+from kvsim.report._figures._sheet import Grid, sheet, thinned
 from kvsim.report._figures._style import GREY, key
 from kvsim.report._figures._text import label_points
-from kvsim.report._series import Origin, Series
+from kvsim.report._series import Origin, Series, concurrencies_of
 from kvsim.simulation._expected_errors import COVERAGE
 
 _X, _Y = "p90_interactivity", "tokens_per_s_per_gpu"
+_MOST_LABELS = 14  # on a line
 _MOST_RANGES = 12  # more would be a thicket
 
 
@@ -22,7 +23,11 @@ def draw(series: Sequence[Series], origin: Origin) -> Figure:
     has_ranges = len(rows) <= _MOST_RANGES
     if has_ranges:
         legend.append((key(color=GREY, marker="+", markersize=12, linestyle="none"), f"{COVERAGE:.0%} range"))
-    notes.append("Numbers are concurrent sessions.")
+    loads = concurrencies_of(rows)
+    if len(loads) > 1:
+        notes.append("Numbers are concurrent sessions.")
+    else:
+        origin = origin.at(loads[0])
     figure, (axes,) = sheet("Throughput against interactivity", origin, Grid([""], 1, 3.5), legend, notes)
     most_x, most_y = (max(row[f"{name}_high" if has_ranges else name] for row in rows) for name in (_X, _Y))
     linear_axis(axes, "x", "p90 interactivity (output tokens/s per request)", 1.03 * most_x)
@@ -33,5 +38,7 @@ def draw(series: Sequence[Series], origin: Origin) -> Figure:
             axes.hlines(line.values(_Y), line.values(f"{_X}_low"), line.values(f"{_X}_high"), **faint)
             axes.vlines(line.values(_X), line.values(f"{_Y}_low"), line.values(f"{_Y}_high"), **faint)
         line.plot(axes, _X, _Y)
-    label_points(axes, [(row[_X], row[_Y], load_name(row["concurrency"])) for row in rows])
+    if len(loads) > 1:
+        named = [row for line in lines for row in thinned(line.rows, _MOST_LABELS)[0]]
+        label_points(axes, [(row[_X], row[_Y], load_name(row["concurrency"])) for row in named])
     return figure

@@ -8,7 +8,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from kvsim.report._figures import _style as style
-from kvsim.report._figures._sheet import first
+from kvsim.report._figures._sheet import thinned
 from kvsim.report._series import Row, Series
 
 THROUGHPUT_AXIS = "Throughput (tokens/s per GPU)"
@@ -37,7 +37,7 @@ def lines_of(series: Sequence[Series], needed: str) -> tuple[list[Line], list[tu
     kept = [
         Series(each.setup, each.size, [_ranged(row) for row in each.valid if row[needed]]) for each in series
     ]
-    shown, cut = first([each for each in kept if each.rows], _MOST_LINES)
+    shown, cut = thinned([each for each in kept if each.rows], _MOST_LINES)
     lines = [
         Line(each.name, each.rows, look) for each, look in zip(shown, style.series_looks(shown), strict=True)
     ]

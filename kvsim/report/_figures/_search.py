@@ -10,7 +10,7 @@ from matplotlib.patches import Patch
 
 from kvsim.report._figures import _style as style
 from kvsim.report._figures._axes import log_axis, sessions_axis
-from kvsim.report._figures._sheet import Grid, even_columns, first, sheet
+from kvsim.report._figures._sheet import Grid, even_columns, sheet, thinned
 from kvsim.report._format import dram, sessions
 from kvsim.report._series import Origin, Row
 from kvsim.studies._targets import Targets
@@ -28,7 +28,7 @@ _KINDS: dict[str, dict[str, Any]] = {
 
 def draw(searches: Sequence[tuple[str, Sequence[Row], Row]], targets: Targets, origin: Origin) -> Figure:
     """Each search has its set-up's name, its valid points with their `kind`, and its answer."""
-    searches, cut = first(searches, _MOST_SETUPS)
+    searches, cut = thinned(searches, _MOST_SETUPS)
     goals = [("p90_ttft_s", "p90 TTFT (s)", targets.p90_ttft_s)]
     if targets.p90_interactivity:
         goals.append(("p90_interactivity", "p90 interactivity (tokens/s)", targets.p90_interactivity))

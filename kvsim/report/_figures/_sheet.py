@@ -22,8 +22,8 @@ Legend = Sequence[tuple[Artist, str]]
 
 _WIDTH_IN, _EDGE_IN = 9.0, 0.12
 _TITLE_PT = 12.5
-_KEY_IN = 0.62  # a legend's marker, with the space on both sides
-_KEY_GAP_IN = 0.06
+_KEY_IN = 0.56  # a legend's marker, with the space on both sides
+_KEY_GAP_IN, _LAST_KEY_SAVES_IN = 0.06, 0.15
 
 
 @dataclass(frozen=True)
@@ -103,14 +103,17 @@ def _legend_layout(names: Sequence[str], room_in: float) -> tuple[list[str], int
         short, longer = divmod(len(names), count)
         starts = [at * short + min(at, longer) for at in range(count + 1)]
         columns = list(map(slice, starts, starts[1:]))
-        if sum(max(widths[column]) for column in columns) <= room_in:
+        if sum(max(widths[column]) for column in columns) <= room_in + _LAST_KEY_SAVES_IN:
             break
     return names, count, max(sum(height_in(n, FONT_PT) + _KEY_GAP_IN for n in names[c]) for c in columns)
 
 
-def first(items: Sequence[T], most: int) -> tuple[Sequence[T], str]:
-    """As many set-ups as a figure can hold, and a note if there are more."""
-    return items[:most], f"The first {most} of {len(items):,} set-ups are shown." * (len(items) > most)
+def thinned(items: Sequence[T], most: int, noun: str = "set-ups") -> tuple[Sequence[T], str]:
+    """As many as a figure can hold, evenly spread from the first to the last, and a note if there are more."""
+    if len(items) <= most:
+        return items, ""
+    kept = [items[at * (len(items) - 1) // (most - 1)] for at in range(most)]
+    return kept, f"Only {most} of the {len(items):,} {noun} are shown."
 
 
 def even_columns(panels: int, most: int) -> int:

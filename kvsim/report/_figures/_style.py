@@ -72,13 +72,27 @@ def _size_looks(sizes_bytes: Sequence[int]) -> list[dict[str, Any]]:
 
 
 def series_looks(series: Sequence[Series]) -> list[dict[str, Any]]:
+    """Where both vary, the colour tells the set-up and the shape tells the tier's size."""
     sizes = [each.host_bytes for each in series]
     if len({each.setup for each in series}) == 1 and len(set(sizes)) == len(series) > 1:
         return _size_looks(sizes)
-    has_sizes = any(each.size for each in series)
+    setups, size_names = (
+        list(dict.fromkeys(getattr(each, key) for each in series)) for key in ("setup", "size")
+    )
+    if (
+        len(size_names) == 1
+        or len(setups) == 1
+        or len(setups) > len(_COLOURS)
+        or len(size_names) > len(_MARKERS)
+    ):
+        return [look(index) for index in range(len(series))]
     return [
-        look(index) | {"linestyle": "--" if has_sizes and not size else "-"}
-        for index, size in enumerate(sizes)
+        {
+            "color": _COLOURS[setups.index(each.setup)],
+            "marker": _MARKERS[size_names.index(each.size)],
+            "linestyle": "-" if each.host_bytes else "--",
+        }
+        for each in series
     ]
 
 

@@ -10,7 +10,7 @@ from matplotlib.patches import Patch
 
 from kvsim.report._figures import _style as style
 from kvsim.report._figures._axes import linear_axis, share, slots_axis
-from kvsim.report._figures._sheet import Grid, Legend, bars_grid, even_columns, first, name_bars, sheet
+from kvsim.report._figures._sheet import Grid, Legend, bars_grid, even_columns, name_bars, sheet, thinned
 from kvsim.report._format import percent, sessions
 from kvsim.report._series import Origin, Row, Series, concurrencies_of
 from kvsim.simulation._causes import CAUSES
@@ -37,10 +37,13 @@ _Slots = dict[int, Row]
 def draw(series: Sequence[Series], origin: Origin) -> Figure:
     if all(len(each.rows) == 1 for each in series):
         return _bars(series, origin)
-    series, cut = first(series, _MOST_PANELS)
+    series, cut = thinned(series, _MOST_PANELS)
     rows = [row for each in series for row in each.rows]
     loads = concurrencies_of(rows)
     columns = even_columns(len(series), 3 if len(loads) <= 6 else 2 if len(loads) <= 30 else 1)
+    sizes = len({each.size for each in series})
+    if 1 < sizes < columns:  # so that each set-up has a row
+        columns = sizes
     grid = Grid([each.name for each in series], columns, 2.9 if len(series) <= columns else 2.1, gap_in=0.3)
     slot_in = grid.width_in / len(loads)
     numbers = "Numbers give the share that was computed." * (slot_in >= _LABEL_IN)
@@ -73,14 +76,14 @@ def _annotate(axes: Axes, slots: _Slots, slot_in: float) -> None:
 
 def _bars(series: Sequence[Series], origin: Origin) -> Figure:
     """With one point in each series, the set-ups take the place of the concurrencies."""
-    series, cut = first(series, _MOST_BARS)
+    series, cut = thinned(series, _MOST_BARS)
     slots = {at: each.rows[0] for at, each in enumerate(series)}
     loads = concurrencies_of(slots.values())
     names = [each.name for each in series]
     if len(loads) > 1:
         names = [f"{each.name}, {sessions(each.rows[0]['concurrency'])}" for each in series]
     else:
-        origin = Origin(f"{origin.subject} at {sessions(loads[0])}", origin.basis)
+        origin = origin.at(loads[0])
     grid, names = bars_grid(names, right_in=1.35)
     figure, (axes,) = sheet(_TITLE, origin, grid, _legend(list(slots.values())), [cut])
     name_bars(axes, names)
