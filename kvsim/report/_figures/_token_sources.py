@@ -1,6 +1,7 @@
 """Where prompt tokens come from, against concurrency."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
@@ -29,7 +30,7 @@ _LAYERS = {
         for cause, colour in zip(CAUSES, _CAUSE_COLOURS, strict=True)
     },
 }
-_CLIFF = style.ring(5.5) | {"clip_on": False}
+_CLIFF: dict[str, Any] = style.ring(5.5) | {"clip_on": False}
 
 _Slots = dict[int, Row]
 
