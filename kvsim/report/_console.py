@@ -18,7 +18,7 @@ _PIPE_WIDTH = 120
 
 def console() -> Console:
     """Standard output. Strings are never read as markup, since names come from users' files."""
-    terminal = Console(markup=False, emoji=False, highlight=False)
+    terminal = Console(markup=False, emoji=False, highlight=False, force_jupyter=False)
     if not terminal.is_terminal and "COLUMNS" not in os.environ:
         terminal.width = _PIPE_WIDTH
     return terminal
