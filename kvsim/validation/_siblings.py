@@ -33,10 +33,13 @@ _RECIPE_KEYS = (
     "decode_prefix_caching",
     "decoder_swa_bounded_replay",
     "encoder_swa_bounded_replay",
+    "indexer_kv_dtype",
     "schedule_policy",
     "session_affinity_s",
     "swa_prefix_tails",
 )
+_SAME_PERIOD_DAYS = 14
+_UNDATED_DAYS = 30
 _DAYS_FOR_A_DOUBLING = 60  # a sibling this much older is as far off as one at twice the load
 
 
@@ -76,7 +79,13 @@ def with_sibling_settings(setup: Setup, points: Iterable[Point]) -> tuple[Setup,
         )
         borrow(recipes, _RECIPE_COLUMNS, _RECIPE_KEYS)
     if "draft_tokens" not in columns:
-        borrow(having("draft_tokens"), _DRAFTING)
+        # Drafters arrive for all of a model's recipes at about the same time.
+        known_drafts = having("draft_tokens")
+        borrow(
+            [each for each in known_drafts if _days_apart(setup, each.setup) <= _SAME_PERIOD_DAYS]
+            or known_drafts,
+            _DRAFTING,
+        )
     if "date" not in columns:
         borrow(having("date"), ["date"])
     if columns.get("host_backend", "none") != "none" and not any(name in columns for name in _HOST_SIZES):
@@ -116,6 +125,9 @@ def _distance(one: Setup, other: Setup) -> float:
     distance += 0.5 * (not _agree(one, other, "router")) + 2 * (not _agree(one, other, "engine"))
     distance += abs(math.log2(_rank_load(one) / _rank_load(other)))
     distance += abs(math.log2(one.columns.get("tp", 1) / other.columns.get("tp", 1)))
-    if (left_date := run_date(one)) and (right_date := run_date(other)):
-        distance += abs((left_date - right_date).days) / _DAYS_FOR_A_DOUBLING
-    return distance
+    return distance + _days_apart(one, other) / _DAYS_FOR_A_DOUBLING
+
+
+def _days_apart(one: Setup, other: Setup) -> int:
+    left, right = run_date(one), run_date(other)
+    return abs((left - right).days) if left and right else _UNDATED_DAYS
