@@ -11,7 +11,7 @@ from kvsim_kernels._sim.sglang.state import KINDS, STATE
 from kvsim_kernels._sim.state import Status
 from tests.reference.request import Request
 from tests.reference.sglang.cluster import Cluster
-from tests.sglang.scenes import BLOCK, COSTS, deployment, outcome, role
+from tests.sglang.scenes import BLOCK, COSTS, deployment, line, outcome, role
 
 LONGEST = 1600
 LINK = Link(1e5, 1e-4)
@@ -120,7 +120,9 @@ def assert_at_rest(s):
                 node = s.nodes[index]
                 assert not (node.pins or node.fetches or node.loading or node.leaving or node.queued)
                 strand = s.strands[node.strand]
-                assert s.nodes[strand.tip].start < strand.end <= s.nodes[strand.tip].end
+                while strand.end > node.start:
+                    assert s.nodes[strand.tip].start < strand.end <= s.nodes[strand.tip].end
+                    strand = s.strands[strand.parent]
                 pending += [node.first_child, node.next_sibling]
                 for kind in range(KINDS):
                     part = s.parts[index * KINDS + kind]
@@ -142,7 +144,7 @@ def test_kernels_equal_the_twin(draw):
         Request(
             line["input_length"], line["output_length"], line["hash_ids"], BLOCK, line["timestamp"] * 10**9
         )
-        for line in lines
+        for each in lines
     ]
     Cluster(setup).run(requests)
     columns = ["gpu_hit_tokens", "host_hit_tokens", "first_token_ps", "finish_ps", "preemptions"]
@@ -170,3 +172,12 @@ def test_invariants_and_jumps_equal_single_steps(draw):
     assert (rows["sent_ps"] < rows["first_token_ps"]).all()
     assert jumped.peak_kv_usage <= 1
     assert_at_rest(jumped.state)
+
+
+def test_splitting_a_node_that_spans_two_chains_keeps_both_findable():
+    trunk, branch = line(0, 1024), line(1, 1024)
+    branch["hash_ids"][:2] = trunk["hash_ids"][:2]
+    early_end = branch | {"input_length": 300, "hash_ids": branch["hash_ids"][:4]}
+    # Most requests follow the trunk, so the branch is a chain of its own. They are too long to be served.
+    lines = [branch, early_end, *[line(0, 8192)] * 3]
+    assert_at_rest(outcome(role(pages=64, chunk_tokens=512), lines).state)
