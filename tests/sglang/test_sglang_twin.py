@@ -142,7 +142,7 @@ def test_kernels_equal_the_twin(draw):
     setup, lines = random_deployment(draw), stream(draw)
     requests = [
         Request(
-            line["input_length"], line["output_length"], line["hash_ids"], BLOCK, line["timestamp"] * 10**9
+            each["input_length"], each["output_length"], each["hash_ids"], BLOCK, each["timestamp"] * 10**9
         )
         for each in lines
     ]
