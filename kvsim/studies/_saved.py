@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from types import GenericAlias
 from typing import Any, TypeVar
 
 from kvsim import __version__
@@ -127,7 +128,8 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 def _build(cls: type[T], values: dict[str, Any]) -> T:
     for name, kind in cls.__annotations__.items():
-        if not isinstance(values[name], getattr(kind, "__origin__", kind)):
+        plain: Any = kind.__origin__ if isinstance(kind, GenericAlias) else kind
+        if not isinstance(values[name], plain):
             raise TypeError(f"{name} has the wrong type")
     return cls(**values)
 

@@ -139,13 +139,11 @@ def _side_by_side(setups: dict[str, list[Result]]) -> Iterator[str]:
         if not is_clear:
             yield f"{first} and {second} are level in throughput per GPU {_at(loads)}, within the noise."
             continue
-        widest = max(loads, key=lambda load: leads[load].ratio)
-        waits = " against ".join(_ttft(result) for result in contests[widest][:2])
-        where = f"{_at([widest])} it gives" if len(loads) > 1 else "it gives"
-        yield (
-            f"{first} leads {_at(loads)}: {where} {times(leads[widest].ratio)} the throughput per GPU of "
-            f"{second}, with a p90 TTFT of {waits}."
-        )
+        yield f"{first} leads {second} in throughput per GPU {_at(loads)}."
+        # Both ends, since a lead at high load is often bought with a long wait.
+        for load in dict.fromkeys((loads[0], loads[-1])):
+            waits = " against ".join(map(_ttft, contests[load][:2]))
+            yield f"{_at([load]).capitalize()} it gives {times(leads[load].ratio)} as much, at a p90 TTFT of {waits}."
     if not contests:
         peaks = [
             f"{names[peak]}, {number(peak.metrics[_PER_GPU])} {_at([peak.metrics['concurrency']])} "

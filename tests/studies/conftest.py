@@ -31,3 +31,9 @@ def jobs_run(monkeypatch):
 
     monkeypatch.setattr(Job, "run", record)
     return jobs
+
+
+@pytest.fixture(autouse=True)
+def no_figures(monkeypatch):
+    """Drawing them takes over a second for each saved sweep, and tests/report covers it."""
+    monkeypatch.setattr("kvsim.report._html.write_report_folder", lambda *_: None)

@@ -79,8 +79,8 @@ def test_whole_scenarios_compare_by_throughput_per_gpu(shared_toy):
 
     split = variant("split", prefill={"tp": 8}, decode={"tp": 8})
     said = kvsim.sweep(shared_toy, split, concurrency=2).verdict
-    assert said.startswith("toy leads at 2 sessions: it gives ")
-    assert "the throughput per GPU of split" in said
+    assert said.startswith("toy leads split in throughput per GPU at 2 sessions.")
+    assert "as much, at a p90 TTFT of" in said
     assert "toy and same are level" in kvsim.sweep(shared_toy, variant("same")).verdict
     assert (
         "share no concurrency" in kvsim.sweep(shared_toy, variant("far", workload={"concurrency": 4})).verdict
