@@ -20,6 +20,8 @@ def main(args: Sequence[str] | None = None) -> NoReturn:
     """Run the command line. Exits 0 when done, 1 if a check or a point failed, 2 on bad input."""
     if args is None:
         _spare_the_collector()
+        # kvsim multiplies only tiny matrices, and an idle BLAS thread spins on each core.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

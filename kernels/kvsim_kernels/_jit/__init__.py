@@ -4,8 +4,9 @@
 all the kernels under it are optimised together, once, and cached under a hash of their *unit*: the
 subpackage of `kvsim_kernels` that holds the entry. A unit therefore imports from no other unit.
 
-Kernels cannot allocate arrays, which spares them all reference counting; entries can. Both take positional
-arguments only. A kernel called from Python, and an entry under `NUMBA_DISABLE_JIT=1`, runs as plain Python.
+Neither can allocate arrays. That spares them all reference counting, and makes their machine code
+self-contained, so that only compiling imports numba. Both take positional arguments only. A kernel called
+from Python, and an entry under `NUMBA_DISABLE_JIT=1`, runs as plain Python.
 """
 
 from kvsim_kernels._jit.functions import entry, kernel

@@ -1,81 +1,63 @@
 """Compiled entries in the user's cache folder.
 
 numba's own cache misses a change in a callee's file, and serves unchecked code when bounds checks are on.
-This one is keyed on every source file of the unit, that flag, and the versions of Python, numba and the CPU.
+This one is keyed on every source file of the unit, that flag, the compiler and the CPU.
 """
 
 import contextlib
 import hashlib
 import logging
 import os
-import pickle
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numba
+import llvmlite
+import llvmlite.binding as llvm
 import platformdirs
-from numba.core import serialize
-from numba.core.compiler import CompileResult
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
-from numba.core.runtime import rtsys
 
-from kvsim_kernels._jit.state_type import StateType
+from kvsim_kernels._jit.functions import is_set
 
-_SCALARS = {bool: numba.boolean, int: numba.int64, float: numba.float64}
+_PACKAGE = Path(__file__).parents[1]
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_alive: list[Any] = []  # a result owns the machine code behind its entry point
 _announced: set[str] = set()
 
 
-def _numba_type(kind: Any) -> Any:
-    if isinstance(kind, tuple):
-        return numba.types.Array(numba.from_dtype(kind[0]), kind[1], "C")
-    return _SCALARS.get(kind) or StateType(kind)
-
-
-def _unit(function: Callable[..., Any]) -> Path:
-    """The unit's folder, or the function's own file if it is in none."""
+def _sources(function: Callable[..., Any]) -> list[Path]:
+    """An entry outside the package, such as a test's, may call any kernel."""
     source = Path(function.__code__.co_filename)
-    package = Path(__file__).parents[1]
-    return package / source.relative_to(package).parts[0] if source.is_relative_to(package) else source
+    package, unit, *_ = (*function.__module__.split("."), "")
+    if package != _PACKAGE.name:
+        return [source, *sorted(_PACKAGE.rglob("*.py"))]
+    return [path for folder in ("_jit", unit) for path in sorted((_PACKAGE / folder).rglob("*.py"))]
 
 
-def _cache_file(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Path:
-    unit = _unit(function)
-    # An entry outside the package, such as a test's, may call any kernel.
-    roots = [Path(__file__).parent, unit] if unit.is_dir() else [Path(__file__).parents[1]]
-    sources = [path for root in roots for path in sorted(root.rglob("*.py"))]
+def _cache_file(function: Callable[..., Any], kinds: tuple[Any, ...]) -> Path:
     digest = hashlib.sha256()
-    for path in sources if unit.is_dir() else [unit, *sources]:
+    for path in _sources(function):
         digest.update(path.read_bytes())
-    machine = cpu_target.target_context.codegen().magic_tuple()
-    versions = (sys.version, numba.__version__, machine, bool(numba.config.BOUNDSCHECK))
-    digest.update(repr((function.__module__, arguments, versions)).encode())
+    cpu = (llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+    digest.update(
+        repr((function.__module__, kinds, llvmlite.__version__, cpu, is_set("NUMBA_BOUNDSCHECK"))).encode()
+    )
     folder = Path(os.environ.get("KVSIM_CACHE_DIR") or platformdirs.user_cache_dir("kvsim"))
     return folder / "kernels" / f"{function.__name__}-{digest.hexdigest()[:24]}.bin"
 
 
-def _load(path: Path) -> Any:
-    """The cached result, or None if it is absent or damaged."""
+def _read(path: Path) -> bytes | None:
+    """The cached code, or None if it is absent or damaged."""
     try:
         stored = path.read_bytes()
     except OSError:
         return None
-    payload = stored[_DIGEST_BYTES:]
-    if hashlib.sha256(payload).digest() != stored[:_DIGEST_BYTES]:
-        return None
-    rtsys.initialize(cpu_target.target_context)
-    return CompileResult._rebuild(cpu_target.target_context, *pickle.loads(payload))
+    digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    return code if hashlib.sha256(code).digest() == digest else None
 
 
-def _save(path: Path, result: Any) -> None:
-    payload = serialize.dumps(result._reduce())
+def _write(path: Path, code: bytes) -> None:
     partial = path.with_suffix(f".{os.getpid()}.tmp")
     try:
-        partial.write_bytes(hashlib.sha256(payload).digest() + payload)
+        partial.write_bytes(hashlib.sha256(code).digest() + code)
         partial.replace(path)
     except OSError as error:
         with contextlib.suppress(OSError):
@@ -104,21 +86,16 @@ def _one_compiler(path: Path) -> Iterator[None]:
         yield
 
 
-def load_or_compile(function: Callable[..., Any], kinds: tuple[Any, ...]) -> Callable[..., Any]:
-    arguments = tuple(map(_numba_type, kinds))
-    with global_compiler_lock:
-        path = _cache_file(function, arguments)
-        result = _load(path)
-        if result is None:
-            _announce(
-                "kvsim: compiling kernels for this machine. This happens once and takes a minute or two."
-            )
-            with _one_compiler(path):
-                result = _load(path)
-                if result is None:
-                    from kvsim_kernels._jit.compiler import compile_entry
+def machine_code(function: Callable[..., Any], kinds: tuple[Any, ...]) -> bytes:
+    path = _cache_file(function, kinds)
+    if code := _read(path):
+        return code
+    _announce("kvsim: compiling kernels for this machine. This happens once, and takes about a minute.")
+    with _one_compiler(path):
+        if code := _read(path):
+            return code
+        from kvsim_kernels._jit.compiler import compile_entry
 
-                    result = compile_entry(function, arguments)
-                    _save(path, result)
-    _alive.append(result)
-    return result.entry_point
+        code = compile_entry(function, kinds)
+        _write(path, code)
+    return code

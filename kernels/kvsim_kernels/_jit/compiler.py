@@ -1,25 +1,32 @@
 """Compiles an entry and its kernels as one LLVM module.
 
 numba on its own optimises and emits every function together with all of its callees, so compile time grows
-with the depth of the call graph times its size. Here a kernel is only lowered, and the entry does the rest.
+with the depth of the call graph times its size. Here each function is only lowered, and the rest is done once.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-from numba import types
+import numpy as np
+from llvmlite import ir
+from numba import from_dtype, types
 from numba.core import compiler
 from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
 from kvsim_kernels._jit.functions import KERNELS
+from kvsim_kernels._jit.loader import SYMBOL
+from kvsim_kernels._jit.state_type import WORD, StateType, vector
 
 _registered: set[Callable[..., Any]] = set()
 
 
-class _KernelLibrary(JITCodeLibrary):
+class _Lowered(JITCodeLibrary):
+    """A function's LLVM module, neither optimised nor linked with its callees."""
+
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout
 
@@ -27,38 +34,13 @@ class _KernelLibrary(JITCodeLibrary):
         self._finalized = True
 
 
-class _EntryLibrary(JITCodeLibrary):
-    def finalize(self) -> None:
-        pending = list(self._linking_libraries)
-        self._linking_libraries: list[Any] = []
-        seen, private = set(), []
-        while pending:
-            library = pending.pop()
-            if library in seen:
-                continue
-            seen.add(library)
-            if isinstance(library, _KernelLibrary):
-                module = library._final_module
-                private += [function.name for function in module.functions if not function.is_declaration]
-                self._final_module.link_in(module, preserve=True)
-                pending += library._linking_libraries
-            else:
-                self._linking_libraries.append(library)
-        for function in self._final_module.functions:
-            if function.name in private:
-                function.linkage = "internal"
-        super().finalize()
-
-
-def _compile(function: Callable[..., Any], arguments: tuple[Any, ...], is_entry: bool) -> Any:
+def _lower(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     flags = compiler.Flags()
     flags.error_model = "numpy"
-    flags.no_cfunc_wrapper = True
-    flags.nrt = flags.release_gil = is_entry
-    flags.no_compile = flags.no_cpython_wrapper = not is_entry
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    flags.nrt = False
     context = cpu_target.target_context
-    library = (_EntryLibrary if is_entry else _KernelLibrary)(context.codegen(), function.__qualname__)
-    library.enable_object_caching()
+    library = _Lowered(context.codegen(), function.__qualname__)
     return compiler.compile_extra(
         cpu_target.typing_context, context, function, arguments, None, flags, {}, library=library
     )
@@ -84,7 +66,7 @@ def _register(function: Callable[..., Any]) -> None:
             arguments = tuple(map(_widen, arguments))
             if arguments not in versions:
                 try:
-                    versions[arguments] = _compile(function, arguments, False)
+                    versions[arguments] = _lower(function, arguments)
                 except Exception as error:
                     # numba retries a failed call at every level of the call graph.
                     versions[arguments] = error
@@ -101,9 +83,61 @@ def _register(function: Callable[..., Any]) -> None:
     lower_builtin(function, types.VarArg(types.Any))(lower)
 
 
-def compile_entry(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def _numba_type(kind: Any) -> Any:
+    if isinstance(kind, np.dtype):
+        return types.Array(from_dtype(kind), 1, "C")
+    return types.int64 if kind is int else StateType(kind)
+
+
+def _exported(lowered: Any) -> Any:
+    """A module with the function that `loader.SYMBOL` describes."""
+    context, signature = lowered.target_context, lowered.signature
+    module, pointer = context.create_module(SYMBOL), ir.IntType(8).as_pointer()
+    function = ir.Function(module, ir.FunctionType(pointer, [WORD.as_pointer()]), SYMBOL)
+    builder, words = ir.IRBuilder(function.append_basic_block()), function.args[0]
+    arguments = []
+    for at, kind in enumerate(signature.args):
+        value, length = (builder.load(builder.gep(words, [WORD(2 * at + half)])) for half in (0, 1))
+        if isinstance(kind, types.Array):
+            value = vector(context, builder, kind, value, length)
+        elif isinstance(kind, StateType):
+            value = builder.inttoptr(value, WORD.as_pointer())
+        arguments.append(value)
+    status, result = context.call_internal_no_propagate(builder, lowered.fndesc, signature, arguments)
+    with builder.if_then(status.is_error):
+        builder.ret(builder.bitcast(status.excinfoptr, pointer))
+    if signature.return_type != types.none:
+        builder.store(context.cast(builder, result, signature.return_type, types.int64), words)
+    builder.ret(pointer(None))
+    return module
+
+
+@global_compiler_lock
+def compile_entry(function: Callable[..., Any], kinds: tuple[Any, ...]) -> bytes:
+    """An object file that needs nothing beyond the C library."""
     for callee in KERNELS:
         if callee not in _registered:
             _registered.add(callee)
             _register(callee)
-    return _compile(function, arguments, True)
+    lowered = _lower(function, tuple(map(_numba_type, kinds)))
+    codegen = lowered.target_context.codegen()
+    whole = JITCodeLibrary(codegen, SYMBOL)
+    whole.add_ir_module(_exported(lowered))
+    module, libraries = whole._final_module, [lowered.library]
+    for library in libraries:
+        if isinstance(library, _Lowered):
+            libraries += [
+                callee for callee in dict.fromkeys(library._linking_libraries) if callee not in libraries
+            ]
+    # numba's own helpers come last, since the linker keeps only those that are already called for.
+    for library in sorted(libraries, key=lambda library: not isinstance(library, _Lowered)):
+        is_ours = isinstance(library, _Lowered)
+        module.link_in(library._final_module if is_ours else library._get_module_for_linking(), preserve=True)
+    for value in (*module.functions, *module.global_variables):
+        if not value.is_declaration and value.name != SYMBOL:
+            value.linkage = "internal"
+    whole._optimize_final_module()
+    missing = [callee.name for callee in module.functions if callee.is_declaration]
+    if missing := [name for name in missing if name.lstrip("_").startswith(("numba", "NRT", "Py", "ZN"))]:
+        raise TypeError(f"{function.__name__} needs numba's runtime, for {missing}")
+    return codegen._tm.emit_object(module)

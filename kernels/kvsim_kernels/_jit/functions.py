@@ -23,44 +23,46 @@ def kernel(function: Callable[P, T]) -> Callable[P, T]:
     return function
 
 
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "0") not in ("", "0")
+
+
 def _kind(argument: Any) -> Any:
     if isinstance(argument, State):
         return type(argument)
-    if isinstance(argument, np.ndarray):
-        if not argument.flags.c_contiguous:
-            raise TypeError("an entry takes contiguous arrays only")
-        return (argument.dtype, argument.ndim)
-    if isinstance(argument, bool | np.bool_):
-        return bool
+    if isinstance(argument, np.ndarray) and argument.ndim == 1 and argument.flags.c_contiguous:
+        return argument.dtype
     if isinstance(argument, int | np.integer):
         return int
-    if isinstance(argument, float | np.floating):
-        return float
-    raise TypeError(f"an entry cannot take a {type(argument).__name__}")
+    raise TypeError(f"an entry cannot take this {type(argument).__name__}")
 
 
 def entry(function: Callable[P, T]) -> Callable[P, T]:
     """Compile `function` at its first call, or load it from the cache. It runs without the GIL.
 
-    It takes states, contiguous arrays, ints, floats and bools. Read-only arrays share the compiled code of
-    writable ones, so it must not write to an argument that may be read-only.
+    It takes states, contiguous vectors and ints, and returns an int or nothing. It must not write to a vector
+    that may be read-only.
     """
-    compiled: dict[tuple[Any, ...], Callable[..., T]] = {}
+    loaded: dict[tuple[Any, ...], Callable[[list[int]], int]] = {}
+    returns_int = function.__annotations__.get("return") is not None
 
     @functools.wraps(function)
-    def call(*arguments: Any) -> T:
-        if os.environ.get("NUMBA_DISABLE_JIT", "0") != "0":
+    def call(*arguments: Any) -> Any:
+        if is_set("NUMBA_DISABLE_JIT"):
             return function(*arguments)  # type: ignore[call-arg]
         kinds = tuple(map(_kind, arguments))
-        if kinds not in compiled:
+        if kinds not in loaded:
             with _loading:
-                if kinds not in compiled:
-                    from kvsim_kernels._jit.cache import load_or_compile
+                if kinds not in loaded:
+                    from kvsim_kernels._jit.cache import machine_code
+                    from kvsim_kernels._jit.loader import load
 
-                    compiled[kinds] = load_or_compile(function, kinds)
-        blocks = {at: state.addresses() for at, state in enumerate(arguments) if isinstance(state, State)}
-        return compiled[kinds](
-            *(blocks[at].ctypes.data if at in blocks else value for at, value in enumerate(arguments))
-        )
+                    loaded[kinds] = load(machine_code(function, kinds))
+        vectors = [value.addresses() if isinstance(value, State) else value for value in arguments]
+        words = []
+        for value in vectors:
+            words += [value.ctypes.data, len(value)] if isinstance(value, np.ndarray) else [value, 0]
+        result = loaded[kinds](words)
+        return result if returns_int else None
 
     return call  # type: ignore[return-value]

@@ -5,11 +5,11 @@ from typing import Any
 from llvmlite import ir
 from numba import from_dtype, types
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
-from numba.extending import NativeValue, lower_getattr_generic, models, register_model, unbox
+from numba.extending import lower_getattr_generic, models, register_model
 
 from kvsim_kernels._jit.state import State
 
-_WORD = ir.IntType(64)
+WORD = ir.IntType(64)
 
 
 class StateType(types.Type):
@@ -25,7 +25,7 @@ class StateType(types.Type):
 @register_model(StateType)
 class _Model(models.PrimitiveModel):
     def __init__(self, manager: Any, state_type: StateType) -> None:
-        super().__init__(manager, state_type, _WORD.as_pointer())
+        super().__init__(manager, state_type, WORD.as_pointer())
 
 
 @infer_getattr
@@ -36,15 +36,19 @@ class _Members(AttributeTemplate):
         return state_type.member(name) if name in state_type.state.layout else None
 
 
-@unbox(StateType)
-def _unbox(state_type: StateType, address: Any, c: Any) -> Any:
-    return NativeValue(c.builder.bitcast(c.pyapi.long_as_voidptr(address), _WORD.as_pointer()))
+def vector(context: Any, builder: Any, kind: Any, address: Any, length: Any) -> Any:
+    """An array over memory that Python owns."""
+    array = context.make_array(kind)(context, builder)
+    size = WORD(context.get_abi_sizeof(context.get_data_type(kind.dtype)))
+    data = builder.inttoptr(address, array.data.type)
+    context.populate_array(array, data=data, shape=[length], strides=[size], itemsize=size, meminfo=None)
+    return array._getvalue()
 
 
 @lower_getattr_generic(StateType)
 def _member(context: Any, builder: Any, state_type: StateType, block: Any, name: str) -> Any:
     def word(index: int) -> Any:
-        load = builder.load(builder.gep(block, [_WORD(index)]))
+        load = builder.load(builder.gep(block, [WORD(index)]))
         load.set_metadata("invariant.load", builder.module.add_metadata([]))
         return load
 
@@ -52,10 +56,4 @@ def _member(context: Any, builder: Any, state_type: StateType, block: Any, name:
     member = state_type.member(name)
     if isinstance(member, types.Record):
         return builder.inttoptr(word(at), context.get_value_type(member))
-    array = context.make_array(member)(context, builder)
-    size = _WORD(state_type.state.layout[name][0].itemsize)
-    data = builder.inttoptr(word(at), array.data.type)
-    context.populate_array(
-        array, data=data, shape=[word(at + 1)], strides=[size], itemsize=size, meminfo=None
-    )
-    return array._getvalue()
+    return vector(context, builder, member, word(at), word(at + 1))
