@@ -21,7 +21,7 @@ _COLLAPSED_HIT = 0.25  # below it the fall is over, and memory changes little
 def combine_seeds(runs: Sequence[Metrics], basis: Basis) -> Metrics:
     """The mean of each metric, and for those in `RANGED` the seeds' spread and a range."""
     metrics = dict(runs[0]) if len(runs) == 1 else _mean(runs)
-    metrics["near_cliff"] = any(map(_is_near_cliff, runs))
+    metrics["near_cliff"] = _is_near_cliff(metrics)
     errors = expected_errors(basis, under_pressure=_is_under_pressure(metrics))
     errors.setdefault("p90_interactivity", errors["mean_itl_s"])
     for name in RANGED:
@@ -61,11 +61,12 @@ def _is_under_pressure(metrics: Metrics) -> bool:
     return bool(metrics["host_hit"] > 0.01 or metrics["gpu_hit"] < (metrics["theoretical_hit"] or 0) - 0.03)
 
 
-def _is_near_cliff(run: Metrics) -> bool:
+def _is_near_cliff(metrics: Metrics) -> bool:
     """Whether context that was lost makes up much of the prefill work, while there are hits left to lose."""
-    if not run["evicted_miss_tokens"]:
+    if not metrics["evicted_miss_tokens"]:
         return False
-    lost = run["evicted_miss_tokens"] + run["checkpoint_miss_tokens"]
+    lost = metrics["evicted_miss_tokens"] + metrics["checkpoint_miss_tokens"]
     return bool(
-        lost >= _CLIFF_LOST_SHARE * run["computed_tokens"] and run["prefill_avoided"] >= _COLLAPSED_HIT
+        lost >= _CLIFF_LOST_SHARE * metrics["computed_tokens"]
+        and metrics["prefill_avoided"] >= _COLLAPSED_HIT
     )
