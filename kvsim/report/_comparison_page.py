@@ -52,8 +52,10 @@ def _verdict(scores: pl.DataFrame) -> Iterator[str]:
     for group, title in GROUP_TITLES.items():
         scored = scores.filter(pl.col("points") > 0, group=group).select("metric", "error").rows()
         if scored:
-            errors = (f"{_in_a_sentence(HEADLINE[name])} {format_error(name, size)}" for name, size in scored)
-            yield f"{title}, the errors are: {', '.join(errors)}."
+            errors = (
+                f"{format_error(name, size)} for {_in_a_sentence(HEADLINE[name])}" for name, size in scored
+            )
+            yield f"{title}: the error is {', '.join(errors)}."
 
 
 def _in_a_sentence(title: str) -> str:

@@ -77,6 +77,6 @@ def origin_of(rows: Sequence[Row], subject: str | None = None) -> Origin:
     if subject is None:
         subject = " against ".join(dict.fromkeys(row["scenario"] for row in rows))
     workloads, timings = (
-        " and ".join(sorted({row[key] for row in rows if row.get(key)})) for key in ("workload", "timing")
+        " or ".join(sorted({row[key] for row in rows if row.get(key)})) for key in ("workload", "timing")
     )
     return Origin(subject, f"Simulated by kvsim, with a {workloads} workload and {timings} timing.")

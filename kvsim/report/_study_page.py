@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from kvsim.report._columns import Column
-from kvsim.report._format import MISSING, count, percent, sessions
+from kvsim.report._format import count, percent, sessions
 from kvsim.report._notes import basis_notes
 from kvsim.report._page import Chart, Label, Page, Section, Text
 from kvsim.report._rows_text import metric_column
@@ -65,8 +65,9 @@ def study_page(study: "Study") -> Page:
     ]
     sections = [
         Section("Points", transcript(print_study, study, without=[origin.subject, *verdict, *notes])),
-        _causes(study, series),
     ]
+    if any(each.valid for each in series):
+        sections.append(_causes(study, series))
     labels = [*basis_labels(rows), *_point_labels(rows)]
     warnings = [*(note for result in study.results for note in _input_warnings(result)), *study._warnings]
     return Page(
@@ -163,13 +164,16 @@ def _timeline_chart(results: Sequence["Result"]) -> Chart:
 
 
 def _causes(study: "Study", series: Sequence[Series]) -> Section:
-    names, rows = zip(*((each.name, row) for each in series for row in each.rows), strict=True)
+    names, rows = zip(*((each.name, row) for each in series for row in each.valid), strict=True)
     found = [cause for cause in CAUSES if any(row[cause.metric] for row in rows)]
     columns = [Column("set-up", names, is_label=True)] if len(series) > 1 else []
     columns += [
         metric_column(rows, "sessions", "concurrency", count),
         metric_column(rows, "computed", "prefill_avoided", lambda avoided: percent(1 - avoided)),
-        *(Column(cause.label, [_share(row, cause.metric) for row in rows]) for cause in found),
+        *(
+            Column(cause.label, [percent(row[cause.metric] / row["prompt_tokens"]) for row in rows])
+            for cause in found
+        ),
     ]
     scenarios = [result._point.scenario for result in study.results]
     advices = [dict.fromkeys(advice(cause, scenario) for scenario in scenarios) for cause in found]
@@ -177,9 +181,8 @@ def _causes(study: "Study", series: Sequence[Series]) -> Section:
         Column("cause", [cause.label for cause in found], is_label=True),
         Column("what to turn", ["; ".join(each) for each in advices], is_label=True),
     ]
-    note = Text("As shares of all prompt tokens. The causes add up to the computed share.", "dim")
-    return Section("Why tokens were computed", [note, columns, knobs] if found else [columns], is_detail=True)
-
-
-def _share(row: Row, metric: str) -> str:
-    return percent(row[metric] / row["prompt_tokens"]) if row["prompt_tokens"] else MISSING
+    note = Text(
+        "For the valid points, as shares of all prompt tokens. The causes add up to the computed share.",
+        "dim",
+    )
+    return Section("Why tokens were computed", [note, columns, knobs], is_detail=True)

@@ -45,16 +45,21 @@ def draw(table: pl.DataFrame, origin: Origin) -> Figure:
     ]
     legend.append((Patch(color=style.PALE), f"within {100 * _BAND_SHARE:g} points or {_BAND_RATIO}x"))
     titles = [HEADLINE[metric] + _UNITS.get(metric, ("",))[0] for metric in paired]
-    grid = Grid(titles, even_columns(max(len(paired), 2), 3), 0, gap_in=0.8, right_in=0.1)
+    grid = Grid(titles, even_columns(max(len(paired), 2), 3), 0, gap_in=0.8, right_in=0.1, above_in=0.27)
     grid = replace(grid, height_in=grid.width_in)
-    figure, panels = sheet("Predicted against measured", origin, grid, legend)
+    figure, panels = sheet(
+        "Predicted against measured",
+        origin,
+        grid,
+        legend,
+        [f"Errors are for concurrency {LEAST_SCORED_CONCURRENCY} and up."],
+    )
     scored = scores(table).filter(pl.col("points") > 0, group="all")
     for axes, (metric, rows) in zip(panels, paired.items(), strict=True):
         _panel(axes, metric, rows)
         for size, points in scored.filter(metric=metric).select("error", "points").iter_rows():
-            text = f"{'mean' if metric in SHARES else 'median'} error {format_error(metric, size)}\non {points:,}"
-            text += f" point{'s' * (points > 1)}"
-            axes.text(0.04, 0.98, text, transform=axes.transAxes, va="top", size=style.SMALL_PT)
+            text = f"{'mean' if metric in SHARES else 'median'} error {format_error(metric, size)}, n = {points:,}"
+            axes.annotate(text, (0, 1), (0, 6), "axes fraction", "offset points", size=style.SMALL_PT)
     return figure
 
 

@@ -52,7 +52,10 @@ def log_axis(axes: Axes, side: Side, label: str, values: Iterable[float], write:
     margin = max(0.06 * (high - low), (0.8 - (high - low)) / 2)
     low, high = low - margin, high + margin
     decade_in = length_in(axes, side) / (high - low)
-    room_in = 0.55 if side == "x" else 0.3
+    widest_in = max(
+        width_in(write(5 * 10.0**power), SMALL_PT) for power in range(math.floor(low), math.ceil(high))
+    )
+    room_in = widest_in + _TICK_GAP_IN if side == "x" else 0.34
     steps = (1, 2, 5) if decade_in > 3 * room_in else (1, 3) if decade_in > 2 * room_in else (1,)
     powers = range(math.floor(low), math.ceil(high) + 1, math.ceil(room_in / decade_in))
     ticks = [

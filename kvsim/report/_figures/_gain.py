@@ -70,7 +70,9 @@ def _panel(axes: Axes, sizes: Sequence[Series], loads: list[int | None], top: fl
 
 
 def _size(series: Series) -> str:
-    return fit(series.size.removesuffix(" of DRAM") or dram(series.host_bytes), 2.2, 1, style.SMALL_PT)
+    is_fixed = len({row["host_bytes"] for row in series.rows} - {None}) == 1
+    actual = "up to " * (not is_fixed) + dram(series.host_bytes)
+    return fit(series.size.removesuffix(" of DRAM") or actual, 2.2, 1, style.SMALL_PT)
 
 
 def _outcome(row: Row) -> str:

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from kvsim.report._figures._files import NotebookFigure
 from kvsim.report._figures._style import FONT_PT, INK, MUTED, SMALL_PT
-from kvsim.report._figures._text import fit, height_in, width_in
+from kvsim.report._figures._text import PT_PER_IN, fit, height_in, width_in
 from kvsim.report._series import Origin
 
 T = TypeVar("T")
@@ -37,6 +37,7 @@ class Grid:
     gap_in: float = 0.85
     below_in: float = 0.55
     right_in: float = 0.2
+    above_in: float = 0.08  # up to its title
 
     @property
     def width_in(self) -> float:
@@ -58,7 +59,7 @@ def sheet(
     legend_at = subject_at + height_in(subject) + 0.1
     depth_in, bottoms = legend_at + legend_in, []
     for row in rows:
-        depth_in += max(map(height_in, row)) + 0.14 + grid.height_in
+        depth_in += max(map(height_in, row)) + 0.06 + grid.above_in + grid.height_in
         bottoms.append(depth_in)
         depth_in += grid.below_in
     footnote_at = max(depth_in, bottoms[-1] + 0.55) + 0.06
@@ -88,7 +89,7 @@ def sheet(
         row_at, column = divmod(at, grid.columns)
         corner = place(grid.left_in + column * (grid.width_in + grid.gap_in), bottoms[row_at])
         panels.append(figure.add_axes((*corner, grid.width_in / _WIDTH_IN, grid.height_in / total_in)))
-        panels[-1].set_title(text)
+        panels[-1].set_title(text, pad=grid.above_in * PT_PER_IN)
     return figure, panels
 
 
