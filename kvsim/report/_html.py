@@ -51,7 +51,7 @@ def _write(page: Page, drawings: Mapping[str, bytes], path: str | os.PathLike[st
     # As images, drawings can run nothing, and their ids cannot collide.
     images = {name: b64encode(svg).decode() for name, svg in drawings.items()}
     html = _templates().get_template("report.html").render(page=page, images=images, version=__version__)
-    write_atomically(path, html)
+    write_atomically(Path(path).expanduser(), html)
 
 
 @cache
@@ -65,7 +65,7 @@ def _templates() -> Environment:
         finalize=_printable_lines,
     )
     templates.tests["text"] = lambda block: isinstance(block, Text)
-    templates.filters["sentences"] = re.compile(r"(?<=\.) (?=[A-Z])").split
+    templates.filters["sentences"] = re.compile(r"(?<=\.) ").split
     return templates
 
 

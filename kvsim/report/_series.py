@@ -42,10 +42,11 @@ def group_series(rows: Sequence[Row], varied_keys: Sequence[str]) -> list[Series
         # Two sizes can read the same when rounded.
         exact = repr([row[key] for key in varied_keys])
         groups.setdefault((setup, _size(row, size_keys), exact), []).append(row)
-    return [
-        Series(setup, size, sorted(members, key=lambda row: row["concurrency"] or 0))
-        for (setup, size, _), members in groups.items()
-    ]
+    by_setup: dict[str, list[Series]] = {}
+    for (setup, size, _), members in groups.items():
+        ordered = sorted(members, key=lambda row: row["concurrency"] or 0)
+        by_setup.setdefault(setup, []).append(Series(setup, size, ordered))
+    return [series for alike in by_setup.values() for series in alike]
 
 
 def _size(row: Row, size_keys: Sequence[str]) -> str:

@@ -74,6 +74,12 @@ class Subjects:
         scenario = self.scenario(workload={"driver": "open-loop", "concurrency": None, "warmup": None})
         return kvsim.sweep(scenario, vary=toys.SIZES)
 
+    def one_token_replies(self):
+        settings = {"workload.driver": "sequential"}
+        scenario = self.scenario(workload={"warmup": None})
+        trace = toys.prompts([1, 2], [1, 2, 3], output_tokens=1)
+        return kvsim.sweep(scenario, trace=trace, concurrency=1, settings=settings)
+
     def plan(self):
         scenarios = (
             self.scenario(ODD_NAMES[0]),

@@ -24,6 +24,7 @@ FIGURES = {
     "partly_broken": SWEEP,
     "none_valid": (),
     "open_loop": NO_LOAD,
+    "one_token_replies": ("token_sources",),
     "plan": ("search", "cost"),
     "hopeless_plan": ("search",),
     "comparison": ("accuracy",),

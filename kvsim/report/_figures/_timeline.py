@@ -82,7 +82,8 @@ def draw(timelines: Sequence[tuple[str, Timeline]], origin: Origin) -> Figure:
             axes.set(xlim=(start_s / unit_s, end_s / unit_s), xlabel=f"Time ({unit})" * (track is tracks[-1]))
             axes.locator_params("x", nbins=7)
             axes.tick_params(labelleft=axes is row[0], labelbottom=track is tracks[-1])
-            axes.axvspan(start_s / unit_s, max(start_s, 0) / unit_s, color=style.PALE, linewidth=0, zorder=0)
+            began_s = each[columns[0]].edges_s[0]
+            axes.axvspan(min(began_s, 0) / unit_s, 0, color=style.PALE, linewidth=0, zorder=0)
             for column, curve in each.items():
                 if curve.highs.any():
                     _plot(axes, curve, unit_s, *track.lines[column])
