@@ -17,7 +17,9 @@ _SIZE_TOLERANCE = 1.02  # budgets and totals are rounded
 _GENEROUS_POOL = 1.5
 _HIT_MARGIN = 0.1
 _THROUGHPUT_MARGIN = 1.5
-_ROOMY_HIT = 0.9  # above it the workload sets the hit rate, and two GPUs may well agree
+# With room to spare and few sessions, the workload alone sets the hit rate, and two GPUs may well agree.
+_ROOMY_HIT = 0.9
+_MANY_LANES = 64
 _AMPLE_TIER = 16  # times the GPU pool
 _TRIAL_BACKENDS = {"vllm": "mooncake", "sglang": "hicache"}
 
@@ -81,30 +83,38 @@ def _host_hits_without_tier(point: Point, prediction: Prediction) -> Iterator[st
 
 
 def _copied_hits(point: Point, table: Sequence[Point]) -> Iterator[str]:
-    """Of two runs with the same figures, one of the shipped table is taken for the original."""
-    gpu_hit, shipped = point.measured.get("gpu_hit"), shipped_points()
-    if gpu_hit is None or gpu_hit == round(gpu_hit, 2) or any(point.id == each.id for each in shipped):
+    """Of two runs with the same figures, the original is the one in the shipped table, or else the one with a tier."""
+    shipped, columns = shipped_points(), point.setup.columns
+    if "gpu_hit" not in point.measured or any(point.id == each.id for each in shipped):
         return
-
-    def system(each: Point) -> tuple[object, object, object]:
-        columns = each.setup.columns
-        return (
-            MODELS.match(columns.get("model", "")),
-            columns.get("concurrency"),
-            GPUS.match(columns.get("gpu", "")),
-        )
-
-    hits, own = (gpu_hit, point.measured.get("host_hit", 0)), system(point)
     for other in (*shipped, *table):
-        gpu, host = other.measured.get("gpu_hit", 1), other.measured.get("host_hit", 0)
-        is_copy = any(math.dist(hits, each) < 1e-6 for each in ((gpu, host), (gpu, 0), (gpu + host, 0)))
-        if is_copy and gpu < _ROOMY_HIT and system(other)[:2] == own[:2] and system(other) != own:
-            backend = other.setup.columns.get("host_backend", "none")
+        theirs = other.setup.columns
+        if "gpu_hit" not in other.measured or other.lanes != point.lanes or not _is_copy(point, other):
+            continue
+        backend = theirs.get("host_backend", "none")
+        is_original = backend == "none" and columns.get("host_backend", "none") != "none"
+        models, gpus = (
+            {shelf.match(each.get(name, "")) for each in (columns, theirs)}
+            for shelf, name in ((MODELS, "model"), (GPUS, "gpu"))
+        )
+        if len(models) == 1 and len(gpus) == 2 and not is_original:
             yield (
                 f"copied hit rates: they are those of {other.id}, on another GPU; "
-                f"the label that fits them is {system(other)[2]} with host tier {backend}"
+                f"the label that fits them is {theirs.get('gpu')} with host tier {backend}"
             )
             return
+
+
+def _is_copy(point: Point, other: Point) -> bool:
+    """Whether the hit rates agree, as they are or summed, more closely than chance explains."""
+    hits = point.measured["gpu_hit"], point.measured.get("host_hit", 0)
+    gpu, host = other.measured["gpu_hit"], other.measured.get("host_hit", 0)
+    if gpu >= _ROOMY_HIT and point.lanes < _MANY_LANES:
+        return False
+    is_rounded = hits[0] == round(hits[0], 2 if gpu < _ROOMY_HIT else 3)
+    return not is_rounded and any(
+        math.dist(hits, each) < 1e-6 for each in ((gpu, host), (gpu, 0), (gpu + host, 0))
+    )
 
 
 def _out_of_reach(point: Point, prediction: Prediction, predictor: Predictor) -> Iterator[str]:

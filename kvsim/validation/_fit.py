@@ -10,6 +10,7 @@ from kvsim.simulation._borrowing import covariance, spreads
 from kvsim.simulation._calibration import Calibration
 from kvsim.simulation._efficiencies import BOUNDS, Efficiencies, Vector
 from kvsim.validation._observations import Observation
+from kvsim.validation._work import Response
 
 _TAIL_DEGREES = 4  # errors are Student's t, so a point that misses for another reason has little pull
 _SWEEP_DEVIATION = 0.1  # between the log times of one system's sweeps, which differ in build and layout
@@ -63,18 +64,16 @@ def _apply(matrices: Vector, log_times: Vector) -> Vector:
 def _misfit(observations: Sequence[Observation]) -> Callable[[Vector], tuple[float, Vector]]:
     """From log times for each observation to the negative log likelihood and its slopes."""
     recorded = np.array([each.log_times for each in observations])
-    shares = np.array([each.shares for each in observations])
-    rest = 1 - shares.sum(axis=1)
-    gain, error, noise = np.array([(each.gain, each.log_error, each.noise) for each in observations]).T
+    response = Response.stack([each.response for each in observations])
+    error, noise = np.array([(each.log_error, each.noise) for each in observations]).T
     alike = Counter((each.sweep, each.metric) for each in observations)
     others = np.array([alike[each.sweep, each.metric] - 1 for each in observations])
     weight = (_TAIL_DEGREES + 1) / (1 + _SWEEP_CORRELATION * others)
 
     def misfit(log_times: Vector) -> tuple[float, Vector]:
-        parts = shares * np.exp(log_times - recorded)
-        scale = parts.sum(axis=1) + rest
-        miss = (error + gain * np.log(scale)) / noise
-        slope = weight * miss / (_TAIL_DEGREES + miss**2) * gain / noise / scale
-        return float(weight @ np.log1p(miss**2 / _TAIL_DEGREES)) / 2, slope[:, None] * parts
+        change, slopes = response.log_change(log_times - recorded)
+        miss = (error + change) / noise
+        pull = weight * miss / (_TAIL_DEGREES + miss**2) / noise
+        return float(weight @ np.log1p(miss**2 / _TAIL_DEGREES)) / 2, pull[:, None] * slopes
 
     return misfit

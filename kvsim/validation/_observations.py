@@ -8,6 +8,7 @@ from kvsim.simulation._borrowing import System
 from kvsim.simulation._efficiencies import Vector
 from kvsim.validation._point import Point
 from kvsim.validation._predict import Prediction
+from kvsim.validation._work import Response
 
 # The standard deviation of ln(predicted / measured) that is left when the efficiencies are right.
 NOISE = {
@@ -33,8 +34,7 @@ class Observation:
     log_error: float
     noise: float
     log_times: Vector  # of the efficiencies that the run was recorded under
-    shares: Vector
-    gain: float
+    response: Response
 
 
 def observations(point: Point, prediction: Prediction) -> Iterator[Observation]:
@@ -53,8 +53,7 @@ def observations(point: Point, prediction: Prediction) -> Iterator[Observation]:
                 log_error=math.log(predicted / measured),
                 noise=math.hypot(NOISE[metric] * doubt, workload_error / (1 if "tokens" in metric else 2)),
                 log_times=prediction.efficiencies.log_times(),
-                shares=response.shares,
-                gain=response.gain,
+                response=response,
             )
 
 

@@ -4,10 +4,7 @@ import copy
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
 from typing import Any
-
-import numpy as np
 
 from kvsim._errors import InputError
 from kvsim.report._console import progress_bar
@@ -136,8 +133,5 @@ class Predictor:
 
 def _mean_responses(runs: Sequence[dict[str, Response]]) -> dict[str, Response]:
     return {
-        metric: Response(
-            np.mean([run[metric].shares for run in runs], axis=0), fmean(run[metric].gain for run in runs)
-        )
-        for metric in (runs[0] if runs else ())
+        metric: Response.stack([run[metric] for run in runs]).mean() for metric in (runs[0] if runs else ())
     }

@@ -1,6 +1,7 @@
 """Where a simulated run's time went, so that a fit can tell what other efficiencies would have given."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,14 +18,34 @@ from kvsim_kernels._sim.state import Term
 _QUANTILES = {"p50": 0.5, "p90": 0.9}
 _NEIGHBOURS = 0.05  # a quantile moves as do the requests within this much of its rank
 _MOST_FEEDBACK = 0.6
+_TINY = 1e-12
 
 
 @dataclass(frozen=True)
 class Response:
-    """If each part's time is scaled by s, a metric is scaled by about (shares . s + the rest) ** gain."""
+    """How a metric moves with the efficiencies. The fields may be stacked, a row for each of several metrics."""
 
-    shares: Vector  # by efficiency
-    gain: float
+    shares: Vector  # of a time, by efficiency; the last is the front end's, and the others are the steps'
+    gain: Vector  # the power by which batching amplifies a change in the steps
+    power: Vector  # of that time in the metric: 1 for a latency, below 0 for throughput
+
+    @classmethod
+    def stack(cls, responses: Sequence["Response"]) -> "Response":
+        return cls(
+            *(np.array([getattr(each, name) for each in responses]) for name in ("shares", "gain", "power"))
+        )
+
+    def mean(self) -> "Response":
+        return Response(self.shares.mean(axis=0), self.gain.mean(axis=0), self.power.mean(axis=0))
+
+    def log_change(self, shift: Vector) -> tuple[Vector, Vector]:
+        """The change in ln(metric) when the log times move by `shift`, and its slope along each."""
+        parts = self.shares * np.exp(shift)
+        before, after = (each[..., :-1].sum(axis=-1) + _TINY for each in (self.shares, parts))
+        steps = before * (after / before) ** self.gain
+        time = steps + parts[..., -1] + 1 - self.shares.sum(axis=-1)
+        parts[..., :-1] *= np.expand_dims(self.gain * steps / after, -1)
+        return self.power * np.log(time), np.expand_dims(self.power / time, -1) * parts
 
 
 def responses(outcome: Outcome, deployment: Deployment, concurrency: int) -> dict[str, Response]:
@@ -48,9 +69,9 @@ def responses(outcome: Outcome, deployment: Deployment, concurrency: int) -> dic
     waiting = 1 - math.exp(-in_flight)
     batched = shares["mean_itl_s"][[Term.DECODE_TOKENS, Term.DECODE_CONTEXT]].sum()
     batched += shares["mean_itl_s"][Term.WEIGHTS] / 2
-    gain = 1 / (1 - min(batched * (1 - waiting), _MOST_FEEDBACK))
-    found = {metric: Response(each, gain) for metric, each in shares.items()}
-    return found | {"total_tokens_per_s": Response(latency, -gain * waiting)}
+    gain = np.array(1 / (1 - min(batched * (1 - waiting), _MOST_FEEDBACK)))
+    found = {metric: Response(each, gain, np.array(1.0)) for metric, each in shares.items()}
+    return found | {"total_tokens_per_s": Response(latency, gain, np.array(-waiting))}
 
 
 def _statistics(name: str, times: NDArray[Any], parts: Vector) -> dict[str, Vector]:

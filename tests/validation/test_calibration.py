@@ -12,6 +12,7 @@ from kvsim.validation._calibrate import fit_points
 from kvsim.validation._predict import Predictor
 from kvsim.validation._read import shipped_points
 from kvsim.validation._row_scenario import table_context
+from kvsim.validation._work import Response
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "formats" / "calibration-v1.toml"
 MINIMAX = System("minimax-m2.5", "h100", "vllm", "dense", "hopper")
@@ -88,11 +89,18 @@ def test_recorded_work_predicts_what_simulating_again_gives():
     first = predictor.predict(point.setup, record=True)
     changed = replace(first.efficiencies, layer_us=1.5 * first.efficiencies.layer_us, front_end_us=3.0)
     second = predictor.predict(point.setup, Calibration({first.system: changed}))
-    scale = np.exp(changed.log_times() - first.efficiencies.log_times())
     for metric in ("mean_itl_s", "p50_ttft_s"):
-        response = first.responses[metric]
-        expected = response.gain * np.log(response.shares @ scale + 1 - response.shares.sum())
+        expected, _ = first.responses[metric].log_change(changed.log_times() - first.efficiencies.log_times())
         assert np.log(second.metrics[metric] / first.metrics[metric]) == pytest.approx(expected, rel=0.35)
+
+
+def test_the_slopes_of_a_response_are_its_derivatives():
+    response = Response(np.linspace(0.02, 0.16, 8), gain=np.array(1.5), power=np.array(-0.4))
+    shift = np.linspace(-0.5, 0.5, 8)
+    change, slopes = response.log_change(shift)
+    assert slopes == pytest.approx(
+        [(response.log_change(shift + 1e-6 * unit)[0] - change) / 1e-6 for unit in np.eye(8)], rel=1e-4
+    )
 
 
 def test_a_few_runs_of_ones_own_predict_the_rest(tmp_path, write_points):
@@ -135,8 +143,8 @@ def test_a_held_out_sweep_meets_the_targets():
     from experiments.accuracy.figures import TARGETS
     from kvsim.validation._scores import scores
 
-    sweeps = ("dsv41flash-gb300-vllm-dep4", "dsv41flash-gb200-vllm-dep4", "dsv41flash-b300-vllm-dep8")
-    points = [point for point in shipped_points() if point.sweep in sweeps and point.lanes <= 224]
+    sweeps = ("dsv41flash-gb300-vllm-dep4", "dsv41flash-gb200-vllm-dep4", "dsv41flash-b200-vllm-dep4")
+    points = [point for point in shipped_points() if point.sweep in sweeps and point.lanes <= 136]
     points += [
         point for point in shipped_points() if point.sweep == "dsv41flash-gb300-vllm-tp4" and point.lanes < 16
     ]

@@ -47,6 +47,7 @@ def test_one_bad_row_stops_no_other_and_text_stays_text(tmp_path, cli, write_poi
     assert result.code == 1 and "kimi-k9" in result.out and "stand-in" in result.out
     with (tmp_path / "out" / "points.csv").open(newline="") as file:
         first, second = csv.DictReader(file)
+    assert "<b>odd</b>" not in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
     assert (first["id"], first["audit"], first["error"]) == ("'=1+1", "", "")
     assert (
         float(first["predicted_gpu_hit_low"])
@@ -109,8 +110,11 @@ def test_offloaded_runs_shown_as_gpu_only_are_flagged(cli):
     result = cli("compare", MISLABELLED, "--seeds", 1, "--json")
     audits = {row["concurrency"]: row["audit"] for row in json.loads(result.out)}
     assert audits.pop(4) is None and list(audits) == [128, 256, 512]
-    for audit in audits.values():
-        assert "copied hit rates" in audit and "out of reach" in audit and "fits is DRAM offload" in audit
+    assert all("copied hit rates" in audit and "host tier mooncake" in audit for audit in audits.values())
+    # At 512 the prefill worker has twice the GPUs, and its pools alone come close to the rate.
+    assert all(
+        "out of reach" in audits[lanes] and "fits is DRAM offload" in audits[lanes] for lanes in (128, 256)
+    )
 
 
 def test_host_hits_without_a_tier_are_flagged(write_points, mislabelled_rows):

@@ -6,6 +6,7 @@ import kvsim
 from kvsim.catalog._cache_format import CacheFormat
 from kvsim.catalog._catalog import GPUS, MODELS
 from kvsim.catalog._model import Precision
+from kvsim.simulation._calibration import Calibration, system_of
 from kvsim.simulation._efficiencies import BOUNDS, NAMES, Efficiencies
 from kvsim.simulation._roofline import Layout, step_costs
 
@@ -97,7 +98,12 @@ def test_every_model_has_positive_costs_on_every_gpu(model):
         assert min(found.weights_s) > 0
 
 
-def test_a_saturated_run_stays_under_the_gpus_peak():
-    metrics = kvsim.run("minimax-m2.5-h100", concurrency=64, settings={"host.size": 0}).metrics
-    flops = 2 * MODELS.get("minimax-m2.5").active_parameters * metrics["computed_tokens"]
-    assert 0.01 < flops / metrics["elapsed_s"] / (metrics["gpus"] * GPUS.get("h100").flops_per_s("fp8")) < 1
+def test_a_saturated_run_stays_under_the_gpus_peak_even_at_the_best_efficiencies(tmp_path):
+    model, gpu = MODELS.get("minimax-m2.5"), GPUS.get("h100")
+    (tmp_path / "peak.toml").write_text(Calibration({system_of(model, gpu, "vllm"): PEAK}).to_toml())
+    settings = {"host.size": 0, "timing.calibration": str(tmp_path / "peak.toml")}
+    result = kvsim.run("minimax-m2.5-h100", concurrency=256, settings=settings)
+    computed, prompt = (result.requests[name].cast(float) for name in ("computed_tokens", "prompt_tokens"))
+    products_s = 2 * model.active_parameters * computed.sum() / gpu.flops_per_s("fp8")
+    attention_s = 62 * 48 * 4 * 128 * (computed * (prompt - computed / 2)).sum() / gpu.flops_per_s("bf16")
+    assert 0.5 < (products_s + attention_s) / 8 / result.metrics["elapsed_s"] < 1
