@@ -72,11 +72,3 @@ def parse_settings(pairs: Iterable[str] | None, option: str = "--set") -> dict[s
             raise InputError(f"{option} {pair}: expected KEY=VALUE, as in {option} host.size=1.5TB")
         settings[key] = value
     return settings
-
-
-def parse_integers(text: str, option: str) -> list[int]:
-    """Read `16,32,64`."""
-    try:
-        return [int(part) for part in text.split(",")]
-    except ValueError:
-        raise InputError(f"{option} {text}: expected whole numbers and commas, as in 16,32,64") from None

@@ -129,8 +129,8 @@ def read_manifest(folder: Path) -> Manifest | None:
 def _build(cls: type[T], values: dict[str, Any]) -> T:
     for name, kind in cls.__annotations__.items():
         plain: Any = kind.__origin__ if isinstance(kind, GenericAlias) else kind
-        if not isinstance(values[name], plain):
-            raise TypeError(f"{name} has the wrong type")
+        if not isinstance(values.get(name), plain):
+            raise TypeError(f"{name} is missing, or has the wrong type")
     return cls(**values)
 
 
