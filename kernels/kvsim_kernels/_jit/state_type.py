@@ -8,6 +8,7 @@ from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import lower_getattr_generic, models, register_model
 
 from kvsim_kernels._jit.state import State
+from kvsim_kernels._jit.table_type import TableType
 
 WORD = ir.IntType(64)
 
@@ -19,7 +20,9 @@ class StateType(types.Type):
 
     def member(self, name: str) -> Any:
         dtype, single = self.state.layout[name]
-        return from_dtype(dtype) if single else types.Array(from_dtype(dtype), 1, "C")
+        if dtype.names is None:
+            return types.Array(from_dtype(dtype), 1, "C")
+        return from_dtype(dtype) if single else TableType(from_dtype(dtype))
 
 
 @register_model(StateType)
@@ -56,4 +59,8 @@ def _member(context: Any, builder: Any, state_type: StateType, block: Any, name:
     member = state_type.member(name)
     if isinstance(member, types.Record):
         return builder.inttoptr(word(at), context.get_value_type(member))
+    if isinstance(member, TableType):
+        table = context.make_helper(builder, member)
+        table.first, table.rows = builder.inttoptr(word(at), table.first.type), word(at + 1)
+        return table._getvalue()
     return vector(context, builder, member, word(at), word(at + 1))

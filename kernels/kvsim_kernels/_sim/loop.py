@@ -81,6 +81,10 @@ def _handle(s: Sim, kind: int) -> None:
     if kind == Kind.STEP_END:
         if epoch == s.workers[subject].epoch:
             workers.end_step(s, subject)
+            if min(events.next_event(s)[0], driver_next_ps(s)) > s.run.now_ps:
+                workers.start_step(s, subject)  # nothing else happens at this instant
+            else:
+                workers.wake(s, subject)
     elif kind == Kind.STEP_START:
         workers.start_step(s, subject)
     elif kind == Kind.ARRIVAL:

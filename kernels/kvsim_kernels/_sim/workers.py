@@ -71,4 +71,3 @@ def end_step(s: Engines, at: int) -> None:
     close_jump(s, at)
     engines.complete(s, at, worker.steps)
     worker.step += worker.steps
-    wake(s, at)
