@@ -29,6 +29,7 @@ Bytes = Annotated[int, _units.parse_bytes]
 BytesPerSecond = Annotated[float, _units.parse_bytes_per_s]
 Seconds = Annotated[float, _units.parse_seconds]
 
+_PUNCTUATION = re.compile(r"[\s_-]+")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
@@ -44,7 +45,7 @@ def located(place: str) -> Iterator[None]:
 
 def fold(name: object) -> str:
     """A name without the differences of case and punctuation that mean nothing."""
-    return re.sub(r"[\s_-]+", "", str(name).lower())
+    return _PUNCTUATION.sub("", str(name).lower())
 
 
 def suggest(name: object, known: Iterable[str], otherwise: str = "") -> str:

@@ -35,6 +35,8 @@ class Shelf(Generic[Entry]):
 
     def match(self, name: str) -> str | None:
         """The catalog's name for `Kimi-K3`, `moonshotai/Kimi-K3` or `NVIDIA H100 SXM`."""
+        if name in self.names:
+            return name
         wanted = re.sub(self.noise, "", fold(name))
         return next((each for each in self.names if re.sub(self.noise, "", fold(each)) == wanted), None)
 

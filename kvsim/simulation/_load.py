@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any
 
 import numpy as np
 
@@ -50,18 +50,7 @@ class Load:
     def members(self, scale: int = 1) -> _Members:
         """Fresh members of a `DriverState`. After `OutOfRoom`, ask again with a larger scale."""
         common = {"driver_choice": Choice(kind=_KINDS[self.driver]), "driver_prompts": self._prompts}
-        return _blank_members() | common | self._own_members(scale)
-
-
-def _blank_members() -> _Members:
-    """Zeroed records and empty tables, which serve the drivers that are not in use."""
-    hints, members = get_type_hints(DriverState), _Members()
-    for name, (dtype, is_record) in DriverState.layout.items():
-        if get_origin(hints[name]) is Table:
-            members[name] = Table(get_args(hints[name])[0], 0)
-        else:
-            members[name] = hints[name]() if is_record else np.empty(0, dtype)
-    return members
+        return DriverState.blank_members() | common | self._own_members(scale)
 
 
 @once_per_trace

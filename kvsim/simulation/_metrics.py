@@ -125,8 +125,16 @@ def _speeds(rows: _Rows, counted: _Mask, gpus: int) -> Metrics:
 def _statistics(values: NDArray[Any]) -> Metrics:
     if not len(values):
         return dict.fromkeys(("mean", "p50", "p90"))
-    p50, p90 = np.percentile(values, (50, 90)).tolist()
+    ordered = np.sort(values)
+    p50, p90 = (_quantile(ordered, share) for share in (0.5, 0.9))
     return {"mean": float(values.mean()), "p50": p50, "p90": p90}
+
+
+def _quantile(ordered: NDArray[Any], share: float) -> float:
+    """As `np.quantile`, whose overhead is a tenth of a small run."""
+    below, weight = divmod(share * (len(ordered) - 1), 1)
+    low, high = float(ordered[int(below)]), float(ordered[min(int(below) + 1, len(ordered) - 1)])
+    return low + weight * (high - low)
 
 
 def _inverted(statistics: Metrics) -> Metrics:

@@ -1,9 +1,12 @@
 """The step-time model: FLOPs and bytes against a GPU's peaks, each part scaled by one efficiency."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from statistics import NormalDist
+
+import numpy as np
 
 from kvsim.catalog._cache_format import CacheFormat
 from kvsim.catalog._gpu import Gpu
@@ -11,6 +14,7 @@ from kvsim.catalog._model import BYTES_PER_PARAMETER, Attention, Draft, Model, P
 from kvsim.simulation._efficiencies import Efficiencies
 from kvsim.simulation._roofline_attention import AttentionRoofline, AttentionTime
 from kvsim.simulation._step_costs import StepCosts
+from kvsim_kernels._jit import Floats
 
 FRONT_END_S = 0.02  # HTTP, routing and the hand-over between processes, whatever the prompt
 _ACTIVATION_BYTES = 2
@@ -56,7 +60,7 @@ def step_costs(model: Model, gpu: Gpu, layout: Layout, efficiencies: Efficiencie
     return StepCosts(
         step_s=roofline.serial_layers() * efficiencies.layer_us * 1e-6,
         prefill_step_s=model.layers * efficiencies.prefill_layer_us * 1e-6,
-        weights_s=tuple(read_s / efficiencies.weight_read for read_s in roofline.weight_reads_s()),
+        weights_s=tuple((roofline.weight_reads_s() / efficiencies.weight_read).tolist()),
         shared_prefill_token_s=roofline.expert_token_s * prefill_scale,
         shared_decode_request_s=(1 + layout.draft_tokens)
         * roofline.expert_token_s
@@ -108,7 +112,7 @@ class _Roofline:
             + _BETWEEN_NODES * (layout.gpus > self.gpu.scale_up_gpus)
         )
 
-    def weight_reads_s(self) -> list[float]:
+    def weight_reads_s(self) -> Floats:
         """By the tokens in a step: the dense weights, and the experts that those tokens touch."""
         model, precision = self.model, self.layout.precision
         head_bytes = model.embedding_parameters * BYTES_PER_PARAMETER["bf16"]
@@ -118,11 +122,14 @@ class _Roofline:
             draft_bytes = self.draft.dense_parameters * BYTES_PER_PARAMETER[precision.dense]
             dense_bytes += self.draft_passes * (draft_bytes + head_bytes)
             expert_bytes += self.draft.expert_parameters * BYTES_PER_PARAMETER[precision.experts]
-        return [
-            (dense_bytes / self.layout.tp + share * expert_bytes / self.layout.gpus)
-            / self.gpu.memory_bandwidth
-            for share in self._expert_shares()
-        ]
+        shares = (
+            _expert_shares(model.experts, model.experts_per_token, self.layout.ep)
+            if model.expert_parameters
+            else np.zeros(1)
+        )
+        return (
+            dense_bytes / self.layout.tp + shares * expert_bytes / self.layout.gpus
+        ) / self.gpu.memory_bandwidth
 
     def prefill_chunk_s(self) -> float:
         """The output head, and under decoder replay the upper layers."""
@@ -186,16 +193,15 @@ class _Roofline:
             total_s += model.expert_layers * visits * model.hidden_size * _DISPATCH_BYTES / layout.tp / link
         return total_s
 
-    def _expert_shares(self) -> list[float]:
-        """The share of its experts that the busiest GPU reads for 0, 1, 2, ... tokens."""
-        model, ep = self.model, self.layout.ep
-        if not model.expert_parameters:
-            return [0.0]
-        # Blom's expected maximum of `ep` normal draws, over the binomial spread of a GPU's own experts.
-        spread = NormalDist().inv_cdf((ep - 0.375) / (ep + 0.25)) * math.sqrt(ep / model.experts)
-        shares, one_token = [0.0], model.experts_per_token / model.experts
-        while shares[-1] < _ALL_EXPERTS:
-            visits = (len(shares) - 1) * one_token
-            untouched = (1 - one_token) * (1 + visits / _ROUTING_EVENNESS) ** -_ROUTING_EVENNESS
-            shares.append(min(1 - untouched + spread * math.sqrt(untouched * (1 - untouched)), 1.0))
-        return shares
+
+@functools.lru_cache(maxsize=64)
+def _expert_shares(experts: int, experts_per_token: int, ep: int) -> Floats:
+    """The share of its experts that the busiest GPU reads for 0, 1, 2, ... tokens."""
+    # Blom's expected maximum of `ep` normal draws, over the binomial spread of a GPU's own experts.
+    spread = NormalDist().inv_cdf((ep - 0.375) / (ep + 0.25)) * math.sqrt(ep / experts)
+    shares, one_token = [0.0], experts_per_token / experts
+    while shares[-1] < _ALL_EXPERTS:
+        visits = (len(shares) - 1) * one_token
+        untouched = (1 - one_token) * (1 + visits / _ROUTING_EVENNESS) ** -_ROUTING_EVENNESS
+        shares.append(min(1 - untouched + spread * math.sqrt(untouched * (1 - untouched)), 1.0))
+    return np.array(shares)

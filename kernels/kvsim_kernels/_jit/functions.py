@@ -58,7 +58,7 @@ def entry(function: Callable[P, T]) -> Callable[P, T]:
                     from kvsim_kernels._jit.loader import load
 
                     loaded[kinds] = load(machine_code(function, kinds))
-        vectors = [value.addresses() if isinstance(value, State) else value for value in arguments]
+        vectors = [value.addresses if isinstance(value, State) else value for value in arguments]
         words: list[int] = []
         for value in vectors:
             words += [value.ctypes.data, len(value)] if isinstance(value, np.ndarray) else [value, 0]

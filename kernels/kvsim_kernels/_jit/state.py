@@ -1,8 +1,10 @@
 """Mutable state that reads the same in compiled code and in Python: records, tables and their bundle."""
 
+import ctypes
+import functools
 import mmap
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar, get_args, get_origin, get_type_hints
 
 import numpy as np
@@ -28,6 +30,10 @@ def _zeros(rows: int, dtype: np.dtype[Any]) -> NDArray[Any]:
     if _SMALL_BYTES < size_bytes < _HUGE_BYTES:
         return np.frombuffer(mmap.mmap(-1, size_bytes, access=mmap.ACCESS_COPY), dtype)
     return np.zeros(rows, dtype)
+
+
+def _address(buffer: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer)) if len(buffer) else 0
 
 
 def _field(code: str, offset: int) -> property:
@@ -118,32 +124,51 @@ class State:
 
     layout: ClassVar[dict[str, tuple[np.dtype[Any], bool]]]
     """For each member, its item type and whether it is a single record."""
+    _makers: ClassVar[dict[str, Callable[[], Any]]]
 
     def __init_subclass__(cls) -> None:
-        cls.layout = {}
+        cls.layout, cls._makers = {}, {}
         for name, hint in get_type_hints(cls).items():
             if get_origin(hint) is Table:
                 cls.layout[name] = (get_args(hint)[0].dtype, False)
+                cls._makers[name] = functools.partial(Table, get_args(hint)[0], 0)
             elif hint in _ARRAY_DTYPES:
                 cls.layout[name] = (np.dtype(_ARRAY_DTYPES[hint]), False)
-            elif name != "layout":
+                cls._makers[name] = functools.partial(np.zeros, 0, _ARRAY_DTYPES[hint])
+            elif get_origin(hint) is not ClassVar:
                 cls.layout[name] = (hint.dtype, True)
+                cls._makers[name] = hint
 
     def __init__(self, **members: Any) -> None:
         if members.keys() != self.layout.keys():
             raise TypeError(f"{type(self).__name__}: wrong members {members.keys() ^ self.layout.keys()}")
         self.__dict__.update(members)
 
+    def __setattr__(self, name: str, member: Any) -> None:
+        self.__dict__[name] = member
+        self.__dict__.pop("addresses", None)
+
+    @functools.cached_property
     def addresses(self) -> Ints:
         """The address and the length of each member, in declaration order."""
         words = []
         for name, (dtype, _) in self.layout.items():
             member = getattr(self, name)
-            if isinstance(member, Record):
-                member = np.frombuffer(member._buffer, member.dtype, 1, member._offset)
-            elif isinstance(member, Table):
-                member = member.array
-            if member.dtype != dtype or member.ndim != 1 or not member.flags.c_contiguous:
-                raise TypeError(f"{type(self).__name__}.{name} must be a contiguous vector of {dtype}")
-            words += [member.ctypes.data, len(member)]
+            if isinstance(member, Record) and member.dtype is dtype:
+                words += [_address(member._buffer) + member._offset, 1]
+            elif isinstance(member, Table) and member._record.dtype is dtype:
+                words += [_address(member._buffer), len(member)]
+            elif (
+                isinstance(member, np.ndarray)
+                and (member.dtype, member.ndim) == (dtype, 1)
+                and member.flags.c_contiguous
+            ):
+                words += [member.ctypes.data, len(member)]
+            else:
+                raise TypeError(f"{type(self).__name__}.{name} must be contiguous, and of {dtype}")
         return np.array(words, np.int64)
+
+    @classmethod
+    def blank_members(cls) -> dict[str, Any]:
+        """Zeroed records, and empty tables and arrays."""
+        return {name: make() for name, make in cls._makers.items()}
