@@ -25,6 +25,7 @@ from kvsim.validation._scores import LEAST_SCORED_CONCURRENCY
 
 RESULTS = Path(__file__).parent / "results"
 _NAMES = ("sweeps_held_out.csv", "models_held_out.csv")
+_NOTES = ("assumed", "ignored", "warnings", "audit")
 _ERRORS_HEADER = "# Half-widths of the error bars, written by `python -m experiments.accuracy`.\n"
 
 
@@ -37,7 +38,7 @@ def simulate() -> None:
     scored = [point for point in cheap_points(points) if point.lanes >= LEAST_SCORED_CONCURRENCY]
     tables = held_out(points, observations, predictor), held_out(scored, observations, predictor, by_model)
     for name, table in zip(_NAMES, tables, strict=True):
-        kept = table.drop("assumed", "ignored", "warnings", "audit", "^.*_(std|low|high)$")
+        kept = table.drop(*_NOTES, "^.*_(std|low|high)$")
         write_atomically(RESULTS / name, kept.with_columns(pl.col(pl.Float64).round_sig_figs(5)).write_csv())
 
 
@@ -47,7 +48,8 @@ def publish() -> None:
     write_atomically(ERRORS, _ERRORS_HEADER + tomli_w.dumps(error_table(sweeps_out, models_out)))
     filled = sections(shipped_points(), sweeps_out, models_out)
     fill_page(filled)
-    Comparison(sweeps_out, CREDIT).figure("accuracy", PAGE.parent / "figures" / "accuracy.png")
+    unnoted = sweeps_out.with_columns(pl.lit(None, pl.String).alias(name) for name in _NOTES)
+    Comparison(unnoted, CREDIT).figure("accuracy", PAGE.parent / "figures" / "accuracy.png")
     print(filled["headline"])
 
 

@@ -188,6 +188,8 @@ def _causes(row: Mapping[str, Any]) -> Iterable[str]:
         and abs(ratio := row["predicted_mean_input_tokens"] / row["mean_input_tokens"] - 1) > 0.15
     ):
         yield f"the stand-in's prompts are off by {ratio:+.0%}"
+    if "-pd-" in row["sweep"] and row["p50_ttft_s"] and row["predicted_p50_ttft_s"] < row["p50_ttft_s"] / 2:
+        yield "waiting in the router, the front end or the P/D hand-over, which is not modelled"
     if row["settings_basis"] == "unknown":
         yield "its settings are guessed"
     if row["timing"] != "calibrated":

@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 from kvsim.simulation._efficiencies import NAMES, Vector
 
+AttentionKind = Literal["gqa", "mla", "sparse"]
+
 
 @dataclass(frozen=True, order=True)
 class System:
@@ -21,7 +23,7 @@ class System:
     model: str
     gpu: str
     engine: str
-    attention: Literal["dense", "sparse"]
+    attention: AttentionKind
     gpu_family: str
 
     @property
@@ -45,12 +47,13 @@ _EFFECTS = {
     ("model", "engine", "gpu"): 0.1,
 }
 
-# Multiplies the effects, by efficiency. Front ends, and the kernels of sparse attention, differ most between builds.
+# Multiplies the effects, by efficiency. Front ends and sparse attention differ most between builds, and GQA least.
 _SPREADS = {
-    "dense": np.array([1.0, 2.5, 1.0, 1.0, 1.2, 1.0, 1.2, 2.0]),
+    "gqa": np.array([1.0, 2.5, 1.0, 1.0, 0.6, 1.0, 0.6, 2.0]),
+    "mla": np.array([1.0, 2.5, 1.0, 1.0, 1.2, 1.0, 1.2, 2.0]),
     "sparse": np.array([1.0, 2.5, 1.0, 1.0, 4.0, 1.0, 4.0, 2.0]),
 }
-# Dense and sparse attention run on different kernels, so the one says nothing of the other.
+# Each kind of attention runs on kernels of its own, so one says nothing of another.
 _IS_ATTENTION = np.array([name.endswith("_attention") for name in NAMES])
 
 

@@ -17,7 +17,7 @@ from kvsim._files import read_text
 from kvsim._units import parse_number, parse_whole
 from kvsim.catalog._gpu import Gpu
 from kvsim.catalog._model import Model
-from kvsim.simulation._borrowing import System, borrowed_departure
+from kvsim.simulation._borrowing import AttentionKind, System, borrowed_departure
 from kvsim.simulation._efficiencies import BOUNDS, Efficiencies
 
 VERSION = 1
@@ -74,8 +74,10 @@ class Calibration:
 
 
 def system_of(model: Model, gpu: Gpu, engine: str) -> System:
-    is_sparse = any(layers.top_k for layers in model.attention)
-    return System(model.name, gpu.name, engine, "sparse" if is_sparse else "dense", gpu.family)
+    attention: AttentionKind = "mla" if any(layers.latent_dim for layers in model.attention) else "gqa"
+    if any(layers.top_k for layers in model.attention):
+        attention = "sparse"
+    return System(model.name, gpu.name, engine, attention, gpu.family)
 
 
 @cache

@@ -20,7 +20,7 @@ class Efficiencies:
     prefill_layer_us: float = 300.0  # more in a step with prefill, which runs outside the captured graphs
     weight_read: float = 0.7
     prefill_tokens: float = 0.5
-    prefill_attention: float = 0.4
+    prefill_attention: float = 0.55
     decode_tokens: float = 0.4
     decode_attention: float = 0.6
     front_end_us: float = 1.0  # parsing, tokenizing and hashing, for each prompt token

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.optimize import minimize
 
 from kvsim.simulation._borrowing import covariance, spreads
@@ -33,9 +34,7 @@ def fit(
     prior = np.array([unfitted.prior(system).log_times() for system in systems])
     shared = covariance(systems, systems)
     spread = spreads(systems)
-    precision: Vector = np.linalg.inv(
-        shared + (_SWEEP_DEVIATION * spread.T[:, :, None]) ** 2 * np.eye(len(sweeps))
-    )
+    precision = np.linalg.inv(shared + (_SWEEP_DEVIATION * spread.T[:, :, None]) ** 2 * np.eye(len(sweeps)))
     owner = np.array([sweeps.index((each.system, each.sweep)) for each in observations])
     start = np.array([observations[at].log_times for at in np.unique(owner, return_index=True)[1]])
     misfit, hold = _misfit(observations), restraint / spread**2
@@ -56,7 +55,7 @@ def fit(
     return Calibration(dict(zip(systems, map(Efficiencies.from_log_times, common), strict=True)), fallback)
 
 
-def _apply(matrices: Vector, log_times: Vector) -> Vector:
+def _apply(matrices: NDArray[np.floating], log_times: Vector) -> Vector:
     """Each efficiency's matrix on that efficiency's column."""
     return np.einsum("erc,ce->re", matrices, log_times)
 

@@ -187,6 +187,8 @@ def _implied(row: RowSettings, setup: Setup, layout: Scenario) -> None:
     if layout.engine == "vllm" and "decode.max_running" in values:
         budget = _DECODE_TOKENS_PER_REQUEST * values["decode.max_running"]
         row.assume("decode.chunk_tokens", budget, "as in InferenceX's recipes")
+    if layout.engine == "sglang" and layout.model.family == "deepseek-v4" and "engine_version" in values:
+        row.assume("switches.frees_window_in_prefill", True, "as in InferenceX's DeepSeek-V4 recipes")
     if f"{role}.prefill_cp" in values and layout.engine == "sglang":
         reason = "as in InferenceX's recipe with context-parallel prefill"
         row.assume(f"{role}.layer_split", True, reason)

@@ -78,6 +78,11 @@ def with_sibling_settings(setup: Setup, points: Iterable[Point]) -> tuple[Setup,
             and _agree(setup, point.setup, "engine")
         )
         borrow(recipes, _RECIPE_COLUMNS, _RECIPE_KEYS)
+    if columns.get(
+        "decode_workers"
+    ):  # an engine's default limit is for one node, and would choke a wide decoder
+        decoders = (point for point in having(_LIMITS[1]) if _agree(setup, point.setup, "engine"))
+        borrow(decoders, _LIMITS[1:])
     if "draft_tokens" not in columns:
         # Drafters arrive for all of a model's recipes at about the same time.
         known_drafts = having("draft_tokens")

@@ -15,7 +15,7 @@ from kvsim.validation._row_scenario import table_context
 from kvsim.validation._work import Response
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "formats" / "calibration-v1.toml"
-MINIMAX = System("minimax-m2.5", "h100", "vllm", "dense", "hopper")
+MINIMAX = System("minimax-m2.5", "h100", "vllm", "gqa", "hopper")
 
 
 def test_the_stored_format_reads_and_writes_back_the_same():
@@ -50,7 +50,7 @@ def test_a_system_borrows_most_from_its_nearest_relatives():
         replace(MINIMAX, gpu="h200"),
         replace(MINIMAX, gpu="b200", gpu_family="blackwell"),
         replace(MINIMAX, gpu="mi355x", gpu_family="cdna4"),
-        System("other", "mi355x", "sglang", "dense", "cdna4"),
+        System("other", "mi355x", "sglang", "gqa", "cdna4"),
     ]
     delays = [calibration.efficiencies(system).layer_us for system in relatives]
     assert 400 > delays[0] > delays[1] > delays[2] > delays[3] > Efficiencies().layer_us
@@ -61,7 +61,7 @@ def test_a_system_borrows_most_from_its_nearest_relatives():
     ]
 
 
-def test_slow_sparse_attention_says_nothing_of_dense_attention():
+def test_slow_sparse_attention_says_nothing_of_gqa():
     sparse = replace(MINIMAX, model="other", attention="sparse")
     borrowed = Calibration({sparse: Efficiencies(layer_us=400, decode_attention=0.01)}).efficiencies(MINIMAX)
     assert borrowed.decode_attention == pytest.approx(Efficiencies().decode_attention)
@@ -122,7 +122,7 @@ def test_a_few_runs_of_ones_own_predict_the_rest(tmp_path, write_points):
         )
 
     assert itl_error({"timing.calibration": str(out)}) < 0.1 < 0.25 < itl_error({})
-    distant = System("kimi-k3", "b300", "vllm", "dense", "blackwell")
+    distant = System("kimi-k3", "b300", "vllm", "mla", "blackwell")
     assert load_calibration(out).basis(distant) == shipped_calibration().basis(distant) == "calibrated"
 
 
@@ -143,8 +143,8 @@ def test_a_held_out_sweep_meets_the_targets():
     from experiments.accuracy.figures import TARGETS
     from kvsim.validation._scores import scores
 
-    sweeps = ("dsv41flash-gb300-vllm-dep4", "dsv41flash-gb200-vllm-dep4", "dsv41flash-b200-vllm-dep4")
-    points = [point for point in shipped_points() if point.sweep in sweeps and point.lanes <= 136]
+    sweeps = ("dsv41flash-gb300-vllm-dep4", "dsv41flash-gb200-vllm-dep4", "dsv41flash-b300-vllm-dep8")
+    points = [point for point in shipped_points() if point.sweep in sweeps and point.lanes <= 224]
     points += [
         point for point in shipped_points() if point.sweep == "dsv41flash-gb300-vllm-tp4" and point.lanes < 16
     ]
