@@ -92,7 +92,7 @@ def layouts(draw, kind, newer, drafts):
         dcp = draw(one_of(1, 1, 2)) if newer else 1
         groups = (group("full", span * dcp), *[group("state", span)] * draw(one_of(1, 2)))
         options = {
-            "match_unit": draw(one_of(0, 0, 8, 16)) or span * (dcp > 1),
+            "match_unit": draw(one_of(0, 0, 8, 16)) or span * (dcp > 1) * draw(one_of(1, 0)),
             "mid_chunk_checkpoint": newer and draw(one_of(False, False, True)),
         }
     return groups, options | {"retention_interval": draw(one_of(0, None, 2 * groups[0].span_tokens))}

@@ -50,6 +50,13 @@ def test_a_fork_has_attention_but_no_state_until_one_is_left_there():
     assert causes(third) == {"new_misses": 4 * BLOCK + 1}
 
 
+def test_a_checkpoint_inside_a_chunk_that_starts_within_a_dcp_block_is_kept():
+    groups = (replace(FULL, span_tokens=8 * BLOCK), CacheGroup("state", BLOCK, BLOCK_BYTES))
+    serving = role(200, {"mid_chunk_checkpoint": True}, groups=groups, chunk_tokens=10 * BLOCK)
+    _, row = serve(deployment(serving), [line(fresh(19))] * 2)
+    assert causes(row) == {"rounding_misses": 3 * BLOCK, "new_misses": 1}
+
+
 def test_a_fork_has_attention_but_no_window():
     shared, groups = fresh(10), (FULL, CacheGroup("window", BLOCK, BLOCK_BYTES, window_tokens=2 * BLOCK))
     _, row = serve(deployment(role(200, groups=groups)), [line(shared + fresh(4)) for _ in range(2)])

@@ -16,7 +16,8 @@ def checkpoint_inside(rules: Rules, start: int, end: int) -> int:
     if not rules.mid_chunk_checkpoint or span == 0 or ceil_div(end, span) - start // span < 2:
         return 0
     position = prompt_checkpoint(rules, end, rules.alignment)
-    return position if start % rules.alignment == 0 and start < position else 0
+    # The chunk has to start on a hashed boundary, and under DCP those are finer than hits.
+    return position if start % min(rules.alignment, span) == 0 and start < position else 0
 
 
 @kernel
