@@ -18,6 +18,7 @@ from kvsim_kernels._sim.loop import Sim, Stop, advance
 from kvsim_kernels._sim.state import TERMS, OutOfRoom, Row
 
 _EVENTS_PER_CALL = 100_000  # a fraction of a second, so that Ctrl-C and progress get their turn
+_MOST_EVENTS_AT_ONCE = 20  # for each request
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +66,12 @@ def _progress(s: Sim, load: Load) -> float:
 
 
 def _run(s: Sim, load: Load, on_progress: Callable[[float], None] | None) -> None:
+    since_ps, since_events = 0, 0
     while (stop := advance(s, _EVENTS_PER_CALL)) != Stop.FINISHED:
+        if s.run.now_ps > since_ps:
+            since_ps, since_events = s.run.now_ps, s.run.event_count
+        elif s.run.event_count - since_events > _MOST_EVENTS_AT_ONCE * (s.run.rows + _EVENTS_PER_CALL):
+            raise RuntimeError("the simulated clock has stopped. This is a fault in kvsim; please report it.")
         if stop == Stop.ROWS_FULL:
             _grow_rows(s)
         elif stop == Stop.SAMPLES_FULL:

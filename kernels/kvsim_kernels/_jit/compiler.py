@@ -7,6 +7,7 @@ with the depth of the call graph times its size. Here each function is only lowe
 from collections.abc import Callable
 from typing import Any
 
+import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 from numba import from_dtype, types
@@ -136,7 +137,10 @@ def compile_entry(function: Callable[..., Any], kinds: tuple[Any, ...]) -> bytes
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name != SYMBOL:
             value.linkage = "internal"
-    whole._optimize_final_module()
+    options = llvm.create_pipeline_tuning_options(speed_level=3)
+    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+    builder = llvm.create_pass_builder(codegen._tm, options)
+    builder.getModulePassManager().run(module, builder)
     missing = [callee.name for callee in module.functions if callee.is_declaration]
     if missing := [name for name in missing if name.lstrip("_").startswith(("numba", "NRT", "Py", "ZN"))]:
         raise TypeError(f"{function.__name__} needs numba's runtime, for {missing}")
