@@ -113,6 +113,8 @@ class Predictor:
                 return self.predict(points[at].setup, calibration(points[at]), record, check_stop)
             except InputError as error:
                 return error
+            except Exception as error:  # a fault of kvsim's on one point must not lose the others
+                return InputError(f"kvsim itself failed on this point: {error!r}")
 
         with progress_bar(label, sum(lanes)) as advance:
             for at, future in map_on_threads(work, sorted(range(len(points)), key=lambda at: -lanes[at])):

@@ -20,7 +20,6 @@ LAYOUT_COLUMNS = {
 }
 COLUMNS = {
     "kv_dtype": Rule("ROLES.kv_dtype"),
-    "corpus": Rule("workload.trace"),
     "pacing": Rule("workload.pacing"),
     "warmup": Rule("workload.warmup"),
     "duration_s": Rule("workload.duration"),

@@ -64,12 +64,8 @@ def row_scenario(setup: Setup, context: Context) -> RowScenario:
     if context.base is None and not {"model", "gpu", "engine"} <= setup.columns.keys():
         raise InputError("it does not name its model, GPU and engine; add those columns, or give --scenario")
     essential = layout_settings(setup, context.base is not None and resolved({}).decode is not None)
-    if (
-        "prefill.tp" not in essential
-        and any(key.startswith("decode.") for key in essential)
-        and not context.base
-    ):
-        essential["prefill.tp"] = 1
+    if context.base is None and any(key.startswith("decode.") for key in essential):
+        essential.setdefault("prefill.workers", 1)
     layout = resolved(essential)
     row = row_settings(setup, layout)
     first_refusal = None
@@ -99,7 +95,11 @@ def row_scenario(setup: Setup, context: Context) -> RowScenario:
 def _relax(row: RowSettings, layout: Scenario, refusal: str) -> bool:
     """Change one setting that caused the refusal. False if the row has none to change."""
     for role in layout.roles:
-        key = f"{role}.memory_fraction"
+        key, engram = f"{role}.memory_fraction", f"{role}.engram"
+        is_crowded = any(f": {each}: " in refusal for each in (key, f"{role}.tp"))
+        if is_crowded and layout.model.engram and engram not in row.values:
+            row.assume(engram, "host", "so that the weights fit")
+            return True
         if f": {key}: " in refusal and row.values.get(key, 0) < _HIGHEST_FRACTION:
             if key in row.values:
                 row.drop(key, "by kvsim's arithmetic it leaves no pool")

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvsim._errors import InputError
-from kvsim._units import GIB, parse_number
+from kvsim._units import GIB, format_bytes, parse_number
+from kvsim.scenario._host import has_tier
 from kvsim.scenario._keys import plain_setting
 from kvsim.scenario._scenario import Scenario
 from kvsim.scenario._versions import NEWER_RULES_FROM, VERSIONS
+from kvsim.trace._stand_in import STAND_INS
 from kvsim.validation._point import Setup
 from kvsim.validation._row_keys import COLUMNS, IRRELEVANT, LAYOUT_COLUMNS, OTHER, Rule
 from kvsim.validation._siblings import run_date
@@ -16,6 +18,7 @@ from kvsim.validation._siblings import run_date
 _ROUTER_DEFAULTS = {"dynamo": "kv-cost", "sglang-router": "cache-aware", "vllm-router": "consistent-hash"}
 _DECODE_TOKENS_PER_REQUEST = 10  # the step budget that InferenceX's vLLM recipes give a decode worker
 _SMALLEST_PAGE = 64
+_USUAL_DRAM_SHARE = 0.75
 
 
 @dataclass
@@ -86,7 +89,7 @@ def row_settings(setup: Setup, layout: Scenario) -> RowSettings:
     if "precision" in setup.columns:
         row.put("precision", setup.columns["precision"], f"precision={setup.columns['precision']}")
     row.ignored += [f"{key}={value}" for key, value in setup.other.items() if not is_known(key, value)]
-    for translate in (_version, _pool, _host, _router, _implied):
+    for translate in (_corpus, _version, _pool, _host, _router, _implied):
         translate(row, setup, layout)
     return row
 
@@ -97,6 +100,15 @@ def is_known(key: str, value: str) -> bool:
         harmless = IRRELEVANT[key][1]
         return not harmless or value.lower() in harmless
     return key in OTHER or key == "kv_cache_memory_gib" or key.startswith("labelled_")
+
+
+def _corpus(row: RowSettings, setup: Setup, layout: Scenario) -> None:
+    """A table names only built-in workloads, so that reading one opens no other file."""
+    corpus = setup.columns.get("corpus")
+    if corpus in STAND_INS:
+        row.put("workload.trace", corpus, f"corpus={corpus}")
+    elif corpus:
+        row.ignored.append(f"corpus={corpus} (not built in; give it with --trace)")
 
 
 def _version(row: RowSettings, setup: Setup, layout: Scenario) -> None:
@@ -152,6 +164,11 @@ def _host(row: RowSettings, setup: Setup, layout: Scenario) -> None:
     if column := next((column for column in sizes if column in setup.columns), None):
         size = setup.columns[column]
         row.put(sizes[column], size if column == "host_ratio" else round(size * 1e9), f"{column}={size}")
+    elif row.values.get("host.backend", "none") not in ("none", "hicache") and not has_tier(layout):
+        gpu = layout.gpu
+        if gpu.node_dram:
+            size = format_bytes(_USUAL_DRAM_SHARE * gpu.node_dram / gpu.gpus_per_node)
+            row.assume("host.size_per_rank", size, "most of a GPU's share of the node's DRAM")
     if layout.decode and row.values.get("host.backend") == "mooncake":
         prefill_gpus = layout.serving.workers * layout.serving.tp * layout.serving.dp
         per_rank, total = setup.columns.get("host_gb_per_rank"), setup.columns.get("host_gb_total")

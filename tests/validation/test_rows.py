@@ -87,6 +87,12 @@ def test_unknown_keys_values_and_refused_settings_are_listed_and_the_rest_is_kep
     assert row.scenario.serving.window_tails == 512
 
 
+def test_a_tier_of_unknown_size_is_kept_and_an_unknown_corpus_is_not_opened():
+    row = built("kimik2.7-mi355x-vllm-tp8-c8", {"host_backend": "offloading", "corpus": "mine.jsonl"})
+    assert row.scenario.host.size_per_rank == pytest.approx(0.75 * row.scenario.gpu.node_dram / 8, rel=1e-3)
+    assert row.scenario.workload.trace == "agentx" and "--trace" in row.ignored[0]
+
+
 def test_only_an_unknown_recipe_borrows_its_siblings_scheduling():
     guessed = built("dsv41flash-gb200-vllm-dep4-c170")
     assert guessed.scenario.serving.prefill_interval == 96
