@@ -15,7 +15,7 @@ from kvsim.trace._trace import Trace
 try:
     import distributed
 except ImportError:
-    raise InputError("--scheduler needs Dask. Install it with: pip install 'kvsim[dask]'") from None
+    raise InputError("--scheduler needs Dask. Install it with: pip install 'dask[distributed]'") from None
 
 _CONNECT_TIMEOUT_S = 10
 

@@ -23,7 +23,7 @@ def download(url: str) -> Path:
     try:
         from huggingface_hub import errors, hf_hub_download
     except ImportError:
-        raise InputError(f"{url}: needs huggingface_hub. Run: pip install 'kvsim[hub]'") from None
+        raise InputError(f"{url}: needs huggingface_hub. Run: pip install huggingface_hub") from None
 
     file = parts["file"] or _DEFAULT_FILE
     try:

@@ -112,6 +112,6 @@ def test_malformed_address(no_client, url):
         download(url)
 
 
-def test_names_the_extra_to_install(no_client):
-    with pytest.raises(InputError, match=r"kvsim\[hub\]"):
+def test_names_the_package_to_install(no_client):
+    with pytest.raises(InputError, match="pip install huggingface_hub"):
         download("hf://owner/set")
