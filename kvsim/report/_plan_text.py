@@ -30,7 +30,8 @@ def print_plan(console: Console, plan: "Plan") -> None:
         metric_column(rows, "a million\ntokens", "dollars_per_million_tokens", dollars),
         metric_column(rows, "a million\noutput", "dollars_per_million_output_tokens", dollars, spare=5),
     ]
-    print_columns(console, columns)
+    if any(row["meets_targets"] for row in rows):
+        print_columns(console, columns)
     print_paragraphs(console, plan.verdict)
     notes = basis_notes(rows)
     if prices := dict.fromkeys(dollars(price) for row in rows if (price := row.get("dollars_per_gpu_hour"))):

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from kvsim.report._page import Page
 
 _COST = "dollars_per_million_tokens"
+_BASIS = ("trace", "workload", "timing", "seeds")
 
 
 class Plan(Reportable):
@@ -105,7 +106,10 @@ class Plan(Reportable):
             "runs": len(planner.runs),
             "error": None if isinstance(answer, Answer) else describe_error(answer),
         }
-        return row | self._prices.costs(found.result) | found.result.metrics if found.result else row
+        if found.result:
+            return row | self._prices.costs(found.result) | found.result.metrics
+        probe = planner.any_result
+        return row | {name: probe.metrics[name] for name in _BASIS} if probe else row
 
     def _name(self, planner: Planner) -> str:
         return " ".join([planner.name, *describe_varied(planner.varied)])
@@ -143,3 +147,5 @@ class Plan(Reportable):
                 yield from (f"{self._name(planner)}: {text}" for text in result._runs[0].warnings.values())
                 if self._prices.costs(result)[_COST] is None:
                     yield f"{result._point.scenario.gpu.name} has no price in the catalog; give --gpu-price."
+            elif probe := planner.any_result:
+                yield from probe._point.deployed.warnings

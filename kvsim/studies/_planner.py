@@ -79,6 +79,11 @@ class Planner:
             needs_largest_tier=size == largest != 0,
         )
 
+    @property
+    def any_result(self) -> Result | None:
+        """One of the runs, to say what an answer of "no" rests on."""
+        return next((probe for probe in self.probes.values() if isinstance(probe, Result)), None)
+
     def scenario(self, concurrency: int | None, more: Settings | None = None) -> Scenario:
         return self.workloads.resolve(
             self.source, concurrency, self.settings, {**self.raw_varied, **(more or {})}

@@ -118,6 +118,12 @@ def test_targets_out_of_reach_are_an_answer(shared_toy, cli):
     printed = cli("plan", shared_toy, "--p90-interactivity", 10**6)
     assert printed.code == 0
     assert "does not meet the targets: at 1, p90 interactivity is" in printed.out
+    assert "a real trace" in printed.out and "Timing:" in printed.out
+
+
+def test_an_answer_of_no_still_warns_of_what_is_not_modelled(shared_toy, cli):
+    printed = cli("plan", shared_toy, "--p90-interactivity", 10**6, "--set", "serving.moe_kernel=deepgemm")
+    assert "not modelled" in printed.err
 
 
 def test_runs_that_are_not_valid_never_hold(shared_toy):
