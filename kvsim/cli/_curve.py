@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from kvsim._json import to_json
-from kvsim.cli._options import BlockSizeOption, JsonOption, SkipBadOption
+from kvsim.cli._options import BlockSizeOption, JsonOption, SkipBadOption, joined
 
 _CAVEAT = (
     "This ignores timing: requests are served one at a time. For a deployment under load, use kvsim sweep."
@@ -16,13 +16,13 @@ def curve(
     trace: Annotated[str, typer.Argument(metavar="TRACE", help="A trace file or folder, or `agentx`.")],
     block_size: BlockSizeOption = None,
     capacity_blocks: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(
             metavar="A,B", help="Capacities in blocks. By default, 1, 2, 5, 10, ... up to the ceiling."
         ),
     ] = None,
     capacity: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(
             metavar="A,B", help="Capacities in bytes, as in `300GB,1.5TB`, with `--bytes-per-token`."
         ),
@@ -44,7 +44,15 @@ def curve(
     from kvsim.studies._curve import curve_rows
 
     rows = curve_rows(
-        trace, block_size, capacity_blocks, capacity, bytes_per_token, skip, optimal, order, skip_bad
+        trace,
+        block_size,
+        joined(capacity_blocks),
+        joined(capacity),
+        bytes_per_token,
+        skip,
+        optimal,
+        order,
+        skip_bad,
     )
     if as_json:
         print(to_json(rows))

@@ -7,13 +7,13 @@ from kvsim.cli._options import JsonOption
 _HEADINGS = {"preset": "Presets", "model": "Models", "gpu": "GPUs", "workload": "Workloads"}
 
 
-def list_names(json: JsonOption = False) -> None:
+def list_names(as_json: JsonOption = False) -> None:
     """List the built-in presets, models, GPUs and workloads."""
     from kvsim._json import to_json
     from kvsim.report._console import console, table
     from kvsim.scenario._list import entries
 
-    if json:
+    if as_json:
         print(to_json(list(entries())))
         return
     for kind, group in groupby(entries(), key=lambda entry: entry["kind"]):

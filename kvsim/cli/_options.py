@@ -45,6 +45,11 @@ SeedsOption = Annotated[
 ]
 
 
+def joined(lists: Iterable[str] | None) -> str | None:
+    """A list option that is given twice means both lists."""
+    return ",".join(lists) if lists else None
+
+
 def parse_varied(pairs: Iterable[str] | None) -> dict[str, list[str]]:
     """Split each `KEY=A,B`. A value that is itself a list goes in brackets."""
     varied: dict[str, list[str]] = {}

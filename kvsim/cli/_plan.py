@@ -17,7 +17,7 @@ def plan(
         str | None, typer.Option(metavar="RATE", help="The least output tokens a second for a request.")
     ] = None,
     concurrency: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(metavar="N", help="The sessions to hold, or a list to choose from. Default: any."),
     ] = None,
     trace: options.TraceOption = None,
@@ -52,7 +52,7 @@ def plan(
         scenarios,
         p90_ttft=p90_ttft,
         p90_interactivity=p90_interactivity,
-        concurrency=concurrency,
+        concurrency=options.joined(concurrency),
         trace=trace,
         settings=options.parse_settings(settings),
         vary=options.parse_varied(vary),

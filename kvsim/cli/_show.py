@@ -13,11 +13,11 @@ def show(
         int | None, typer.Option(metavar="N", help="The point to show. Default: the scenario's first.")
     ] = None,
     settings: SetOption = None,
-    json: JsonOption = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Show the resolved settings, where each came from, and the memory arithmetic."""
     from kvsim._json import to_json
     from kvsim.scenario import _show
 
     shown = _show.show(scenario, concurrency=concurrency, settings=parse_settings(settings))
-    print(to_json(shown) if json else shown)
+    print(to_json(shown) if as_json else shown)

@@ -39,7 +39,7 @@ def sweep(
     study = kvsim.sweep(
         scenarios,
         trace=trace,
-        concurrency=",".join(concurrency) if concurrency else None,
+        concurrency=options.joined(concurrency),
         settings=options.parse_settings(settings),
         vary=options.parse_varied(vary),
         seeds=seeds,

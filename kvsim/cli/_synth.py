@@ -10,7 +10,9 @@ from kvsim._errors import InputError
 
 
 def synth(
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="A .jsonl, .jsonl.gz or .jsonl.xz file.")],
+    out: Annotated[
+        Path, typer.Option(metavar="FILE", help="Where to write it: .jsonl, .jsonl.gz or .jsonl.xz.")
+    ],
     sessions: Annotated[int, typer.Option(metavar="N", help="How many sessions to write.")] = 393,
     seed: Annotated[int, typer.Option(metavar="N", help="Which draw to write.")] = 42,
     context_scale: Annotated[

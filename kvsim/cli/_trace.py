@@ -1,14 +1,17 @@
 """`kvsim trace stats` and `kvsim trace convert`."""
 
+import warnings
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kvsim._errors import InputError
+from kvsim._errors import InputError, KvsimWarning
 from kvsim.cli._options import BlockSizeOption, JsonOption, SkipBadOption
 
 app = typer.Typer(no_args_is_help=True, help="Look at a trace, compile one, or generate one.")
+
+_SUFFIXES_OF_OTHER_FORMATS = (".parquet", ".json", ".jsonl", ".csv", ".gz", ".xz", ".zst")
 
 TraceArgument = Annotated[
     str,
@@ -54,4 +57,10 @@ def convert(
         raise InputError(f"{out}: exists, and is not a compiled trace. Give --out a new file name.")
     compiled = load_trace(trace, block_size=block_size, skip_bad=skip_bad)
     write_trace(compiled, out, compressed=True)
+    if out.suffix.lower() in _SUFFIXES_OF_OTHER_FORMATS:
+        warnings.warn(
+            f"{out}: is a compiled trace, which only kvsim reads, and no {out.suffix} file. End its name in .kvtrace.",
+            KvsimWarning,
+            stacklevel=1,
+        )
     print(f"Wrote {out}: {len(compiled):,} requests in {format_bytes(out.stat().st_size)}.")

@@ -40,5 +40,5 @@ def describe_drift(drift: Drift) -> str:
         return f"{drift.metric}: {saved} -> {now}"
     if drift.is_share:
         return f"{drift.metric}: {percent(saved)} -> {percent(now)} ({(now - saved) * 100:+.3g} points)"
-    change = f" ({(now / saved - 1) * 100:+.3g}%)" if saved else ""
+    change = f" ({'+' * (now > saved)}{number((now / saved - 1) * 100)}%)" if saved else ""
     return f"{drift.metric}: {number(saved)} -> {number(now)}{change}"

@@ -115,6 +115,6 @@ def _traffic(metrics: Mapping[str, Any]) -> list[str]:
         lines.append(f"Prefill to decode: {format_bytes(metrics['transferred_bytes'])} transferred.")
     if metrics["recomputed_tokens"]:
         lines.append(
-            f"Preemptions made {compact(metrics['recomputed_tokens'])} more tokens be computed again."
+            f"After preemptions, {compact(metrics['recomputed_tokens'])} tokens were computed again."
         )
     return lines

@@ -54,6 +54,8 @@ def check(
         InputError: The folder holds no finished sweep, or its trace is missing.
     """
     folder = Path(folder).expanduser()
+    if folder.is_file():
+        raise InputError(f"{folder}: is a file. Give the folder that `kvsim sweep --out` wrote.")
     manifest = read_manifest(folder)
     if manifest is None:
         raise InputError(f"{folder}: holds no saved sweep. Make one with `kvsim sweep ... --out {folder}`.")

@@ -71,13 +71,13 @@ def curve_rows(
     order: str,
     skip_bad: bool,
 ) -> list[dict[str, Any]]:
-    with located("capacity_blocks"):
+    with located("--capacity-blocks"):
         capacities = [parse_whole(item) for item in _items(capacity_blocks)]
-    with located("capacity"):
+    with located("--capacity"):
         sizes_bytes = [parse_bytes(item) for item in _items(capacity)]
-    with located("skip"):
+    with located("--skip"):
         skipped_share = Decimal(str(parse_fraction(skip)))
-    with located("order"):
+    with located("--order"):
         by_start = choice(("file", "start"))(order) == "start"
     token_bytes = _token_bytes(bytes_per_token, needed=bool(sizes_bytes))
 
@@ -114,7 +114,7 @@ def _items(sizes: _Sizes) -> Iterable[object]:
 def _token_bytes(bytes_per_token: float | None, *, needed: bool) -> float:
     if bytes_per_token is None and not needed:
         return 0.0
-    with located("bytes_per_token"):
+    with located("--bytes-per-token"):
         token_bytes = 0.0 if bytes_per_token is None else parse_number(bytes_per_token)
         if token_bytes < 1:
             raise InputError("give the KV bytes of one token, such as 126976, to have capacities in bytes")
@@ -127,7 +127,7 @@ def _request_order(trace: Trace, by_start: bool) -> np.ndarray:
     if trace._sessions and len(trace._sessions.id) > 1:
         warnings.warn(
             f"{trace.name}: its sessions play one after another, so none competes with another for the cache. "
-            'To overlap them, set the order to "start".',
+            "To overlap them, give --order start.",
             KvsimWarning,
             stacklevel=4,
         )

@@ -22,15 +22,17 @@ _PER_GPU = "tokens_per_s_per_gpu"
 
 
 def verdict(results: Sequence[Result]) -> list[str]:
-    """Paragraphs: one for each set-up with a tier, and one for each group of set-ups that can be compared."""
+    """Paragraphs on each set-up with a tier, and one for each group of set-ups that can be compared."""
     valid = [result for result in results if result.metrics["valid"]]
     setups, without = _group(valid, _namer(valid)), baselines(valid)
     paragraphs = []
     for name, members in setups.items():
         tiers = _by_load(result for result in members if result.metrics["host_bytes"])
-        sentences = [*_payoff(tiers, without), *_enough(tiers, without), *_cost(tiers, without)]
-        if sentences:
-            paragraphs.append(" ".join([f"{name}:", *sentences] if len(setups) > 1 else sentences))
+        answers = [text for ask in (_payoff, _enough, _cost) if (text := " ".join(ask(tiers, without)))]
+        if len(setups) == 1:
+            paragraphs += answers
+        elif answers:
+            paragraphs.append(" ".join([f"{name}:", *answers]))
     for size, members in _group(valid, _size_setting).items():
         sentences = list(_side_by_side(_group(members, _namer(valid))))
         if sentences:

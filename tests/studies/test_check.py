@@ -7,6 +7,8 @@ import polars as pl
 import pytest
 
 import kvsim
+from kvsim.report._check_text import describe_drift
+from kvsim.studies._drift import Drift
 from tests.studies.toys import SIZES, contents, write_sessions
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")
@@ -163,6 +165,11 @@ def test_a_damaged_folder_exits_2(saved, cli, name, damage):
 
 def test_a_folder_with_no_sweep_exits_2(tmp_path, cli):
     assert "holds no saved sweep" in cli("check", tmp_path).err
+    assert "Give the folder" in cli("check", __file__).err
+
+
+def test_a_large_drift_is_written_without_an_exponent():
+    assert describe_drift(Drift("p90_ttft_s", 2.0, 102.0, 0.01)).endswith("(+5,000%)")
 
 
 def test_format_1_is_still_read(tmp_path):

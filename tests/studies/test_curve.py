@@ -186,11 +186,11 @@ def test_table_says_what_it_ignores(twice, cli):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (("--capacity-blocks", "1,x"), "capacity_blocks: expected a whole number"),
-        (("--capacity-blocks", "-1"), "capacity_blocks: expected a whole number"),
-        (("--capacity", "1TB"), "bytes_per_token: give the KV bytes"),
+        (("--capacity-blocks", "1,x"), "--capacity-blocks: expected a whole number"),
+        (("--capacity-blocks", "-1"), "--capacity-blocks: expected a whole number"),
+        (("--capacity", "1TB"), "--bytes-per-token: give the KV bytes"),
         (("--capacity", "1.5", "--bytes-per-token", 9), "capacity: expected a size with its unit"),
-        (("--bytes-per-token", "nan"), "bytes_per_token: expected"),
+        (("--bytes-per-token", "nan"), "--bytes-per-token: expected"),
         (("--skip", 50), "skip: expected a fraction"),
         (("--skip", 1), "Skip fewer requests"),
         (("--order", "random"), "order: expected one of file, start"),
@@ -200,3 +200,8 @@ def test_bad_options(twice, cli, options, message):
     done = cli("curve", twice, *options)
     assert (done.code, done.out) == (2, "")
     assert message in done.err
+
+
+def test_repeated_capacities_add_up(twice, cli):
+    done = cli("curve", twice, "--capacity-blocks", "1,2", "--capacity-blocks", 4, "--json")
+    assert [row["capacity_blocks"] for row in json.loads(done.out)] == [1, 2, 4]

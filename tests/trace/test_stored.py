@@ -36,6 +36,11 @@ def test_convert_keeps_everything(cli, examples, load, tmp_path, name):
     assert_same(load(out), load(source))
 
 
+def test_convert_warns_of_a_name_that_promises_another_format(cli, tmp_path):
+    assert cli("trace", "convert", FIXTURE, "--out", tmp_path / "t.kvtrace").err == ""
+    assert "no .parquet file" in cli("trace", "convert", FIXTURE, "--out", tmp_path / "t.parquet").err
+
+
 def test_version_1_still_opens(cli):
     stats = trace_stats(load_trace(FIXTURE))
     assert (stats["sessions"], stats["requests"], stats["distinct_blocks"]) == (3, 14, 102)

@@ -15,7 +15,7 @@ SESSIONS = 3
 @pytest.fixture
 def synth(cli, tmp_path):
     def write(*options, name="out.jsonl"):
-        done = cli("trace", "synth", tmp_path / name, "--sessions", SESSIONS, *options)
+        done = cli("trace", "synth", "--out", tmp_path / name, "--sessions", SESSIONS, *options)
         assert done.code == 0, done.err
         assert "stand-in" in done.out
         return kvsim.load_trace(tmp_path / name)
@@ -123,7 +123,7 @@ def test_more_sessions_than_the_corpus_has():
 )
 def test_bad_options_leave_the_old_file(cli, tmp_path, name, options, message):
     (tmp_path / name).write_text("old")
-    done = cli("trace", "synth", tmp_path / name, *options)
+    done = cli("trace", "synth", "--out", tmp_path / name, *options)
     assert done.code == 2
     assert message in done.err
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
