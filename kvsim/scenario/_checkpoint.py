@@ -23,11 +23,11 @@ class Checkpoint:
 def choose_checkpoint(scenario: Scenario, notes: Notes) -> Checkpoint:
     precision = _choose_precision(scenario, notes)
     tokens, length = scenario.speculation.draft_tokens, scenario.speculation.acceptance_length
-    if not tokens:
-        return Checkpoint(precision, None, 0, 1.0)
-    draft = _choose_draft(scenario, notes)
-    if length is None:
+    draft = _choose_draft(scenario, notes) if tokens else None
+    if length is None and draft:
         length = notes.fill("speculation.acceptance_length", None, _catalog_acceptance(scenario, draft))
+    elif length is None:
+        length = 1.0
     if not 1 <= length <= tokens + 1:
         raise scenario.refusal(
             "speculation.acceptance_length",

@@ -4,7 +4,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvsim.scenario._checkpoint import choose_checkpoint
-from kvsim.scenario._doubts import warn_of_store, warn_of_tier, warn_of_unmodelled, warn_of_worker
+from kvsim.scenario._doubts import (
+    warn_of_engine_faults,
+    warn_of_store,
+    warn_of_tier,
+    warn_of_total_dram,
+    warn_of_unmodelled,
+    warn_of_worker,
+)
 from kvsim.scenario._gpu_memory import kv_budget_bytes, weight_bytes
 from kvsim.scenario._host import (
     RoleHost,
@@ -72,6 +79,7 @@ def deploy(scenario: Scenario, calibration: Calibration | None = None) -> Deploy
         pools = _size_pools(setup)
         host = role_host(setup, pools, lending_gpus)
         warn_of_tier(setup, pools, host)
+        warn_of_engine_faults(setup, pools, host)
         parts.append((setup, pools, host))
 
     store, stored_tokens = None, 0
@@ -96,9 +104,9 @@ def deploy(scenario: Scenario, calibration: Calibration | None = None) -> Deploy
     warn_of_unmodelled(scenario, notes)
     warn_of_inert(setups)
     memory = tuple(_memory(*part) for part in parts)
-    return Deployed(
-        deployment, memory, stored_tokens, basis, tuple(notes.warnings), notes.assumed, tuple(notes.steps)
-    )
+    warn_of_total_dram(scenario, notes, sum(role.gpus * role.host_bytes for role in memory))
+    warnings = tuple(dict.fromkeys(notes.warnings))
+    return Deployed(deployment, memory, stored_tokens, basis, warnings, notes.assumed, tuple(notes.steps))
 
 
 def _size_pools(setup: RoleSetup) -> Pools:

@@ -6,11 +6,19 @@ from kvsim.scenario._notes import Notes
 from kvsim.scenario._pools import Pools
 from kvsim.scenario._scenario import Scenario
 from kvsim.scenario._setup import RoleSetup
-from kvsim.simulation._deployment import Store
+from kvsim.simulation._deployment import Store, VllmOptions
 
 # About the mean prompt of a coding agent.
 _ORDINARY_PROMPT_TOKENS = 131_072
+_NOTABLE_EXCESS = 1.05
 _INCLUSIVE_POLICIES = ("eager", "write_through", "write_through_selective")
+# The settings that change how much memory one unit of a pool stands for.
+_POOL_UNIT_KEYS = {
+    "bytes": (),
+    "blocks": ("kv_dtype", "block_size"),
+    "tokens": ("kv_dtype", "dcp"),
+    "logged tokens": ("kv_dtype", "dcp"),
+}
 
 
 def warn_of_worker(role: RoleSetup, pools: Pools, weight_bytes: float) -> None:
@@ -25,13 +33,40 @@ def warn_of_worker(role: RoleSetup, pools: Pools, weight_bytes: float) -> None:
             f"{format_gib(pools.size_bytes)} of KV and {format_gib(weight_bytes)} of weights are more than"
             f" the GPU's {format_gib(memory)}; no real engine could start",
         )
-    if not role.settings.kv_pool and pools.context_tokens < min(
-        _ORDINARY_PROMPT_TOKENS, role.max_context_tokens
-    ):
+    _warn_of_short_pool(role, pools)
+    _warn_of_stale_sizes(role)
+
+
+def _warn_of_short_pool(role: RoleSetup, pools: Pools) -> None:
+    settings, wanted = role.settings, min(_ORDINARY_PROMPT_TOKENS, role.max_context_tokens)
+    sized_by = "kv_pool" if settings.kv_pool else "memory_fraction"
+    key = "max_pool_tokens" if settings.max_pool_tokens else sized_by
+    if pools.context_tokens - pools.scratch_tokens >= wanted:
+        return
+    if pools.scratch_tokens > pools.context_tokens / 2:
         role.warn(
-            "max_pool_tokens" if role.settings.max_pool_tokens else "memory_fraction",
-            f"the pool holds only {pools.context_tokens:,} tokens, so longer prompts will be rejected",
+            key,
+            f"the windows or states of one long request take the room of {pools.scratch_tokens:,} tokens, and the"
+            f" pool holds {pools.context_tokens:,}, so long prompts will be rejected; give it more"
+            f"{', or lower chunk_tokens' if role.window_tokens else ''}",
         )
+    elif not settings.kv_pool:
+        longest = pools.context_tokens - pools.scratch_tokens
+        role.warn(key, f"the pool holds only {longest:,} tokens, so longer prompts will be rejected")
+
+
+def _warn_of_stale_sizes(role: RoleSetup) -> None:
+    """A size that an earlier source fixed does not follow what a later one changes."""
+    origins, pool = role.scenario.origins, role.settings.kv_pool
+    weights = ["model", "precision", f"{role.name}.tp", f"{role.name}.dp"]
+    if pool:
+        name, causes, cure = "kv_pool", ["gpu", *weights], f"set it too, or {role.name}.memory_fraction"
+        causes += [f"{role.name}.{key}" for key in _POOL_UNIT_KEYS[pool.unit]]
+    else:
+        name, causes, cure = "weights_per_gpu", weights, "set it too"
+    if fixed := origins.get(f"{role.name}.{name}"):
+        if changed := [key for key in causes if key in origins and origins[key].order > fixed.order]:
+            role.warn(name, f"stays as {fixed.label} fixed it, whatever the {' and '.join(changed)}; {cure}")
 
 
 def warn_of_tier(role: RoleSetup, pools: Pools, host: RoleHost) -> None:
@@ -50,6 +85,26 @@ def warn_of_tier(role: RoleSetup, pools: Pools, host: RoleHost) -> None:
         _warn_if_small(role, host.tier_tokens, pools.context_tokens, f', or set host.policy = "{other}"')
 
 
+def warn_of_engine_faults(role: RoleSetup, pools: Pools, host: RoleHost) -> None:
+    """Where vLLM 0.27 itself goes wrong, with recurrent states and a tier."""
+    options = pools.options
+    if not (isinstance(options, VllmOptions) and role.model.recurrent and (host.tier or host.uses_store)):
+        return
+    if options.host_continues_attention_hit:
+        role.notes.warn(
+            "engine_version",
+            "with recurrent states, stock vLLM 0.27 can lose a whole hit whose attention KV is on the GPU and whose"
+            " state is in the tier, and so does this run; for a patched build, set"
+            " switches.host_continues_attention_hit = false",
+        )
+    if host.tier and not role.rules.is_newer and (options.match_unit or role.settings.dcp > 1):
+        fault = "crashes on some hits inside a block" if options.match_unit else "misplaces states under DCP"
+        role.notes.warn(
+            "engine_version",
+            f"stock vLLM 0.27 with SimpleCPUOffload {fault}; this run assumes a build that does not",
+        )
+
+
 def warn_of_store(role: RoleSetup, pools: Pools, store: Store, tokens: int) -> None:
     settings = role.settings
     ranks = {"rank": 1, "worker": settings.dp, "cluster": settings.dp * settings.workers}[store.scope]
@@ -61,7 +116,17 @@ def _warn_if_small(role: RoleSetup, tier_tokens: int, gpu_tokens: int, other_cur
         role.notes.warn(
             size_key(role.scenario),
             f"a write-through tier of {tier_tokens:,} tokens is no larger than the GPU pool of {gpu_tokens:,},"
-            f" which it mirrors, so it adds almost nothing; make it larger{other_cure}",
+            f" which it mirrors, so it adds no capacity, and helps only while running requests fill that pool;"
+            f" make it larger{other_cure}",
+        )
+
+
+def warn_of_total_dram(scenario: Scenario, notes: Notes, host_bytes: int) -> None:
+    """`host.size` reads as all the DRAM that has to be bought, and under SGLang it is not."""
+    if (size := scenario.host.size) and host_bytes > _NOTABLE_EXCESS * size:
+        extra = "the HiCache level" if scenario.host.backend == "mooncake" else "drafter KV and index keys"
+        notes.warn(
+            "host.size", f"{format_bytes(size)} takes {format_bytes(host_bytes)} of DRAM, with {extra} on top"
         )
 
 

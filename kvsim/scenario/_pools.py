@@ -15,6 +15,7 @@ class Pools:
     size_bytes: int  # on one GPU
     context_tokens: int  # that fit, with no checkpoint and no scratch
     beside_token_bytes: float = 0.0  # SGLang: the part of a token that `hicache-size` does not count
+    scratch_tokens: int = 0  # vLLM: the context that one long request's windows and states displace
 
     @property
     def hit_tokens(self) -> int:

@@ -83,6 +83,8 @@ def _superseded(new: Mapping[str, Any], old: Mapping[str, Any]) -> Iterable[str]
             yield from forms
     if new.get("host.backend") == "none":
         yield from (key for key in old if key.startswith("host."))
+    if new.get("speculation.draft_tokens") == 0:
+        yield "speculation.acceptance_length"
     if "engine" in new and new["engine"] != old.get("engine", new["engine"]):
         yield "engine_version"
     if {"prefill", "decode"} <= _sections(new):

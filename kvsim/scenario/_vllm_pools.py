@@ -24,12 +24,13 @@ def vllm_pools(role: RoleSetup, budget_bytes: int | None) -> Pools:
     options = _options(role, groups, blocks - 1)
     role.step("GPU pool", f"{blocks:,} blocks", f"{working}; vLLM keeps one back")
     role.step("Context that fits", f"{(blocks - 1) * span:,} tokens", f"on each rank, at {span:,} a block")
+    request = _request_blocks(role, groups, options.async_scheduling, options.mid_chunk_checkpoint)
     if len(groups) > 1:
         _note_checkpoint(role, groups)
-        request = _request_blocks(role, groups, options.async_scheduling, options.mid_chunk_checkpoint)
         working = f"{blocks:,} x {role.max_context_tokens:,} / {request:,} blocks for the longest request"
         role.step("vLLM would log", f"{blocks * role.max_context_tokens // request:,} tokens", working)
-    return Pools(groups, options, blocks * block_bytes, (blocks - 1) * span)
+    scratch = request - math.ceil(role.max_context_tokens / span)
+    return Pools(groups, options, blocks * block_bytes, (blocks - 1) * span, scratch_tokens=scratch * span)
 
 
 def _count_blocks(role: RoleSetup, groups: Groups, budget_bytes: int | None) -> tuple[int, str]:

@@ -114,6 +114,12 @@ class Role:
     uses_store: bool = False
     router: Router = Router()
 
+    @property
+    def context_tokens(self) -> int:
+        """What one rank's GPU pool holds, with no checkpoint and no scratch."""
+        full = self.groups[0]
+        return full.span_tokens * (self.engine if isinstance(self.engine, VllmOptions) else full).pool_blocks
+
 
 @dataclass(frozen=True)
 class Deployment:

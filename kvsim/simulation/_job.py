@@ -17,6 +17,10 @@ from kvsim_kernels._sim.state import Status
 
 OnProgress = Callable[[float], None]
 
+# Past both of these, throughput is so far below the hardware's that it looks like a mistake.
+_THRASHING_WAIT_S = 300
+_THRASHING_SHARE = 0.5  # of the prompt tokens
+
 
 @dataclass(frozen=True)
 class Run:
@@ -58,6 +62,8 @@ class Job:
                 "no request finished in the measured window, so the run is not valid. "
                 "Raise workload.duration, or lower the concurrency."
             )
+        if thrashing := _describe_thrashing(outcome):
+            warnings["thrashing"] = thrashing
         if hides_waits(metrics):
             warnings["overloaded"] = (
                 f"{metrics['unfinished']:,} requests never finished, and the TTFT leaves them out. With their "
@@ -85,10 +91,33 @@ class Job:
                 f"pass the context limit of {self.deployment.max_context_tokens:,}. Raise max_context_tokens"
             )
         else:
-            reason = "do not fit the GPU pool. Raise memory_fraction or kv_pool"
+            reason = (
+                f"do not fit the GPU pool of {_pool_sizes(self.deployment)}. Raise memory_fraction or kv_pool"
+            )
         total = metrics["rejected"] + metrics["requests"]
         validity = "" if metrics["valid"] else f", which is over {MOST_REJECTED:.0%}, so the run is not valid"
         return (
             f"{metrics['rejected']:,} of {total:,} requests were rejected{validity}. The first was {name}: its "
             f"{row['prompt_tokens']:,} prompt and {row['output_tokens']:,} output tokens {reason}."
         )
+
+
+def _pool_sizes(deployment: Deployment) -> str:
+    first, *decode = (f"{role.context_tokens:,} tokens" for role in deployment.roles)
+    sizes = f"{first} for prefill and {decode[0]} for decode" if decode else first
+    return sizes + ", less windows and states" * (len(deployment.serving.groups) > 1)
+
+
+def _describe_thrashing(outcome: Outcome) -> str | None:
+    """It reads the warm-up too, since a run that thrashes may finish no measured request."""
+    rows = outcome.rows[outcome.rows["first_token_ps"] > 0]
+    if not len(rows):
+        return None
+    wait_s = np.median(rows["first_token_ps"] - rows["sent_ps"]) / PS_PER_S
+    lost = rows["evicted_misses"].sum(dtype=np.int64) / rows["prompt_tokens"].sum(dtype=np.int64)
+    if wait_s < _THRASHING_WAIT_S or lost < _THRASHING_SHARE:
+        return None
+    return (
+        f"the cache thrashes: {lost:.0%} of prompt tokens are evicted before their next use, and half of all "
+        f"requests wait over {wait_s:,.0f} s for a token. Lower the concurrency, or add memory."
+    )

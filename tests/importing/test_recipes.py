@@ -61,7 +61,7 @@ def test_a_family_becomes_points_that_cover_every_concurrency(concurrency, max_r
 
 
 def test_a_point_with_no_tier_can_be_given_one():
-    with pytest.warns(kvsim.KvsimWarning, match="adds almost nothing"):
+    with pytest.warns(kvsim.KvsimWarning, match="adds no capacity"):
         assert "HiCache" in str(kvsim.show(imported(FAMILY), concurrency=4, settings={"host.ratio": 0.5}))
 
 

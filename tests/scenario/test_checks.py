@@ -57,6 +57,7 @@ def test_presets_follow_their_recipes_along_the_sweep():
         (KIMI, "serving.match_unit=100", r"100 does not divide the block: 1536 = 15 x 100 \+ 36"),
         (MINIMAX, "serving.match_unit=48", "48 does not divide the block"),
         (MUSE, "speculation.acceptance_length=8.5", r"7 \+ 1 = 8"),
+        (MINIMAX, "speculation.acceptance_length=3", r"0 \+ 1 = 1"),
         (MUSE, "speculation.draft_tokens=9", "no acceptance length .* set speculation.acceptance_length"),
         (MUSE, "speculation.method=mtp", "no drafter 'mtp'; choose from dflash"),
         (KIMI, "serving.pp=2", "pipeline parallelism is not modelled"),
@@ -96,7 +97,7 @@ def test_impossible_set_ups_are_refused_with_the_arithmetic(preset, assignments,
         (KIMI, "serving.attention_kernel=flashinfer", "kernel choices are not modelled"),
         (KIMI, "serving.block_size=64", "vLLM raises 64 to 1536"),
         (KIMI, "serving.ep=16", "8 is used"),
-        (KIMI, "engine_version=v0.24.0", "vLLM 0.24 runs by the rules of 0.27"),
+        (MINIMAX, "engine_version=v0.24.0", "vLLM 0.24 runs by the rules of 0.27"),
         (KIMI, "engine_version=1.2", "by the rules of 0.35"),
         (V4, "engine_version=0.6.1", "SGLang 0.6 runs by the rules of 0.5"),
         (
@@ -105,7 +106,12 @@ def test_impossible_set_ups_are_refused_with_the_arithmetic(preset, assignments,
             "memory_fraction: has no effect: kv_pool",
         ),
         (MINIMAX, "host.size=0; host.policy=lazy", "host.policy: has no effect: there is no tier"),
-        (KIMI, "speculation.acceptance_length=3", "has no effect: speculation.draft_tokens is 0"),
+        (KIMI, "speculation.method=dspark", "has no effect: speculation.draft_tokens is 0"),
+        (MINIMAX, "gpu=h200", "kv_pool: stays as preset minimax-m2.5-h100 fixed it, whatever the gpu"),
+        (MUSE, "host.size=1TB", r"1 TB takes 1\.\d+ TB of DRAM, with drafter KV"),
+        (MOONCAKE, "prefill.kv_pool=400000 tokens", "of one long request take .* lower chunk_tokens"),
+        (KIMI, "switches.host_continues_attention_hit=true", "can lose a whole hit"),
+        (KIMI, "engine_version=0.27; switches.host_continues_attention_hit=false", "misplaces states"),
         (MINIMAX, "router.policy=random", "only one rank"),
         (KIMI, "serving.dcp=1", "dcp_implies_match_unit: has no effect: dcp is 1"),
     ],
@@ -113,6 +119,19 @@ def test_impossible_set_ups_are_refused_with_the_arithmetic(preset, assignments,
 def test_doubtful_set_ups_get_one_warning(preset, assignments, message):
     (warning,) = deploy_with(preset, assignments).warnings
     assert re.search(message, warning)
+
+
+def test_a_match_unit_with_a_tier_is_known_to_crash_the_older_vllm():
+    assignments = "engine_version=0.27; serving.dcp=1; serving.match_unit=128"
+    assert any("crashes" in warning for warning in deploy_with(KIMI, assignments).warnings)
+
+
+def test_turning_drafts_off_clears_an_earlier_acceptance_length():
+    scenario = resolve(
+        MUSE, settings={"speculation.acceptance_length": 3}, varied={"speculation.draft_tokens": 0}
+    )
+    deployed = deploy(scenario)
+    assert (deployed.deployment.acceptance_length, deployed.warnings) == (1, ())
 
 
 def test_an_exclusive_tier_may_be_small():

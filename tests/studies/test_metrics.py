@@ -181,3 +181,18 @@ def test_the_docs_define_every_metric(result):
 
     names = {*result.metrics, *result.all_requests.columns, *result.timeline.columns} - {"scenario"}
     assert [name for name in names if not is_defined(name)] == []
+
+
+def test_a_run_that_thrashes_says_so_even_if_no_request_counts():
+    settings = {"host.size": 0, "workload.duration": 60}
+    with pytest.warns(kvsim.KvsimWarning) as caught:
+        kvsim.run("minimax-m2.5-h100", concurrency=256, settings=settings)
+    assert any("the cache thrashes" in str(warning.message) for warning in caught)
+
+
+def test_a_rejection_gives_the_pool_of_each_role():
+    roles = {"prefill": {"kv_pool": "6400 tokens"}, "decode": {"kv_pool": "640 tokens"}}
+    with pytest.warns(kvsim.KvsimWarning, match="6,400 tokens for prefill and 640 tokens for decode"):
+        kvsim.run(
+            {"model": "llama-3.1-8b", "gpu": "h100", "engine": "sglang", **roles}, trace=prompts(range(20))
+        )
