@@ -10,7 +10,7 @@ from kvsim.simulation._sglang_options import STATES_PER_REQUEST, SglangOptions
 from kvsim_kernels._jit import Table, assign
 from kvsim_kernels._sim.sglang import state
 from kvsim_kernels._sim.sglang.heap import Entry, Heap
-from kvsim_kernels._sim.sglang.state import FULL, KINDS, STATE, WINDOW, QueuePolicy, WritePolicy
+from kvsim_kernels._sim.sglang.state import FULL, KINDS, PLOT_NODES, STATE, WINDOW, QueuePolicy, WritePolicy
 from kvsim_kernels._sim.state import GroupKind
 
 _STATE_KERNEL_TOKENS = 64
@@ -86,28 +86,37 @@ def _rules(role: Role, only_decodes: bool) -> state.Rules:
 
 def _trees(ranks: int, nodes: int) -> dict[str, Any]:
     """Node r + 1 is the root of rank r: always locked, and on both tiers."""
-    tables: dict[str, Any] = {"nodes": Table(state.Node, nodes), "parts": Table(state.Part, nodes * KINDS)}
+    plots = 2 * nodes // PLOT_NODES + 1
+    rows = plots * PLOT_NODES
+    tables: dict[str, Any] = {
+        "nodes": Table(state.Node, rows),
+        "parts": Table(state.Part, rows * KINDS),
+        "plots": Table(state.Plot, plots),
+    }
+    for node in range(ranks + 1):
+        plot = tables["plots"][node // PLOT_NODES]
+        assign(plot, taken=2 * plot.taken + 1, count=plot.count + 1)
     roots = range(1, ranks + 1)
     for root in roots:
         assign(tables["nodes"][root], pins=1, next_duplicate=root, previous_duplicate=root)
         assign(tables["parts"][root * KINDS + FULL], on_gpu=True, on_host=True)
     return tables | {
         "schedulers": Table.of(state.Scheduler, [state.Scheduler(root=root) for root in roots]),
-        "part_places": np.zeros(nodes * KINDS, np.int32),
-        "path_nodes": np.zeros(nodes, np.int32),
-        "planned_parts": np.zeros(nodes * KINDS, np.int32),
-        "leaving_nodes": np.zeros(nodes, np.int32),
+        "part_places": np.zeros(rows * KINDS, np.int32),
+        "path_nodes": np.zeros(rows, np.int32),
+        "planned_parts": np.zeros(rows * KINDS, np.int32),
+        "leaving_nodes": np.zeros(rows, np.int32),
     }
 
 
 def _heaps(victim_rooms: list[int], milestone_rooms: list[int]) -> dict[str, Any]:
-    rooms = [0, *victim_rooms, *milestone_rooms]
+    rooms = [*victim_rooms, *milestone_rooms]
     ends = np.cumsum(rooms).tolist()
     heaps = [Heap(first=end - room, room=room) for end, room in zip(ends, rooms, strict=True)]
     return {
-        "victims": Table.of(Heap, heaps[: 1 + len(victim_rooms)]),
-        "milestones": Table.of(Heap, heaps[1 + len(victim_rooms) :]),
-        "heap_entries": Table(Entry, ends[-1] + 1),
+        "victims": Table.of(Heap, heaps[: len(victim_rooms)]),
+        "milestones": Table.of(Heap, heaps[len(victim_rooms) :]),
+        "heap_entries": Table(Entry, sum(rooms) + 1),
     }
 
 
@@ -131,7 +140,7 @@ def sglang_members(deployment: Deployment, slots: int, expected_nodes: int) -> d
             [min(count, nodes, rank_nodes) for count in pages],
             [min(role.max_running, slots) for role in rank_roles],
         ),
-        "forest": state.Forest(nodes_used=ranks + 1, strands_used=slots, copy_round=1),
+        "forest": state.Forest(nodes=ranks + 1, strands_used=slots, copy_round=1),
         "sglang_rules": Table.of(state.Rules, [_rules(role, at > 0) for at, role in enumerate(roles)]),
         "paces": Table(state.Pace, workers),
         "recent_batches": np.zeros(workers * state.RECENT_BATCHES, np.int64),

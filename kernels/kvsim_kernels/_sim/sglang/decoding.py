@@ -25,7 +25,7 @@ def _sync(s: SglangState, slot: int) -> None:
 
 
 @kernel
-def _book(s: SglangState, slot: int) -> None:
+def _milestone_key(s: SglangState, slot: int) -> int:
     request = s.requests[slot]
     role = s.roles[s.ranks[request.rank].role]
     covered = s.tenants[slot].due - request.computed
@@ -35,20 +35,19 @@ def _book(s: SglangState, slot: int) -> None:
     else:
         moment = 2 * steps_to_sample(role, request, covered + 1) - 1
     moment += 2 * s.schedulers[request.rank].decode_steps
-    key = (moment << _ROW_BITS) + request.row % (1 << _ROW_BITS)
-    heap.push(s.heap_entries, s.request_places, s.milestones[request.rank], key, slot)
+    return (moment << _ROW_BITS) + request.row % (1 << _ROW_BITS)
 
 
 @kernel
 def _next_moment(s: SglangState, rank: int) -> int:
     """In half steps from now: 0 for a finish, 1 for a milestone before the next step, and so on."""
-    key = s.heap_entries[s.milestones[rank].first + 1].key
+    key = heap.least(s.heap_entries, s.milestones[rank]).key
     return (key >> _ROW_BITS) - 2 * s.schedulers[rank].decode_steps
 
 
 @kernel
 def _next_request(s: SglangState, rank: int) -> int:
-    return s.heap_entries[s.milestones[rank].first + 1].item
+    return heap.least(s.heap_entries, s.milestones[rank]).item
 
 
 @kernel
@@ -61,7 +60,7 @@ def begin(s: SglangState, slot: int) -> None:
     s.tenants[slot].synced_step = scheduler.decode_steps
     s.tenants[slot].due = request.computed
     queues.push_front(s, s.running[request.rank], slot)
-    _book(s, slot)
+    heap.push(s.heap_entries, s.request_places, s.milestones[request.rank], _milestone_key(s, slot), slot)
 
 
 @kernel
@@ -152,8 +151,7 @@ def _pass_milestone(s: SglangState, slot: int) -> None:
             return
     tenant.due = due
     tenants.allocate(s, slot, due)
-    heap.remove(s.heap_entries, s.request_places, s.milestones[rank], slot)
-    _book(s, slot)
+    heap.replace(s.heap_entries, s.request_places, s.milestones[rank], slot, _milestone_key(s, slot), slot)
 
 
 @kernel

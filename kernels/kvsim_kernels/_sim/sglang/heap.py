@@ -38,6 +38,11 @@ def _settle(entries: Table[Entry], places: Ints32, heap: Heap, at: int, key: int
 
 
 @kernel
+def least(entries: Table[Entry], heap: Heap) -> Entry:
+    return entries[heap.first + 1]
+
+
+@kernel
 def push(entries: Table[Entry], places: Ints32, heap: Heap, key: int, item: int) -> None:
     if heap.count == heap.room:
         raise OutOfRoom

@@ -4,9 +4,9 @@ Whatever changes a part or a node calls `refile`, so each heap in `victims` hold
 """
 
 from kvsim_kernels._jit import kernel
-from kvsim_kernels._sim.sglang import heap, strands
+from kvsim_kernels._sim.sglang import heap, plots, strands
 from kvsim_kernels._sim.sglang.state import FULL, KINDS, STATE, WINDOW, Pool, Rules, SglangState, WritePolicy
-from kvsim_kernels._sim.state import NIL, OutOfRoom
+from kvsim_kernels._sim.state import NIL
 
 _POSITION_BITS = 27
 
@@ -59,47 +59,56 @@ def is_host_leaf(s: SglangState, index: int) -> bool:
 
 
 @kernel
+def _order_of(s: SglangState, rank: int, kind: int, on_host: bool) -> heap.Heap:
+    return s.victims[2 * (rank * KINDS + kind) + on_host]
+
+
+@kernel
 def oldest(s: SglangState, rank: int, kind: int, on_host: bool) -> int:
     """The next victim of a pool, or NIL."""
-    order = s.victims[2 * (rank * KINDS + kind) + 1 + on_host]
-    return s.heap_entries[order.first + 1].item // KINDS if order.count else NIL
+    order = _order_of(s, rank, kind, on_host)
+    return heap.least(s.heap_entries, order).item // KINDS if order.count else NIL
 
 
 @kernel
-def _order_of(s: SglangState, rank: int, node: int, kind: int) -> int:
-    """The heap in which a part belongs, or NIL."""
-    part = s.parts[node * KINDS + kind]
-    if kind == FULL:
-        evictable = is_gpu_leaf(s, node) or is_host_leaf(s, node)
-    else:
-        evictable = part.locks == 0 and (part.on_gpu or part.on_host)
-    return 2 * (rank * KINDS + kind) + (1 if part.on_gpu else 2) if evictable else NIL
+def _is_leaf(s: SglangState, node: int) -> bool:
+    return is_gpu_leaf(s, node) or is_host_leaf(s, node)
 
 
 @kernel
-def _refile_over(s: SglangState, rank: int, node: int, kind: int, old: int) -> None:
-    """File a part, and take that of node `old` out of its heap. If that is the same one, it takes its place."""
-    item, old_item = node * KINDS + kind, old * KINDS + kind
+def _leaf_key(s: SglangState, node: int) -> int:
+    return max(s.nodes[node].stamp, s.nodes[node].path_stamp)
+
+
+@kernel
+def _unfile(s: SglangState, rank: int, node: int, kind: int) -> None:
+    item = node * KINDS + kind
+    if s.parts[item].filed:
+        s.parts[item].filed = False
+        heap.remove(s.heap_entries, s.part_places, _order_of(s, rank, kind, not s.parts[item].on_gpu), item)
+
+
+@kernel
+def _file(s: SglangState, rank: int, node: int, kind: int) -> None:
+    item = node * KINDS + kind
     part = s.parts[item]
-    old_order, order = s.parts[old_item].heap, _order_of(s, rank, node, kind)
-    s.parts[old_item].heap = NIL
-    part.heap = order
-    if old_order != NIL and old_order != order:
-        heap.remove(s.heap_entries, s.part_places, s.victims[old_order], old_item)
-    if order != NIL:
-        if kind == FULL:
-            key = max(s.nodes[node].stamp, s.nodes[node].path_stamp)
-        else:  # of parts that were used together, the deepest is the newest
-            key = (part.stamp << _POSITION_BITS) + s.nodes[node].end
-        if order == old_order:
-            heap.replace(s.heap_entries, s.part_places, s.victims[order], old_item, key, item)
-        else:
-            heap.push(s.heap_entries, s.part_places, s.victims[order], key, item)
+    order = _order_of(s, rank, kind, not part.on_gpu)
+    # Of windows that were used together, the deepest is the newest.
+    key = _leaf_key(s, node) if kind == FULL else (part.stamp << _POSITION_BITS) + s.nodes[node].end
+    if part.filed:
+        heap.replace(s.heap_entries, s.part_places, order, item, key, item)
+    else:
+        heap.push(s.heap_entries, s.part_places, order, key, item)
+    part.filed = True
 
 
 @kernel
 def refile(s: SglangState, rank: int, node: int, kind: int) -> None:
-    _refile_over(s, rank, node, kind, node)
+    part = s.parts[node * KINDS + kind]
+    if _is_leaf(s, node) if kind == FULL else part.locks == 0 and (part.on_gpu or part.on_host):
+        _file(s, rank, node, kind)
+    else:
+        _unfile(s, rank, node, kind)
 
 
 @kernel
@@ -108,10 +117,19 @@ def yield_to_parent(s: SglangState, rank: int, index: int) -> None:
     node = s.nodes[index]
     parent = s.nodes[node.parent]
     parent.path_stamp = max(parent.path_stamp, node.path_stamp)
-    if s.parts[index * KINDS].on_gpu:
+    item, heir = index * KINDS, node.parent * KINDS
+    on_gpu = s.parts[item].on_gpu
+    if on_gpu:
         parent.gpu_children -= 1
-    if s.parts[node.parent * KINDS].heap == NIL:
-        _refile_over(s, rank, node.parent, FULL, index)
+    if s.parts[heir].filed:
+        return
+    if s.parts[item].filed and s.parts[heir].on_gpu == on_gpu and _is_leaf(s, node.parent):
+        s.parts[item].filed, s.parts[heir].filed = False, True
+        order = _order_of(s, rank, FULL, not on_gpu)
+        heap.replace(s.heap_entries, s.part_places, order, item, _leaf_key(s, node.parent), heir)
+    else:
+        _unfile(s, rank, index, FULL)
+        refile(s, rank, node.parent, FULL)
 
 
 @kernel
@@ -120,6 +138,7 @@ def set_on_gpu(s: SglangState, rank: int, node: int, kind: int, present: bool) -
     part = s.parts[node * KINDS + kind]
     if part.on_gpu == present:
         return
+    _unfile(s, rank, node, kind)
     pool = pool_of(s, rank, kind)
     change = size_of(s, node, kind) if present else -size_of(s, node, kind)
     pool.free -= change
@@ -128,9 +147,11 @@ def set_on_gpu(s: SglangState, rank: int, node: int, kind: int, present: bool) -
         pool.locked += change
     part.on_gpu = present
     part.stamp = tick(s)
-    if kind == FULL and present:
-        s.nodes[s.nodes[node].parent].gpu_children += 1
-        refile(s, rank, s.nodes[node].parent, FULL)
+    if kind == FULL:
+        strands.index_move(s, node, present)
+        if present:
+            s.nodes[s.nodes[node].parent].gpu_children += 1
+            refile(s, rank, s.nodes[node].parent, FULL)
     refile(s, rank, node, kind)
     s.run.extent_operations += 1
 
@@ -194,15 +215,8 @@ def _detach(s: SglangState, index: int) -> None:
 
 
 @kernel
-def _new_child(s: SglangState, parent: int, end: int) -> int:
-    index = s.forest.free_node
-    if index != NIL:
-        s.forest.free_node = s.nodes[index].next_sibling
-    else:
-        index = s.forest.nodes_used
-        if index == len(s.nodes):
-            raise OutOfRoom
-        s.forest.nodes_used += 1
+def _new_child(s: SglangState, parent: int, end: int, neighbour: int) -> int:
+    index = plots.take_node(s, neighbour)
     node = s.nodes[index]
     node.start = s.nodes[parent].end
     node.end = end
@@ -216,7 +230,7 @@ def _new_child(s: SglangState, parent: int, end: int) -> int:
 @kernel
 def add_leaf(s: SglangState, rank: int, request: int, parent: int, end: int) -> int:
     """Continue the path of `request` from `parent` to `end`, with a node that holds nothing yet."""
-    leaf = _new_child(s, parent, end)
+    leaf = _new_child(s, parent, end, parent)
     strands.index_leaf(s, rank, request, leaf)
     return leaf
 
@@ -228,7 +242,7 @@ def split(s: SglangState, rank: int, index: int, position: int) -> int:
     if position == lower.end:
         return index
     _detach(s, index)
-    made = _new_child(s, lower.parent, position)
+    made = _new_child(s, lower.parent, position, index)
     _attach(s, index, made)
     upper = s.nodes[made]
     upper.inserts = lower.inserts
@@ -253,7 +267,6 @@ def split(s: SglangState, rank: int, index: int, position: int) -> int:
 @kernel
 def delete(s: SglangState, rank: int, index: int) -> None:
     """Remove a childless node from both tiers."""
-    node = s.nodes[index]
     _detach(s, index)
     yield_to_parent(s, rank, index)
     for kind in range(KINDS):
@@ -261,8 +274,7 @@ def delete(s: SglangState, rank: int, index: int) -> None:
         drop_from_host(s, rank, index, kind)
     unlist_duplicate(s, index)
     strands.unindex_leaf(s, index)
-    node.next_sibling = s.forest.free_node
-    s.forest.free_node = index
+    plots.free_node(s, index)
 
 
 @kernel

@@ -8,7 +8,6 @@ from kvsim_kernels._sim.sglang import (
     decoding,
     fetch,
     insert,
-    match,
     nodes,
     receiving,
     strands,
@@ -76,9 +75,7 @@ def host_usage(s: SglangState, rank: int) -> float:
 
 @kernel
 def cached_prefix(s: SglangState, rank: int, slot: int) -> tuple[int, int]:
-    node, length = strands.find(s, rank, slot, s.requests[slot].prompt)
-    on_gpu = min(length, s.nodes[match.last_on_gpu(s, node)].end)
-    return on_gpu, length - on_gpu
+    return strands.cached_prefix(s, rank, slot)
 
 
 @kernel

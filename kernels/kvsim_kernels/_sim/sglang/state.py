@@ -13,6 +13,7 @@ STATE = int(GroupKind.STATE)
 KINDS = len(GroupKind)
 RETIRE_INTERVAL = 128  # a decoding request lets this much window KV go stale before it frees any
 RECENT_BATCHES = 16
+PLOT_NODES = 32
 
 
 class WritePolicy(IntEnum):
@@ -43,7 +44,7 @@ class Node(Record):
     parent: Int32
     strand: Int32  # of its last page
     first_child: Int32
-    next_sibling: Int32  # or the next free node
+    next_sibling: Int32
     previous_sibling: Int32
     gpu_children: Int32
     pins: Int32  # locks on paths that end here
@@ -61,10 +62,17 @@ class Part(Record):
 
     stamp: int  # windows and states: their own last use, or when they left the GPU
     locks: Int32  # likewise; a full path is locked through its strands
-    heap: Int32  # the eviction order that it is in, if any
+    filed: bool  # in the eviction order of the GPU if it is there, and else of the host
     on_gpu: bool
     on_host: bool
     planned: bool  # for the copy to the host that is being put together
+
+
+class Plot(Record):
+    """`PLOT_NODES` consecutive rows of the table of nodes."""
+
+    taken: int  # a bit for each
+    count: int
 
 
 class Strand(Record):
@@ -77,6 +85,7 @@ class Strand(Record):
     rank: Int32
     start: Int32
     end: Int32
+    gpu_end: Int32  # its pages before this are on the GPU
     parent: Int32
     tip: Int32  # the node that holds its last page
     next: Int32  # in its hash bucket, or free
@@ -181,8 +190,8 @@ class Forest(Record):
     """What all the trees share."""
 
     clock: int
-    nodes_used: int
-    free_node: int
+    nodes: int
+    last_plot: int
     strands_used: int
     free_strand: int
     planned: int  # entries in `planned_parts`
@@ -201,9 +210,10 @@ class SglangState(Server):
     tenants: Table[Tenant]
     nodes: Table[Node]
     parts: Table[Part]
+    plots: Table[Plot]
     strands: Table[Strand]
     strand_buckets: Ints32  # a power of two of them
-    victims: Table[Heap]  # for each pool p: the GPU's at 2p + 1, and the host's at 2p + 2
+    victims: Table[Heap]  # for each pool p: the GPU's at 2p, and the host's at 2p + 1
     milestones: Table[Heap]  # for each rank: its decoding requests, by the next step that needs them
     heap_entries: Table[Entry]
     part_places: Ints32

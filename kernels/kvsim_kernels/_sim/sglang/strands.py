@@ -9,7 +9,8 @@ from kvsim_kernels._sim.state import NIL, OutOfRoom
 
 @kernel
 def _bucket(s: SglangState, rank: int, key: int) -> int:
-    return mix(key, rank) & (len(s.strand_buckets) - 1)
+    """A router asks every rank for the same key, so those buckets are adjacent."""
+    return (mix(key, 0) + rank) & (len(s.strand_buckets) - 1)
 
 
 @kernel
@@ -19,8 +20,7 @@ def _pages_end(s: SglangState, request: int, index: int, limit: int, page: int) 
 
 
 @kernel
-def find(s: SglangState, rank: int, request: int, limit: int) -> tuple[int, int]:
-    """The longest prefix of a request that the tree holds, up to `limit`: its last node, and its length."""
+def _last_strand(s: SglangState, rank: int, request: int, limit: int) -> tuple[int, int]:
     page = s.sglang_rules[s.ranks[rank].role].page
     index = s.requests[request].depth - 1
     end = _pages_end(s, request, index, limit, page)
@@ -32,14 +32,34 @@ def find(s: SglangState, rank: int, request: int, limit: int) -> tuple[int, int]
             while strand != NIL and (s.strands[strand].key != key or s.strands[strand].rank != rank):
                 strand = s.strands[strand].next
             if strand != NIL:
-                end = min(end, s.strands[strand].end)
-                node = s.strands[strand].tip
-                while s.nodes[node].start >= end:
-                    node = s.nodes[node].parent
-                return node, end
+                return strand, min(end, s.strands[strand].end)
         index -= 1
         end = start
-    return s.schedulers[rank].root, 0
+    return NIL, 0
+
+
+@kernel
+def find(s: SglangState, rank: int, request: int, limit: int) -> tuple[int, int]:
+    """The longest prefix of a request that the tree holds, up to `limit`: its last node, and its length."""
+    strand, length = _last_strand(s, rank, request, limit)
+    if strand == NIL:
+        return s.schedulers[rank].root, 0
+    node = s.strands[strand].tip
+    while s.nodes[node].start >= length:
+        node = s.nodes[node].parent
+    return node, length
+
+
+@kernel
+def cached_prefix(s: SglangState, rank: int, request: int) -> tuple[int, int]:
+    """The tokens of a prompt that the GPU holds, and those that only the host does."""
+    index, length = _last_strand(s, rank, request, s.requests[request].prompt)
+    on_gpu = length
+    while index != NIL and s.strands[index].gpu_end == s.strands[index].start:
+        on_gpu = s.strands[index].start
+        index = s.strands[index].parent
+    on_gpu = min(on_gpu, s.strands[index].gpu_end)
+    return on_gpu, length - on_gpu
 
 
 @kernel
@@ -57,7 +77,7 @@ def _new_strand(s: SglangState, rank: int, key: int, parent: int, start: int) ->
     strand.key = key
     strand.rank = rank
     strand.parent = parent
-    strand.start = strand.locked_until = start
+    strand.start = strand.gpu_end = strand.locked_until = start
     strand.next = s.strand_buckets[bucket]
     s.strand_buckets[bucket] = index
     return index
@@ -95,6 +115,21 @@ def index_split(s: SglangState, upper: int, lower: int) -> None:
         if strand.start <= node.start:
             return
         index = strand.parent
+
+
+@kernel
+def index_move(s: SglangState, index: int, to_gpu: bool) -> None:
+    """Note that a node's full KV has come to the GPU, or left it."""
+    node = s.nodes[index]
+    strand = s.strands[node.strand]
+    while True:
+        if to_gpu:
+            strand.gpu_end = max(strand.gpu_end, min(node.end, strand.end))
+        else:
+            strand.gpu_end = min(strand.gpu_end, max(node.start, strand.start))
+        if strand.start <= node.start:
+            return
+        strand = s.strands[strand.parent]
 
 
 @kernel
