@@ -120,8 +120,11 @@ def assert_at_rest(s):
                 node = s.nodes[index]
                 assert not (node.pins or node.fetches or node.loading or node.leaving or node.queued)
                 strand = s.strands[node.strand]
+                assert s.parts[index * KINDS].on_gpu == (node.end <= strand.gpu_end)
                 while strand.end > node.start:
                     assert s.nodes[strand.tip].start < strand.end <= s.nodes[strand.tip].end
+                    edge = s.nodes[strand.gpu_tip]
+                    assert edge.start < strand.gpu_end <= edge.end or strand.gpu_end == edge.end == 0
                     strand = s.strands[strand.parent]
                 pending += [node.first_child, node.next_sibling]
                 for kind in range(KINDS):

@@ -72,25 +72,16 @@ def survey(s: SglangState, rank: int, node: int, kind: int, plan: bool) -> tuple
 
 @kernel
 def lacks_copy(s: SglangState, rank: int, node: int) -> bool:
-    lacking = 0
-    for kind in range(KINDS):
-        lacking += survey(s, rank, node, kind, False)[0]
-    return lacking > 0
+    kind = FULL
+    while kind < KINDS and survey(s, rank, node, kind, False)[0] == 0:
+        kind += 1
+    return kind < KINDS
 
 
 @kernel
 def _plan(s: SglangState, rank: int, node: int) -> None:
     for kind in range(KINDS):
-        survey(s, rank, node, kind, True)
-
-
-@kernel
-def _planned_size(s: SglangState, kind: int) -> int:
-    size = 0
-    for at in range(s.forest.planned):
-        if s.planned_parts[at] % KINDS == kind:
-            size += nodes.size_of(s, s.planned_parts[at] // KINDS, kind)
-    return size
+        nodes.pool_of(s, rank, kind).planned += survey(s, rank, node, kind, True)[0]
 
 
 @kernel
@@ -113,7 +104,9 @@ def _write_to_store(s: SglangState, rank: int, index: int, kind: int) -> None:
 def _commit(s: SglangState, rank: int) -> bool:
     fits = True
     for kind in range(KINDS):
-        fits = fits and make_host_room(s, rank, kind, _planned_size(s, kind))
+        pool = nodes.pool_of(s, rank, kind)
+        fits = fits and (pool.host_free >= pool.planned or make_host_room(s, rank, kind, pool.planned))
+        pool.planned = 0
     for at in range(s.forest.planned):
         item = s.planned_parts[at]
         s.parts[item].planned = False

@@ -1,7 +1,7 @@
 """HiCache's load-back: the host-only end of a hit returns to the GPU at admission, whole or not at all."""
 
 from kvsim_kernels._jit import kernel
-from kvsim_kernels._sim.sglang import evict, match, nodes
+from kvsim_kernels._sim.sglang import evict, nodes, strands
 from kvsim_kernels._sim.sglang.state import FULL, KINDS, STATE, WINDOW, SglangState
 
 _LEAST_TOKENS = 10
@@ -11,7 +11,7 @@ _LEAST_TOKENS = 10
 def missing(s: SglangState, rank: int, node: int, kind: int) -> int:
     """How much of one kind the GPU lacks to resume from `node`."""
     if kind == FULL:
-        return s.nodes[node].end - s.nodes[match.last_on_gpu(s, node)].end
+        return s.nodes[node].end - s.nodes[strands.last_on_gpu(s, node)].end
     size = 0
     start = nodes.reach_start(s, rank, node, kind)
     while s.nodes[node].end > start:
@@ -48,7 +48,7 @@ def _restore(s: SglangState, rank: int, node: int, kind: int, start: int) -> Non
 @kernel
 def load_back(s: SglangState, rank: int, node: int) -> int:
     """Make `node` resumable on the GPU. Returns the bytes moved on each GPU, or -1 if it is refused."""
-    edge = match.last_on_gpu(s, node)
+    edge = strands.last_on_gpu(s, node)
     tokens = s.nodes[node].end - s.nodes[edge].end
     if tokens < _LEAST_TOKENS and missing(s, rank, node, WINDOW) + missing(s, rank, node, STATE) == 0:
         return -1

@@ -33,18 +33,11 @@ def resumable(s: SglangState, rank: int, node: int, limit: int, host_too: bool) 
 
 
 @kernel
-def last_on_gpu(s: SglangState, node: int) -> int:
-    while not s.parts[node * KINDS].on_gpu:
-        node = s.nodes[node].parent
-    return node
-
-
-@kernel
 def touch(s: SglangState, rank: int, node: int) -> None:
     """Stamp the path to `node`, its state, and the windows on its last window and one page."""
     stamp = nodes.tick(s)
     # Each tier has leaves of its own, so each takes the stamp at its deepest node.
-    edge = last_on_gpu(s, node)
+    edge = strands.last_on_gpu(s, node)
     s.nodes[node].path_stamp = s.nodes[edge].path_stamp = stamp
     nodes.refile(s, rank, node, FULL)
     if edge != node:
@@ -91,5 +84,6 @@ def match(s: SglangState, request: int) -> tuple[int, int]:
 def lock_gpu_hit(s: SglangState, request: int) -> tuple[int, int]:
     """As `match`, and lock the path to where the request could resume with no load from the host."""
     best, length = match(s, request)
-    nodes.move_lock(s, request, resumable(s, s.requests[request].rank, best, length, False))
+    edge = strands.last_on_gpu(s, best)
+    nodes.move_lock(s, request, resumable(s, s.requests[request].rank, edge, length, False))
     return best, length

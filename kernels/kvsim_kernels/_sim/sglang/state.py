@@ -88,6 +88,7 @@ class Strand(Record):
     gpu_end: Int32  # its pages before this are on the GPU
     parent: Int32
     tip: Int32  # the node that holds its last page
+    gpu_tip: Int32  # and the one that holds the page before `gpu_end`, which may be its parent's
     next: Int32  # in its hash bucket, or free
     locked_until: Int32  # the furthest start of the locked strands that branch off it
     first_locked: Int32
@@ -107,6 +108,7 @@ class Pool(Record):
     host_free: int
     cached: int  # held by the tree on the GPU; the rest of what is in use belongs to running requests
     locked: int  # of `cached`
+    planned: int  # for the copy to the host that is being put together
 
 
 class Rules(Record):

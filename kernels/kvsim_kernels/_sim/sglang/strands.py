@@ -95,6 +95,7 @@ def index_leaf(s: SglangState, rank: int, request: int, leaf: int) -> None:
             if start >= node.start:
                 key = segment(s, request, index).key
                 strand = _new_strand(s, rank, key, strand, start)
+                s.strands[strand].gpu_tip = leaf if start > node.start else node.parent
             s.strands[strand].end = end
             s.strands[strand].tip = leaf
         start = end
@@ -105,13 +106,14 @@ def index_leaf(s: SglangState, rank: int, request: int, leaf: int) -> None:
 def index_split(s: SglangState, upper: int, lower: int) -> None:
     node = s.nodes[upper]
     index = s.nodes[lower].strand
-    while s.strands[index].start >= node.end:
-        index = s.strands[index].parent
-    node.strand = index
     while True:
         strand = s.strands[index]
         if strand.tip == lower and strand.end <= node.end:
             strand.tip = upper
+        if strand.gpu_tip == lower and strand.gpu_end <= node.end:
+            strand.gpu_tip = upper
+        if strand.start < node.end <= strand.end:
+            node.strand = index
         if strand.start <= node.start:
             return
         index = strand.parent
@@ -123,13 +125,23 @@ def index_move(s: SglangState, index: int, to_gpu: bool) -> None:
     node = s.nodes[index]
     strand = s.strands[node.strand]
     while True:
-        if to_gpu:
-            strand.gpu_end = max(strand.gpu_end, min(node.end, strand.end))
-        else:
-            strand.gpu_end = min(strand.gpu_end, max(node.start, strand.start))
+        if not to_gpu:
+            strand.gpu_end = max(node.start, strand.start)
+            strand.gpu_tip = index if strand.start > node.start else node.parent
+        elif strand.gpu_end <= max(node.start, strand.start):
+            strand.gpu_end, strand.gpu_tip = min(node.end, strand.end), index
         if strand.start <= node.start:
             return
         strand = s.strands[strand.parent]
+
+
+@kernel
+def last_on_gpu(s: SglangState, node: int) -> int:
+    """The deepest node on the path to `node` whose full KV is on the GPU."""
+    strand = s.nodes[node].strand
+    while not s.parts[node * KINDS].on_gpu:
+        node, strand = s.strands[strand].gpu_tip, s.strands[strand].parent
+    return node
 
 
 @kernel
