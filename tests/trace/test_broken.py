@@ -142,3 +142,8 @@ def test_wrong_sources(tmp_path, examples):
     for block_size in (0, -64, 1.5, "64"):
         with pytest.raises(InputError, match="whole number"):
             load_trace(examples / "mooncake.jsonl", block_size=block_size)
+
+
+def test_a_file_of_another_kind_is_told_what_a_trace_is(load):
+    with pytest.raises(InputError, match="a trace is JSON or Parquet"):
+        load("timestamp,input_length\n0,128\n")

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import warnings
@@ -26,6 +27,7 @@ ROOT = Path(__file__).parents[2]
 NAMES = st.sampled_from(["t", "in", "requests", "hash_ids", "id", "other", "T", "é", "", "in\\"])
 IDS = st.integers(-3, 12) | st.integers(10**18 - 3, 10**18 - 1)
 SCALARS = st.none() | st.booleans() | IDS | st.integers() | st.floats() | st.text(max_size=6)
+SCALARS |= IDS.map(str) | st.text("-019", max_size=3)
 RUNS = st.builds(
     lambda first, length: list(range(first, first + length)), st.integers(-2, 1002), st.integers(0, 9)
 )
@@ -42,7 +44,7 @@ def expected(value, key=""):
     if isinstance(value, dict):
         return {name: expected(item, name) for name, item in value.items() if name in KEY_CODES}
     if isinstance(value, list) and key in ID_KEYS:
-        ids = [item for item in value if is_id(item)]
+        ids = [unquoted(item) for item in value if is_id(item)]
         exact = ["hashed" if isinstance(item, str) or abs(item) >= 10**18 else int(item) for item in ids]
         return exact, [expected(item) for item in value if not is_id(item)]
     if isinstance(value, list):
@@ -50,6 +52,10 @@ def expected(value, key=""):
     if type(value) is int and abs(value) > 2**53:
         return str(value)
     return repr(float(value) + 0.0) if type(value) in (int, float) else value
+
+
+def unquoted(item):
+    return int(item) if isinstance(item, str) and re.fullmatch("0|-?[1-9][0-9]*", item) else item
 
 
 def is_id(item):

@@ -144,6 +144,13 @@ def test_tables(examples, load, name):
     assert {load(table).fingerprint for table in tables} == {load(path).fingerprint}
 
 
+@pytest.mark.parametrize("ids", [[0, 1], [-7, 10**18 - 1], [10**18, 2**64 - 1], [-(2**63), 2**200]])
+def test_an_id_is_the_same_in_quotes(load, ids):
+    bare = load([row(128, ids), row(128, ids)], block_size=64)
+    mixed = load([row(128, ids), row(128, [str(each) for each in ids])], block_size=64)
+    assert mixed.fingerprint == bare.fingerprint
+
+
 def test_table_types(load):
     rows = [
         row(128, [2**64 - 1, 2**63], session_id="a"),

@@ -20,6 +20,7 @@ from kvsim_kernels._scan.tokens import (
     byte_at,
     digest,
     digits_end,
+    id_of_text,
     long_id,
     read_number_or_word,
     read_string,
@@ -163,11 +164,12 @@ def _scalar(s: Scanner, byte: int) -> int:
         return status
     parent = _kept_under(s)
     if parent >= 0:
-        if token.kind == Kind.TEXT:
-            token.id = digest(s.data, start + 1, token.stop - 1)
+        is_text = token.kind == Kind.TEXT
         if token.is_id and s.levels[cursor.depth - 1].kind == Kind.IDS:
-            _add_id(s, token.id)
+            _add_id(s, id_of_text(s.data, start + 1, token.stop - 1) if is_text else token.id)
         else:
+            if is_text:
+                token.id = digest(s.data, start + 1, token.stop - 1)
             value = _write_value(s, token.kind, parent)
             value.start, value.stop, value.digest, value.number = start, token.stop, token.id, token.number
     cursor.at, cursor.expect, cursor.key = token.stop, Expect.COMMA_OR_CLOSE.value, NO_KEY

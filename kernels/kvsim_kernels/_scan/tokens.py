@@ -10,7 +10,7 @@ from kvsim_kernels._scan.state import MAX_TOKEN_BYTES, Kind, Scanner, Status, To
 TAB, LINE_FEED, RETURN, SPACE, QUOTE, PLUS, COMMA, MINUS, POINT, ZERO, NINE = b'\t\n\r "+,-.09'
 COLON, OPEN_LIST, BACKSLASH, CLOSE_LIST, OPEN_OBJECT, CLOSE_OBJECT = b":[\\]{}"
 EXACT_DIGITS = 18
-"""An id of more digits, or a string, stands as a hash of its text, above all the exact ids."""
+"""An id of more digits, or a string that is no number, stands as a hash of its text, above all the exact ids."""
 
 _A, _E, _F, _U = b"aefu"
 _LOWER_CASE = 0x20
@@ -192,8 +192,22 @@ def read_number_or_word(s: Scanner, start: int) -> int:
     token.stop = at
     _convert(token, sign, mantissa, power)
     if at == whole_end:
-        token.is_id, token.id = True, sign * mantissa
-        if mantissa < 0:
-            rest = first + EXACT_DIGITS
-            token.id = long_id(data, sign * _whole(data, first, rest), rest, at)
+        token.is_id = True
+        token.id = sign * mantissa if mantissa >= 0 else _id_of_digits(data, sign, first, at)
     return Status.OK.value
+
+
+@kernel
+def _id_of_digits(data: Bytes, sign: int, start: int, stop: int) -> int:
+    rest = min(start + EXACT_DIGITS, stop)
+    leading = sign * _whole(data, start, rest)
+    return long_id(data, leading, rest, stop) if rest < stop else leading
+
+
+@kernel
+def id_of_text(data: Bytes, start: int, stop: int) -> int:
+    """A whole number in quotes is the same id as without them. "007" and "-0" stay text."""
+    first = start + 1 if byte_at(data, start) == MINUS else start
+    if first < stop == digits_end(data, first) and (byte_at(data, first) != ZERO or stop == start + 1):
+        return _id_of_digits(data, -1 if first > start else 1, first, stop)
+    return digest(data, start, stop)
