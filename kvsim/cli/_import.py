@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kvsim.cli._options import SetOption, parse_settings
+from kvsim.report._format import counted
 
 if TYPE_CHECKING:
     from kvsim.scenario._import._imported import Imported
@@ -87,5 +88,5 @@ def _summary(scenario: "Imported") -> str:
     if listed := scenario.get("workload", {}).get("concurrency"):
         parts.append(f"concurrency {','.join(map(str, listed))}")
     if count := len(scenario.warnings):
-        parts.append(f"{count} warning{'s' * (count > 1)}")
+        parts.append(counted(count, "warning"))
     return "; ".join(parts)

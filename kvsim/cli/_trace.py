@@ -1,12 +1,11 @@
 """`kvsim trace stats` and `kvsim trace convert`."""
 
-import warnings
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kvsim._errors import InputError, KvsimWarning
+from kvsim._errors import InputError, warn
 from kvsim.cli._options import BlockSizeOption, JsonOption, SkipBadOption
 
 app = typer.Typer(no_args_is_help=True, help="Look at a trace, compile one, or generate one.")
@@ -58,9 +57,7 @@ def convert(
     compiled = load_trace(trace, block_size=block_size, skip_bad=skip_bad)
     write_trace(compiled, out, compressed=True)
     if out.suffix.lower() in _SUFFIXES_OF_OTHER_FORMATS:
-        warnings.warn(
-            f"{out}: is a compiled trace, which only kvsim reads, and no {out.suffix} file. End its name in .kvtrace.",
-            KvsimWarning,
-            stacklevel=1,
+        warn(
+            f"{out}: is a compiled trace, which only kvsim reads, and no {out.suffix} file. End its name in .kvtrace."
         )
     print(f"Wrote {out}: {len(compiled):,} requests in {format_bytes(out.stat().st_size)}.")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import polars as pl
 
 from kvsim.report._columns import Column
-from kvsim.report._format import MISSING, count
+from kvsim.report._format import MISSING, count, counted
 from kvsim.report._page import Block, Chart, Label, Page, Section, Text
 from kvsim.report._series import Origin, origin_of
 from kvsim.report._study_page import basis_labels
@@ -18,7 +18,7 @@ from kvsim.validation._text import FORMATS, GROUP_TITLES, comparison_notes
 def comparison_page(comparison: Comparison) -> Page:
     table, scores = comparison.table, comparison.scores
     rows = table.to_dicts()
-    points = f"{len(rows):,} point{'s' * (len(rows) > 1)}"
+    points = counted(len(rows), "point")
     origin = Origin(points, f"{origin_of(rows, points).basis} {comparison._credit}".strip())
     has_pairs = any(table.select(error(metric)).to_series().count() for metric in HEADLINE)
     chart = Chart(

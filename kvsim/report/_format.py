@@ -66,10 +66,12 @@ def dram(size_bytes: float) -> str:
     return format_bytes(size_bytes) if size_bytes else "none"
 
 
+def counted(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'s' * (amount != 1)}"
+
+
 def sessions(concurrency: int | None) -> str:
-    return (
-        "the trace's own load" if concurrency is None else f"{concurrency} session{'s' * (concurrency != 1)}"
-    )
+    return "the trace's own load" if concurrency is None else counted(concurrency, "session")
 
 
 def setting(key: str, value: Any) -> str:

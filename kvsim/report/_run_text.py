@@ -8,7 +8,7 @@ from rich.table import Table
 
 from kvsim._units import format_bytes
 from kvsim.report._console import table
-from kvsim.report._format import MISSING, compact, count, number, percent, seconds
+from kvsim.report._format import MISSING, compact, count, counted, number, percent, seconds
 from kvsim.report._notes import CLIFF, basis_notes
 from kvsim.scenario._scenario import Scenario
 from kvsim.simulation._causes import CAUSES, Cause
@@ -54,7 +54,7 @@ def print_result(console: Console, result: "Result") -> None:
 def _title(metrics: Mapping[str, Any]) -> str:
     load = "open loop" if metrics["concurrency"] is None else f"concurrency {metrics['concurrency']}"
     tier = f"{format_bytes(metrics['host_bytes'])} of DRAM" if metrics["host_bytes"] else "no host tier"
-    return f"{metrics['scenario']}: {load}, {metrics['gpus']} GPU{'s' * (metrics['gpus'] > 1)}, {tier}"
+    return f"{metrics['scenario']}: {load}, {counted(metrics['gpus'], 'GPU')}, {tier}"
 
 
 def _requests(metrics: Mapping[str, Any]) -> str:

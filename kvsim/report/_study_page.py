@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from kvsim.report._columns import Column
-from kvsim.report._format import count, percent, sessions
+from kvsim.report._format import count, counted, percent, sessions
 from kvsim.report._notes import basis_notes
 from kvsim.report._page import Chart, Label, Page, Section, Text
 from kvsim.report._rows_text import metric_column
@@ -90,7 +90,7 @@ def _point_labels(rows: Sequence[Row]) -> list[Label]:
         for row in rows
         if not row["valid"] or row["near_cliff"]
     )
-    total = Label(f"{len(rows):,} point{'s' * (len(rows) > 1)}")
+    total = Label(counted(len(rows), "point"))
     return [total, *(Label(f"{points:,} {state}", is_caveat=True) for state, points in states.items())]
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from kvsim._errors import InputError
 from kvsim.simulation._load_spec import GRACE_S, LoadSpec
 from kvsim.trace._chains import offsets_of
-from kvsim.trace._plan import Plan, build_plan
+from kvsim.trace._plan import ReplayPlan, build_plan
 from kvsim.trace._plan_memo import once_per_trace
 from kvsim.trace._plan_streams import split_streams
 from kvsim.trace._trace import Trace
@@ -95,7 +95,7 @@ def start_draw(seed: int, session_id: str, lane: int) -> float:
     return np.random.default_rng(int.from_bytes(digest[:8], "big")).random()
 
 
-def _start_points_ms(trace: Trace, plan: Plan, seed: int, lanes: int) -> Floats:
+def _start_points_ms(trace: Trace, plan: ReplayPlan, seed: int, lanes: int) -> Floats:
     assert trace._sessions
     roots = plan.streams.first_stream[:-1]
     taken = np.arange(lanes) % len(roots)

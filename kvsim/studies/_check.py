@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from kvsim._errors import InputError
+from kvsim._errors import InputError, warn
 from kvsim._fields import located
 from kvsim._files import write_atomically
 from kvsim.scenario._layers import preset_names
@@ -15,7 +15,7 @@ from kvsim.simulation._point import Point
 from kvsim.studies._check_result import Check, CheckedPoint
 from kvsim.studies._drift import Tolerances
 from kvsim.studies._execute import execute, prepare_all, setup_warnings
-from kvsim.studies._grid import Cell, Settings, Workloads, parse_seeds, warn
+from kvsim.studies._grid import Cell, Settings, parse_seeds
 from kvsim.studies._saved import (
     PATH_KEYS,
     RESULTS,
@@ -26,6 +26,7 @@ from kvsim.studies._saved import (
     settings_digest,
 )
 from kvsim.studies._study import Study
+from kvsim.studies._workloads import Workloads
 
 
 def check(
@@ -70,7 +71,7 @@ def check(
     cells = [cell for cell, _ in revived]
     points = prepare_all(cells, workloads, parse_seeds(manifest.seeds))
     # The sweep gave the other warnings when it was saved.
-    warn(text for text in setup_warnings(points) if text.startswith(tuple(settings or ())))
+    warn(*(text for text in setup_warnings(points) if text.startswith(tuple(settings or ()))))
     rows = Study(cells, execute(points, threads=threads))._rows
 
     checked = []
@@ -107,7 +108,7 @@ def _revive(
             paths = {key: now.settings.get(key) for key in PATH_KEYS}
             data = now.plain_settings() if settings_digest(now) != saved.digest else data | paths
         else:
-            warn([f"{source} is gone, so its points run with the settings that were saved."])
+            warn(f"{source} is gone, so its points run with the settings that were saved.")
     scenario = workloads.resolve(data, None, settings)
     return Cell(saved.name, data, scenario, saved.varied), list(_changes(then, scenario))
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import itertools
 import os
-import warnings
 from collections.abc import Iterable
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from kvsim._errors import InputError, KvsimWarning
+from kvsim._errors import InputError, warn
 from kvsim._fields import choice, located
 from kvsim._units import parse_bytes, parse_fraction, parse_number, parse_whole
 from kvsim.studies._reuse import Reuses
@@ -125,11 +124,9 @@ def _request_order(trace: Trace, by_start: bool) -> np.ndarray:
     if by_start:
         return np.argsort(trace._requests.start_s, kind="stable")
     if trace._sessions and len(trace._sessions.id) > 1:
-        warnings.warn(
+        warn(
             f"{trace.name}: its sessions play one after another, so none competes with another for the cache. "
-            "To overlap them, give --order start.",
-            KvsimWarning,
-            stacklevel=4,
+            "To overlap them, give --order start."
         )
     return np.arange(len(trace))
 

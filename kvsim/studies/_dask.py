@@ -4,11 +4,10 @@ import uuid
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import CancelledError
 
-from kvsim._errors import InputError
+from kvsim._errors import InputError, warn
 from kvsim.simulation._deployment import Deployment
 from kvsim.simulation._job import Job, Run
 from kvsim.simulation._load import LoadSpec
-from kvsim.studies._grid import warn
 from kvsim.studies._run_store import code_digest
 from kvsim.trace._trace import Trace
 
@@ -45,7 +44,7 @@ def run_on_cluster(
         return
     with _connect(address) as client:
         if not client.nthreads():
-            warn([f"the scheduler at {address} has no workers yet, so the sweep waits for one."])
+            warn(f"the scheduler at {address} has no workers yet, so the sweep waits for one.")
         plugin = f"kvsim-{uuid.uuid4().hex}"
         client.register_plugin(_Traces({job.trace.fingerprint: job.trace for job in jobs}), name=plugin)
         futures = {

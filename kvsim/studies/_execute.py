@@ -4,15 +4,17 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 
-from kvsim._errors import InputError
+from kvsim._errors import InputError, warn
 from kvsim.report._console import progress_bar
+from kvsim.report._format import counted
 from kvsim.scenario._deploy import deploy
 from kvsim.simulation._job import Job, Run
 from kvsim.simulation._point import Point
 from kvsim.simulation._result import Result
-from kvsim.studies._grid import Cell, Workloads, warn
+from kvsim.studies._grid import Cell
 from kvsim.studies._run_store import RunStore
 from kvsim.studies._threads import map_on_threads
+from kvsim.studies._workloads import Workloads
 
 Finished = Generator[tuple[Job, Run | BaseException], None, None]
 Advance = Callable[[float], None]
@@ -102,7 +104,7 @@ def describe_error(error: BaseException) -> str:
 
 
 def warn_of_runs(cells: Sequence[Cell], results: Sequence[Result | BaseException]) -> None:
-    warn(run_warnings(cells, results))
+    warn(*run_warnings(cells, results))
 
 
 def run_warnings(cells: Sequence[Cell], results: Sequence[Result | BaseException]) -> Iterator[str]:
@@ -118,6 +120,6 @@ def run_warnings(cells: Sequence[Cell], results: Sequence[Result | BaseException
     for texts in found.values():
         (cell, text), others = next(iter(texts.items())), len(texts) - 1
         if len(texts) < len(cells) or len(set(texts.values())) > 1:
-            more = f" (and {others} more point{'s' * (others > 1)})" if others else ""
+            more = f" (and {counted(others, 'more point')})" if others else ""
             text = f"{cell}{more}: {text}"
         yield text

@@ -2,13 +2,11 @@
 
 import itertools
 import math
-import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvsim._errors import InputError, KvsimWarning
+from kvsim._errors import InputError
 from kvsim._fields import located, parse_list, parse_table
 from kvsim._limits import MAX_GRID_POINTS, MAX_SEEDS
 from kvsim._units import parse_whole
@@ -17,9 +15,7 @@ from kvsim.scenario._keys import plain_setting
 from kvsim.scenario._layers import Source
 from kvsim.scenario._resolve import concurrencies, resolve
 from kvsim.scenario._scenario import Scenario
-from kvsim.trace._load import load_trace
-from kvsim.trace._stand_in import STAND_INS
-from kvsim.trace._trace import Trace
+from kvsim.studies._workloads import Workloads
 
 Sources = Source | Iterable[Source]
 Settings = Mapping[str, Any]
@@ -44,40 +40,6 @@ class Cell:
 
 def describe_varied(varied: Settings) -> list[str]:
     return [f"{key}={setting(key, value)}" for key, value in varied.items()]
-
-
-class Workloads:
-    """Loads each trace once. A `trace` that is an object, not a path, stands in for every scenario's own."""
-
-    def __init__(self, trace: Any = None, block_size: int | None = None, skip_bad: bool = False) -> None:
-        is_named = trace is None or isinstance(trace, str | os.PathLike)
-        self.given = None if is_named else load_trace(trace, block_size=block_size, skip_bad=skip_bad)
-        self.skip_bad = skip_bad
-        self._settings = {"workload.trace_block_size": block_size} if block_size is not None else {}
-        self.path = os.fspath(trace) if is_named and trace is not None else None
-        self._loaded: dict[tuple[Any, ...], Trace] = {}
-
-    def resolve(
-        self,
-        source: Source,
-        concurrency: int | None,
-        settings: Settings | None,
-        varied: Settings | None = None,
-    ) -> Scenario:
-        settings = {**parse_table(settings or {}), **self._settings}
-        return resolve(source, concurrency=concurrency, trace=self.path, settings=settings, varied=varied)
-
-    def traces(self, scenario: Scenario, seeds: int) -> tuple[Trace, ...]:
-        return tuple(self._trace(scenario, scenario.workload.seed + index) for index in range(seeds))
-
-    def _trace(self, scenario: Scenario, seed: int) -> Trace:
-        if self.given is not None:
-            return self.given
-        source, block_size = scenario.workload.trace, scenario.workload.trace_block_size
-        key = (source, block_size, seed if source in STAND_INS else None)
-        if key not in self._loaded:
-            self._loaded[key] = load_trace(source, block_size=block_size, skip_bad=self.skip_bad, seed=seed)
-        return self._loaded[key]
 
 
 def expand(
@@ -184,8 +146,3 @@ def _concurrencies(
         return parse_concurrencies(asked)
     is_open = resolve(source, settings=settings).workload.driver == "open-loop"
     return (not is_open and concurrencies(source, settings)) or (None,)
-
-
-def warn(texts: Iterable[str]) -> None:
-    for text in dict.fromkeys(texts):
-        warnings.warn(text, KvsimWarning, stacklevel=3)

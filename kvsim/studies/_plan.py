@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
-from kvsim._errors import InputError
+from kvsim._errors import InputError, warn
 from kvsim._fields import located
 from kvsim.report._console import progress_bar
 from kvsim.scenario._keys import plain_setting
@@ -17,6 +17,7 @@ from kvsim.studies._plan_result import Plan
 from kvsim.studies._planner import CONCURRENCIES, FRESH_SEEDS, Answer, Planner
 from kvsim.studies._targets import Prices, Targets
 from kvsim.studies._threads import map_on_threads
+from kvsim.studies._workloads import Workloads
 
 _LEAST_GUESS = 16  # below it a few sessions decide the percentiles, and a miss says little about higher loads
 
@@ -54,7 +55,7 @@ def plan(
         InputError: A scenario, a trace, a target or a price is broken, or no set-up can run.
     """
     targets, prices = Targets.parse(p90_ttft, p90_interactivity), Prices.parse(gpu_price, dram_price)
-    workloads = grid.Workloads(trace, block_size, skip_bad)
+    workloads = Workloads(trace, block_size, skip_bad)
     planners = list(
         _planners(scenarios, concurrency, settings, vary, targets, workloads, grid.parse_seeds(seeds))
     )
@@ -65,7 +66,7 @@ def plan(
     answers = _search_all(planners, threads)
     raise_if_all_failed(answers)
     made = Plan(planners, answers, targets, prices)
-    grid.warn(made._warnings())
+    warn(*made._warnings())
     return made
 
 
@@ -75,7 +76,7 @@ def _planners(
     settings: grid.Settings | None,
     vary: grid.Settings | None,
     targets: Targets,
-    workloads: grid.Workloads,
+    workloads: Workloads,
     seeds: int,
 ) -> Iterator[Planner]:
     sources, (axes, concurrency) = grid.listed_sources(scenarios), grid.parse_axes(vary, concurrency)

@@ -12,9 +12,10 @@ from kvsim.scenario._scenario import Scenario
 from kvsim.simulation._job import OnProgress, Run
 from kvsim.simulation._point import Point
 from kvsim.simulation._result import Result
-from kvsim.studies._grid import Settings, Workloads
+from kvsim.studies._grid import Settings
 from kvsim.studies._search import last_holding
 from kvsim.studies._targets import Targets
+from kvsim.studies._workloads import Workloads
 
 RUNGS_PER_DOUBLING = 8
 CONCURRENCIES = (*range(1, 8), *(step << power for power in range(11) for step in range(8, 16)), 2**14)

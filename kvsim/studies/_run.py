@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from kvsim._errors import InputError
+from kvsim._errors import InputError, warn
 from kvsim.scenario._layers import Source
 from kvsim.simulation._result import Result
 from kvsim.studies._execute import execute, prepare_all, raise_if_all_failed, setup_warnings, warn_of_runs
-from kvsim.studies._grid import Settings, Workloads, expand, parse_seeds, warn
+from kvsim.studies._grid import Settings, expand, parse_seeds
+from kvsim.studies._workloads import Workloads
 
 
 def run(
@@ -39,10 +40,10 @@ def run(
         raise InputError("--concurrency: a run takes one value; a sweep takes several")
     points = prepare_all([cell], workloads, parse_seeds(seeds))
     raise_if_all_failed(points)
-    warn(setup_warnings(points))
+    warn(*setup_warnings(points))
     if others:
         listed = ", ".join(str(each.scenario.concurrency) for each in (cell, *others))
-        warn([f"{cell.name} lists concurrency {listed}; this is the first. Choose with --concurrency."])
+        warn(f"{cell.name} lists concurrency {listed}; this is the first. Choose with --concurrency.")
     (result,) = execute(points)
     if isinstance(result, BaseException):
         raise result

@@ -14,8 +14,9 @@ from kvsim._errors import InputError
 from kvsim.scenario._scenario import Scenario
 from kvsim.simulation._point import Point
 from kvsim.studies._folder import claim_folder, marker_path, read_marker, write_marker
-from kvsim.studies._grid import Cell, Workloads
+from kvsim.studies._grid import Cell
 from kvsim.studies._run_store import RunStore
+from kvsim.studies._workloads import Workloads
 
 T = TypeVar("T")
 

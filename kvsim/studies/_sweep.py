@@ -4,20 +4,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from kvsim._errors import InputError
+from kvsim._errors import InputError, warn
 from kvsim.studies._execute import execute, prepare_all, raise_if_all_failed, setup_warnings, warn_of_runs
-from kvsim.studies._grid import (
-    Concurrencies,
-    Settings,
-    Sources,
-    Workloads,
-    expand,
-    parse_seeds,
-    warn,
-)
+from kvsim.studies._grid import Concurrencies, Settings, Sources, expand, parse_seeds
 from kvsim.studies._saved import RESULTS, Manifest, describe_sweep, open_folder, write_manifest
 from kvsim.studies._study import Study
 from kvsim.studies._threads import parse_threads
+from kvsim.studies._workloads import Workloads
 
 
 def sweep(
@@ -58,7 +51,7 @@ def sweep(
     cells = expand(scenarios, workloads, concurrency, settings, vary)
     points = prepare_all(cells, workloads, seeds)
     raise_if_all_failed(points)
-    warn(setup_warnings(points))
+    warn(*setup_warnings(points))
     store = None
     if out is not None:
         folder = Path(out).expanduser()

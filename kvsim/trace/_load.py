@@ -1,12 +1,11 @@
 """From whatever names a workload to a `Trace`."""
 
 import os
-import warnings
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from kvsim._errors import InputError, KvsimWarning
+from kvsim._errors import InputError, warn
 from kvsim._limits import MAX_REQUEST_TOKENS
 from kvsim.trace._cache import cached, file_identity
 from kvsim.trace._readers._read import read_files, read_table
@@ -47,7 +46,7 @@ def load_trace(
             "Leave out --block-size."
         )
     for note in () if trace is source else trace._origin.notes:
-        warnings.warn(f"{trace.name}: {note}.", KvsimWarning, stacklevel=2)
+        warn(f"{trace.name}: {note}.")
     return trace
 
 

@@ -15,7 +15,7 @@ from kvsim_kernels._plan.barriers import Barriers, find_barriers
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class ReplayPlan:
     """Times are float milliseconds, as in the harness, because ties between them decide the barriers."""
 
     streams: Streams
@@ -83,7 +83,7 @@ def _barriers(trace: Trace, streams: Streams, start_ms: Floats, end_ms: Floats) 
 
 
 @once_per_trace
-def build_plan(trace: Trace, max_gap_s: float) -> Plan:
+def build_plan(trace: Trace, max_gap_s: float) -> ReplayPlan:
     """The plan of a trace that marks sessions. `max_gap_s` may be infinite."""
     streams = split_streams(trace)
     start_s = _cut_gaps(trace, streams, max_gap_s)
@@ -94,7 +94,7 @@ def build_plan(trace: Trace, max_gap_s: float) -> Plan:
     on_send = (api_time_ms[spawn] > 0) & (branch_start_ms < end_ms[spawn])
     launch_delay_ms = start_ms[streams.first_turn[:-1]] - np.where(on_send, start_ms[spawn], branch_start_ms)
     waiter, awaited = _barriers(trace, streams, start_ms, end_ms)
-    return Plan(
+    return ReplayPlan(
         streams=streams,
         start_ms=start_ms,
         delay_ms=np.maximum(start_ms - np.roll(end_ms, 1), 0.0),

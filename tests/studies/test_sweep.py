@@ -5,7 +5,7 @@ import pytest
 
 import kvsim
 from kvsim.simulation._job import Job
-from kvsim.studies import _grid
+from kvsim.studies import _workloads
 from tests.studies.toys import SIZES, kvsim_process
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")
@@ -49,8 +49,10 @@ def test_one_thread_and_several_give_the_same(shared_toy):
 def test_the_trace_loads_once_equal_runs_are_made_once_and_the_longest_go_first(
     shared_toy, jobs_run, monkeypatch
 ):
-    loads, load = [], _grid.load_trace
-    monkeypatch.setattr(_grid, "load_trace", lambda *args, **more: loads.append(args) or load(*args, **more))
+    loads, load = [], _workloads.load_trace
+    monkeypatch.setattr(
+        _workloads, "load_trace", lambda *args, **more: loads.append(args) or load(*args, **more)
+    )
     study = kvsim.sweep(shared_toy, vary=SIZES | {"host.policy": ["eager", "lazy"]}, threads=1)
     assert (len(loads), len(study.results)) == (1, 8)
     assert [job.spec.concurrency for job in jobs_run] == [16, 16, 16, 2, 2, 2]

@@ -7,12 +7,12 @@ import numpy as np
 
 from kvsim.trace._chains import IdRuns
 from kvsim.trace._readers._format import (
+    Arranged,
     Columns,
-    Draft,
     Format,
+    file_and_line,
     in_order_of_appearance,
     into_sessions,
-    located,
     prompts,
     take,
 )
@@ -45,7 +45,7 @@ def _read(records: Field, reading: Reading) -> Columns:
     agent = turns["agentId"].codes()
     agent[agent == ABSENT] = reading.labels.code("sidechain")
     columns = {
-        **located(turns),
+        **file_and_line(turns),
         "session": turns["sessionId"].required().codes(),
         "agent": np.where(turns["isSidechain"].kinds == Kind.TRUE, agent, ABSENT),
         "time_ms": turns["timestamp"].required().instants(1000),
@@ -76,7 +76,7 @@ def _calls(turns: Columns) -> Columns:
     return calls
 
 
-def _arrange(turns: Columns, reading: Reading) -> Draft:
+def _arrange(turns: Columns, reading: Reading) -> Arranged:
     calls = _calls(turns)
     reading.tally("calls left out for having no prompt tokens", (calls["input_tokens"] == 0).sum())
     calls = take(calls, calls["input_tokens"] > 0)

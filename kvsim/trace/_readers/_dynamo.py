@@ -3,13 +3,13 @@
 import numpy as np
 
 from kvsim.trace._readers._format import (
+    Arranged,
     Columns,
-    Draft,
     Format,
     ancestors,
     clock_s,
+    file_and_line,
     into_sessions,
-    located,
     prompts,
     take,
 )
@@ -37,7 +37,7 @@ def _read(records: Field, reading: Reading) -> Columns:
     ended = events["event_time_unix_ms"]
     ended.refuse(~received.given & ~ended.given, 'is needed where there is no "request_received_ms"')
     return {
-        **located(events),
+        **file_and_line(events),
         "instant": np.where(
             received.given, received.instants(1000), ended.instants(1000) - 1000 * api_time_s
         ),
@@ -54,7 +54,7 @@ def _read(records: Field, reading: Reading) -> Columns:
     }
 
 
-def _arrange(columns: Columns, reading: Reading) -> Draft:
+def _arrange(columns: Columns, reading: Reading) -> Arranged:
     reading.tally("requests left out for having no prompt length", (~columns["has_input"]).sum())
     columns = take(columns, columns["has_input"])
     reading.tally(
@@ -63,7 +63,7 @@ def _arrange(columns: Columns, reading: Reading) -> Draft:
     columns = take(columns, np.argsort(columns["instant"], kind="stable"))
     columns["start_s"] = clock_s(columns["instant"], 1000, columns, reading)
     if (columns["agent"] == ABSENT).all():
-        return Draft(columns)
+        return Arranged(columns)
     columns["session"] = ancestors(columns["agent"], columns["parent"], columns, reading)
     columns["agent"][columns["agent"] == columns["session"]] = ABSENT
     return into_sessions(columns, reading)

@@ -22,10 +22,10 @@ _UNITS = {1: "seconds", 10**3: "milliseconds", 10**6: "microseconds", 10**9: "na
 
 
 @dataclass(frozen=True, eq=False)
-class Draft:
+class Arranged:
     """A trace before its block size is settled.
 
-    The columns are in the trace's order: those of `located` and `prompts`, `start_s`, `input_tokens`,
+    The columns are in the trace's order: those of `file_and_line` and `prompts`, `start_s`, `input_tokens`,
     `output_tokens` and `block_size` (0 where none is declared), and any others of `Requests` and `Origin`.
     """
 
@@ -41,7 +41,7 @@ class Format:
     recognise: Callable[[Field], Mask]
     read: Callable[[Field, Reading], Columns]
     """Checks one tape's records. After `BadValues` it may be called again with fewer."""
-    arrange: Callable[[Columns, Reading], Draft]
+    arrange: Callable[[Columns, Reading], Arranged]
     """Takes the rows of all tapes, in file order."""
     hashes_partial_block: bool
     usual_block_size: int | None = None
@@ -52,7 +52,7 @@ def take(columns: Columns, chosen: Mask | Ints) -> Columns:
     return {name: column[chosen] for name, column in columns.items()}
 
 
-def located(objects: Field) -> Columns:
+def file_and_line(objects: Field) -> Columns:
     return {"file": objects.column("file"), "line": objects.column("line")}
 
 
@@ -106,7 +106,7 @@ def ancestors(names: Ints, parents: Ints, columns: Columns, reading: Reading) ->
     return top[names]
 
 
-def into_sessions(columns: Columns, reading: Reading, *, global_ids: bool = True) -> Draft:
+def into_sessions(columns: Columns, reading: Reading, *, global_ids: bool = True) -> Arranged:
     """Gather rows by their `session` and `agent` codes, keeping their order otherwise.
 
     A row with no session is one by itself. A subagent's rows stand together, where its first one stood.
@@ -143,4 +143,6 @@ def into_sessions(columns: Columns, reading: Reading, *, global_ids: bool = True
         duration_s=np.full(heads.sum(), np.nan),
         preamble_tokens=np.zeros(heads.sum(), np.int64),
     )
-    return Draft(columns, groups, Sessions(names, first_request, np.zeros(len(names), np.int64)), global_ids)
+    return Arranged(
+        columns, groups, Sessions(names, first_request, np.zeros(len(names), np.int64)), global_ids
+    )

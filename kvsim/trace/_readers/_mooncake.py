@@ -4,13 +4,13 @@ import numpy as np
 
 from kvsim.trace._chains import IdRuns
 from kvsim.trace._readers._format import (
+    Arranged,
     Columns,
-    Draft,
     Format,
     ancestors,
     clock_s,
+    file_and_line,
     into_sessions,
-    located,
     place_of,
     prompts,
     take,
@@ -47,7 +47,7 @@ def _read_requests(records: Field, reading: Reading, per_second: int) -> Columns
     input_tokens = records["input_length"].required("is needed, since kvsim does not tokenise text").tokens()
     output, runs = records["output_length"], records["hash_ids"].ids()
     return {
-        **located(records),
+        **file_and_line(records),
         "instant": records["timestamp"].instants(per_second),
         "input_tokens": input_tokens,
         "output_tokens": output.tokens(),
@@ -86,23 +86,23 @@ def _pace(columns: Columns, opens_session: Ints) -> None:
     columns |= {"start_s": start_s, "api_time_s": np.fmax(np.roll(service_s, -1), 0)}
 
 
-def _arrange(columns: Columns, reading: Reading) -> Draft:
+def _arrange(columns: Columns, reading: Reading) -> Arranged:
     _note_outputs(columns, reading)
     columns["start_s"] = clock_s(columns["instant"], 1000, columns, reading)
     untimed = np.isnan(columns["start_s"]) & np.isnan(columns["delay_s"])
     if untimed.all():
         reading.notes.append("no request has a time, so all are due at once, in file order")
     if (columns["session"] != ABSENT).any():
-        draft = into_sessions(columns, reading)
-        assert draft.sessions
-        _pace(draft.columns, draft.sessions.first_request[:-1])
-        return draft
+        arranged = into_sessions(columns, reading)
+        assert arranged.sessions
+        _pace(arranged.columns, arranged.sessions.first_request[:-1])
+        return arranged
     if untimed.any() and not np.isnan(columns["start_s"]).all():
         place = place_of(columns, untimed.argmax(), reading)
         reading.drop(int(untimed.sum()), f'{place}: "timestamp" is missing, but other requests have one')
         columns = take(columns, ~untimed)
     _pace(columns, np.zeros(1, np.int64))
-    return Draft(columns)
+    return Arranged(columns)
 
 
 def _read_bailian(records: Field, reading: Reading) -> Columns:
@@ -114,7 +114,7 @@ def _read_bailian(records: Field, reading: Reading) -> Columns:
     }
 
 
-def _arrange_bailian(columns: Columns, reading: Reading) -> Draft:
+def _arrange_bailian(columns: Columns, reading: Reading) -> Arranged:
     _note_outputs(columns, reading)
     columns["start_s"] = clock_s(columns["instant"], 1, columns, reading)
     columns["session"] = ancestors(columns["chat"], columns["parent"], columns, reading)

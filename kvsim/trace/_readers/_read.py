@@ -11,7 +11,7 @@ from kvsim._errors import InputError
 from kvsim.trace._readers._block_size import settle_block_size
 from kvsim.trace._readers._claude_code import CLAUDE_CODE
 from kvsim.trace._readers._dynamo import DYNAMO
-from kvsim.trace._readers._format import Columns, Draft, Format, in_order_of_appearance, take
+from kvsim.trace._readers._format import Arranged, Columns, Format, in_order_of_appearance, take
 from kvsim.trace._readers._json import JsonTapes
 from kvsim.trace._readers._mooncake import BAILIAN, MOONCAKE
 from kvsim.trace._readers._reading import Reading
@@ -123,14 +123,14 @@ def _gather(tapes: Iterable[Tape], reading: Reading) -> tuple[Format, Columns]:
 
 def _compile(tapes: Iterable[Tape], name: str, reading: Reading) -> Trace:
     form, columns = _gather(tapes, reading)
-    draft = form.arrange(columns, reading)
-    if not len(draft.columns["file"]):
+    arranged = form.arrange(columns, reading)
+    if not len(arranged.columns["file"]):
         raise _no_requests(reading)
-    return _assemble(draft, form, name, reading)
+    return _assemble(arranged, form, name, reading)
 
 
-def _assemble(draft: Draft, form: Format, name: str, reading: Reading) -> Trace:
-    columns = draft.columns
+def _assemble(arranged: Arranged, form: Format, name: str, reading: Reading) -> Trace:
+    columns = arranged.columns
     tokens, listed = columns["input_tokens"], columns["listed_blocks"]
     block_size = settle_block_size(columns, form.usual_block_size, reading)
     reading.tally(
@@ -163,9 +163,9 @@ def _assemble(draft: Draft, form: Format, name: str, reading: Reading) -> Trace:
         block_size,
         requests,
         reading.tree.chains(columns["node"], columns["offset"], listed, hashed_tokens, block_size),
-        groups=draft.groups,
-        sessions=draft.sessions,
-        global_ids=draft.global_ids,
+        groups=arranged.groups,
+        sessions=arranged.sessions,
+        global_ids=arranged.global_ids,
         stand_in=any(text.startswith(STAND_IN_MODEL) for text in model_names),
         origin=origin,
     )

@@ -4,11 +4,11 @@ import numpy as np
 
 from kvsim.trace._chains import offsets_of, ranges
 from kvsim.trace._readers._format import (
+    Arranged,
     Columns,
-    Draft,
     Format,
+    file_and_line,
     in_order_of_appearance,
-    located,
     prompts,
     take,
 )
@@ -70,7 +70,7 @@ def _read(records: Field, reading: Reading) -> Columns:
     return {
         **take(of_sessions, session),
         **take(of_entries, entry),
-        **located(requests),
+        **file_and_line(requests),
         "start_s": start_s,
         "api_time_s": np.fmax(requests["api_time"].seconds(signed=True), 0),
         "think_time_s": np.where(think_time.given, think_time.column("number"), np.nan),
@@ -86,7 +86,7 @@ def _names(codes: Ints, stem: str, reading: Reading) -> tuple[str, ...]:
     return tuple(f"{stem}-{at}" if code == ABSENT else texts[code] for at, code in enumerate(codes.tolist()))
 
 
-def _arrange(columns: Columns, reading: Reading) -> Draft:
+def _arrange(columns: Columns, reading: Reading) -> Arranged:
     session, first_rows = in_order_of_appearance(columns["serial"])
     names = _names(columns["name"][first_rows], "session", reading)
     reading.tally("sessions left out for having no requests", reading.records - len(names))
@@ -105,7 +105,7 @@ def _arrange(columns: Columns, reading: Reading) -> Draft:
         preamble_tokens=columns["group_preamble_tokens"][heads],
     )
     columns["group"] = np.where(columns["in_group"], np.cumsum(heads) - 1, -1)
-    return Draft(columns, groups, sessions, global_ids=bool(columns["is_global"].any()))
+    return Arranged(columns, groups, sessions, global_ids=bool(columns["is_global"].any()))
 
 
 WEKA = Format(
