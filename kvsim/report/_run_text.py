@@ -101,8 +101,11 @@ def _causes(result: "Result") -> Table:
 
 
 def advice(cause: Cause, scenario: Scenario) -> str:
+    role = next(iter(scenario.roles))
+    if scenario.serving.prefix_caching is False and cause.name != "new":
+        return f"turn {role}.prefix_caching on"
     keeping = "retention_interval, chunk_tokens" if scenario.engine == "vllm" else "window_ratio, state_ratio"
-    return cause.knob.format(role=next(iter(scenario.roles)), keeping=keeping)
+    return cause.knob.format(role=role, keeping=keeping)
 
 
 def _traffic(metrics: Mapping[str, Any]) -> list[str]:

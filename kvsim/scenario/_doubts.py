@@ -80,9 +80,16 @@ def warn_of_tier(role: RoleSetup, pools: Pools, host: RoleHost) -> None:
         )
     if (host.tier or host.uses_store) and not role.prefix_caching:
         role.warn("prefix_caching", "is off, so the host tier is never read")
-    elif host.tier and host.tier.policy in _INCLUSIVE_POLICIES and not host.uses_store:
-        other = "lazy" if role.is_vllm else "write_back"
-        _warn_if_small(role, host.tier_tokens, pools.context_tokens, f', or set host.policy = "{other}"')
+    elif host.tier and host.tier.policy in _INCLUSIVE_POLICIES:
+        if not host.uses_store:
+            other = "lazy" if role.is_vllm else "write_back"
+            _warn_if_small(role, host.tier_tokens, pools.context_tokens, f', or set host.policy = "{other}"')
+        elif host.tier_tokens <= pools.context_tokens:
+            role.notes.warn(
+                "host.local_size_per_rank" if scenario.host.local_size_per_rank else "host.local_ratio",
+                f"a HiCache level of {host.tier_tokens:,} tokens is no larger than the GPU pool of"
+                f" {pools.context_tokens:,}, which it mirrors, so little can be fetched through it; make it larger",
+            )
 
 
 def warn_of_engine_faults(role: RoleSetup, pools: Pools, host: RoleHost) -> None:

@@ -62,7 +62,7 @@ class Job:
                 "no request finished in the measured window, so the run is not valid. "
                 "Raise workload.duration, or lower the concurrency."
             )
-        if thrashing := _describe_thrashing(outcome):
+        if self.deployment.serving.prefix_caching and (thrashing := _describe_thrashing(outcome)):
             warnings["thrashing"] = thrashing
         if hides_waits(metrics):
             warnings["overloaded"] = (
@@ -90,6 +90,8 @@ class Job:
             reason = (
                 f"pass the context limit of {self.deployment.max_context_tokens:,}. Raise max_context_tokens"
             )
+            if self.trace.stand_in:
+                reason += _shorter_corpus(self.deployment.max_context_tokens)
         else:
             reason = (
                 f"do not fit the GPU pool of {_pool_sizes(self.deployment)}. Raise memory_fraction or kv_pool"
@@ -100,6 +102,13 @@ class Job:
             f"{metrics['rejected']:,} of {total:,} requests were rejected{validity}. The first was {name}: its "
             f"{row['prompt_tokens']:,} prompt and {row['output_tokens']:,} output tokens {reason}."
         )
+
+
+def _shorter_corpus(limit_tokens: int) -> str:
+    from kvsim.trace._stand_in import STAND_INS
+
+    fitting = (name for name, longest in STAND_INS.items() if longest and longest <= limit_tokens)
+    return next((f", or use --trace {name}" for name in fitting), "")
 
 
 def _pool_sizes(deployment: Deployment) -> str:
@@ -119,5 +128,5 @@ def _describe_thrashing(outcome: Outcome) -> str | None:
         return None
     return (
         f"the cache thrashes: {lost:.0%} of prompt tokens are evicted before their next use, and half of all "
-        f"requests wait over {wait_s:,.0f} s for a token. Lower the concurrency, or add memory."
+        f"requests, warm-up included, wait over {wait_s:,.0f} s for a token. Lower the concurrency, or add memory."
     )

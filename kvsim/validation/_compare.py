@@ -6,7 +6,6 @@ from typing import Any
 
 from kvsim._errors import InputError
 from kvsim.report._csv import write_csv
-from kvsim.report._html import write_report_folder
 from kvsim.scenario._layers import Source
 from kvsim.studies._folder import claim_folder
 from kvsim.validation._audit import audit
@@ -54,6 +53,8 @@ def compare(
     is_shipped = not {point.id for point in found}.isdisjoint(point.id for point in shipped_points())
     comparison = Comparison(comparison_table(found, predictions, audits), CREDIT if is_shipped else "")
     if folder:
+        from kvsim.report._html import write_report_folder
+
         write_csv(comparison.table, folder / "points.csv")
         write_csv(comparison.scores, folder / "scores.csv")
         write_report_folder(comparison._page(), folder)

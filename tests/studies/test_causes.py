@@ -83,3 +83,10 @@ def test_the_causes_add_up_to_the_computed_tokens(scenario, id_lists, gap_s, out
         assert min(parts) >= 0
         assert sum(parts) == row["computed_tokens"]
         assert row["gpu_hit_tokens"] + row["host_hit_tokens"] + sum(parts) == row["prompt_tokens"]
+
+
+def test_with_prefix_caching_off_the_advice_is_to_turn_it_on(shared_toy):
+    settings = {"host.size": 0, "serving.prefix_caching": False}
+    text = str(kvsim.run(shared_toy, concurrency=2, settings=settings))
+    assert "turn serving.prefix_caching on" in text
+    assert "raise host.size" not in text

@@ -196,3 +196,10 @@ def test_a_rejection_gives_the_pool_of_each_role():
         kvsim.run(
             {"model": "llama-3.1-8b", "gpu": "h100", "engine": "sglang", **roles}, trace=prompts(range(20))
         )
+
+
+def test_a_model_of_256k_tokens_is_pointed_to_the_corpus_that_fits_it():
+    scenario = {"model": "kimi-k2.7", "gpu": "b300", "serving": {"tp": 8}, "workload": {"duration": 300}}
+    with pytest.warns(kvsim.KvsimWarning, match="or use --trace agentx-256k"):
+        kvsim.run(scenario, concurrency=16)
+    assert not kvsim.run(scenario, concurrency=16, trace="agentx-256k").metrics["rejected"]
