@@ -8,6 +8,7 @@ from typing import Any
 from kvsim._errors import InputError, warn
 from kvsim._fields import located
 from kvsim._files import write_atomically
+from kvsim.report._format import setting
 from kvsim.scenario._layers import preset_names
 from kvsim.scenario._resolve import resolve
 from kvsim.scenario._scenario import Scenario
@@ -126,11 +127,8 @@ def _changes(then: Scenario, now: Scenario) -> Iterator[str]:
     for key in old | new:
         if old.get(key) != new.get(key):
             is_table = isinstance(old.get(key), Mapping) or isinstance(new.get(key), Mapping)
-            yield (
-                f"{key} differs"
-                if is_table
-                else f"{key} was {old.get(key, 'unset')} and is {new.get(key, 'unset')}"
-            )
+            before, after = (setting(key, values.get(key, "unset")) for values in (old, new))
+            yield f"{key} differs" if is_table or before == after else f"{key} was {before} and is {after}"
 
 
 def _faults(saved: SavedPoint, point: object, old: Settings, new: Settings) -> Iterator[str]:

@@ -178,3 +178,9 @@ def test_format_1_is_still_read(tmp_path):
     assert kvsim.check(folder).passed
     edit_last_row(folder, "gpu_hit_tokens", lambda tokens: tokens * 2)
     assert not kvsim.check(folder).passed
+
+
+def test_a_changed_size_is_shown_with_its_unit(saved, cli):
+    assert (
+        "host.bandwidth was unset and is 10 GB/s" in cli("check", saved, "--set", "host.bandwidth=10GB/s").out
+    )
