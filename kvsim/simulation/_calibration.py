@@ -129,7 +129,7 @@ def _read_systems(path: Path) -> dict[System, Efficiencies]:
                 f"calibration format {version} is newer than this kvsim's {VERSION}; upgrade kvsim"
             )
         _check_keys(document, ("version", "systems"))
-        systems = {}
+        systems: dict[System, Efficiencies] = {}
         for number, entry in enumerate(parse_list(lambda entry: entry, document["systems"]), 1):
             with located(f"system {number}"):
                 system, found = _read_entry(parse_table(entry))
