@@ -11,6 +11,7 @@ import polars as pl
 
 from experiments.accuracy.cross_validation import inside_bars
 from kvsim._files import write_atomically
+from kvsim.catalog._catalog import GPUS
 from kvsim.report import _format as formats
 from kvsim.scenario._layers import preset_names
 from kvsim.scenario._resolve import resolve
@@ -73,6 +74,7 @@ def sections(points: Sequence[Point], sweeps_out: pl.DataFrame, models_out: pl.D
         "bars": markdown(list(HEADLINE.values()), [shares]),
         "unscored": _unscored(sweeps_out),
         "worst": _worst(sweeps_out),
+        "transfers": _counted_transfers(points, sweeps_out),
         "presets": _presets(points),
     }
 
@@ -196,6 +198,29 @@ def _causes(row: Mapping[str, Any]) -> Iterable[str]:
         yield "no other sweep has its model, GPU and engine"
     if avoided is None and row["host_backend"] != "none":
         yield "the tier's hit rate, which was not published"
+
+
+def _counted_transfers(points: Sequence[Point], table: pl.DataFrame) -> str:
+    """vLLM's scored P/D points, as they would read if one decode node's transfers were taken out of the counters."""
+    by_id, rows, suspect = {row["id"]: row for row in table.to_dicts()}, [], []
+    for point in points:
+        columns, row = point.setup.columns, by_id[point.id]
+        if columns["engine"] == "vllm" and "decode_dp" in columns and row["hits_scored"] and row["host_hit"]:
+            share = GPUS.get(row["gpu"]).gpus_per_node / (columns["decode_tp"] * columns["decode_dp"])
+            corrected = row["gpu_hit"] * (1 + share), row["host_hit"] * (1 + share) - share
+            pairs = (
+                (row["gpu_hit"], row["host_hit"]),
+                corrected,
+                (row["predicted_gpu_hit"], row["predicted_host_hit"]),
+            )
+            rows.append((f"`{point.id}`", *(" + ".join(map(formats.percent, pair)) for pair in pairs)))
+            suspect.append(point.id)
+    rest = scores(table.filter(~pl.col("id").is_in(suspect))).filter(group="under_pressure", metric="gpu_hit")
+    header = "Point", "GPU + host hits, published", "Without those transfers", "Predicted"
+    return (
+        f"{markdown(header, rows)}\nThese points stay in every score as published. Without them, the error in GPU hits "
+        f"under pressure would be {format_error('gpu_hit', rest['error'].item())}.\n"
+    )
 
 
 def _presets(points: Sequence[Point]) -> str:
