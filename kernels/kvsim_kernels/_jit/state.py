@@ -115,6 +115,10 @@ class Table(Generic[R]):
         return table
 
 
+def prefetch(table: Table[R], index: int) -> None:
+    """Have compiled code start to read a row from memory, and go on meanwhile. The row need not exist."""
+
+
 class State:
     """Named tables, records and one-dimensional arrays, which kernels receive as a single pointer.
 

@@ -3,10 +3,13 @@
 import operator
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
+
+from kvsim_kernels._jit.state import prefetch
 
 
 class TableType(types.Type):
@@ -36,6 +39,12 @@ class _LengthTemplate(AbstractTemplate):
         return types.int64(*arguments) if isinstance(arguments[0], TableType) else None
 
 
+@infer_global(prefetch)
+class _PrefetchTemplate(AbstractTemplate):
+    def generic(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        return types.none(arguments[0], types.int64) if isinstance(arguments[0], TableType) else None
+
+
 @lower_builtin(operator.getitem, TableType, types.int64)
 def _row(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     table, index = context.make_helper(builder, signature.args[0], arguments[0]), arguments[1]
@@ -48,3 +57,13 @@ def _row(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
 @lower_builtin(len, TableType)
 def _length(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     return context.make_helper(builder, signature.args[0], arguments[0]).rows
+
+
+@lower_builtin(prefetch, TableType, types.int64)
+def _prefetch(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    table, flag = context.make_helper(builder, signature.args[0], arguments[0]), ir.IntType(32)
+    address = builder.bitcast(builder.gep(table.first, [arguments[1]]), cgutils.voidptr_t)
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
+    intrinsic = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(intrinsic, [address, flag(0), flag(3), flag(1)])  # to read, into every level, as data
+    return context.get_dummy_value()

@@ -7,7 +7,7 @@ from kvsim_kernels._sim import engines, events, transfer, workers
 from kvsim_kernels._sim.clock import HORIZON_PS, NEVER
 from kvsim_kernels._sim.drivers.driver import driver_fire, driver_next_ps, driver_window_ps
 from kvsim_kernels._sim.events import Kind
-from kvsim_kernels._sim.notes import Topic, begin_play, noted_prefix
+from kvsim_kernels._sim.notes import Topic, begin_play, noted_prefix, prefetch_notes
 from kvsim_kernels._sim.paths import lay_path
 from kvsim_kernels._sim.requests import close, new_request
 from kvsim_kernels._sim.routers import Routing, route
@@ -45,6 +45,7 @@ def _send(s: Sim) -> None:
             s.ranks[rank].peak_usage = 0.0
     slot = new_request(s, at, send.ticket, send.conversation)
     lay_path(s, slot, send, s.roles[0].lookahead)
+    prefetch_notes(s, slot)
     delay_ps = round(s.costs[0].front_end + s.costs[0].front_end_token * send.prompt_tokens)
     events.post(s, s.run.now_ps + delay_ps, Kind.ARRIVAL, slot, 0)
 

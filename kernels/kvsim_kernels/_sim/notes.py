@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from kvsim_kernels._jit import Int32, Ints32, Record, Table, kernel
+from kvsim_kernels._jit import Int32, Ints32, Record, Table, kernel, prefetch
 from kvsim_kernels._sim.hashing import mix
 from kvsim_kernels._sim.paths import segment
 from kvsim_kernels._sim.state import NIL, Core, OutOfRoom
@@ -43,7 +43,8 @@ class Notes(Core):
 
 @kernel
 def _bucket(s: Notes, topic: int, key: int) -> int:
-    return mix(key, topic) & (len(s.note_buckets) - 1)
+    """A request reads several topics of one key, so those buckets are adjacent."""
+    return (mix(key, 0) + topic) & (len(s.note_buckets) - 1)
 
 
 @kernel
@@ -74,6 +75,16 @@ def note(s: Notes, topic: int, key: int, lane: int) -> Note:
     if lane >= 0:
         made.sibling, s.lanes[lane].notes = s.lanes[lane].notes, at
     return made
+
+
+@kernel
+def prefetch_notes(s: Notes, slot: int) -> None:
+    """Read ahead what a request's arrival looks up, so that the cache misses overlap."""
+    request = s.requests[slot]
+    for role in range(len(s.roles)):
+        prefetch(s.notes, s.note_buckets[_bucket(s, Topic.BOUND + role, request.conversation)])
+    for at in range(request.depth - 1):
+        prefetch(s.notes, s.note_buckets[_bucket(s, Topic.COMPUTED, segment(s, slot, at).key)])
 
 
 @kernel

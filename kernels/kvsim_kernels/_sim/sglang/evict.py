@@ -5,6 +5,8 @@ from kvsim_kernels._sim.sglang import host, nodes
 from kvsim_kernels._sim.sglang.state import FULL, KINDS, STATE, SglangState, WritePolicy
 from kvsim_kernels._sim.state import NIL
 
+_ROUNDS = 2**31  # a node keeps the number of a round in 32 bits
+
 
 @kernel
 def end_round(s: SglangState, rank: int) -> None:
@@ -15,7 +17,7 @@ def end_round(s: SglangState, rank: int) -> None:
         for kind in range(KINDS):
             nodes.set_on_gpu(s, rank, node, kind, False)
     s.forest.leaving = s.forest.leaving_tokens = 0
-    s.forest.copy_round += 1
+    s.forest.copy_round = (s.forest.copy_round + 1) % _ROUNDS
 
 
 @kernel

@@ -85,7 +85,8 @@ def _receive(s: SglangState, slot: int, node: int, kind: int, start: int) -> flo
         part = s.parts[node * KINDS + kind]
         if not part.on_gpu and not part.on_host:
             part.on_host = True
-            part.stamp = s.forest.clock
+            if kind != FULL:
+                part.stamp = s.forest.clock
             size += nodes.size_of(s, node, kind)
             nodes.refile(s, rank, node, kind)
         node = s.nodes[node].parent

@@ -23,8 +23,8 @@ def _settle(entries: Table[Entry], places: Ints32, heap: Heap, at: int, key: int
         other = at >> 1
         if other == 0 or entries[first + other].key <= key:
             other = 2 * at
-            if other < heap.count and entries[first + other + 1].key < entries[first + other].key:
-                other += 1
+            if other < heap.count:
+                other += entries[first + other + 1].key < entries[first + other].key
             if other > heap.count or entries[first + other].key >= key:
                 break
         moved = entries[first + other]

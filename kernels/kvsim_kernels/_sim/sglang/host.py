@@ -4,7 +4,7 @@ A copy is planned node by node and then committed, all or nothing. It takes effe
 """
 
 from kvsim_kernels._jit import kernel
-from kvsim_kernels._sim.sglang import nodes
+from kvsim_kernels._sim.sglang import nodes, plots
 from kvsim_kernels._sim.sglang.state import FULL, KINDS, STATE, WINDOW, SglangState
 from kvsim_kernels._sim.state import NIL
 from kvsim_kernels._sim.store import store_put
@@ -19,6 +19,7 @@ def _reclaim_duplicates(s: SglangState, rank: int, target: int) -> None:
         node = s.nodes[root].next_duplicate
         while node != root and pool.host_free < target:
             following = s.nodes[node].next_duplicate
+            plots.look_ahead(s, node, following)
             if not s.parts[node * KINDS].on_gpu or s.nodes[node].leaving:
                 nodes.unlist_duplicate(s, node)
             elif not s.nodes[node].loading and (sweep == 1 or not nodes.is_gpu_leaf(s, node)):
@@ -66,6 +67,8 @@ def survey(s: SglangState, rank: int, node: int, kind: int, plan: bool) -> tuple
                     part.planned = True
                     s.planned_parts[s.forest.planned] = node * KINDS + kind
                     s.forest.planned += 1
+            if s.nodes[node].start <= start:
+                break
             node = s.nodes[node].parent
     return lacking, planned
 

@@ -72,9 +72,9 @@ def _insert(s: SglangState, request: int, end: int) -> None:
             nodes.list_duplicate(s, rank, node)
         _fill_window(s, rank, node, window_start, is_new and at == 0)
         if through and not s.parts[node * KINDS].on_host:
-            s.nodes[node].inserts += 1
-            if s.nodes[node].inserts >= (1 if rules.write_policy == WritePolicy.THROUGH else 2):
+            if s.nodes[node].inserted or rules.write_policy == WritePolicy.THROUGH:
                 _queue_copy(s, node)
+            s.nodes[node].inserted = True
     if nodes.pool_of(s, rank, STATE).size and not s.parts[target * KINDS + STATE].on_gpu:
         nodes.set_on_gpu(s, rank, target, STATE, True)
         if not rules.state_every_chunk:

@@ -1,7 +1,7 @@
 """HiCache's load-back: the host-only end of a hit returns to the GPU at admission, whole or not at all."""
 
 from kvsim_kernels._jit import kernel
-from kvsim_kernels._sim.sglang import evict, nodes, strands
+from kvsim_kernels._sim.sglang import evict, nodes, plots, strands
 from kvsim_kernels._sim.sglang.state import FULL, KINDS, STATE, WINDOW, SglangState
 
 _LEAST_TOKENS = 10
@@ -28,7 +28,7 @@ def copied_tokens(s: SglangState, above: int, node: int) -> int:
     while node != above:
         if s.parts[node * KINDS].on_host:
             tokens += s.nodes[node].end - s.nodes[node].start
-        node = s.nodes[node].parent
+        node = plots.ascend(s, node)
     return tokens
 
 
@@ -40,8 +40,10 @@ def _restore(s: SglangState, rank: int, node: int, kind: int, start: int) -> Non
         part = s.parts[node * KINDS + kind]
         if not part.on_gpu:
             nodes.set_on_gpu(s, rank, node, kind, True)
-            part.stamp = stamp  # it is locked, and so in no order yet
-            s.nodes[node].loading |= kind == FULL
+            if kind == FULL:
+                s.nodes[node].loading = True
+            else:
+                part.stamp = stamp  # it is locked, and so in no order yet
         node = s.nodes[node].parent
 
 

@@ -1,7 +1,7 @@
 """Prefix lookup: how far a request can resume, and what a lookup or an insert refreshes."""
 
 from kvsim_kernels._jit import kernel
-from kvsim_kernels._sim.sglang import nodes, strands
+from kvsim_kernels._sim.sglang import nodes, plots, strands
 from kvsim_kernels._sim.sglang.state import FULL, KINDS, STATE, WINDOW, SglangState
 
 
@@ -28,7 +28,7 @@ def resumable(s: SglangState, rank: int, node: int, limit: int, host_too: bool) 
             if s.nodes[gap].end <= max(0, end - window):
                 return node
             node = gap
-        node = s.nodes[node].parent
+        node = plots.ascend(s, node)
     return node
 
 

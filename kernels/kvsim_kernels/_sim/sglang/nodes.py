@@ -77,7 +77,7 @@ def _is_leaf(s: SglangState, node: int) -> bool:
 
 @kernel
 def _leaf_key(s: SglangState, node: int) -> int:
-    return max(s.nodes[node].stamp, s.nodes[node].path_stamp)
+    return max(s.parts[node * KINDS].stamp, s.nodes[node].path_stamp)
 
 
 @kernel
@@ -115,7 +115,7 @@ def refile(s: SglangState, rank: int, node: int, kind: int) -> None:
 def yield_to_parent(s: SglangState, rank: int, index: int) -> None:
     """A leaf that is on its way out hands its parent its stamp, and its turn if the parent becomes a leaf."""
     node = s.nodes[index]
-    parent = s.nodes[node.parent]
+    parent = s.nodes[plots.ascend(s, index)]
     parent.path_stamp = max(parent.path_stamp, node.path_stamp)
     item, heir = index * KINDS, node.parent * KINDS
     on_gpu = s.parts[item].on_gpu
@@ -146,8 +146,9 @@ def set_on_gpu(s: SglangState, rank: int, node: int, kind: int, present: bool) -
     if part.locks:
         pool.locked += change
     part.on_gpu = present
-    part.stamp = tick(s)
-    if kind == FULL:
+    if kind != FULL:
+        part.stamp = tick(s)
+    else:
         strands.index_move(s, node, present)
         if present:
             s.nodes[s.nodes[node].parent].gpu_children += 1
@@ -220,8 +221,9 @@ def _new_child(s: SglangState, parent: int, end: int, neighbour: int) -> int:
     node = s.nodes[index]
     node.start = s.nodes[parent].end
     node.end = end
-    node.stamp = tick(s)
-    node.path_stamp = node.inserts = node.fetches = 0
+    s.parts[index * KINDS].stamp = tick(s)
+    node.path_stamp = node.fetches = 0
+    node.inserted = False
     _attach(s, index, parent)
     s.run.extent_operations += 1
     return index
@@ -245,16 +247,16 @@ def split(s: SglangState, rank: int, index: int, position: int) -> int:
     made = _new_child(s, lower.parent, position, index)
     _attach(s, index, made)
     upper = s.nodes[made]
-    upper.inserts = lower.inserts
+    upper.inserted = lower.inserted
     upper.loading = lower.loading
     upper.gpu_children = 1 if s.parts[index * KINDS].on_gpu else 0
     lower.start = position
-    lower.stamp = tick(s)
+    s.parts[index * KINDS].stamp = tick(s)
+    s.parts[made * KINDS + WINDOW].stamp = s.parts[index * KINDS + WINDOW].stamp
     strands.index_split(s, made, index)
     for kind in range(FULL, WINDOW + 1):
         source = s.parts[index * KINDS + kind]
         part = s.parts[made * KINDS + kind]
-        part.stamp = source.stamp
         part.locks = source.locks
         part.on_gpu = source.on_gpu
         part.on_host = source.on_host

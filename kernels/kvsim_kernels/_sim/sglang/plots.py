@@ -1,8 +1,10 @@
 """Where a node lives in its table. The nodes of a path share plots, so that a walk reads adjacent memory."""
 
-from kvsim_kernels._jit import kernel
-from kvsim_kernels._sim.sglang.state import PLOT_NODES, SglangState
+from kvsim_kernels._jit import kernel, prefetch
+from kvsim_kernels._sim.sglang.state import KINDS, PLOT_NODES, SglangState
 from kvsim_kernels._sim.state import OutOfRoom
+
+_AHEAD_NODES = 6
 
 
 @kernel
@@ -40,3 +42,19 @@ def free_node(s: SglangState, node: int) -> None:
     plot.taken ^= 1 << node % PLOT_NODES
     plot.count -= 1
     s.forest.nodes -= 1
+
+
+@kernel
+def look_ahead(s: SglangState, node: int, following: int) -> None:
+    """Prefetch for a walk towards the root. Older nodes mostly come earlier in a plot."""
+    furthest = following - _AHEAD_NODES
+    for index in range(furthest, furthest + 1 if abs(following - node) <= _AHEAD_NODES else following + 2):
+        prefetch(s.nodes, index)
+        prefetch(s.parts, index * KINDS)
+
+
+@kernel
+def ascend(s: SglangState, node: int) -> int:
+    """The parent of `node`, on a walk that is likely to go further."""
+    look_ahead(s, node, s.nodes[node].parent)
+    return s.nodes[node].parent

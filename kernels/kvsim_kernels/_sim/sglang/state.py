@@ -37,8 +37,7 @@ class Node(Record):
     """
 
     path_stamp: int
-    stamp: int  # from a split, which does not touch the ancestors
-    copy_round: int  # the latest round of write-back that copied any part of it
+    copy_round: Int32  # the latest round of write-back that copied any part of it
     start: Int32
     end: Int32
     parent: Int32
@@ -49,9 +48,9 @@ class Node(Record):
     gpu_children: Int32
     pins: Int32  # locks on paths that end here
     fetches: Int32  # from the store, under way and ending here; they keep it on the host
-    inserts: Int32  # requests that inserted through it, counted until it has a host copy
     next_duplicate: Int32  # a ring through the root: see `nodes.list_duplicate`
     previous_duplicate: Int32
+    inserted: bool  # a request inserted through it while it had no host copy
     queued: bool  # for write-through
     leaving: bool  # evicted, but its pages are not free until the round of write-back ends
     loading: bool
@@ -60,8 +59,8 @@ class Node(Record):
 class Part(Record):
     """What one node holds of one kind of cache, at index `node * KINDS + kind`."""
 
-    stamp: int  # windows and states: their own last use, or when they left the GPU
-    locks: Int32  # likewise; a full path is locked through its strands
+    stamp: int  # its own last use or change of tier; for full KV, when the node was made or split
+    locks: Int32  # on a window or a state; a full path is locked through its strands
     filed: bool  # in the eviction order of the GPU if it is there, and else of the host
     on_gpu: bool
     on_host: bool
