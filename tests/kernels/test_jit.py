@@ -10,7 +10,7 @@ import pytest
 from kvsim_kernels._jit import Ints, Record, State, Table, entry
 
 MODULE = """
-from kvsim_kernels._jit import Record, State, Table, entry, kernel
+from kvsim_kernels._jit import Record, State, Table, entry, kernel, prefetch
 
 class Cell(Record):
     value: int
@@ -24,6 +24,7 @@ def doubled(value: int) -> int:
 
 @entry
 def read(s: Cells, at: int) -> int:
+    prefetch(s.cells, at - 2**40)  # harmless, however far outside the table
     return doubled(s.cells[at].value)
 
 def main(at):

@@ -112,12 +112,14 @@ def tightened(draw, roomy, page):
 
 def assert_at_rest(s):
     """Nothing is locked or promised, and each pool's use is exactly what its tree holds."""
+    nodes = 1 + len(s.schedulers)
     for rank, scheduler in enumerate(s.schedulers):
         held = np.zeros((KINDS, 2), int)
         pending = [s.nodes[scheduler.root].first_child]
         while pending:
             if index := pending.pop():
                 node = s.nodes[index]
+                nodes += 1
                 assert not (node.pins or node.fetches or node.loading or node.leaving or node.queued)
                 strand = s.strands[node.strand]
                 assert s.parts[index * KINDS].on_gpu == (node.end <= strand.gpu_end)
@@ -137,6 +139,7 @@ def assert_at_rest(s):
             assert min(pool.free, pool.host_free) >= 0 == pool.locked
             assert held[kind].tolist() == [pool.size - pool.free, pool.host_size - pool.host_free]
         assert scheduler.promised == scheduler.decodes == scheduler.sending == scheduler.fetching_tokens == 0
+    assert nodes == s.forest.nodes == sum(plot.taken.bit_count() for plot in s.plots)
 
 
 @settings(max_examples=150)

@@ -10,7 +10,18 @@ from Python, and an entry under `NUMBA_DISABLE_JIT=1`, runs as plain Python.
 """
 
 from kvsim_kernels._jit.functions import entry, kernel
-from kvsim_kernels._jit.state import Bytes, Floats, Int32, Ints, Ints32, Record, State, Table, assign, prefetch
+from kvsim_kernels._jit.state import (
+    Bytes,
+    Floats,
+    Int32,
+    Ints,
+    Ints32,
+    Record,
+    State,
+    Table,
+    assign,
+    prefetch,
+)
 
 __all__ = [
     "Bytes",

@@ -11,6 +11,8 @@ from numba.extending import lower_builtin, models, register_model
 
 from kvsim_kernels._jit.state import prefetch
 
+_CACHE_LINE_BYTES = 64
+
 
 class TableType(types.Type):
     def __init__(self, record: Any) -> None:
@@ -65,5 +67,7 @@ def _prefetch(context: Any, builder: Any, signature: Any, arguments: Any) -> Any
     address = builder.bitcast(builder.gep(table.first, [arguments[1]]), cgutils.voidptr_t)
     kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
     intrinsic = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(intrinsic, [address, flag(0), flag(3), flag(1)])  # to read, into every level, as data
+    for offset in range(0, signature.args[0].record.size, _CACHE_LINE_BYTES):
+        line = builder.gep(address, [flag(offset)])
+        builder.call(intrinsic, [line, flag(0), flag(3), flag(1)])  # to read, into every level, as data
     return context.get_dummy_value()

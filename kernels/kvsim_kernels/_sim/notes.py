@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 from kvsim_kernels._jit import Int32, Ints32, Record, Table, kernel, prefetch
-from kvsim_kernels._sim.hashing import mix
+from kvsim_kernels._sim.hashing import Chained, mix, unchain
 from kvsim_kernels._sim.paths import segment
 from kvsim_kernels._sim.state import NIL, Core, OutOfRoom
 
@@ -14,13 +14,11 @@ class Topic(IntEnum):
     BOUND = 3  # by conversation, for each role: its rank
 
 
-class Note(Record):
-    key: int
-    time_ps: int
+class Note(Chained):
     topic: Int32
+    time_ps: int
     end: Int32
     rank: Int32
-    next: Int32  # in its bucket, or among the free notes
     sibling: Int32  # of the same lane
 
 
@@ -93,14 +91,7 @@ def begin_play(s: Notes, lane: Lane, play: int) -> None:
     while lane.notes != NIL:
         at = lane.notes
         old = s.notes[at]
-        bucket = _bucket(s, old.topic, old.key)
-        before = s.note_buckets[bucket]
-        if before == at:
-            s.note_buckets[bucket] = old.next
-        else:
-            while s.notes[before].next != at:
-                before = s.notes[before].next
-            s.notes[before].next = old.next
+        unchain(s.note_buckets, _bucket(s, old.topic, old.key), s.notes, at)
         lane.notes, old.next, s.notebook.free = old.sibling, s.notebook.free, at
 
 

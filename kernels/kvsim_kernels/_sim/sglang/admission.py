@@ -4,8 +4,8 @@ from kvsim_kernels._jit import kernel
 from kvsim_kernels._sim import queues
 from kvsim_kernels._sim.requests import add_prefill, record_admission
 from kvsim_kernels._sim.sglang import evict, fetch, load, match, nodes, ordering, tenants
+from kvsim_kernels._sim.sglang.pages import round_down, round_up
 from kvsim_kernels._sim.sglang.state import FULL, STATE, WINDOW, SglangState
-from kvsim_kernels._sim.sglang.tenants import whole_pages
 from kvsim_kernels._sim.state import NIL
 
 
@@ -29,7 +29,7 @@ def _window_need(s: SglangState, slot: int, tokens: int, chunk: int) -> int:
     request = s.requests[slot]
     page = nodes.rules_of(s, request.rank).page
     window = nodes.pool_of(s, request.rank, WINDOW).reach
-    tokens = whole_pages(tokens, page)
+    tokens = round_up(tokens, page)
     tail = min(tokens + request.output - request.generated, window)
     return max(min(tokens, chunk) - window, 0) + tail + page
 
@@ -48,7 +48,7 @@ def _chunk_limit(s: SglangState, slot: int, budget: int) -> int:
             if nodes.available(s, rank, WINDOW) <= page:
                 tenants.narrow_lock(s, slot)
             limit = min(limit, max(page, nodes.available(s, rank, WINDOW) - page))
-    return limit // page * page
+    return round_down(limit, page)
 
 
 @kernel
@@ -63,7 +63,7 @@ def _add_chunk(s: SglangState, slot: int, budget: int, replay: int) -> bool:
         return False
     request.computed -= replay
     add_prefill(s, slot, replay + tokens)
-    paged = whole_pages(tokens, nodes.rules_of(s, request.rank).page)
+    paged = round_up(tokens, nodes.rules_of(s, request.rank).page)
     scheduler.batch += 1
     scheduler.batch_tokens += paged
     scheduler.batch_window += _window_need(s, slot, tokens, budget)
@@ -131,7 +131,7 @@ def _admit(s: SglangState, slot: int, commit: bool) -> bool:
     best, length = match.lock_gpu_hit(s, slot)
     hit = s.nodes[best].end
     budget = scheduler.chunk_left - min(rules.replay, hit)
-    is_whole = whole_pages(request.prompt + request.generated - hit, rules.page) <= budget
+    is_whole = round_up(request.prompt + request.generated - hit, rules.page) <= budget
     fits = (is_whole or (scheduler.chunked == NIL and budget >= rules.page)) and _has_room(s, slot, best)
     if not (fits and commit):
         nodes.move_lock(s, slot, NIL)

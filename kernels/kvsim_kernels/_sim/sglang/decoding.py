@@ -4,12 +4,12 @@ At a milestone a request gives up stale window KV and takes the pages that last 
 `_STRIDE` tokens on. Its finish is a milestone too.
 """
 
-from kvsim_kernels._jit import kernel
+from kvsim_kernels._jit import kernel, prefetch
 from kvsim_kernels._sim import queues
 from kvsim_kernels._sim.requests import decode, finish, record_preemption, steps_to_sample
 from kvsim_kernels._sim.sglang import evict, heap, insert, nodes, tenants
+from kvsim_kernels._sim.sglang.pages import round_up
 from kvsim_kernels._sim.sglang.state import FULL, RETIRE_INTERVAL, WINDOW, SglangState
-from kvsim_kernels._sim.sglang.tenants import whole_pages
 from kvsim_kernels._sim.state import Duty
 
 _STRIDE = 256
@@ -102,7 +102,7 @@ def _next_due(s: SglangState, slot: int) -> int:
     tenant = s.tenants[slot]
     rules = nodes.rules_of(s, request.rank)
     window = nodes.pool_of(s, request.rank, WINDOW).reach
-    due = whole_pages(tenant.due + 1, whole_pages(_STRIDE, rules.page))
+    due = round_up(tenant.due + 1, round_up(_STRIDE, rules.page))
     if window:
         retires_at = tenant.retired + window + RETIRE_INTERVAL
         if tenant.retired >= s.nodes[tenant.anchor].end:
@@ -142,8 +142,8 @@ def _pass_milestone(s: SglangState, slot: int) -> None:
         tenants.retire(s, slot, tenant.due)
         scheduler.stalled &= not scheduler.short_of_window
     due = _next_due(s, slot)
-    need = whole_pages(due, rules.page) - tenant.allocated
-    wanted = whole_pages(due - 1, rules.page) - tenant.allocated + scheduler.decodes * rules.decode_spare
+    need = round_up(due, rules.page) - tenant.allocated
+    wanted = round_up(due - 1, rules.page) - tenant.allocated + scheduler.decodes * rules.decode_spare
     if scheduler.decodes == 1 and nodes.available(s, rank, WINDOW) < need:
         tenants.narrow_lock(s, slot)
     while _evict_in_step(s, rank, max(need, wanted)) < need:
@@ -171,7 +171,11 @@ def plan(s: SglangState, rank: int) -> int:
     scheduler = s.schedulers[rank]
     s.ranks[rank].decodes = scheduler.decodes
     s.ranks[rank].decode_context_ps = scheduler.decode_context_ps
-    return _next_moment(s, rank) // 2 if scheduler.decodes else 1
+    if scheduler.decodes == 0:
+        return 1
+    prefetch(s.requests, _next_request(s, rank))
+    prefetch(s.tenants, _next_request(s, rank))
+    return _next_moment(s, rank) // 2
 
 
 @kernel

@@ -6,8 +6,8 @@ from kvsim_kernels._sim.events import wake_at
 from kvsim_kernels._sim.extents import last_present
 from kvsim_kernels._sim.paths import segment, segment_before, segment_start
 from kvsim_kernels._sim.sglang import host, match, nodes, strands
+from kvsim_kernels._sim.sglang.pages import round_up
 from kvsim_kernels._sim.sglang.state import FULL, KINDS, STATE, WINDOW, SglangState, WritePolicy
-from kvsim_kernels._sim.sglang.tenants import whole_pages
 from kvsim_kernels._sim.state import NIL
 from kvsim_kernels._sim.store import cached_run, store_read, store_refresh
 
@@ -29,7 +29,7 @@ def _hold(s: SglangState, rank: int, node: int, change: int) -> None:
 @kernel
 def _reach_pages(s: SglangState, rank: int, kind: int) -> int:
     page = nodes.rules_of(s, rank).page
-    return whole_pages(nodes.pool_of(s, rank, kind).reach, page) // page
+    return round_up(nodes.pool_of(s, rank, kind).reach, page) // page
 
 
 @kernel

@@ -2,8 +2,9 @@
 
 from kvsim_kernels._jit import kernel
 from kvsim_kernels._sim.sglang import evict, host, match, nodes, strands
+from kvsim_kernels._sim.sglang.pages import round_down, round_up
 from kvsim_kernels._sim.sglang.state import FULL, KINDS, STATE, WINDOW, SglangState, WritePolicy
-from kvsim_kernels._sim.sglang.tenants import free_own, own_window_start, retire, whole_pages
+from kvsim_kernels._sim.sglang.tenants import free_own, own_window_start, retire
 from kvsim_kernels._sim.state import NIL, Duty
 
 
@@ -16,7 +17,7 @@ def _fill_window(s: SglangState, rank: int, index: int, start: int, is_new: bool
         return
     if start > node.start:
         nodes.split(s, rank, index, start)
-    tail_start = node.end - whole_pages(window, nodes.rules_of(s, rank).page)
+    tail_start = node.end - round_up(window, nodes.rules_of(s, rank).page)
     if is_new and tail_start > node.start:
         nodes.set_on_gpu(s, rank, nodes.split(s, rank, index, tail_start), WINDOW, True)
     nodes.set_on_gpu(s, rank, index, WINDOW, True)
@@ -89,7 +90,7 @@ def _insert(s: SglangState, request: int, end: int) -> None:
 @kernel
 def _publish(s: SglangState, request: int, end: int) -> None:
     rank = s.requests[request].rank
-    end -= end % nodes.rules_of(s, rank).page
+    end = round_down(end, nodes.rules_of(s, rank).page)
     if end > 0 and end >= s.nodes[s.tenants[request].anchor].end and evict.make_room(s, rank, STATE, 1):
         _insert(s, request, end)
 
@@ -130,7 +131,7 @@ def checkpoint(s: SglangState, request: int, finished: bool) -> None:
         retire(s, request, end - 1)
     if publishes:
         _publish(s, request, end)
-        prompt_end = (prompt - role.lookahead) // rules.page * rules.page
+        prompt_end = round_down(prompt - role.lookahead, rules.page)
         if not has_state and not has_window and 0 < prompt_end < s.nodes[tenant.anchor].end:
             nodes.split(s, rank, strands.find(s, rank, request, prompt_end)[0], prompt_end)
     host.write_through(s, rank, tenant.anchor)

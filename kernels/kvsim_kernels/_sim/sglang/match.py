@@ -2,6 +2,7 @@
 
 from kvsim_kernels._jit import kernel
 from kvsim_kernels._sim.sglang import nodes, plots, strands
+from kvsim_kernels._sim.sglang.pages import round_down
 from kvsim_kernels._sim.sglang.state import FULL, KINDS, STATE, WINDOW, SglangState
 
 
@@ -63,7 +64,7 @@ def hit_limit(s: SglangState, rank: int, request: int) -> int:
         return 0
     rules = nodes.rules_of(s, rank)
     length = s.requests[request].prompt + s.requests[request].generated
-    return max(0, length - rules.unmatched_tail - role.lookahead) // rules.page * rules.page
+    return round_down(max(0, length - rules.unmatched_tail - role.lookahead), rules.page)
 
 
 @kernel

@@ -4,8 +4,8 @@ from kvsim_kernels._jit import kernel
 from kvsim_kernels._sim import queues
 from kvsim_kernels._sim.paths import key_before
 from kvsim_kernels._sim.sglang import match, nodes
+from kvsim_kernels._sim.sglang.pages import round_up
 from kvsim_kernels._sim.sglang.state import QueuePolicy, SglangState
-from kvsim_kernels._sim.sglang.tenants import whole_pages
 from kvsim_kernels._sim.state import NIL
 
 _MOST_LOOKUPS = 128
@@ -102,7 +102,7 @@ def shorter_work(s: SglangState, rank: int, remaining: int, budget: int) -> int:
     given = 0
     slot = s.waiting[rank].head if rules.queue_policy == QueuePolicy.SHORTEST_PREFILL else NIL
     while slot != NIL and s.tenants[slot].matched >= 0 and _work(s, slot) < remaining:
-        charge = whole_pages(_work(s, slot), rules.page) + min(rules.replay, s.tenants[slot].matched)
+        charge = round_up(_work(s, slot), rules.page) + min(rules.replay, s.tenants[slot].matched)
         if given + charge > budget - rules.page:
             break
         given += charge

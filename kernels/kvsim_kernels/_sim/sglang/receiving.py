@@ -3,14 +3,26 @@
 A request that it retracts keeps its KV in host memory, so it resumes with no prefill and no transfer.
 """
 
-from kvsim_kernels._jit import kernel
+from kvsim_kernels._jit import kernel, prefetch
 from kvsim_kernels._sim import queues
 from kvsim_kernels._sim.clock import NEVER
 from kvsim_kernels._sim.requests import await_transfer, end_prefill
 from kvsim_kernels._sim.sglang import decoding, evict, insert, match, nodes, tenants
+from kvsim_kernels._sim.sglang.pages import round_down, round_up
 from kvsim_kernels._sim.sglang.state import FULL, STATE, WINDOW, SglangState
-from kvsim_kernels._sim.sglang.tenants import whole_pages
 from kvsim_kernels._sim.state import NIL
+
+
+@kernel
+def _prefetch_queue(s: SglangState, slot: int) -> None:
+    """Requests that wait in a long queue have left the processor's caches by their turn."""
+    if slot != NIL:
+        request = s.requests[slot]
+        prefetch(s.requests, request.next)
+        prefetch(s.requests, request.peer)
+        prefetch(s.tenants, slot)
+        prefetch(s.tenants, request.peer)
+        prefetch(s.segments, request.peer * s.run.max_depth)
 
 
 @kernel
@@ -22,9 +34,9 @@ def _allocate(s: SglangState, slot: int) -> bool:
     match.lock_gpu_hit(s, slot)
     hit = s.nodes[s.tenants[slot].anchor].end
     computed = request.prompt + max(0, request.generated - 1)
-    end = whole_pages(computed, rules.page)
+    end = round_up(computed, rules.page)
     window = nodes.pool_of(s, rank, WINDOW)
-    tail_start = max(hit, (computed - window.reach) // rules.page * rules.page)
+    tail_start = max(hit, round_down(computed - window.reach, rules.page))
     tail = end - tail_start if window.size else 0
     if s.running[rank].count + s.parked[rank].count == 0:
         tenants.narrow_lock(s, slot)
@@ -43,6 +55,7 @@ def _allocate(s: SglangState, slot: int) -> bool:
     tenants.allocate(s, slot, end)
     request.computed = computed
     queues.remove(s, s.waiting[rank], slot)
+    _prefetch_queue(s, s.waiting[rank].head)
     if request.generated:
         queues.push_front(s, s.parked[rank], slot)
     else:

@@ -13,6 +13,7 @@ from kvsim_kernels._sim.sglang import (
     strands,
     tenants,
 )
+from kvsim_kernels._sim.sglang.pages import round_up
 from kvsim_kernels._sim.sglang.state import (
     FULL,
     KINDS,
@@ -23,7 +24,6 @@ from kvsim_kernels._sim.sglang.state import (
     SglangState,
     WritePolicy,
 )
-from kvsim_kernels._sim.sglang.tenants import whole_pages
 from kvsim_kernels._sim.state import NIL, Duty
 from kvsim_kernels._sim.step_time import MAX_JUMP
 
@@ -43,11 +43,11 @@ def accept(s: SglangState, slot: int) -> None:
 def fits(s: SglangState, role: int, prompt: int, output: int) -> bool:
     rank = s.roles[role].first_rank
     rules = s.sglang_rules[role]
-    tokens = whole_pages(prompt + output - 1, rules.page)
+    tokens = round_up(prompt + output - 1, rules.page)
     window = nodes.pool_of(s, rank, WINDOW)
     # A request locks the window before its hit, and fills one of its own before it frees any of that.
     own = max(window.reach + RETIRE_INTERVAL, rules.window_lag + rules.page)
-    peak = whole_pages(window.reach, rules.page) + whole_pages(own, rules.page) + rules.page
+    peak = round_up(window.reach, rules.page) + round_up(own, rules.page) + rules.page
     state = nodes.pool_of(s, rank, STATE)
     return (
         tokens <= nodes.pool_of(s, rank, FULL).size

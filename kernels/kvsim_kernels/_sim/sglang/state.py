@@ -3,6 +3,7 @@
 from enum import IntEnum
 
 from kvsim_kernels._jit import Int32, Ints, Ints32, Record, Table
+from kvsim_kernels._sim.hashing import Chained
 from kvsim_kernels._sim.server import Server
 from kvsim_kernels._sim.sglang.heap import Entry, Heap
 from kvsim_kernels._sim.state import GroupKind
@@ -74,13 +75,12 @@ class Plot(Record):
     count: int
 
 
-class Strand(Record):
+class Strand(Chained):
     """The cached pages of one segment key. Strands find and lock a path without walking its nodes.
 
     A request's lock is an empty strand, whose index is its slot, that branches off where the lock ends.
     """
 
-    key: int
     rank: Int32
     start: Int32
     end: Int32
@@ -88,7 +88,6 @@ class Strand(Record):
     parent: Int32
     tip: Int32  # the node that holds its last page
     gpu_tip: Int32  # and the one that holds the page before `gpu_end`, which may be its parent's
-    next: Int32  # in its hash bucket, or free
     locked_until: Int32  # the furthest start of the locked strands that branch off it
     first_locked: Int32
     next_locked: Int32

@@ -1,8 +1,9 @@
 """Finds and locks a request's path in a tree, at a cost that grows with its segments, not its nodes."""
 
 from kvsim_kernels._jit import kernel
-from kvsim_kernels._sim.hashing import mix
+from kvsim_kernels._sim.hashing import mix, unchain
 from kvsim_kernels._sim.paths import segment
+from kvsim_kernels._sim.sglang.pages import round_down
 from kvsim_kernels._sim.sglang.state import FULL, KINDS, SglangState
 from kvsim_kernels._sim.state import NIL, OutOfRoom
 
@@ -16,14 +17,14 @@ def _bucket(s: SglangState, rank: int, key: int) -> int:
 @kernel
 def _pages_end(s: SglangState, request: int, index: int, limit: int, page: int) -> int:
     """Where the pages of a request's segments up to this one end, but no further than `limit`."""
-    return min(segment(s, request, index).end, limit) // page * page if index >= 0 else 0
+    return round_down(min(segment(s, request, index).end, limit), page) if index >= 0 else 0
 
 
 @kernel
 def _last_strand(s: SglangState, rank: int, request: int, limit: int) -> tuple[int, int]:
     page = s.sglang_rules[s.ranks[rank].role].page
     index = s.requests[request].depth - 1
-    end = _pages_end(s, request, index, limit, page)
+    end = round_down(limit, page)
     while end > 0:
         start = _pages_end(s, request, index - 1, limit, page)
         if start < end:
@@ -154,14 +155,7 @@ def unindex_leaf(s: SglangState, leaf: int) -> None:
             strand.end = node.start
             strand.tip = node.parent
             return
-        bucket = _bucket(s, strand.rank, strand.key)
-        before = s.strand_buckets[bucket]
-        if before == index:
-            s.strand_buckets[bucket] = strand.next
-        else:
-            while s.strands[before].next != index:
-                before = s.strands[before].next
-            s.strands[before].next = strand.next
+        unchain(s.strand_buckets, _bucket(s, strand.rank, strand.key), s.strands, index)
         strand.next = s.forest.free_strand
         s.forest.free_strand = index
         index = strand.parent

@@ -2,13 +2,9 @@
 
 from kvsim_kernels._jit import kernel
 from kvsim_kernels._sim.sglang import evict, nodes
+from kvsim_kernels._sim.sglang.pages import round_down, round_up
 from kvsim_kernels._sim.sglang.state import FULL, STATE, WINDOW, SglangState
 from kvsim_kernels._sim.state import NIL
-
-
-@kernel
-def whole_pages(tokens: int, page: int) -> int:
-    return (tokens + page - 1) // page * page
 
 
 @kernel
@@ -30,7 +26,7 @@ def claim(s: SglangState, slot: int) -> int:
     request = s.requests[slot]
     rules = nodes.rules_of(s, request.rank)
     ahead = min(request.output - request.generated - 1, rules.output_reserve)
-    return whole_pages(request.prompt + request.generated + ahead, rules.page)
+    return round_up(request.prompt + request.generated + ahead, rules.page)
 
 
 @kernel
@@ -60,7 +56,7 @@ def move_in(s: SglangState, slot: int) -> None:
 def allocate(s: SglangState, request: int, end: int) -> None:
     """Take free pages, in both the full and the window pool, for a request's tokens up to `end`."""
     tenant = s.tenants[request]
-    end = max(tenant.allocated, whole_pages(end, nodes.rules_of(s, s.requests[request].rank).page))
+    end = max(tenant.allocated, round_up(end, nodes.rules_of(s, s.requests[request].rank).page))
     free_own(s, request, FULL, tenant.allocated - end)
     free_own(s, request, WINDOW, max(tenant.allocated, tenant.retired) - end)
     tenant.allocated = end
@@ -76,7 +72,7 @@ def retire(s: SglangState, request: int, position: int) -> None:
     if window and position - window > tenant.retired:
         rules = nodes.rules_of(s, rank)
         start = own_window_start(s, request)
-        tenant.retired = max(start, (position - rules.window_lag) // rules.page * rules.page)
+        tenant.retired = max(start, round_down(position - rules.window_lag, rules.page))
         free_own(s, request, WINDOW, tenant.retired - start)
 
 
