@@ -44,7 +44,7 @@ def test_a_sweep_writes_one_page_that_needs_nothing_else(subjects, tmp_path):
     assert not page.values("href")
     images = [base64.b64decode(src.removeprefix("data:image/svg+xml;base64,")) for src in page.values("src")]
     assert images == [(tmp_path / "figures" / f"{name}.svg").read_bytes() for name in study.figures]
-    assert page.text.count(study.verdict) == 1
+    assert {page.text.count(paragraph) for paragraph in study.verdict.splitlines()} == {1}
     for part in (
         "real workload",
         f"{study.table['timing'][0]} timing",
