@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint bench
 
 demo: .venv/installed
-	$(BIN)/kvsim sweep minimax-m2.5-h100 --concurrency 8,16,32,64 --vary host.size=0,1.5TB,3TB --out out/demo
+	$(BIN)/kvsim sweep minimax-m2.5-h100 --concurrency 8,16,32,64 --vary host.size=0,750GB,1.5TB --out out/demo
 
 test: .venv/installed
 	$(BIN)/pytest -n auto

@@ -73,15 +73,15 @@ def largest_point() -> None:
     )
 
 
-def duration() -> None:
+def duration(preset: str) -> None:
     costs, memory = [], []
     for hours in (1, 10):
-        arguments = ("deepseek-v4-b200-pd", 128, None, {"workload.duration": hours * 3600})
+        arguments = (preset, cases.PRESET_POINTS[preset], None, {"workload.duration": hours * 3600})
         memory.append(_alone(cases.preset_job, *arguments))
         costs.append(_cost(cases.preset_job(*arguments), 3))
     grown, table = (memory[1][at] - memory[0][at] for at in (0, 1))
     print(
-        f"Ten times the duration: {costs[1][0] / costs[0][0]:.1f}x the time for {costs[1][1] / costs[0][1]:.1f}x the "
+        f"{preset}, ten times the duration: {costs[1][0] / costs[0][0]:.1f}x the time for {costs[1][1] / costs[0][1]:.1f}x the "
         f"requests; {grown / 2**20:.0f} MiB more memory, of which the per-request table is {table / 2**20:.0f}"
     )
 
@@ -131,7 +131,8 @@ def main() -> None:
     cases.silence_warnings()
     presets()
     largest_point()
-    duration()
+    for preset in cases.PRESET_POINTS:
+        duration(preset)
     blocks_and_outputs(trace)
     cores(trace)
 

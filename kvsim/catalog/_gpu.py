@@ -26,7 +26,6 @@ class Gpu:
     gpus_per_node: Count = 8
     node_dram: Bytes | None = None
     dollars_per_hour: Number | None = None  # to own, at a hyperscaler's costs
-    rental_dollars_per_hour: Number | None = None
     sources: dict[str, str] = field(default_factory=dict, compare=False)
     estimated: tuple[str, ...] = field(default=(), compare=False)
 

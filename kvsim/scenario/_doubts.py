@@ -76,7 +76,7 @@ def warn_of_tier(role: RoleSetup, pools: Pools, host: RoleHost) -> None:
         role.notes.warn(
             key if host.size_bytes else f"{role.name}.engram",
             f"each {role.name} node needs {format_bytes(needed)} of DRAM, more than the {format_bytes(present)}"
-            f" of a {scenario.gpu.name} node; set gpu.node_dram if yours has more",
+            f" of one {scenario.gpu.name} node; set gpu.node_dram if yours has more",
         )
     if (host.tier or host.uses_store) and not role.prefix_caching:
         role.warn("prefix_caching", "is off, so the host tier is never read")

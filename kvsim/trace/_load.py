@@ -1,5 +1,6 @@
 """From whatever names a workload to a `Trace`."""
 
+import functools
 import os
 from numbers import Real
 from pathlib import Path
@@ -58,12 +59,17 @@ def _find(source: Any, block_size: int | None, skip_bad: bool, seed: int) -> Tra
             f"A trace is a path, a name, or a polars or Arrow table, not a {type(source).__name__}."
         )
     if source in STAND_INS:
-        return cached((source, seed, source_digest()), lambda: stand_in(str(source), seed))
+        return _stand_in(source, seed)
     if str(source).startswith("hf://"):
         from kvsim.trace._hub import download
 
         source = download(str(source))
     return _from_path(os.fspath(source), block_size, skip_bad)
+
+
+@functools.lru_cache(maxsize=2)  # so that a notebook's next study finds its replay plan made
+def _stand_in(name: str, seed: int) -> Trace:
+    return cached((name, seed, source_digest()), lambda: stand_in(name, seed))
 
 
 def _from_path(source: str, block_size: int | None, skip_bad: bool) -> Trace:
