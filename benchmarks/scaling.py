@@ -81,8 +81,9 @@ def duration(preset: str) -> None:
         costs.append(_cost(cases.preset_job(*arguments), 3))
     grown, table = (memory[1][at] - memory[0][at] for at in (0, 1))
     print(
-        f"{preset}, ten times the duration: {costs[1][0] / costs[0][0]:.1f}x the time for {costs[1][1] / costs[0][1]:.1f}x the "
-        f"requests; {grown / 2**20:.0f} MiB more memory, of which the per-request table is {table / 2**20:.0f}"
+        f"{preset}, ten times the duration: {costs[1][0] / costs[0][0]:.1f}x the time for "
+        f"{costs[1][1] / costs[0][1]:.1f}x the requests; {grown / 2**20:.0f} MiB more memory, "
+        f"of which the per-request table is {table / 2**20:.0f}"
     )
 
 
