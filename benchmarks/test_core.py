@@ -26,7 +26,7 @@ def test_one_point(benchmark, preset, concurrency):
 def test_curve(benchmark):
     trace = kvsim.load_trace("agentx")
     curve = benchmark.pedantic(kvsim.curve, [trace], rounds=3, warmup_rounds=1)
-    assert len(curve.table) > 1
+    assert len(curve) > 1
 
 
 def test_reading_a_trace(benchmark):
