@@ -191,7 +191,6 @@ class Worker(Record):
     start_pending: bool
     epoch: int  # tells the live end-of-step event from one that an arrival overtook
     started_ps: int
-    ends_ps: int
     steps: int  # in the jump under way
     first_step_ps: int
     growth_ps: int  # each step of the jump takes this much longer than the one before

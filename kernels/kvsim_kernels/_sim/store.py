@@ -6,7 +6,15 @@ order of expiry. When use passes the watermark, a whole batch goes. Copies to a 
 """
 
 from kvsim_kernels._jit import Record, Table, kernel
-from kvsim_kernels._sim.extents import Caches, bucket_head, first_missing, first_present, index, new_extent
+from kvsim_kernels._sim.extents import (
+    Caches,
+    bucket_head,
+    first_missing,
+    first_present,
+    index,
+    last_present,
+    new_extent,
+)
 from kvsim_kernels._sim.paths import segment, segment_before, segment_start
 from kvsim_kernels._sim.pool import Order, carve, evict_head, pin, unpin
 from kvsim_kernels._sim.state import NIL
@@ -130,6 +138,21 @@ def cached_run(s: Caches, shelf: int, span: int, slot: int, start: int, end: int
                 break
         at += 1
     return min(start, end)
+
+
+@kernel
+def last_cached(s: Caches, shelf: int, span: int, slot: int, start: int, end: int) -> int:
+    """One past the last block of a request's path in [start, end) that a shelf has, or `start`."""
+    at = segment_before(s, slot, end * span)
+    while end > start:
+        low = max(start, segment_start(s, slot, at) // span)
+        if end > low:
+            found = last_present(s, shelf, segment(s, slot, at).key, low, end)
+            if found > low:
+                return found
+            end = low
+        at -= 1
+    return start
 
 
 @kernel

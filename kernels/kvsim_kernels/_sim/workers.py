@@ -19,8 +19,7 @@ from kvsim_kernels._sim.step_time import (
 def _post_end(s: Engines, at: int) -> None:
     worker = s.workers[at]
     worker.epoch += 1
-    worker.ends_ps = worker.started_ps + jump_ps(worker, worker.steps)
-    post(s, worker.ends_ps, Kind.STEP_END, at, worker.epoch)
+    post(s, worker.started_ps + jump_ps(worker, worker.steps), Kind.STEP_END, at, worker.epoch)
 
 
 @kernel

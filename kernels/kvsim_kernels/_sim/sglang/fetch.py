@@ -3,13 +3,12 @@
 from kvsim_kernels._jit import kernel
 from kvsim_kernels._sim import queues
 from kvsim_kernels._sim.events import wake_at
-from kvsim_kernels._sim.extents import last_present
-from kvsim_kernels._sim.paths import segment, segment_before, segment_start
+from kvsim_kernels._sim.paths import segment, segment_start
 from kvsim_kernels._sim.sglang import host, match, nodes, strands
 from kvsim_kernels._sim.sglang.pages import round_up
 from kvsim_kernels._sim.sglang.state import FULL, KINDS, STATE, WINDOW, SglangState, WritePolicy
 from kvsim_kernels._sim.state import NIL
-from kvsim_kernels._sim.store import cached_run, store_read, store_refresh
+from kvsim_kernels._sim.store import cached_run, last_cached, store_read, store_refresh
 
 _LEAST_TOKENS = 256
 _MOST_ATTEMPTS = 2  # on arrival, and again at admission if the local hit has shrunk since
@@ -33,20 +32,6 @@ def _reach_pages(s: SglangState, rank: int, kind: int) -> int:
 
 
 @kernel
-def _last_stored(s: SglangState, slot: int, shelf: int, page: int, low: int, high: int) -> int:
-    """The end of the last page of a request's path in [low, high) that a shelf has, or `low`."""
-    index = segment_before(s, slot, high * page)
-    while high > low:
-        start = max(low, segment_start(s, slot, index) // page)
-        found = last_present(s, shelf, segment(s, slot, index).key, start, high)
-        if found > start:
-            return found
-        high = start
-        index -= 1
-    return low
-
-
-@kernel
 def _resumable_end(s: SglangState, slot: int, low: int, high: int) -> int:
     """The last page boundary in (low, high] for which the store has the window and the state, or `low`."""
     rank = s.requests[slot].rank
@@ -56,7 +41,7 @@ def _resumable_end(s: SglangState, slot: int, low: int, high: int) -> int:
         end = high
         if nodes.pool_of(s, rank, kind).reach:
             shelf = _shelf(s, rank, kind)
-            end = _last_stored(s, slot, shelf, page, low, high)
+            end = last_cached(s, shelf, page, slot, low, high)
             end = cached_run(s, shelf, page, slot, max(low, end - _reach_pages(s, rank, kind)), end)
         kind = kind + 1 if end == high else WINDOW
         high = end

@@ -10,13 +10,13 @@ from kvsim_kernels._sim.pool import Order
 from kvsim_kernels._sim.queues import push_back, remove
 from kvsim_kernels._sim.requests import add_decode, add_prefill, await_transfer, record_admission
 from kvsim_kernels._sim.state import NIL, Duty, GroupKind
-from kvsim_kernels._sim.store import store_read, store_refresh, store_touch_path
+from kvsim_kernels._sim.store import last_cached, store_read, store_refresh, store_touch_path
 from kvsim_kernels._sim.vllm.blocks import allocate, blocks_needed, first_needed, release_passed
 from kvsim_kernels._sim.vllm.growth import checkpoint_inside, chunk_end
 from kvsim_kernels._sim.vllm.holds import point_extent
 from kvsim_kernels._sim.vllm.host import pin_host_hit, refresh_host, release_host_hit
 from kvsim_kernels._sim.vllm.keys import key_blocks
-from kvsim_kernels._sim.vllm.lookup import claim_hit, joint_hit, last_cached, window_hit
+from kvsim_kernels._sim.vllm.lookup import claim_hit, joint_hit, window_hit
 from kvsim_kernels._sim.vllm.state import Tier, VllmState, ceil_div, holding, length
 
 

@@ -2,7 +2,7 @@
 
 from kvsim_kernels._jit import kernel
 from kvsim_kernels._sim.extents import Pool, oldest_copy
-from kvsim_kernels._sim.paths import segment, segment_before, segment_start
+from kvsim_kernels._sim.paths import key_before, segment, segment_before, segment_start
 from kvsim_kernels._sim.pool import Order, carve, give_back, pin, split, unpin_run
 from kvsim_kernels._sim.state import NIL, OutOfRoom
 from kvsim_kernels._sim.vllm.state import Holding, VllmState
@@ -102,7 +102,7 @@ def claim_range(
 @kernel
 def point_extent(s: VllmState, shelf: int, slot: int, position: int) -> int:
     """The extent whose block is keyed at this token of a request's path, or NIL."""
-    key = segment(s, slot, segment_before(s, slot, position)).key
+    key = key_before(s, slot, position)
     at, _ = oldest_copy(s, shelf, key, position - 1, position)
     return s.extents[at].alias if at != NIL and s.extents[at].is_alias else at
 

@@ -5,27 +5,10 @@ window and every state group its state. If there is none the hit is empty, howev
 """
 
 from kvsim_kernels._jit import kernel
-from kvsim_kernels._sim.extents import last_present
-from kvsim_kernels._sim.paths import segment, segment_before, segment_start
 from kvsim_kernels._sim.state import NIL, Group, GroupKind
-from kvsim_kernels._sim.store import cached_run
+from kvsim_kernels._sim.store import cached_run, last_cached
 from kvsim_kernels._sim.vllm.holds import claim_point, claim_range
 from kvsim_kernels._sim.vllm.state import GroupRules, Holding, Tier, VllmState
-
-
-@kernel
-def last_cached(s: VllmState, shelf: int, span: int, slot: int, start: int, end: int) -> int:
-    """One past the last block of a request's path in [start, end) that a shelf has, or `start`."""
-    index = segment_before(s, slot, end * span)
-    while end > start:
-        low = max(start, segment_start(s, slot, index) // span)
-        if end > low:
-            found = last_present(s, shelf, segment(s, slot, index).key, low, end)
-            if found > low:
-                return found
-            end = low
-        index -= 1
-    return start
 
 
 @kernel
