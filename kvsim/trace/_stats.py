@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kvsim.trace._plan_paths import seen_blocks
+from kvsim.trace._plan_streams import session_of_requests
 from kvsim.trace._trace import Trace
 from kvsim_kernels._jit import Floats, Ints
 
@@ -19,24 +21,6 @@ def _spread(values: NDArray[Any]) -> dict[str, float] | None:
     return {"p50": p50, "p90": p90, "p99": p99, "mean": float(values.mean()), "max": values.max().item()}
 
 
-def _seen_blocks(trace: Trace) -> Ints:
-    """For each request, its leading ids that an earlier request listed, going by start time."""
-    chains, size = trace._chains, trace.block_size
-    parent, start = chains.parent.tolist(), (chains.start_tokens // size).tolist()
-    leaf, listed = chains.listed_leaf.tolist(), trace._requests.listed_blocks.tolist()
-    reach, seen = start.copy(), [0] * len(trace)
-    for request in np.argsort(trace._requests.start_s, kind="stable").tolist():
-        chain, end = leaf[request], listed[request]
-        while chain >= 0:
-            known = reach[chain]
-            reach[chain] = max(known, end)
-            if known > start[chain]:
-                seen[request] = min(known, end)
-                break
-            chain, end = parent[chain], start[chain]
-    return np.array(seen, np.int64)
-
-
 def _gaps_s(trace: Trace, session: Ints) -> Floats:
     """From the end of a request to the start of the next in its session's list, or in its group's."""
     requests = trace._requests
@@ -49,10 +33,10 @@ def _gaps_s(trace: Trace, session: Ints) -> Floats:
 def trace_stats(trace: Trace) -> dict[str, Any]:
     """Counts, and spreads with `p50`, `p90`, `p99`, `mean` and `max`. None stands for what does not apply."""
     requests, sessions, origin = trace._requests, trace._sessions, trace._origin
-    seen = _seen_blocks(trace)
+    seen = seen_blocks(trace, np.argsort(trace._requests.start_s, kind="stable"))
     listed, hits = int(requests.listed_blocks.sum()), int(seen.sum())
     sizes = np.diff(sessions.first_request) if sessions else np.empty(0, np.int64)
-    gaps_s = _gaps_s(trace, np.repeat(np.arange(len(sizes)), sizes)) if sessions else np.empty(0)
+    gaps_s = _gaps_s(trace, session_of_requests(trace)) if sessions else np.empty(0)
     return {
         "name": trace.name,
         "format": origin.format,

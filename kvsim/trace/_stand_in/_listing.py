@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvsim.trace._chains import IdRuns, offsets_of
+from kvsim.trace._readers._format import in_order_of_appearance
 from kvsim.trace._stand_in._facts import BLOCK_TOKENS
 from kvsim.trace._stand_in._sample import Floats, Ints
 from kvsim.trace._stand_in._session import Session
@@ -38,7 +39,7 @@ def list_session(session: Session, max_context_tokens: int | None) -> Listing:
 
     # A group takes the place of its first request.
     grouped = requests["group"] >= 0
-    requests["group"][grouped], first = _by_first_appearance(requests["group"][grouped])
+    requests["group"][grouped], first = in_order_of_appearance(requests["group"][grouped])
     first = np.flatnonzero(grouped)[first]
     group_start_s = requests["start_s"][first]
     group_end_s = group_start_s.copy()
@@ -49,7 +50,7 @@ def list_session(session: Session, max_context_tokens: int | None) -> Listing:
     place[grouped] = first[requests["group"][grouped]]
     order = np.argsort(place, kind="stable")
     requests = requests[order]
-    requests["role"], _ = _by_first_appearance(requests["role"])
+    requests["role"], _ = in_order_of_appearance(requests["role"])
 
     return Listing(
         id=session.id,
@@ -59,12 +60,6 @@ def list_session(session: Session, max_context_tokens: int | None) -> Listing:
         group_start_s=group_start_s,
         group_duration_ms=np.ceil((group_end_s - group_start_s) * 1000).astype(np.int64),
     )
-
-
-def _by_first_appearance(labels: Ints) -> tuple[Ints, Ints]:
-    """The labels renumbered from 0, and where each first appears."""
-    _, first, label = np.unique(labels, return_index=True, return_inverse=True)
-    return np.argsort(np.argsort(first))[label], np.sort(first)
 
 
 def _id_runs(session: Session, line: Ints, blocks: Ints) -> IdRuns:
