@@ -60,8 +60,9 @@ def extra_prefill_avoided(new: Result, old: Result) -> float:
 
 def baselines(results: Sequence[Result]) -> dict[Result, Result]:
     """For each result that has one, the result that differs only in having no tier."""
-    without = {_apart_from_tier(result): result for result in results if not result.metrics["host_bytes"]}
-    return {result: without[key] for result in results if (key := _apart_from_tier(result)) in without}
+    keys = {result: _apart_from_tier(result) for result in results}
+    without = {key: result for result, key in keys.items() if not result.metrics["host_bytes"]}
+    return {result: without[key] for result, key in keys.items() if key in without}
 
 
 def _apart_from_tier(result: Result) -> str:

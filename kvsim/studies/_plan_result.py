@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from kvsim._units import format_bytes
 from kvsim.report._format import dollars, sessions, times
 from kvsim.report._reportable import Reportable
+from kvsim.report._series import tier_name
 from kvsim.simulation._result import Result
 from kvsim.studies._execute import describe_error
 from kvsim.studies._grid import describe_varied
@@ -123,7 +123,7 @@ class Plan(Reportable):
             yield f"{name} does not meet the targets: {answer.limit}."
             return
         metrics, had_choice = answer.result.metrics, len(planner.concurrencies) > 1
-        tier = f"{format_bytes(metrics['host_bytes'])} of DRAM" if metrics["host_bytes"] else "no DRAM tier"
+        tier = tier_name(metrics["host_bytes"])
         limit = f"; {answer.limit}" if answer.limit else ", the most that was tried" * had_choice
         yield f"{name} holds {sessions(metrics['concurrency'])} with {tier}{limit}."
         if answer.needs_largest_tier and answer.limit:

@@ -1,8 +1,9 @@
 """The search for one set-up: the most sessions with the largest tier, then the least DRAM that holds them."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 
 from kvsim._errors import InputError
@@ -97,22 +98,22 @@ class Planner:
             if len(self.concurrencies) > 2 * RUNGS_PER_DOUBLING
             else len(self.concurrencies)
         )
-        for rungs in reversed(list(self._stretches())):
+        for rungs in reversed(self._stretches):
             inside = min(max(start, rungs[0]), rungs[-1])
             found = last_holding(lambda rung: self._holds(rung, size), rungs, inside, stride)
             if found is not None:
                 return found
         return None
 
-    def _stretches(self) -> Iterator[range]:
+    @cached_property
+    def _stretches(self) -> list[range]:
         """Runs of rungs with equal settings. Where `[[points]]` add GPUs, more sessions can be the easier load."""
 
         def settings(rung: int) -> Settings:
             return self.scenario(self.concurrencies[rung]).settings | {"workload.concurrency": None}
 
-        for _, members in groupby(range(len(self.concurrencies)), settings):
-            rungs = list(members)
-            yield range(rungs[0], rungs[-1] + 1)
+        groups = (list(members) for _, members in groupby(range(len(self.concurrencies)), settings))
+        return [range(rungs[0], rungs[-1] + 1) for rungs in groups]
 
     def _least_size(self, rung: int, enough: Size) -> Size:
         sizes: list[Size] = list(self.sizes or ())
