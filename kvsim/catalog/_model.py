@@ -135,6 +135,15 @@ class Model:
         return sum(each.layers for each in self.attention) + (self.recurrent.layers if self.recurrent else 0)
 
     @property
+    def has_sparse_latent(self) -> bool:
+        return any(layers.top_k and layers.latent_dim for layers in self.attention)
+
+    @property
+    def distinct_kv_heads(self) -> int:
+        """A latent row serves all heads, so it counts as one."""
+        return max(1 if layers.latent_dim else layers.kv_heads for layers in self.attention)
+
+    @property
     def embedding_parameters(self) -> int:
         return self.vocabulary * self.hidden_size
 

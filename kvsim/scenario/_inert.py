@@ -68,7 +68,7 @@ def _cache_rules(role: RoleSetup) -> Rules:
     yield "state_ratio", settings.state_slots, "state_slots sizes the state pool"
     yield "match_unit retention_interval", not role.prefix_caching, "prefix caching is off"
 
-    is_sparse = any(layers.top_k and layers.latent_dim for layers in model.attention)
+    is_sparse = model.has_sparse_latent
     yield "kv_layout index_dtype", not is_sparse, f"{model.name} has no sparse latent attention"
     yield "kv_layout", role.cache.kv_dtype != "fp8", "it lays out FP8 rows, and kv_dtype is bf16"
 

@@ -28,7 +28,7 @@ def distinct_shards(role: RoleSetup) -> int:
     settings = role.settings
     if settings.layer_split:
         return settings.tp
-    heads = max(1 if layers.latent_dim else layers.kv_heads for layers in role.model.attention)
+    heads = role.model.distinct_kv_heads
     return min(settings.tp, heads * settings.dcp)
 
 

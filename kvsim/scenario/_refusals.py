@@ -84,7 +84,7 @@ def _check_dcp(role: RoleSetup) -> None:
     model, tp, dcp = role.model, role.settings.tp, role.settings.dcp
     if dcp > 1 and role.window_tokens:
         raise role.refusal("dcp", f"DCP with the window layers of {model.name} is not modelled; use 1")
-    copies = max(tp // max(1 if layers.latent_dim else layers.kv_heads for layers in model.attention), 1)
+    copies = max(tp // model.distinct_kv_heads, 1)
     if copies % dcp:
         reason = f"{dcp} does not divide the {copies} GPUs that hold the same KV at tp = {tp}; use a divisor"
         raise role.refusal("dcp", reason)

@@ -141,7 +141,7 @@ class RoleSetup:
     @property
     def cache(self) -> CacheFormat:
         latent = [layers for layers in self.model.attention if layers.latent_dim]
-        is_sparse = any(layers.top_k for layers in latent)
+        is_sparse = self.model.has_sparse_latent
         prefers_fp8 = self.model.family != "standard" or (
             is_sparse and not self.is_vllm and self.scenario.gpu.family == "blackwell"
         )

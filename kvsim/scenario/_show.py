@@ -1,11 +1,10 @@
 """`kvsim.show`: a point's settings, where each came from, and its memory arithmetic."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from kvsim._errors import KvsimWarning
+from kvsim._errors import warn
 from kvsim._fields import plain
 from kvsim._units import format_bytes
 from kvsim.scenario._deploy import Deployed, deploy
@@ -53,8 +52,7 @@ def show(
     """
     point = resolve(scenario, concurrency=concurrency, settings=settings)
     deployed = deploy(point)
-    for warning in deployed.warnings:
-        warnings.warn(warning, KvsimWarning, stacklevel=2)
+    warn(*deployed.warnings)
     distinct_tokens, working = _distinct_tokens(deployed)
     totals = [Step("total", "Distinct capacity", f"{distinct_tokens:,} tokens", working)]
     steps = [*deployed.steps, *totals, *_dram_steps(point, deployed)]
@@ -117,7 +115,7 @@ def _blocks(role: Role) -> dict[str, int]:
 def _distinct_tokens(deployed: Deployed) -> tuple[int, str]:
     """The different context that can give hits, over all ranks that prefill and all their tiers."""
     role, memory, store = deployed.deployment.serving, deployed.roles[0], deployed.deployment.store
-    ranks = role.workers * role.ranks_per_worker
+    ranks = role.ranks
     tokens, working = memory.gpu_tokens, "the GPU pool"
     if role.host and role.host.policy in _EXCLUSIVE_POLICIES:
         tokens, working = tokens + memory.host_tokens, "at most the GPU pool + the host tier"

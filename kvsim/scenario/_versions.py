@@ -55,7 +55,6 @@ _READ_BY_DEPLOY = (
 
 @dataclass(frozen=True)
 class EngineRules:
-    version: str
     is_newer: bool
     switches: dict[str, bool]
 
@@ -83,4 +82,4 @@ def engine_rules(scenario: Scenario, notes: Notes) -> EngineRules:
         name: notes.fill(f"switches.{name}", getattr(scenario.switches, name), values[is_newer])
         for name, values in SWITCHES[engine].items()
     }
-    return EngineRules(version, is_newer, switches)
+    return EngineRules(is_newer, switches)

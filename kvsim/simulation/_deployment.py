@@ -115,6 +115,10 @@ class Role:
     router: Router = Router()
 
     @property
+    def ranks(self) -> int:
+        return self.workers * self.ranks_per_worker
+
+    @property
     def context_tokens(self) -> int:
         """What one rank's GPU pool holds, with no checkpoint and no scratch."""
         full = self.groups[0]
@@ -137,4 +141,4 @@ class Deployment:
 
     @property
     def gpus(self) -> int:
-        return sum(role.workers * role.ranks_per_worker * role.gpus_per_rank for role in self.roles)
+        return sum(role.ranks * role.gpus_per_rank for role in self.roles)

@@ -8,6 +8,11 @@ from kvsim.simulation._calibration import Basis
 
 ERRORS = Path(__file__).parent / "data" / "errors.toml"
 COVERAGE = 0.8
+
+# What puts a point under pressure, whether measured or predicted.
+HOST_HIT_FLOOR = 0.01
+ROOMY_SHORTFALL = 0.03  # a pool with room to spare still stays this far below the theoretical hit rate
+
 SHARES = ("gpu_hit", "host_hit", "prefill_avoided")  # errors are differences
 RATIOS = ("total_tokens_per_s", "p50_ttft_s", "p90_ttft_s", "mean_itl_s")  # errors are |ln(ratio)|
 

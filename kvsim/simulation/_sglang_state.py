@@ -124,7 +124,7 @@ def sglang_members(deployment: Deployment, slots: int, expected_nodes: int) -> d
     """The members of `SglangState`, for `slots` requests in flight. Under another engine they are empty."""
     roles = [role for role in deployment.roles if isinstance(role.engine, SglangOptions)]
     slots = slots if roles else 0
-    rank_roles = [role for role in roles for _ in range(role.workers * role.ranks_per_worker)]
+    rank_roles = [role for role in roles for _ in range(role.ranks)]
     ranks, workers = len(rank_roles), sum(role.workers for role in roles)
     pools = [pool for role in rank_roles for pool in _pools(role)]
     pages = [

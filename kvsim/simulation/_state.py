@@ -62,7 +62,7 @@ def _role(deployment: Deployment, role: Role, duty: Duty, first_rank: int, first
         engine=Engine.VLLM if vllm else Engine.SGLANG,
         duty=duty,
         first_rank=first_rank,
-        ranks=role.workers * role.ranks_per_worker,
+        ranks=role.ranks,
         first_group=first_group,
         groups=len(role.groups),
         gpus_per_rank=role.gpus_per_rank,
@@ -122,7 +122,7 @@ def _router(role: Role) -> routers.Router:
 def _store(deployment: Deployment, role: Role, first_group: int, shelves: Shelves) -> Store:
     store = deployment.store
     assert store is not None
-    sharers = {"rank": 1, "worker": role.ranks_per_worker, "cluster": role.ranks_per_worker * role.workers}
+    sharers = {"rank": 1, "worker": role.ranks_per_worker, "cluster": role.ranks}
     return Store(
         first_shelf=shelves.add_shelves(role),
         first_group=first_group,

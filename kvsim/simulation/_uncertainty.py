@@ -6,7 +6,14 @@ from statistics import NormalDist, fmean, stdev
 
 from kvsim.simulation._calibration import Basis
 from kvsim.simulation._causes import CAUSES
-from kvsim.simulation._expected_errors import COVERAGE, RATIOS, SHARES, expected_errors
+from kvsim.simulation._expected_errors import (
+    COVERAGE,
+    HOST_HIT_FLOOR,
+    RATIOS,
+    ROOMY_SHORTFALL,
+    SHARES,
+    expected_errors,
+)
 from kvsim.simulation._metrics import Metrics
 
 RANGED = (*SHARES, *RATIOS, "p90_interactivity")
@@ -58,7 +65,8 @@ def _is_under_pressure(metrics: Metrics) -> bool:
     """The rule by which the measured errors are split, applied to a prediction."""
     if metrics["gpu_hit"] is None:
         return True
-    return bool(metrics["host_hit"] > 0.01 or metrics["gpu_hit"] < (metrics["theoretical_hit"] or 0) - 0.03)
+    roomy_hit = (metrics["theoretical_hit"] or 0) - ROOMY_SHORTFALL
+    return bool(metrics["host_hit"] > HOST_HIT_FLOOR or metrics["gpu_hit"] < roomy_hit)
 
 
 def _is_near_cliff(metrics: Metrics) -> bool:

@@ -122,7 +122,7 @@ def vllm_members(deployment: Deployment, shelves: Shelves, slots: int) -> dict[s
                 host_pool=shelves.add_pool(role.host.blocks) if role.host else 0,
                 host_shelf=shelves.add_shelves(role),
             )
-            for _ in range(role.workers * role.ranks_per_worker)
+            for _ in range(role.ranks)
         ]
     groups = max(len(role.groups) for role in deployment.roles)
     return {

@@ -7,8 +7,9 @@ from kvsim._errors import InputError
 from kvsim._units import parse_number
 from kvsim.catalog._catalog import GPUS, MODELS
 from kvsim.scenario._host import has_tier
+from kvsim.simulation._expected_errors import HOST_HIT_FLOOR
 from kvsim.simulation._metrics import Metrics
-from kvsim.validation._point import HOST_HIT_FLOOR, Point
+from kvsim.validation._point import Point
 from kvsim.validation._predict import Prediction, Predictor
 from kvsim.validation._read import shipped_points
 

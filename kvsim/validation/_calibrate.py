@@ -1,7 +1,6 @@
 """Fits step-time efficiencies to measured points."""
 
 import os
-import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -9,7 +8,7 @@ from typing import Any
 
 import polars as pl
 
-from kvsim._errors import InputError, KvsimWarning
+from kvsim._errors import InputError, warn
 from kvsim._files import write_atomically
 from kvsim.scenario._layers import Source
 from kvsim.simulation._calibration import Calibration, check_replaceable, shipped_calibration
@@ -92,5 +91,5 @@ def _record(
     if not recorded:
         raise InputError(problems[0] if problems else "no simulated request finished; check the settings")
     for problem in problems:
-        warnings.warn(f"left out of the fit: {problem}", KvsimWarning, 2)
+        warn(f"left out of the fit: {problem}")
     return recorded

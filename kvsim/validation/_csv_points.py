@@ -3,11 +3,10 @@
 import csv
 import io
 import re
-import warnings
 from collections import Counter
 from collections.abc import Iterator
 
-from kvsim._errors import InputError, KvsimWarning
+from kvsim._errors import InputError, warn
 from kvsim._fields import fold, located, suggest
 from kvsim._limits import MAX_GRID_POINTS
 from kvsim.validation._cells import clean, decimal_mark, is_empty, parse_cell
@@ -45,7 +44,7 @@ def parse_csv_points(text: str, name: str, *, skip_bad: bool = False) -> list[Po
                 raise InputError(f"{error}. Correct the row, or drop it with --skip-bad.") from None
             problems.append(str(error))
     if problems:
-        warnings.warn(f"dropped {len(problems)} broken rows; the first: {problems[0]}", KvsimWarning, 2)
+        warn(f"dropped {len(problems)} broken rows; the first: {problems[0]}")
     if not points:
         raise InputError(f"{name}: has no points under its header; add one row for each run")
     return points
@@ -75,7 +74,7 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
 def _warn_of_unknown(header: list[str]) -> None:
     for column in header:
         if column and column not in COLUMNS and (cure := suggest(column, COLUMNS, "none")) != "none":
-            warnings.warn(f"the column {column} is not one of a table of points; {cure}", KvsimWarning, 2)
+            warn(f"the column {column} is not one of a table of points; {cure}")
 
 
 def _records(
@@ -98,7 +97,7 @@ def _rewrite_dates(records: list[tuple[int, list[str]]], at: int, name: str) -> 
     dated = [(line, cells) for line, cells in records if len(cells) > at and not is_empty(cells[at], "text")]
     dates = iso_dates({cells[at] for _, cells in dated})
     if unread := [f"line {line}: the date {cells[at]}" for line, cells in dated if cells[at] not in dates]:
-        warnings.warn(f"{name}, {unread[0]} is unclear and ignored; write it as 2026-11-21", KvsimWarning, 2)
+        warn(f"{name}, {unread[0]} is unclear and ignored; write it as 2026-11-21")
     for _, cells in dated:
         cells[at] = dates.get(cells[at], cells[at])
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from kvsim.simulation._expected_errors import HOST_HIT_FLOOR, ROOMY_SHORTFALL
+
 Kind = Literal["text", "name", "count", "whole", "number", "fraction", "gb", "gib", "seconds"]
 
 # A `name` is text whose case means nothing.
@@ -75,8 +77,6 @@ MEASURED: dict[str, Kind] = {
 LABELS: dict[str, Kind] = dict.fromkeys(("id", "sweep", "other_settings", "flags", "source"), "text")
 COLUMNS = SETTINGS | MEASURED | LABELS
 
-HOST_HIT_FLOOR = 0.01
-_ROOMY_SHORTFALL = 0.03  # a pool with room to spare still stays this far below the theoretical hit rate
 _USUAL_THEORETICAL_HIT = 0.97
 
 
@@ -117,4 +117,4 @@ class Point:
     def is_under_pressure(self) -> bool:
         ceiling = self.measured.get("theoretical_hit", _USUAL_THEORETICAL_HIT)
         shortfall = round(ceiling - self.measured.get("gpu_hit", ceiling), 9)
-        return self.measured.get("host_hit", 0) > HOST_HIT_FLOOR or shortfall > _ROOMY_SHORTFALL
+        return self.measured.get("host_hit", 0) > HOST_HIT_FLOOR or shortfall > ROOMY_SHORTFALL

@@ -103,7 +103,7 @@ def _cache_format(server: Server, role: str, model: Model, gpu: Gpu, out: Transl
     out.put(f"{role}.kv_dtype", flags.take("kv-cache-dtype", parse_kv_dtype))
     if flags.peek("mamba-ssm-cache-dtype") != "auto":
         out.copy(flags, role, {"state_dtype": "mamba-ssm-cache-dtype"})
-    if not any(layers.top_k and layers.latent_dim for layers in model.attention):
+    if not model.has_sparse_latent:
         return
     if attention.peek("indexer_kv_dtype") != "auto":
         out.copy(attention, role, {"index_dtype": "indexer_kv_dtype"})
