@@ -8,9 +8,10 @@ from typing import Any
 
 from kvsim._errors import InputError
 from kvsim.scenario._versions import SWITCHES
-from kvsim.simulation._deployment import CacheGroup, Deployment, HostTier, Link, Role, VllmOptions
+from kvsim.simulation._deployment import CacheGroup, Deployment, HostTier, Link, Role
 from kvsim.simulation._sglang_options import SglangOptions
 from kvsim.simulation._step_costs import StepCosts
+from kvsim.simulation._vllm_options import VllmOptions
 
 # Serial runs have no clock. Any delay before the scheduler gives the empty step that follows each request.
 SERIAL_COSTS = StepCosts(step_s=1e-3, front_end_s=1e-6)

@@ -1,6 +1,6 @@
 """From a resolved scenario to the deployment that the core runs."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from kvsim.scenario._checkpoint import choose_checkpoint
@@ -25,18 +25,16 @@ from kvsim.scenario._inert import warn_of_inert
 from kvsim.scenario._notes import Notes, Step
 from kvsim.scenario._pools import Pools, note_replication
 from kvsim.scenario._refusals import check_cache, check_host, check_layout
+from kvsim.scenario._routing import build_router, transfer_link
 from kvsim.scenario._scenario import Scenario
 from kvsim.scenario._setup import RoleSetup
 from kvsim.scenario._sglang_pools import sglang_pools
 from kvsim.scenario._versions import engine_rules
 from kvsim.scenario._vllm_pools import vllm_pools
 from kvsim.simulation._calibration import Basis, Calibration, efficiencies_for
-from kvsim.simulation._deployment import Deployment, Link, Role, Router
+from kvsim.simulation._deployment import Deployment, Role
 from kvsim.simulation._efficiencies import Efficiencies
 from kvsim.simulation._roofline import Layout, step_costs
-
-# Paged transfers measured on three kinds of node reach 47% to 68% of the NIC's rate.
-_TRANSFER_EFFICIENCY = 0.5
 
 
 @dataclass(frozen=True)
@@ -96,7 +94,7 @@ def deploy(scenario: Scenario, calibration: Calibration | None = None) -> Deploy
         serving=roles[0],
         max_context_tokens=setups[0].max_context_tokens,
         decode=roles[1] if scenario.decode else None,
-        transfer=_transfer_link(scenario, notes) if scenario.decode else None,
+        transfer=transfer_link(scenario, notes) if scenario.decode else None,
         store=store,
         draft_tokens=checkpoint.draft_tokens,
         acceptance_length=checkpoint.acceptance_length,
@@ -148,38 +146,8 @@ def _role(setup: RoleSetup, pools: Pools, host: RoleHost, efficiencies: Efficien
         prefix_caching=setup.prefix_caching,
         host=host.tier,
         uses_store=host.uses_store,
-        router=_router(setup),
+        router=build_router(setup),
     )
-
-
-def _router(setup: RoleSetup) -> Router:
-    asked = setup.scenario.router
-    router = Router(
-        policy=asked.policy,
-        affinity_s=asked.affinity,
-        kv_events=asked.kv_events,
-        guess_ttl_s=asked.guess_ttl,
-        prefill_load_scale=asked.prefill_load_scale,
-        overlap_credit=asked.overlap_credit,
-        cache_threshold=asked.cache_threshold,
-        balance_absolute=asked.balance_absolute,
-        balance_relative=asked.balance_relative,
-    )
-    if setup.name != "decode":
-        return router
-    # A decoder with a policy of its own is chosen anew for each request, unless told otherwise.
-    affinity_s = 0.0 if asked.decode_policy else asked.affinity
-    return replace(
-        router,
-        policy=setup.notes.fill("router.decode_policy", asked.decode_policy, asked.policy),
-        affinity_s=setup.notes.fill("router.decode_affinity", asked.decode_affinity, affinity_s),
-    )
-
-
-def _transfer_link(scenario: Scenario, notes: Notes) -> Link:
-    gpu, transfer = scenario.gpu, scenario.transfer
-    default = gpu.transfer_bandwidth or _TRANSFER_EFFICIENCY * gpu.network_bandwidth
-    return Link(notes.fill("transfer.bandwidth", transfer.bandwidth, default), transfer.latency)
 
 
 def _memory(setup: RoleSetup, pools: Pools, host: RoleHost) -> RoleMemory:

@@ -6,7 +6,8 @@ from kvsim.scenario._notes import Notes
 from kvsim.scenario._pools import Pools
 from kvsim.scenario._scenario import Scenario
 from kvsim.scenario._setup import RoleSetup
-from kvsim.simulation._deployment import Store, VllmOptions
+from kvsim.simulation._deployment import Store
+from kvsim.simulation._vllm_options import VllmOptions
 
 # About the mean prompt of a coding agent.
 _ORDINARY_PROMPT_TOKENS = 131_072

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from itertools import chain
 
 from kvsim._fields import parsers
+from kvsim.config.routing import RouterSettings
 from kvsim.scenario._host import STORE_BACKENDS, has_hicache, has_tier, size_key
 from kvsim.scenario._scenario import Scenario
-from kvsim.scenario._schema import HOST_SIZE_FORMS, RouterSettings
+from kvsim.scenario._schema import HOST_SIZE_FORMS
 from kvsim.scenario._setup import RoleSetup
 from kvsim.scenario._versions import ENGINE_NAMES, SWITCHES
 

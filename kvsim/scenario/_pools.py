@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 
 from kvsim.scenario._setup import RoleSetup
-from kvsim.simulation._deployment import CacheGroup, VllmOptions
+from kvsim.simulation._deployment import CacheGroup
 from kvsim.simulation._sglang_options import SglangOptions
+from kvsim.simulation._vllm_options import VllmOptions
 
 
 @dataclass(frozen=True)

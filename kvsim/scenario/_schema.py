@@ -15,7 +15,6 @@ from kvsim._fields import (
     Fraction,
     Number,
     Seconds,
-    Total,
     Whole,
     choice,
 )
@@ -23,30 +22,23 @@ from kvsim._limits import MAX_CONCURRENCY
 from kvsim._units import parse_whole
 from kvsim.catalog._cache_format import KvLayout
 from kvsim.catalog._model import WeightDtype
-from kvsim.scenario._values import PoolSize, RequestLimit, parse_duration, parse_retention, parse_version
+from kvsim.config.routing import RouterSettings, TransferSettings
+from kvsim.config.switches import Switches
+from kvsim.config.timing import TimingSettings
+from kvsim.config.values import PoolSize, RequestLimit, parse_retention, parse_version
+from kvsim.config.workload import Concurrency, WorkloadSettings
 
 FORMAT_VERSION = 1
 
 Engine = Literal["vllm", "sglang"]
 Backend = Literal["none", "simple-cpu", "hicache", "mooncake", "lmcache", "offloading"]
 WritePolicy = Literal["eager", "lazy", "write_through", "write_through_selective", "write_back"]
-RouterPolicy = Literal[
-    "round-robin", "random", "consistent-hash", "least-loaded", "least-tokens", "cache-aware", "kv-cost"
-]
 KvDtype = Literal["bf16", "fp8"]
 
 _DTYPE_ALIASES = {"bfloat16": "bf16", "fp16": "bf16", "float16": "bf16"}
 _KV_ALIASES = _DTYPE_ALIASES | dict.fromkeys(("fp8_e4m3", "fp8_e5m2"), "fp8")
 _STATE_ALIASES = _DTYPE_ALIASES | {"float32": "fp32"}
 _BACKEND_ALIASES = {"vllm-simple": "simple-cpu", "SimpleCPUOffload": "simple-cpu", "native": "offloading"}
-_ROUTER_ALIASES = {
-    "kv": "kv-cost",
-    "consistent-hashing": "consistent-hash",
-    "total-requests": "least-loaded",
-    "total-tokens": "least-tokens",
-}
-_RouterPolicy = Annotated[RouterPolicy, choice(get_args(RouterPolicy), _ROUTER_ALIASES)]
-Concurrency = Annotated[int, partial(parse_whole, least=1, most=MAX_CONCURRENCY)]
 _Ranks = Annotated[int, partial(parse_whole, least=1, most=1024)]
 
 
@@ -152,82 +144,12 @@ class HostSettings:
 
 
 @dataclass(frozen=True)
-class TransferSettings:
-    bandwidth: BytesPerSecond | None = None
-    latency: Seconds = 0.0
-
-
-@dataclass(frozen=True)
-class RouterSettings:
-    policy: _RouterPolicy = "consistent-hash"
-    affinity: Seconds = 0.0
-    decode_policy: _RouterPolicy | None = None
-    decode_affinity: Seconds | None = None
-    kv_events: bool = True
-    guess_ttl: Seconds = 120.0
-    prefill_load_scale: Number = 1.0
-    overlap_credit: Number = 1.0
-    cache_threshold: Fraction = 0.3
-    balance_absolute: Whole = 64
-    balance_relative: Number = 1.5
-
-
-@dataclass(frozen=True)
 class SpeculationSettings:
     draft_tokens: Annotated[int, partial(parse_whole, most=64)] = 0
     acceptance_length: Number | None = None
     method: str | None = None  # one of the model's drafts
     thinking: bool = True
     adaptive_verification: bool = False
-
-
-@dataclass(frozen=True)
-class WorkloadSettings:
-    trace: str = "agentx"
-    trace_block_size: Count | None = None
-    concurrency: tuple[Concurrency, ...] = ()
-    duration: Annotated[float, parse_duration] | None = None
-    seed: Total = 42
-    driver: Literal["auto", "agentx", "open-loop", "sequential"] = "auto"
-    pacing: Literal["v1", "no-tree-cap", "gap-cut"] = "v1"
-    warmup: Literal["10-per-lane", "timed-600s", "primers", "none"] = "10-per-lane"
-    fork_effect: bool = True
-
-
-@dataclass(frozen=True)
-class TimingSettings:
-    calibration: str | None = None
-
-
-@dataclass(frozen=True)
-class Switches:
-    """The behaviours that differ between an engine's versions."""
-
-    # vLLM
-    drop_last_block: bool | None = None
-    key_covers_next_token: bool | None = None
-    dcp_sub_block_hits: bool | None = None
-    dcp_implies_match_unit: bool | None = None
-    mid_chunk_checkpoint: bool | None = None
-    threshold_spares_lone_request: bool | None = None
-    interval_needs_dp: bool | None = None
-    keeps_aligned_end: bool | None = None
-    retires_old_states: bool | None = None
-    host_refresh_on_hit: bool | None = None
-    host_evicts_tail_first: bool | None = None
-    host_stores_last_step: bool | None = None
-    host_continues_attention_hit: bool | None = None
-    lazy_scans_from_front: bool | None = None
-    # SGLang
-    write_back_reclaims_copies: bool | None = None
-    spare_page: bool | None = None
-    decode_spare_page: bool | None = None
-    frees_window_in_prefill: bool | None = None
-    keeps_window_at_forks: bool | None = None
-    keeps_state_every_chunk: bool | None = None
-    refreshes_waiting: bool | None = None
-    reserves_whole_output: bool | None = None
-    index_keys_in_every_layer: bool | None = None
 
 
 SECTIONS: dict[str, type] = {

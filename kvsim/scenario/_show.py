@@ -13,7 +13,8 @@ from kvsim.scenario._notes import Step
 from kvsim.scenario._resolve import concurrencies, resolve
 from kvsim.scenario._scenario import Scenario
 from kvsim.scenario._schema import SECTIONS
-from kvsim.simulation._deployment import Role, VllmOptions
+from kvsim.simulation._deployment import Role
+from kvsim.simulation._vllm_options import VllmOptions
 
 _EXCLUSIVE_POLICIES = ("lazy", "write_back")
 _ALWAYS_SHOWN = {

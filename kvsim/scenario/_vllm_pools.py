@@ -7,7 +7,8 @@ from kvsim._units import format_bytes, format_gib
 from kvsim.scenario._pools import Pools
 from kvsim.scenario._setup import RoleSetup
 from kvsim.scenario._vllm_paging import cache_groups
-from kvsim.simulation._deployment import CacheGroup, VllmOptions
+from kvsim.simulation._deployment import CacheGroup
+from kvsim.simulation._vllm_options import VllmOptions
 
 Groups = tuple[CacheGroup, ...]
 

@@ -9,6 +9,7 @@ from typing import Literal
 
 from kvsim.simulation._sglang_options import SglangOptions
 from kvsim.simulation._step_costs import StepCosts
+from kvsim.simulation._vllm_options import VllmOptions
 
 
 @dataclass(frozen=True)
@@ -55,30 +56,6 @@ class Store:
     lease_s: float = 0.0
     tail_first: bool = False  # whether a prefix that was touched as a whole leaves from its tail
     stores_output: bool = False
-
-
-@dataclass(frozen=True)
-class VllmOptions:
-    """The defaults are those of 0.35."""
-
-    pool_blocks: int
-    long_prefill_threshold: int = 0
-    match_unit: int = 0  # tokens; 0: hits end on whole blocks only
-    retention_interval: int | None = 0  # None: keep every window block and state
-    replay_tokens: int = 0  # bounded window replay: tokens before the end of a hit that are run again
-    drop_last_block: bool = False  # drafting takes one block, or match unit, off each hit
-    lookahead_tokens: int = 0  # drafting: a block's key also covers this many tokens after it
-    mid_chunk_checkpoint: bool = False  # the state kernel can leave a checkpoint inside a chunk
-    async_scheduling: bool = False  # window blocks are released one step later, which doubles the scratch
-    threshold_spares_lone_request: bool = True
-    interval_needs_dp: bool = False
-    keeps_aligned_end: bool = True  # retention 0 also keeps an aligned prompt's end, and decode's last state
-    retires_old_states: bool = True
-    host_refresh_on_hit: bool = True
-    host_evicts_tail_first: bool = True
-    host_stores_last_step: bool = True
-    host_continues_attention_hit: bool = False  # with states: the host may supply just the state (0.27)
-    lazy_scans_from_front: bool = True
 
 
 @dataclass(frozen=True)

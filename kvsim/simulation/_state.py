@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from kvsim.simulation._deployment import Deployment, Link, Role, VllmOptions
+from kvsim.simulation._deployment import Deployment, Link, Role
 from kvsim.simulation._load import Load
 from kvsim.simulation._sglang_state import sglang_members
 from kvsim.simulation._state_parts import Shelves, picoseconds
+from kvsim.simulation._timing_state import scaled_acceptance, timing_members
+from kvsim.simulation._vllm_options import VllmOptions
 from kvsim.simulation._vllm_state import vllm_members
 from kvsim_kernels._jit import Ints, Table
 from kvsim_kernels._sim import routers, state
@@ -16,8 +18,8 @@ from kvsim_kernels._sim.clock import PS_PER_S
 from kvsim_kernels._sim.extents import Extent, Pool, Shelving
 from kvsim_kernels._sim.loop import Sim
 from kvsim_kernels._sim.notes import Lane, Note, Notebook
-from kvsim_kernels._sim.state import ACCEPTANCE_BITS, TERMS, Duty, Engine, GroupKind
-from kvsim_kernels._sim.step_time import MAX_JUMP, Costs
+from kvsim_kernels._sim.state import TERMS, Duty, Engine, GroupKind
+from kvsim_kernels._sim.step_time import MAX_JUMP
 from kvsim_kernels._sim.store import Store
 from kvsim_kernels._sim.timeline import Sample, Sampler
 
@@ -28,10 +30,6 @@ _ENDLESS_SPAN = 2**30
 
 def _byte_ps(link: Link | None) -> float:
     return PS_PER_S / link.bytes_per_s if link else 0.0
-
-
-def _acceptance(deployment: Deployment) -> int:
-    return round((deployment.acceptance_length if deployment.draft_tokens else 1) * 2**ACCEPTANCE_BITS)
 
 
 def _groups(role: Role) -> list[state.Group]:
@@ -72,36 +70,10 @@ def _role(deployment: Deployment, role: Role, duty: Duty, first_rank: int, first
         prefix_caching=role.prefix_caching,
         lookahead=role.engine.lookahead_tokens,
         drafts=deployment.draft_tokens,
-        acceptance=_acceptance(deployment),
+        acceptance=scaled_acceptance(deployment),
         load_latency_ps=picoseconds(link.latency_s) if link else 0,
         load_byte_ps=_byte_ps(link),
     )
-
-
-def _costs(deployment: Deployment) -> dict[str, Any]:
-    records = []
-    weights: list[Ints] = []
-    for role in deployment.roles:
-        costs = role.costs
-        context_ps = picoseconds(costs.decode_context_s)
-        records.append(
-            Costs(
-                step=picoseconds(costs.step_s),
-                shared_decode_request=picoseconds(costs.shared_decode_request_s),
-                decode_request=picoseconds(costs.decode_request_s),
-                decode_context=context_ps,
-                decode_growth=round(context_ps * _acceptance(deployment) / 2**ACCEPTANCE_BITS),
-                first_weight=sum(map(len, weights)),
-                weights=len(costs.weights_s),
-                **{
-                    name: getattr(costs, f"{name}_s") * PS_PER_S
-                    for name, (dtype, *_) in (Costs.dtype.fields or {}).items()
-                    if dtype == np.float64
-                },
-            )
-        )
-        weights.append(np.rint(np.array(costs.weights_s) * PS_PER_S).astype(np.int64))
-    return {"costs": Table.of(Costs, records), "weights_ps": np.concatenate(weights)}
 
 
 def _router(role: Role) -> routers.Router:
@@ -202,7 +174,7 @@ def initial_state(
     transfer = deployment.transfer
     return Sim(
         **members,
-        **_costs(deployment),
+        **timing_members(deployment),
         **load.members(room),
         run=state.Run(
             max_context=deployment.max_context_tokens,

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from kvsim.simulation._deployment import CacheGroup, Deployment, Role, VllmOptions
+from kvsim.simulation._deployment import CacheGroup, Deployment, Role
 from kvsim.simulation._state_parts import Shelves
+from kvsim.simulation._vllm_options import VllmOptions
 from kvsim_kernels._jit import Table
 from kvsim_kernels._sim.paths import ENDLESS
 from kvsim_kernels._sim.vllm import state

@@ -9,11 +9,12 @@ from kvsim import InputError
 from kvsim._fields import parsers
 from kvsim.catalog._gpu import Gpu
 from kvsim.catalog._model import Attention, Draft, Model, Precision, Recurrent
+from kvsim.config.switches import Switches
 from kvsim.scenario._deploy import deploy
 from kvsim.scenario._keys import FILE_KEYS, PARSERS
 from kvsim.scenario._layers import preset_names
 from kvsim.scenario._resolve import concurrencies, resolve
-from kvsim.scenario._schema import ROLES, SECTIONS, PointRange, Switches
+from kvsim.scenario._schema import ROLES, SECTIONS, PointRange
 from kvsim.simulation._calibration import Calibration, system_of
 from kvsim.simulation._efficiencies import Efficiencies
 

@@ -5,9 +5,10 @@ from itertools import count
 import numpy as np
 
 from experiments.conformance import load_of
-from kvsim.simulation._deployment import CacheGroup, Deployment, HostTier, Link, Role, Store, VllmOptions
+from kvsim.simulation._deployment import CacheGroup, Deployment, HostTier, Link, Role, Store
 from kvsim.simulation._simulate import simulate
 from kvsim.simulation._step_costs import StepCosts
+from kvsim.simulation._vllm_options import VllmOptions
 
 BLOCK = 16  # tokens for each hash id
 BLOCK_BYTES = 1000

@@ -6,10 +6,10 @@ from kvsim._fields import parse_boolean
 from kvsim._units import parse_whole
 from kvsim.catalog._gpu import Gpu
 from kvsim.catalog._model import Model
+from kvsim.config.values import parse_retention
 from kvsim.scenario._import._launch import Server
 from kvsim.scenario._import._options import parse_count, parse_kv_dtype, parse_word
 from kvsim.scenario._import._translation import Translation, Unmodelled
-from kvsim.scenario._values import parse_retention
 from kvsim.scenario._versions import VERSIONS
 
 _SAME_MEANING = {

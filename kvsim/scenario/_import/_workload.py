@@ -4,10 +4,10 @@ import re
 
 from kvsim._fields import parsers
 from kvsim.catalog._model import Model
+from kvsim.config.workload import WorkloadSettings
 from kvsim.scenario._import._launch import Launch
 from kvsim.scenario._import._options import Options
 from kvsim.scenario._import._translation import Translation
-from kvsim.scenario._schema import WorkloadSettings
 
 _PARSERS = parsers(WorkloadSettings)
 # InferenceX replays the whole corpus for these models, and its 256k variant for all others.

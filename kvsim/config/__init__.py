@@ -1,0 +1,1 @@
+"""The tables of a scenario, as plain records. docs/scenarios.md says what each key means."""

@@ -1,0 +1,42 @@
+"""The step costs' part of the core's initial state."""
+
+from typing import Any
+
+import numpy as np
+
+from kvsim.simulation._deployment import Deployment
+from kvsim.simulation._state_parts import picoseconds
+from kvsim_kernels._jit import Ints, Table
+from kvsim_kernels._sim.clock import PS_PER_S
+from kvsim_kernels._sim.state import ACCEPTANCE_BITS
+from kvsim_kernels._sim.step_time import Costs
+
+
+def scaled_acceptance(deployment: Deployment) -> int:
+    return round((deployment.acceptance_length if deployment.draft_tokens else 1) * 2**ACCEPTANCE_BITS)
+
+
+def timing_members(deployment: Deployment) -> dict[str, Any]:
+    records = []
+    weights: list[Ints] = []
+    for role in deployment.roles:
+        costs = role.costs
+        context_ps = picoseconds(costs.decode_context_s)
+        records.append(
+            Costs(
+                step=picoseconds(costs.step_s),
+                shared_decode_request=picoseconds(costs.shared_decode_request_s),
+                decode_request=picoseconds(costs.decode_request_s),
+                decode_context=context_ps,
+                decode_growth=round(context_ps * scaled_acceptance(deployment) / 2**ACCEPTANCE_BITS),
+                first_weight=sum(map(len, weights)),
+                weights=len(costs.weights_s),
+                **{
+                    name: getattr(costs, f"{name}_s") * PS_PER_S
+                    for name, (dtype, *_) in (Costs.dtype.fields or {}).items()
+                    if dtype == np.float64
+                },
+            )
+        )
+        weights.append(np.rint(np.array(costs.weights_s) * PS_PER_S).astype(np.int64))
+    return {"costs": Table.of(Costs, records), "weights_ps": np.concatenate(weights)}
