@@ -98,4 +98,4 @@ def merge_tables(base: Any, change: Any) -> Any:
 
 
 MODELS = Shelf(Model, Path(__file__).parent / "models", noise=r"^([^/.]+/)?(meta)?|a\d+b$|open$|instruct$")
-GPUS = Shelf(Gpu, Path(__file__).parent / "gpus", noise=r"nvidia|amd|instinct|hgx|sxm\d?|nvl72")
+GPUS = Shelf(Gpu, Path(__file__).parent / "gpus", noise=r"nvidia|amd|instinct|hgx|sxm\d?|nvl72|80gb(hbm3)?")
