@@ -4,6 +4,8 @@ import codecs
 import contextlib
 import os
 import secrets
+import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -69,13 +71,29 @@ def read_text(path: str | os.PathLike[str]) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+class GuardedPath(ABC):
+    """A path that has a say in whether its file is replaced."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.suffix = path, path.suffix
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+    __str__ = __fspath__
+
+    @abstractmethod
+    def replacing(self, finished: Path) -> contextlib.AbstractContextManager[None]:
+        """Surrounds the moment at which `finished` takes the file's place, and may refuse it."""
+
+
 @contextlib.contextmanager
 def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Give a temporary path with the same suffix, which replaces `path` only if the block ends well.
 
     Missing folders are made. A failure to write, such as a full disk, becomes an `InputError`.
     """
-    target = Path(os.path.realpath(path))
+    target = Path(os.path.realpath(os.path.expanduser(path)))
     partial = target.parent / f".partial-{secrets.token_hex(6)}{Path(path).suffix}"
     try:
         if target.exists() and not target.is_file():
@@ -84,7 +102,10 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
-        partial.replace(target)
+        if target.exists():
+            shutil.copymode(target, partial)
+        with path.replacing(partial) if isinstance(path, GuardedPath) else contextlib.nullcontext():
+            partial.replace(target)
     except OSError as error:
         raise InputError(
             f"{path}: cannot be written ({error.strerror or error}). Free some space or choose another place."

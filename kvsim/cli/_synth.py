@@ -32,8 +32,10 @@ def synth(
             metavar="FRACTION", help="The share of requests made by subagents. The corpus has 0.425."
         ),
     ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace whatever FILE holds.")] = False,
 ) -> None:
     """Write the AgentX stand-in as WEKA JSONL. All 393 sessions take about 1.8 GB uncompressed."""
+    from kvsim._outputs import claim_file
     from kvsim.report._console import progress_bar
     from kvsim.trace._stand_in._corpus import Recipe, draw_listings
     from kvsim.trace._stand_in._listing import Listing
@@ -50,6 +52,8 @@ def synth(
         if value is not None and not least <= value <= most:
             raise InputError(f"{option} {value}: expected a number from {least:,} to {most:,}")
     recipe = Recipe(seed, max_context, sessions, context_scale, think_time_scale, subagent_share)
+    question = [sessions, seed, context_scale, max_context, think_time_scale, subagent_share]
+    file = claim_file(out, "trace synth", question, overwrite=overwrite)
     written = {"sessions": 0, "requests": 0, "in subagents": 0}
 
     def counted() -> Iterator[Listing]:
@@ -63,6 +67,6 @@ def synth(
         if not written["sessions"]:
             raise InputError(f"--max-context {max_context}: no request is that short. Raise it.")
 
-    write_weka(out, counted())
+    write_weka(file, counted())
     counts = ", ".join(f"{count:,} {what}" for what, count in written.items())
     print(f"Wrote a stand-in for AgentX, not a recording, to {out}: {counts}.")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kvsim._errors import InputError, warn
+from kvsim._errors import warn
 from kvsim.cli._options import BlockSizeOption, JsonOption, SkipBadOption
 
 app = typer.Typer(no_args_is_help=True, help="Look at a trace, compile one, or generate one.")
@@ -46,18 +46,19 @@ def convert(
     out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write it, as in `mine.kvtrace`.")],
     block_size: BlockSizeOption = None,
     skip_bad: SkipBadOption = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace whatever FILE holds.")] = False,
 ) -> None:
     """Compile a trace to one small file, which opens at once wherever a trace is asked for."""
+    from kvsim._outputs import claim_file
     from kvsim._units import format_bytes
     from kvsim.trace._load import load_trace
-    from kvsim.trace._stored import is_replaceable, write_trace
+    from kvsim.trace._stored import write_trace
 
-    if not is_replaceable(out):
-        raise InputError(f"{out}: exists, and is not a compiled trace. Give --out a new file name.")
+    file = claim_file(out, "trace convert", [block_size, skip_bad], inputs=[trace], overwrite=overwrite)
     compiled = load_trace(trace, block_size=block_size, skip_bad=skip_bad)
-    write_trace(compiled, out, compressed=True)
+    write_trace(compiled, file, compressed=True)
     if out.suffix.lower() in _SUFFIXES_OF_OTHER_FORMATS:
         warn(
             f"{out}: is a compiled trace, which only kvsim reads, and no {out.suffix} file. End its name in .kvtrace."
         )
-    print(f"Wrote {out}: {len(compiled):,} requests in {format_bytes(out.stat().st_size)}.")
+    print(f"Wrote {out}: {len(compiled):,} requests in {format_bytes(file.path.stat().st_size)}.")

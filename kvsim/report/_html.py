@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from kvsim import __version__
 from kvsim._files import write_atomically
+from kvsim._outputs import OutputFolder
 from kvsim.report._page import Block, Page, Section, Text, printable
 
 
@@ -21,16 +22,16 @@ def write_report(page: Page, path: str | os.PathLike[str]) -> None:
     _write(page, {chart.name: encode(chart.draw(), "svg") for chart in page.drawable}, path)
 
 
-def write_report_folder(page: Page, folder: Path) -> None:
+def write_report_folder(page: Page, folder: OutputFolder | Path) -> None:
     """report.html, and each of its figures as files."""
     from kvsim.report._figures._files import encode, save
 
     drawings = {}
     for chart in page.charts:
-        svg, png = (folder / "figures" / f"{chart.name}.{suffix}" for suffix in ("svg", "png"))
+        svg, png = (folder / f"figures/{chart.name}.{suffix}" for suffix in ("svg", "png"))
         if chart.needs:  # another study in this folder may have drawn it
-            svg.unlink(missing_ok=True)
-            png.unlink(missing_ok=True)
+            for file in (svg, png):
+                file.unlink(missing_ok=True) if isinstance(file, Path) else file.remove()
             continue
         figure = chart.draw()
         drawings[chart.name] = encode(figure, "svg")
@@ -51,7 +52,7 @@ def _write(page: Page, drawings: Mapping[str, bytes], path: str | os.PathLike[st
     # As images, drawings can run nothing, and their ids cannot collide.
     images = {name: b64encode(svg).decode() for name, svg in drawings.items()}
     html = _templates().get_template("report.html").render(page=page, images=images, version=__version__)
-    write_atomically(Path(path).expanduser(), html)
+    write_atomically(path, html)
 
 
 @cache
