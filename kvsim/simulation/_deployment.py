@@ -90,6 +90,9 @@ class Role:
     host: HostTier | None = None
     uses_store: bool = False
     router: Router = Router()
+    front_end_processes: int = (
+        1  # for each worker: API servers or tokenizers, which take one prompt at a time
+    )
 
     @property
     def ranks(self) -> int:

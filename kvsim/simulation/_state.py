@@ -171,7 +171,7 @@ def initial_state(
     entries = room * _power_of_two(2**16 + 512 * in_flight)
     rows, depth = load.expected_requests + 1, _max_depth(load.chain_parent)
     members |= vllm_members(deployment, shelves, slots) | sglang_members(deployment, slots, 8 * entries)
-    transfer = deployment.transfer
+    serving, transfer = deployment.serving, deployment.transfer
     return Sim(
         **members,
         **timing_members(deployment),
@@ -184,6 +184,7 @@ def initial_state(
             transfer_latency_ps=picoseconds(transfer.latency_s) if transfer else 0,
             transfer_byte_ps=_byte_ps(transfer),
         ),
+        front_end_free_ps=np.zeros(serving.workers * serving.front_end_processes, np.int64),
         requests=Table(state.Request, slots),
         segments=Table(state.Segment, slots * depth),
         chain_parent=load.chain_parent,

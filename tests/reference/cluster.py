@@ -68,6 +68,7 @@ class Cluster:
         self.events, self.sequence = [], count()
         self.worker_of, self.routers, self.stores = {}, [], {}
         self.transfer_free_ps = {}  # for each rank
+        self.front_end_free_ps = [0] * deployment.serving.workers * deployment.serving.front_end_processes
         self.unsent = iter(())
         for role in deployment.roles:
             workers = [Worker(self, role) for _ in range(role.workers)]
@@ -94,8 +95,10 @@ class Cluster:
 
     def send(self, request):
         costs = self.deployment.serving.costs
-        delay_ps = ps(costs.front_end_s + costs.front_end_token_s * request.prompt)
-        self.post(request.sent_ps + delay_ps, Turn.ARRIVAL, self.arrive, request)
+        start_ps = max(heapq.heappop(self.front_end_free_ps), request.sent_ps)
+        end_ps = start_ps + ps(costs.front_end_token_s * request.prompt)
+        heapq.heappush(self.front_end_free_ps, end_ps)
+        self.post(end_ps + ps(costs.front_end_s), Turn.ARRIVAL, self.arrive, request)
 
     def arrive(self, request):
         if self.deployment.decode:

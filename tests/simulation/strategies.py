@@ -128,6 +128,7 @@ def roles(draw, kind, tiers, drafts):
         max_running=draw(one_of(16, 2)),
         chunk_tokens=chunk,
         prefill_interval=draw(one_of(0, 0, 0, 3)),
+        front_end_processes=draw(one_of(1, 2)),
         host=tier and HostTier(tier, LINK, int(pool_blocks * draw(one_of(3, 0.6, 1.2)))),
     )
 
