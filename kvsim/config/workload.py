@@ -6,11 +6,16 @@ from typing import Annotated, Literal
 
 from kvsim._fields import (
     Count,
+    Fraction,
     Total,
+    Whole,
 )
 from kvsim._limits import MAX_CONCURRENCY
 from kvsim._units import parse_whole
-from kvsim.config.values import parse_duration
+from kvsim.config.values import RequestLimit, parse_duration
+
+FIXED = "fixed"
+"""The name of the trace that [workload.fixed] describes."""
 
 Concurrency = Annotated[int, partial(parse_whole, least=1, most=MAX_CONCURRENCY)]
 
@@ -26,3 +31,18 @@ class WorkloadSettings:
     pacing: Literal["v1", "no-tree-cap", "gap-cut"] = "v1"
     warmup: Literal["10-per-lane", "timed-600s", "primers", "none"] = "10-per-lane"
     fork_effect: bool = True
+
+
+_TEN_FOR_EACH_CLIENT = RequestLimit(10, is_multiple=True)
+
+
+@dataclass(frozen=True)
+class FixedSettings:
+    """[workload.fixed]: prompts of random tokens, as `vllm bench serve` and InferenceX send them."""
+
+    input_tokens: Count = 1024  # the whole prompt, its shared prefix included
+    output_tokens: Count = 128
+    length_ratio: Fraction = 1.0  # each length is uniform between this share of the nominal and the nominal
+    requests: Annotated[RequestLimit, RequestLimit.parse] = _TEN_FOR_EACH_CLIENT
+    prefix_tokens: Whole = 0
+    prefix_groups: Count = 1

@@ -5,6 +5,7 @@ from itertools import chain
 
 from kvsim._fields import parsers
 from kvsim.config.routing import RouterSettings
+from kvsim.config.workload import FIXED, FixedSettings
 from kvsim.scenario._host import STORE_BACKENDS, has_hicache, has_tier, size_key
 from kvsim.scenario._scenario import Scenario
 from kvsim.scenario._schema import HOST_SIZE_FORMS
@@ -41,6 +42,8 @@ def warn_of_inert(roles: list[RoleSetup]) -> None:
         "router": _router_rules(roles),
         "speculation": _speculation_rules(scenario),
         "transfer": [("bandwidth latency", not scenario.decode, _NO_DECODE)],
+        "workload": [("trace_block_size", scenario.workload.trace == FIXED, "the trace is not a file")],
+        "workload.fixed": _fixed_rules(scenario),
         "switches": _switch_rules(roles),
     }
     for section, rules in sections.items():
@@ -122,6 +125,11 @@ def _speculation_rules(scenario: Scenario) -> Rules:
     speculation = scenario.speculation
     yield "acceptance_length method thinking", not speculation.draft_tokens, _NO_DRAFTS
     yield "thinking", speculation.acceptance_length, "it picks an acceptance length, and one is given"
+
+
+def _fixed_rules(scenario: Scenario) -> Rules:
+    yield " ".join(parsers(FixedSettings)), scenario.workload.trace != FIXED, f"workload.trace is not {FIXED}"
+    yield "prefix_groups", not scenario.fixed.prefix_tokens, "prefix_tokens is 0"
 
 
 def _switch_rules(roles: list[RoleSetup]) -> Rules:

@@ -8,6 +8,7 @@ from typing import Any
 from kvsim._errors import InputError
 from kvsim._fields import fold, located, parse_table, parsers, plain, suggest
 from kvsim.catalog._catalog import GPUS, MODELS, Shelf
+from kvsim.config.workload import FIXED
 from kvsim.scenario._schema import SECTIONS, TopSettings
 
 SHELVES: dict[str, Shelf[Any]] = {"model": MODELS, "gpu": GPUS}
@@ -17,6 +18,7 @@ PARSERS = parsers(TopSettings) | {
 BUILT_IN_TRACES = {
     "agentx": "A seeded stand-in for the AgentX corpus of coding-agent sessions",
     "agentx-256k": "The same for its variant with contexts of up to 256k tokens",
+    FIXED: "Random prompts of set lengths, as `vllm bench serve` sends them; see [workload.fixed]",
 }
 FILE_KEYS = ("extends", "points", "estimated", "format_version")
 
@@ -51,7 +53,8 @@ def _flatten(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
         if key in SECTIONS:
             with located(key):
-                yield from ((f"{key}.{name}", item) for name, item in parse_table(value).items())
+                members = {f"{key}.{name}": item for name, item in parse_table(value).items()}
+            yield from _flatten(members)
         else:
             yield str(key), value
 

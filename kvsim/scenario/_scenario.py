@@ -7,6 +7,7 @@ from kvsim._errors import InputError
 from kvsim._fields import plain
 from kvsim.catalog._gpu import Gpu
 from kvsim.catalog._model import Model
+from kvsim.config.workload import FixedSettings
 from kvsim.scenario import _schema as schema
 from kvsim.scenario._keys import SHELVES
 
@@ -32,6 +33,7 @@ class Scenario(schema.TopSettings):
     router: schema.RouterSettings
     speculation: schema.SpeculationSettings
     workload: schema.WorkloadSettings
+    fixed: FixedSettings = field(default_factory=FixedSettings)
     timing: schema.TimingSettings
     switches: schema.Switches
     settings: dict[str, Any] = field(repr=False)  # those that some source set, by dotted key
@@ -73,8 +75,11 @@ class Scenario(schema.TopSettings):
         """Plain tables that resolve to an equal scenario, with no preset and no model or GPU file."""
         data: dict[str, Any] = {"format_version": schema.FORMAT_VERSION}
         for key, value in self.plain_settings().items():
-            section, _, name = key.rpartition(".")
-            (data.setdefault(section, {}) if section else data)[name] = value
+            *sections, name = key.split(".")
+            table = data
+            for section in sections:
+                table = table.setdefault(section, {})
+            table[name] = value
         return data
 
     def to_toml(self) -> str:

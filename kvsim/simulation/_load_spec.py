@@ -78,7 +78,7 @@ def spec_warnings(trace: Trace, given: LoadSpec, driver: Driver) -> list[str]:
             warnings.append(f"workload.{name} has no effect under the {driver} driver.")
     if driver == "agentx" and trace._global_ids and not given.fork_effect:
         warnings.append(f"workload.fork_effect has no effect on {trace.name}, whose block ids are global.")
-    if given.driver == "auto" and driver == "sequential":
+    if given.driver == "auto" and driver == "sequential" and trace._kind != "synthetic":
         warnings.append(
             f"{trace.name} marks no sessions, so the concurrency counts requests in flight: they go in file order, "
             'and their timestamps are ignored. Set workload.driver to "sequential" to confirm that, or to '

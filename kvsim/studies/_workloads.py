@@ -5,12 +5,30 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvsim._fields import parse_table
+from kvsim.config.workload import FIXED
 from kvsim.scenario._layers import Source
 from kvsim.scenario._resolve import resolve
 from kvsim.scenario._scenario import Scenario
+from kvsim.trace._fixed import generate
 from kvsim.trace._load import load_trace
 from kvsim.trace._stand_in import STAND_INS
 from kvsim.trace._trace import Trace
+
+
+def scenario_trace(scenario: Scenario, seed: int, skip_bad: bool = False) -> Trace:
+    """The scenario's workload: a draw of the fixed-length one or of a stand-in, or a file."""
+    workload = scenario.workload
+    if workload.trace == FIXED:
+        return generate(scenario.fixed, seed, scenario.concurrency)
+    return load_trace(workload.trace, block_size=workload.trace_block_size, skip_bad=skip_bad, seed=seed)
+
+
+def trace_key(scenario: Scenario, seed: int) -> tuple[Any, ...]:
+    """Equal where `scenario_trace` gives equal traces."""
+    workload = scenario.workload
+    if workload.trace == FIXED:
+        return FIXED, scenario.fixed, scenario.concurrency, seed
+    return workload.trace, workload.trace_block_size, seed if workload.trace in STAND_INS else None
 
 
 class Workloads:
@@ -40,8 +58,7 @@ class Workloads:
     def _trace(self, scenario: Scenario, seed: int) -> Trace:
         if self.given is not None:
             return self.given
-        source, block_size = scenario.workload.trace, scenario.workload.trace_block_size
-        key = (source, block_size, seed if source in STAND_INS else None)
+        key = trace_key(scenario, seed)
         if key not in self._loaded:
-            self._loaded[key] = load_trace(source, block_size=block_size, skip_bad=self.skip_bad, seed=seed)
+            self._loaded[key] = scenario_trace(scenario, seed, self.skip_bad)
         return self._loaded[key]

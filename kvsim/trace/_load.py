@@ -8,6 +8,7 @@ from typing import Any
 
 from kvsim._errors import InputError, warn
 from kvsim._limits import MAX_REQUEST_TOKENS
+from kvsim.config.workload import FIXED
 from kvsim.trace._cache import cached, file_identity
 from kvsim.trace._readers._read import read_files, read_table
 from kvsim.trace._readers._reading import Reading
@@ -60,6 +61,11 @@ def _find(source: Any, block_size: int | None, skip_bad: bool, seed: int) -> Tra
         )
     if source in STAND_INS:
         return _stand_in(source, seed)
+    if source == FIXED:
+        raise InputError(
+            f"{FIXED} is made from a scenario's [workload.fixed], as in `kvsim run SCENARIO --trace {FIXED}`. "
+            f"For a file of that name, write ./{FIXED}."
+        )
     if str(source).startswith("hf://"):
         from kvsim.trace._hub import download
 

@@ -11,6 +11,8 @@ _Floats = NDArray[np.float64]
 
 STAND_IN_MODEL = "kvsim-stand-in"
 """A file whose requests name a model that starts with this was generated, not recorded."""
+SYNTHETIC_FORMAT = "synthetic"
+"""The format of a trace that was made from a scenario's settings."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +92,13 @@ class Trace:
     _sessions: Sessions | None = field(repr=False)  # None where the file marks no sessions
     _global_ids: bool = field(repr=False)  # whether different sessions can share blocks
     _origin: Origin = field(repr=False)
+
+    @property
+    def _kind(self) -> str:
+        """What results call it."""
+        if self._origin.format == SYNTHETIC_FORMAT:
+            return "synthetic"
+        return "stand-in" if self.stand_in else "real"
 
     def __len__(self) -> int:
         return len(self._requests.start_s)
