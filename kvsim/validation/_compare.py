@@ -11,7 +11,7 @@ from kvsim.studies._folder import claim_folder
 from kvsim.validation._audit import audit
 from kvsim.validation._comparison import Comparison, comparison_table
 from kvsim.validation._predict import Predictor
-from kvsim.validation._read import CREDIT, Sources, read_points, shipped_points
+from kvsim.validation._read import CREDIT, SHIPPED_PATHS, Sources, read_points, shipped_points
 from kvsim.validation._row_scenario import table_context
 
 
@@ -50,7 +50,8 @@ def compare(
         [] if isinstance(prediction, InputError) else audit(point, prediction, found, predictor)
         for point, prediction in zip(found, predictions, strict=True)
     ]
-    is_shipped = not {point.id for point in found}.isdisjoint(point.id for point in shipped_points())
+    shipped = {point.id for name in SHIPPED_PATHS for point in shipped_points(name)}
+    is_shipped = any(point.id in shipped for point in found)
     comparison = Comparison(comparison_table(found, predictions, audits), CREDIT if is_shipped else "")
     if folder:
         from kvsim.report._html import write_report_folder

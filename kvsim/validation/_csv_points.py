@@ -11,13 +11,24 @@ from kvsim._fields import fold, located, suggest
 from kvsim._limits import MAX_GRID_POINTS
 from kvsim.validation._cells import clean, decimal_mark, is_empty, parse_cell
 from kvsim.validation._dates import iso_dates
-from kvsim.validation._point import COLUMNS, MEASURED, SETTINGS, Point, Setup
+from kvsim.validation._point import COLUMNS, MEASURED, PEER, SETTING_FLAGS, SETTINGS, Point, Setup
 
 _BY_FOLD = {fold(name): name for name in COLUMNS}
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 50
 # Without a `sweep` column, the points that agree in these are one sweep.
-_SWEEP_COLUMNS = ("model", "gpu", "engine", "tp", "dp", "decode_tp", "decode_dp", "host_backend")
+_SWEEP_COLUMNS = (
+    "model",
+    "gpu",
+    "engine",
+    "tp",
+    "dp",
+    "decode_tp",
+    "decode_dp",
+    "host_backend",
+    "input_tokens",
+    "output_tokens",
+)
 
 Cells = dict[str, str]
 
@@ -123,15 +134,22 @@ def _point(cells: Cells, mark: str | None, default_id: str, place: str) -> Point
     for column in filter(COLUMNS.__contains__, cells):
         with located(column):
             values[column] = parse_cell(cells[column], COLUMNS[column], mark)
+    flags = _pairs(values.get("flags", ""))
     setup = Setup(
         columns={column: values[column] for column in SETTINGS if column in values},
         other={column: cell for column, cell in cells.items() if column not in COLUMNS}
+        | {name: flags[name] for name in SETTING_FLAGS if name in flags}
         | _pairs(values.get("other_settings", "")),
-        flags=frozenset(_pairs(values.get("flags", ""))),
+        flags=frozenset(flags),
     )
     sweep = "-".join(str(values[column]) for column in _SWEEP_COLUMNS if column in values) or "sweep"
     measured = {column: values[column] for column in MEASURED if column in values}
-    return Point(values.get("id", default_id), place, values.get("sweep", sweep), setup, measured)
+    peer = {metric: values[column] for column, metric in PEER.items() if column in values}
+    with located("overall_hit"):
+        overall_hit = parse_cell(flags["overall_hit"], "fraction", ".") if "overall_hit" in flags else None
+    return Point(
+        values.get("id", default_id), place, values.get("sweep", sweep), setup, measured, peer, overall_hit
+    )
 
 
 def _pairs(cell: str) -> dict[str, str]:

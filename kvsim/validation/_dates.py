@@ -14,6 +14,7 @@ _PLAIN = (
     "%d %B %Y",
     "%b %d, %Y",
     "%B %d, %Y",
+    "%Y-%m",  # a month stands for its first day
 )
 _DAY_FIRST = ("%d/%m/%Y", "%d/%m/%y", "%d-%m-%Y")
 _MONTH_FIRST = ("%m/%d/%Y", "%m/%d/%y", "%m-%d-%Y")

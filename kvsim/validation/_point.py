@@ -14,6 +14,7 @@ SETTINGS: dict[str, Kind] = {
     "model": "text",
     "gpu": "text",
     "engine": "name",
+    "version": "text",
     "image": "text",
     "precision": "name",
     "kv_dtype": "name",
@@ -21,12 +22,20 @@ SETTINGS: dict[str, Kind] = {
     "pacing": "name",
     "warmup": "name",
     "duration_s": "seconds",
+    "input_tokens": "count",
+    "output_tokens": "count",
+    "length_ratio": "fraction",
+    "prefix_tokens": "whole",
+    "prefix_groups": "count",
+    "prompts": "count",
+    "rate": "number",
     "concurrency": "count",
     "gpus": "count",
     "workers": "count",
     "tp": "count",
     "dp": "count",
     "dcp": "count",
+    "ep": "count",
     "decode_workers": "whole",
     "decode_tp": "count",
     "decode_dp": "count",
@@ -35,6 +44,7 @@ SETTINGS: dict[str, Kind] = {
     "chunk_tokens_per_rank": "number",
     "long_prefill_threshold": "whole",
     "prefill_interval": "whole",
+    "stream_interval": "count",
     "block_size": "count",
     "match_unit": "count",
     "retention_interval": "whole",
@@ -74,8 +84,17 @@ MEASURED: dict[str, Kind] = {
     "p90_itl_s": "seconds",
     "mean_latency_s": "seconds",
 }
-LABELS: dict[str, Kind] = dict.fromkeys(("id", "sweep", "other_settings", "flags", "source"), "text")
-COLUMNS = SETTINGS | MEASURED | LABELS
+# Another simulator's predictions, and the measured figure that each stands beside. Only the scores read them.
+PEER = {"peer_ttft_s": "mean_ttft_s", "peer_itl_s": "mean_itl_s"}
+LABELS = ("id", "sweep", "other_settings", "flags", "source", "script")
+COLUMNS: dict[str, Kind] = {
+    **SETTINGS,
+    **MEASURED,
+    **dict.fromkeys(PEER, "seconds"),
+    **dict.fromkeys(LABELS, "text"),
+}
+# The flags whose value is a setting, or a figure that the engine logged at start-up.
+SETTING_FLAGS = ("logged_block_tokens", "max_total_tokens", "prefill_pool_tokens", "router_temperature")
 
 _USUAL_THEORETICAL_HIT = 0.97
 
@@ -88,6 +107,10 @@ class Setup:
     other: Mapping[str, str] = field(default_factory=dict)  # `other_settings`, and columns of unknown names
     flags: frozenset[str] = frozenset()  # the names alone, since a flag's value can be a measurement
 
+    @property
+    def is_fixed_length(self) -> bool:
+        return "input_tokens" in self.columns or "output_tokens" in self.columns
+
 
 @dataclass(frozen=True)
 class Point:
@@ -96,6 +119,8 @@ class Point:
     sweep: str
     setup: Setup
     measured: Mapping[str, float]
+    peer: Mapping[str, float] = field(default_factory=dict)  # by the measured figure's name
+    overall_hit: float | None = None  # the sum of both hit rates, where only that is known
 
     @property
     def lanes(self) -> int:
@@ -111,10 +136,18 @@ class Point:
     def prefill_avoided(self) -> float | None:
         no_tier = 0.0 if self.setup.columns.get("host_backend") == "none" else None
         gpu_hit, host_hit = self.measured.get("gpu_hit"), self.measured.get("host_hit", no_tier)
-        return None if gpu_hit is None or host_hit is None else gpu_hit + host_hit
+        return self.overall_hit if gpu_hit is None or host_hit is None else gpu_hit + host_hit
+
+    @property
+    def theoretical_hit(self) -> float:
+        """As measured, or else the usual one of its kind of workload."""
+        return self.measured.get(
+            "theoretical_hit", 0.0 if self.setup.is_fixed_length else _USUAL_THEORETICAL_HIT
+        )
 
     @property
     def is_under_pressure(self) -> bool:
-        ceiling = self.measured.get("theoretical_hit", _USUAL_THEORETICAL_HIT)
-        shortfall = round(ceiling - self.measured.get("gpu_hit", ceiling), 9)
+        ceiling = self.theoretical_hit
+        most_gpu_hit = ceiling if self.overall_hit is None else self.overall_hit
+        shortfall = round(ceiling - self.measured.get("gpu_hit", most_gpu_hit), 9)
         return self.measured.get("host_hit", 0) > HOST_HIT_FLOOR or shortfall > ROOMY_SHORTFALL

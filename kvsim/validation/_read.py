@@ -13,16 +13,21 @@ from kvsim.validation._exports import AIPERF_SUMMARY, aiperf_csv_point, is_aiper
 from kvsim.validation._point import Point
 
 SHIPPED = "inferencex"
-SHIPPED_PATH = Path(__file__).parent / "data" / "inferencex.csv"
-CREDIT = "Measurements by SemiAnalysis InferenceX and its contributors."
+FIXED_LENGTH = "fixed-length"
+SHIPPED_PATHS = {name: Path(__file__).parent / "data" / f"{name}.csv" for name in (SHIPPED, FIXED_LENGTH)}
+SHIPPED_PATH = SHIPPED_PATHS[SHIPPED]
+CREDIT = (
+    "Measurements by SemiAnalysis InferenceX and its contributors, NVIDIA, "
+    "and zetxqx/thunderagent-original-verification."
+)
 
 Source = str | os.PathLike[str]
 Sources = Source | Sequence[Source]
 
 
 @cache
-def shipped_points() -> tuple[Point, ...]:
-    return tuple(parse_csv_points(read_text(SHIPPED_PATH), SHIPPED))
+def shipped_points(name: str = SHIPPED) -> tuple[Point, ...]:
+    return tuple(parse_csv_points(read_text(SHIPPED_PATHS[name]), name))
 
 
 def read_points(sources: Sources, *, skip_bad: bool = False) -> list[Point]:
@@ -31,13 +36,15 @@ def read_points(sources: Sources, *, skip_bad: bool = False) -> list[Point]:
 
 
 def _read(source: Source, skip_bad: bool) -> Sequence[Point]:
-    if source == SHIPPED:
-        return shipped_points()
+    if isinstance(source, str) and source in SHIPPED_PATHS:
+        return shipped_points(source)
     path = Path(source)
     if path.is_dir():
         return [point for file in _result_files(path) for point in _read(file, skip_bad)]
     if not path.exists():
-        raise InputError(f"{path}: no such file. Give a CSV of points, a run's result file, or `{SHIPPED}`.")
+        raise InputError(
+            f"{path}: no such file. Give a CSV of points, a run's result file, `{SHIPPED}` or `{FIXED_LENGTH}`."
+        )
     if ".jsonl" in path.suffixes:
         raise InputError(f"{path}: holds single requests. Give the {AIPERF_SUMMARY}.json beside it.")
     text = read_text(path)

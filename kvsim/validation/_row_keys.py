@@ -18,11 +18,20 @@ LAYOUT_COLUMNS = {
     "decode_tp": Rule("decode.tp"),
     "decode_dp": Rule("decode.dp"),
 }
+FIXED_LENGTH_COLUMNS = {
+    "input_tokens": Rule("workload.fixed.input_tokens"),
+    "output_tokens": Rule("workload.fixed.output_tokens"),
+    "length_ratio": Rule("workload.fixed.length_ratio"),
+    "prefix_tokens": Rule("workload.fixed.prefix_tokens"),
+    "prefix_groups": Rule("workload.fixed.prefix_groups"),
+    "prompts": Rule("workload.fixed.requests"),
+}
 COLUMNS = {
     "kv_dtype": Rule("ROLES.kv_dtype"),
     "pacing": Rule("workload.pacing"),
     "warmup": Rule("workload.warmup"),
     "duration_s": Rule("workload.duration"),
+    "ep": Rule("ROLE.ep"),
     "memory_fraction": Rule("ROLE.memory_fraction"),
     "max_running_per_rank": Rule("ROLE.max_running"),
     "chunk_tokens_per_rank": Rule("ROLE.chunk_tokens"),
@@ -60,8 +69,11 @@ OTHER = {
     "ep": Rule("ROLE.ep"),
     "indexer_kv_dtype": Rule("ROLES.index_dtype"),
     "lmcache_chunk_tokens": Rule("host.chunk_tokens"),
+    "logged_block_tokens": Rule("ROLES.block_size"),
+    "max_total_tokens": Rule("ROLES.max_pool_tokens"),
     "mooncake_eviction_ratio": Rule("host.eviction_ratio"),
     "mooncake_eviction_watermark": Rule("host.high_watermark"),
+    "prefix_caching": Rule("ROLE.prefix_caching"),
     "prefill_context_parallel": Rule("ROLE.prefill_cp"),
     "prefill_delayer": Rule("ROLE.prefill_delayer"),
     "prefill_delayer_low_watermark": Rule("ROLE.delayer_low_watermark"),
@@ -71,6 +83,7 @@ OTHER = {
     "session_affinity_s": Rule("router.affinity"),
     "swa_prefix_tails": Rule("ROLE.window_tails"),
 }
+TRANSLATED = ("kv_cache_memory_gib", "prefill_pool_tokens", "router_temperature")  # by rules of their own
 # Keys that change no prediction, with the reason. Where values are named, only those are known not to.
 IRRELEVANT: dict[str, tuple[str, tuple[str, ...]]] = {
     "host_budget_gb": ("an allowance, not an allocation; only the audit reads it", ()),

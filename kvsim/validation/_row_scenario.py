@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvsim._errors import InputError
+from kvsim._fields import fold
 from kvsim.scenario._deploy import deploy
 from kvsim.scenario._layers import Source, option_layer
 from kvsim.scenario._resolve import resolve
@@ -15,9 +16,11 @@ from kvsim.simulation._metrics import HitWindow
 from kvsim.validation._point import Point, Setup
 from kvsim.validation._read import shipped_points
 from kvsim.validation._row_settings import RowSettings, layout_settings, row_settings
+from kvsim.validation._row_workload import assume_benchmark_settings, check_acceptance, workload_settings
 from kvsim.validation._siblings import with_sibling_settings
 
 _HIGHEST_FRACTION = 0.97
+_TRTLLM = {fold(name) for name in ("trt", "trtllm", "tensorrt-llm")}
 
 
 @dataclass(frozen=True)
@@ -61,13 +64,20 @@ def row_scenario(setup: Setup, context: Context) -> RowScenario:
             return resolve({"name": "row", **settings}, concurrency=concurrency, settings=context.overrides)
         return resolve(context.base, concurrency=concurrency, settings=settings, varied=context.overrides)
 
-    if context.base is None and not {"model", "gpu", "engine"} <= setup.columns.keys():
+    if context.base is None and not {"model", "gpu", "engine"} <= {*setup.columns, *context.overrides}:
         raise InputError("it does not name its model, GPU and engine; add those columns, or give --scenario")
     essential = layout_settings(setup, context.base is not None and resolved({}).decode is not None)
+    essential |= workload_settings(setup)
+    # What `--set` replaces is not even looked up, so that a file can stand for a model that the catalog lacks.
+    essential = {key: value for key, value in essential.items() if not _is_replaced(key, context.overrides)}
+    if fold(essential.get("engine")) in _TRTLLM:
+        raise InputError("TensorRT-LLM is not modelled; only vLLM and SGLang runs can be predicted")
     if context.base is None and any(key.startswith("decode.") for key in essential):
         essential.setdefault("prefill.workers", 1)
     layout = resolved(essential)
     row = row_settings(setup, layout)
+    if context.base is None:
+        assume_benchmark_settings(row, setup, layout)
     first_refusal = None
     while True:
         try:
@@ -79,6 +89,7 @@ def row_scenario(setup: Setup, context: Context) -> RowScenario:
             if not _relax(row, layout, str(error)):
                 raise first_refusal from None
 
+    check_acceptance(scenario)
     defaults = [
         f"{key}={str(value).lower()}"
         for key, value in deployed.assumed.items()
@@ -90,6 +101,11 @@ def row_scenario(setup: Setup, context: Context) -> RowScenario:
     return RowScenario(
         scenario, window, (*borrowed, *row.assumed, *defaults), tuple(dict.fromkeys(row.ignored))
     )
+
+
+def _is_replaced(key: str, overrides: Mapping[str, Any]) -> bool:
+    """A table amends a model or GPU. Only a name or a file replaces it."""
+    return overrides.get(key) is not None and not isinstance(overrides[key], Mapping)
 
 
 def _relax(row: RowSettings, layout: Scenario, refusal: str) -> bool:

@@ -12,13 +12,16 @@ from kvsim.scenario._scenario import Scenario
 from kvsim.scenario._versions import NEWER_RULES_FROM, VERSIONS
 from kvsim.trace._stand_in import STAND_INS
 from kvsim.validation._point import Setup
-from kvsim.validation._row_keys import COLUMNS, IRRELEVANT, LAYOUT_COLUMNS, OTHER, Rule
+from kvsim.validation._row_keys import COLUMNS, IRRELEVANT, LAYOUT_COLUMNS, OTHER, TRANSLATED, Rule
 from kvsim.validation._siblings import run_date
 
 _ROUTER_DEFAULTS = {"dynamo": "kv-cost", "sglang-router": "cache-aware", "vllm-router": "consistent-hash"}
 _DECODE_TOKENS_PER_REQUEST = 10  # the step budget that InferenceX's vLLM recipes give a decode worker
 _SMALLEST_PAGE = 64
 _USUAL_DRAM_SHARE = 0.75
+_LAST_OLDER_SGLANG = (0, 5, 16)  # the release that the older rules were read from
+# Dynamo scales the workers' costs to a range of 1 and draws by softmax, so from here the odds are even within 10%.
+_RANDOM_TEMPERATURE = 10
 
 
 @dataclass
@@ -99,7 +102,7 @@ def is_known(key: str, value: str) -> bool:
     if key in IRRELEVANT:
         harmless = IRRELEVANT[key][1]
         return not harmless or value.lower() in harmless
-    return key in OTHER or key == "kv_cache_memory_gib" or key.startswith("labelled_")
+    return key in OTHER or key in TRANSLATED or key.startswith("labelled_")
 
 
 def _corpus(row: RowSettings, setup: Setup, layout: Scenario) -> None:
@@ -107,22 +110,26 @@ def _corpus(row: RowSettings, setup: Setup, layout: Scenario) -> None:
     corpus = setup.columns.get("corpus")
     if corpus in STAND_INS:
         row.put("workload.trace", corpus, f"corpus={corpus}")
-    elif corpus:
+    elif corpus and not setup.is_fixed_length:
         row.ignored.append(f"corpus={corpus} (not built in; give it with --trace)")
 
 
 def _version(row: RowSettings, setup: Setup, layout: Scenario) -> None:
-    """The image's release if it names one, else by the date. Neither older engine can run DeepSeek-V4.1."""
+    """The release if the row names one, else by the date. Neither older engine can run DeepSeek-V4.1."""
     if layout.model.family == "deepseek-v4.1":
         return
-    ran, release = run_date(setup), re.search(r":v(\d+\.\d+)\.\d", setup.columns.get("image", ""))
-    # SGLang's 0.5 series runs through both sets of rules, so its number tells nothing.
-    if release and layout.engine == "vllm":
-        row.put("engine_version", release[1], f"image={setup.columns['image']}")
+    columns, ran = setup.columns, run_date(setup)
+    column = "version" if "version" in columns else "image"
+    found = re.search(r"(?:^v?|:v)(\d+)\.(\d+)(?:\.(\d+))?", columns.get(column, ""))
+    release = tuple(int(part or 0) for part in found.groups()) if found else ()
+    # The rest of SGLang's 0.5 series runs through both sets of rules, so its number tells nothing.
+    is_telling = layout.engine != "sglang" or not _LAST_OLDER_SGLANG < release < (0, 6)
+    if release and is_telling:
+        row.put("engine_version", f"{release[0]}.{release[1]}", f"{column}={columns[column]}")
     elif ran and ran < NEWER_RULES_FROM:
         row.assume("engine_version", VERSIONS[layout.engine][0], f"run on {ran}")
-    elif "date" in setup.columns and not ran:
-        row.ignored.append(f"date={setup.columns['date']} (write it as 2026-11-21)")
+    elif "date" in columns and not ran:
+        row.ignored.append(f"date={columns['date']} (write it as 2026-11-21)")
 
 
 def _pool(row: RowSettings, setup: Setup, layout: Scenario) -> None:
@@ -134,6 +141,8 @@ def _pool(row: RowSettings, setup: Setup, layout: Scenario) -> None:
                 row.put(key, f"{round(parse_number(values[name]) * GIB)} B", f"{name}={values[name]}")
             except InputError as error:
                 row.ignored.append(f"{name}={values[name]} ({error})")
+    if (tokens := setup.other.get("prefill_pool_tokens")) and key not in row.values:
+        row.put(key, f"{tokens} logged tokens", f"prefill_pool_tokens={tokens}")
     if not logged or key in row.values:
         return
     cell, serving = f"reported_pool_tokens={logged}", layout.serving
@@ -169,8 +178,13 @@ def _host(row: RowSettings, setup: Setup, layout: Scenario) -> None:
         if gpu.node_dram:
             size = format_bytes(_USUAL_DRAM_SHARE * gpu.node_dram / gpu.gpus_per_node)
             row.assume("host.size_per_rank", size, "most of a GPU's share of the node's DRAM")
-    if layout.decode and row.values.get("host.backend") == "mooncake":
-        prefill_gpus = layout.serving.workers * layout.serving.tp * layout.serving.dp
+    prefill_gpus = layout.serving.workers * layout.serving.tp * layout.serving.dp
+    if layout.decode and (flag := "decoder_has_equal_tier_not_in_host_gb_total") in setup.flags:
+        if "host.size" in row.values:
+            row.put("host.size_per_rank", row.values.pop("host.size") // prefill_gpus, row.cells["host.size"])
+        row.put("host.roles", "prefill,decode", flag)
+        row.put("host.decode_lookup", True, flag)
+    elif layout.decode and row.values.get("host.backend") == "mooncake":
         per_rank, total = setup.columns.get("host_gb_per_rank"), setup.columns.get("host_gb_total")
         if not (per_rank and total and round(total / per_rank) == prefill_gpus):
             row.assume("host.roles", "prefill,decode", "every rank of an embedded store lends DRAM")
@@ -183,6 +197,15 @@ def _router(row: RowSettings, setup: Setup, layout: Scenario) -> None:
         row.assume("router.policy", _ROUTER_DEFAULTS[name], f"the usual policy of {name}")
     elif name != "none":
         row.put("router.policy", policy or product, f"router={name}")
+    if temperature := setup.other.get("router_temperature"):
+        cell = f"router_temperature={temperature}"
+        try:
+            if parse_number(temperature) >= _RANDOM_TEMPERATURE:
+                row.put("router.policy", "random", cell)
+            elif parse_number(temperature):
+                row.ignored.append(f"{cell} (the cheapest worker is always taken)")
+        except InputError as error:
+            row.ignored.append(f"{cell} ({error})")
 
 
 def _implied(row: RowSettings, setup: Setup, layout: Scenario) -> None:
@@ -201,7 +224,7 @@ def _implied(row: RowSettings, setup: Setup, layout: Scenario) -> None:
             )
     if "settings_basis" not in setup.columns:
         return
-    if layout.engine == "vllm" and "decode.max_running" in values:
+    if layout.engine == "vllm" and "decode.max_running" in values and "not_inferencex" not in setup.flags:
         budget = _DECODE_TOKENS_PER_REQUEST * values["decode.max_running"]
         row.assume("decode.chunk_tokens", budget, "as in InferenceX's recipes")
     if layout.engine == "sglang" and layout.model.family == "deepseek-v4" and "engine_version" in values:
@@ -210,4 +233,5 @@ def _implied(row: RowSettings, setup: Setup, layout: Scenario) -> None:
         reason = "as in InferenceX's recipe with context-parallel prefill"
         row.assume(f"{role}.layer_split", True, reason)
         for each in layout.roles:
-            row.assume(f"{each}.max_pool_tokens", layout.model.context_tokens, reason)
+            if f"{each}.max_pool_tokens" not in values:
+                row.assume(f"{each}.max_pool_tokens", layout.model.context_tokens, reason)

@@ -128,6 +128,7 @@ def _distance(one: Setup, other: Setup) -> float:
         for weight, left, right in zip((20, 6, 8, 2, 0.5), traits(one), traits(other), strict=True)
     )
     distance += 0.5 * (not _agree(one, other, "router")) + 2 * (not _agree(one, other, "engine"))
+    distance += 4 * (("not_inferencex" in one.flags) != ("not_inferencex" in other.flags))
     distance += abs(math.log2(_rank_load(one) / _rank_load(other)))
     distance += abs(math.log2(one.columns.get("tp", 1) / other.columns.get("tp", 1)))
     return distance + _days_apart(one, other) / _DAYS_FOR_A_DOUBLING
