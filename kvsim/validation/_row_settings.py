@@ -180,10 +180,7 @@ def _host(row: RowSettings, setup: Setup, layout: Scenario) -> None:
             row.assume("host.size_per_rank", size, "most of a GPU's share of the node's DRAM")
     prefill_gpus = layout.serving.workers * layout.serving.tp * layout.serving.dp
     if layout.decode and (flag := "decoder_has_equal_tier_not_in_host_gb_total") in setup.flags:
-        if "host.size" in row.values:
-            row.put("host.size_per_rank", row.values.pop("host.size") // prefill_gpus, row.cells["host.size"])
-        row.put("host.roles", "prefill,decode", flag)
-        row.put("host.decode_lookup", True, flag)
+        row.ignored.append(f"{flag} (a decoder's own tier is not modelled; it saves transfers, not prefill)")
     elif layout.decode and row.values.get("host.backend") == "mooncake":
         per_rank, total = setup.columns.get("host_gb_per_rank"), setup.columns.get("host_gb_total")
         if not (per_rank and total and round(total / per_rank) == prefill_gpus):
