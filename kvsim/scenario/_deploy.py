@@ -34,6 +34,7 @@ from kvsim.scenario._vllm_pools import vllm_pools
 from kvsim.simulation._calibration import Basis, Calibration, efficiencies_for
 from kvsim.simulation._deployment import Deployment, Role
 from kvsim.simulation._efficiencies import Efficiencies
+from kvsim.simulation._perturbation import Spread
 from kvsim.simulation._roofline import Layout, step_costs
 
 
@@ -54,6 +55,7 @@ class Deployed:
     roles: tuple[RoleMemory, ...]
     store_tokens: int  # of context, in one store
     timing_basis: Basis
+    spread: Spread
     warnings: tuple[str, ...]
     assumed: dict[str, Any]  # the defaults that were filled in, by key
     steps: tuple[Step, ...]
@@ -104,7 +106,10 @@ def deploy(scenario: Scenario, calibration: Calibration | None = None) -> Deploy
     memory = tuple(_memory(*part) for part in parts)
     warn_of_total_dram(scenario, notes, sum(role.gpus * role.host_bytes for role in memory))
     warnings = tuple(dict.fromkeys(notes.warnings))
-    return Deployed(deployment, memory, stored_tokens, basis, warnings, notes.assumed, tuple(notes.steps))
+    spread = Spread(tuple(tuple(0.01 + 0.03 * (i == j) for j in range(7)) for i in range(7)), 0.08)
+    return Deployed(
+        deployment, memory, stored_tokens, basis, spread, warnings, notes.assumed, tuple(notes.steps)
+    )
 
 
 def _size_pools(setup: RoleSetup) -> Pools:

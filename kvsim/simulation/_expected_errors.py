@@ -25,3 +25,8 @@ def _table() -> dict[str, dict[str, dict[str, float]]]:
 def expected_errors(basis: Basis, *, under_pressure: bool) -> dict[str, float]:
     """By metric, the error that `COVERAGE` of the held-out points of this kind stayed within."""
     return dict(_table()[basis]["under_pressure" if under_pressure else "roomy"])
+
+
+def padding(basis: Basis) -> dict[str, float]:
+    """By metric, the half-width that is added in quadrature to the members', for what no input explains."""
+    return {metric: error / 4 for metric, error in _table()[basis]["roomy"].items()}

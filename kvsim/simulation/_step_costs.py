@@ -1,6 +1,30 @@
 """The step-time model, reduced to the coefficients that the core multiplies by counts."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Vector = NDArray[np.float64]
+
+# The parts of the time that a build's correction and an ensemble's member scale, each with its costs.
+PARTS = {
+    "delays": ("step_s",),
+    "weights": ("weights_s",),
+    "tokens": (
+        "shared_prefill_token_s",
+        "shared_decode_request_s",
+        "prefill_token_s",
+        "prefill_chunk_s",
+        "decode_request_s",
+    ),
+    "prefill_attention": ("prefill_context_s", "prefill_pair_s"),
+    "decode_attention": ("decode_context_s",),
+    "launches": ("prefill_step_s",),
+    "front_end": ("front_end_s", "front_end_token_s"),
+}
 
 
 @dataclass(frozen=True)
@@ -29,3 +53,14 @@ class StepCosts:
 
     front_end_s: float = 0.0  # from the send until the scheduler sees the request
     front_end_token_s: float = 0.0  # and for each prompt token
+
+    def scaled(self, factors: Mapping[str, float]) -> Self:
+        """With the time of each of the `PARTS` multiplied by its factor."""
+        changes: dict[str, Any] = {}
+        for part, factor in factors.items():
+            for name in PARTS[part]:
+                cost = getattr(self, name)
+                changes[name] = (
+                    tuple(each * factor for each in cost) if name == "weights_s" else cost * factor
+                )
+        return replace(self, **changes)
