@@ -117,7 +117,7 @@ def _assemble(values: dict[str, Any], origins: dict[str, Origin]) -> Scenario:
     if bool(tables["prefill"]) != bool(tables["decode"]):
         key = next(key for key in values if key.startswith(("prefill.", "decode.")))
         raise InputError(f"{origins[key].label}: {key}: give both [prefill] and [decode], or else [serving]")
-    sections = {section: cls(**tables[section]) for section, cls in SECTIONS.items()}
+    sections = {section.rpartition(".")[2]: cls(**tables[section]) for section, cls in SECTIONS.items()}
     prefill = sections.pop("prefill")
     sections |= {"serving": prefill} if tables["decode"] else {"decode": None}
     return Scenario(**top, **sections, settings=values, origins=origins)

@@ -26,7 +26,7 @@ from kvsim.config.routing import RouterSettings, TransferSettings
 from kvsim.config.switches import Switches
 from kvsim.config.timing import TimingSettings
 from kvsim.config.values import PoolSize, RequestLimit, parse_retention, parse_version
-from kvsim.config.workload import Concurrency, WorkloadSettings
+from kvsim.config.workload import Concurrency, FixedSettings, WorkloadSettings
 
 FORMAT_VERSION = 1
 
@@ -161,6 +161,7 @@ SECTIONS: dict[str, type] = {
     "router": RouterSettings,
     "speculation": SpeculationSettings,
     "workload": WorkloadSettings,
+    "workload.fixed": FixedSettings,
     "timing": TimingSettings,
     "switches": Switches,
 }

@@ -22,6 +22,7 @@ _ALWAYS_SHOWN = {
     "host": ("backend",),
     "speculation": ("draft_tokens",),
     "workload": ("trace", "seed", "driver", "pacing", "warmup"),
+    "workload.fixed": ("input_tokens", "output_tokens", "length_ratio", "requests"),
 }
 
 
@@ -85,6 +86,8 @@ def show(
 def _settings(point: Scenario, deployed: Deployed) -> dict[str, dict[str, Any]]:
     defaults = {"engine": point.engine, **deployed.assumed}
     tables = {**point.roles, "host": point.host, "speculation": point.speculation, "workload": point.workload}
+    if point.workload.trace == "fixed":
+        tables["workload.fixed"] = point.fixed
     for section, table in tables.items():
         for name in _ALWAYS_SHOWN.get(section, _ALWAYS_SHOWN["role"]):
             defaults[f"{section}.{name}"] = getattr(table, name)
