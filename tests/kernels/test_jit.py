@@ -3,11 +3,12 @@
 import os
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
 
-from kvsim_kernels._jit import Ints, Record, State, Table, entry
+from kvsim_kernels._jit import Ints, Record, State, Table, entry, folder
 
 MODULE = """
 from kvsim_kernels._jit import Record, State, Table, entry, kernel, prefetch
@@ -36,8 +37,8 @@ def main(at):
 def start(tmp_path):
     (tmp_path / "sample.py").write_text(MODULE)
 
-    def start(at=0, **environment):
-        code = f"import sys, sample; sample.main({at}); print('numba' in sys.modules)"
+    def start(at=0, before="pass", **environment):
+        code = f"import os, sys, pathlib, sample; {before}; sample.main({at}); print('numba' in sys.modules)"
         defaults = {
             "KVSIM_CACHE_DIR": str(tmp_path / "cache"),
             "NUMBA_DISABLE_JIT": "0",
@@ -79,6 +80,56 @@ def test_a_changed_callee_or_a_damaged_file_compiles_again(start, tmp_path):
 def test_bounds_checks_never_get_unchecked_code(start):
     start().communicate()
     assert "IndexError" in start(at=1, NUMBA_BOUNDSCHECK="1").communicate()[1]
+
+
+def answer(process):
+    """The value, and whether it was compiled."""
+    return process.communicate()[0].split()
+
+
+def test_an_edit_between_import_and_call_leaves_no_stale_code(start):
+    edit = "p = pathlib.Path('sample.py'); p.write_text(p.read_text().replace('2 * value', '3 * value'))"
+    assert answer(start(before=edit)) == ["42", "True"]
+    assert answer(start()) == ["63", "True"]
+
+
+def test_code_for_another_target_is_kept_apart(start):
+    assert answer(start(NUMBA_CPU_NAME="generic")) == ["42", "True"]
+    fixed_earlier = "import numba; numba.njit(lambda: 0)(); del os.environ['NUMBA_CPU_NAME']"
+    assert answer(start(before=fixed_earlier, NUMBA_CPU_NAME="generic")) == ["42", "True"]
+    assert answer(start()) == ["42", "True"]
+    assert answer(start(NUMBA_CPU_NAME="generic")) == ["42", "False"]
+
+
+def test_code_that_others_could_have_written_is_not_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("KVSIM_CACHE_DIR", str(tmp_path))
+    path = folder.private_folder() / "entry.bin"
+    folder.write(path, b"code")
+    assert [each.stat().st_mode & 0o777 for each in (path.parent, path)] == [0o700, 0o600]
+    assert folder.read(path) == b"code"
+    with monkeypatch.context() as patch:
+        patch.setattr(folder, "_USER", os.geteuid() + 1)
+        assert folder.read(path) is None
+        with pytest.raises(PermissionError):
+            folder.private_folder()
+    path.chmod(0o666)
+    assert folder.read(path) is None
+    path.chmod(0o600)
+    path.parent.chmod(0o777)
+    assert folder.private_folder().stat().st_mode & 0o777 == 0o700
+    assert folder.read(path) is None
+
+
+def test_code_is_pruned_by_disuse_and_by_size(tmp_path, monkeypatch):
+    for name, days in {"old.bin": 31, "old.lock": 2, "used.bin": 29, "recent.bin": 3}.items():
+        folder.write(tmp_path / "new.bin", bytes(1000))
+        os.utime((tmp_path / "new.bin").rename(tmp_path / name), (time.time() - days * 86_400,) * 2)
+    assert folder.read(tmp_path / "used.bin") is None  # under another name, though that counts as a use
+    folder.write(tmp_path / "new.bin", bytes(1000))
+    assert sorted(os.listdir(tmp_path)) == ["new.bin", "recent.bin", "used.bin"]
+    monkeypatch.setattr(folder, "MAX_BYTES", 2500)
+    folder.write(tmp_path / "new.bin", bytes(1000))
+    assert sorted(os.listdir(tmp_path)) == ["new.bin", "used.bin"]
 
 
 def test_it_runs_without_a_writable_cache(start, tmp_path):

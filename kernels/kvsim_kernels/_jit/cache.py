@@ -1,71 +1,52 @@
-"""Compiled entries in the user's cache folder.
+"""Finds an entry's machine code in the cache, or compiles it.
 
 numba's own cache misses a change in a callee's file, and serves unchecked code when bounds checks are on.
-This one is keyed on every source file of the unit, that flag, the compiler and the CPU.
+This one is keyed on every source file of the unit as it was imported, the compiler, its settings and the target.
+Code is kept only if it is certain to be what its key says.
 """
 
 import contextlib
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
-import platformdirs
+import numpy as np
 
+from kvsim_kernels._jit import folder
 from kvsim_kernels._jit.functions import is_set
+from kvsim_kernels._jit.sources import Sources
 
-_PACKAGE = Path(__file__).parents[1]
-_DIGEST_BYTES = hashlib.sha256().digest_size
+# All of numba's other variables count, so that one which a later release adds cannot be missed.
+_NOT_KEYED = tuple(
+    f"NUMBA_{name}" for name in ("BOUNDSCHECK", "CACHE", "CUDA", "DISABLE_JIT", "NUM_THREADS", "THREADING")
+)
 _announced: set[str] = set()
 
 
-def _sources(function: Callable[..., Any]) -> list[Path]:
-    """An entry outside the package, such as a test's, may call any kernel."""
-    source = Path(function.__code__.co_filename)
-    package, unit, *_ = (*function.__module__.split("."), "")
-    if package != _PACKAGE.name:
-        return [source, *sorted(_PACKAGE.rglob("*.py"))]
-    return [path for folder in ("_jit", unit) for path in sorted((_PACKAGE / folder).rglob("*.py"))]
-
-
-def _cache_file(function: Callable[..., Any], kinds: tuple[Any, ...]) -> Path:
-    digest = hashlib.sha256()
-    for path in _sources(function):
-        digest.update(path.read_bytes())
-    cpu = (llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
-    digest.update(
-        repr((function.__module__, kinds, llvmlite.__version__, cpu, is_set("NUMBA_BOUNDSCHECK"))).encode()
-    )
-    folder = Path(os.environ.get("KVSIM_CACHE_DIR") or platformdirs.user_cache_dir("kvsim"))
-    return folder / "kernels" / f"{function.__name__}-{digest.hexdigest()[:24]}.bin"
-
-
-def _read(path: Path) -> bytes | None:
-    """The cached code, or None if it is absent or damaged."""
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-    return code if hashlib.sha256(code).digest() == digest else None
-
-
-def _write(path: Path, code: bytes) -> None:
-    partial = path.with_suffix(f".{os.getpid()}.tmp")
-    try:
-        partial.write_bytes(hashlib.sha256(code).digest() + code)
-        partial.replace(path)
-    except OSError as error:
+def _numba_files() -> list[bytes]:
+    """What states numba's version, and its file of settings. Importing it would take longer than most runs."""
+    spec, contents = find_spec("numba"), []
+    package = Path(spec.origin).parent if spec and spec.origin else Path()
+    for path in (package / "_version.py", Path(".numba_config.yaml")):
         with contextlib.suppress(OSError):
-            partial.unlink()
-        _announce(
-            f"kvsim: cannot keep compiled kernels in {path.parent} ({error.strerror}), so each run compiles "
-            "again. Set KVSIM_CACHE_DIR to a writable folder."
-        )
+            contents.append(path.read_bytes())
+    return contents
+
+
+def _key(function: Callable[..., Any], kinds: tuple[Any, ...], sources: Sources) -> str:
+    versions = (sys.implementation.cache_tag, np.__version__, llvmlite.__version__, _numba_files())
+    host = (llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+    names = sorted(name for name in os.environ if name.startswith("NUMBA_"))
+    settings = {name: os.environ[name] for name in names if not name.startswith(_NOT_KEYED)}
+    facts = (function.__module__, kinds, versions, host, settings, is_set("NUMBA_BOUNDSCHECK"))
+    return hashlib.sha256(sources.digest + ascii(facts).encode()).hexdigest()[:24]
 
 
 def _announce(message: str) -> None:
@@ -74,28 +55,40 @@ def _announce(message: str) -> None:
         logging.getLogger("kvsim").warning(message)
 
 
-@contextlib.contextmanager
-def _one_compiler(path: Path) -> Iterator[None]:
-    """Make a second process wait for the first one's result, where the folder allows a lock."""
-    from filelock import FileLock
-
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError, NotImplementedError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(path.with_suffix(".lock")))
-        yield
+def _cannot_keep(error: OSError) -> None:
+    _announce(
+        f"kvsim: cannot keep compiled kernels in {str(folder.cache_root())!r} ({error.strerror}), so each run "
+        "compiles again. Set KVSIM_CACHE_DIR to a writable folder of your own."
+    )
 
 
-def machine_code(function: Callable[..., Any], kinds: tuple[Any, ...]) -> bytes:
-    path = _cache_file(function, kinds)
-    if code := _read(path):
+def _compile(function: Callable[..., Any], kinds: tuple[Any, ...]) -> bytes:
+    from kvsim_kernels._jit.compiler import compile_entry
+
+    return compile_entry(function, kinds)
+
+
+def machine_code(function: Callable[..., Any], kinds: tuple[Any, ...], sources: Sources | None) -> bytes:
+    if sources is None:
+        _announce("kvsim: compiling kernels for this process, since their files changed after it started.")
+        return _compile(function, kinds)
+    try:
+        path = folder.private_folder() / f"{function.__name__}-{_key(function, kinds, sources)}.bin"
+    except OSError as error:
+        _cannot_keep(error)
+        return _compile(function, kinds)
+    if code := folder.read(path):
         return code
     _announce("kvsim: compiling kernels for this machine. This happens once, and takes about a minute.")
-    with _one_compiler(path):
-        if code := _read(path):
+    with folder.one_compiler(path):
+        if code := folder.read(path):
             return code
-        from kvsim_kernels._jit.compiler import compile_entry
+        from kvsim_kernels._jit.compiler import follows_environment
 
-        code = compile_entry(function, kinds)
-        _write(path, code)
+        code = _compile(function, kinds)
+        if follows_environment() and sources.are_what_runs():
+            try:
+                folder.write(path, code)
+            except OSError as error:
+                _cannot_keep(error)
     return code

@@ -4,6 +4,7 @@ numba on its own optimises and emits every function together with all of its cal
 with the depth of the call graph times its size. Here each function is only lowered, and the rest is done once.
 """
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -11,14 +12,14 @@ import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 from numba import from_dtype, types
-from numba.core import compiler
-from numba.core.codegen import JITCodeLibrary
+from numba.core import compiler, config
+from numba.core.codegen import JITCodeLibrary, get_host_cpu_features
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
-from kvsim_kernels._jit.functions import KERNELS
+from kvsim_kernels._jit.functions import KERNELS, is_set
 from kvsim_kernels._jit.loader import SYMBOL
 from kvsim_kernels._jit.state_type import WORD, StateType, vector
 
@@ -111,6 +112,18 @@ def _exported(lowered: Any) -> Any:
         builder.store(context.cast(builder, result, signature.return_type, types.int64), words)
     builder.ret(pointer(None))
     return module
+
+
+def follows_environment() -> bool:
+    """Whether numba compiles as its variables now say. It fixes its target once, and a program can set its own."""
+    name = os.environ.get("NUMBA_CPU_NAME", llvm.get_host_cpu_name())
+    usual_features = "" if name.lower() == "generic" else get_host_cpu_features()
+    target = (name, os.environ.get("NUMBA_CPU_FEATURES", usual_features))
+    is_checked = is_set("NUMBA_BOUNDSCHECK")
+    return (
+        cpu_target.target_context.codegen().magic_tuple()[1:] == target
+        and bool(config.BOUNDSCHECK) == is_checked
+    )
 
 
 @global_compiler_lock

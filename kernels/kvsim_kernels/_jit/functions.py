@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from kvsim_kernels._jit.sources import imported_sources
 from kvsim_kernels._jit.state import State
 
 P = ParamSpec("P")
@@ -45,6 +46,7 @@ def entry(function: Callable[P, T]) -> Callable[P, T]:
     """
     loaded: dict[tuple[Any, ...], Callable[[list[int]], int]] = {}
     returns_int = function.__annotations__.get("return") is not None
+    sources = imported_sources(function)
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
@@ -57,7 +59,7 @@ def entry(function: Callable[P, T]) -> Callable[P, T]:
                     from kvsim_kernels._jit.cache import machine_code
                     from kvsim_kernels._jit.loader import load
 
-                    loaded[kinds] = load(machine_code(function, kinds))
+                    loaded[kinds] = load(machine_code(function, kinds, sources))
         vectors = [value.addresses if isinstance(value, State) else value for value in arguments]
         words: list[int] = []
         for value in vectors:
