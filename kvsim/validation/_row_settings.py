@@ -80,6 +80,8 @@ def row_settings(setup: Setup, layout: Scenario) -> RowSettings:
         if name.startswith("decode_") and not layout.decode:
             row.ignored.append(f"{cell} (there is no decode role)")
             return
+        if name == "ep" and str(value) == "1" and not layout.model.experts:
+            return
         if name.endswith("_per_rank"):
             value = max(int(value), 1)
         section, _, key = rule.key.partition(".")

@@ -3,12 +3,11 @@
 from typing import Any
 
 from kvsim._errors import InputError
+from kvsim.config.workload import FIXED
 from kvsim.scenario._scenario import Scenario
 from kvsim.validation._point import Setup
 from kvsim.validation._row_keys import FIXED_LENGTH_COLUMNS
 from kvsim.validation._row_settings import RowSettings
-
-FIXED = "fixed"
 
 
 def workload_settings(setup: Setup) -> dict[str, Any]:

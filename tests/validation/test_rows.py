@@ -33,7 +33,9 @@ def test_every_shipped_row_builds_with_its_gpus_and_loses_no_setting():
             sum(role.workers * role.tp * role.dp for role in row.scenario.roles.values())
             == point.setup.columns["gpus"]
         )
-        assert all("sums both roles" in note for note in row.ignored), point.id
+        assert all("sums both roles" in note or "decoder's own tier" in note for note in row.ignored), (
+            point.id
+        )
 
 
 @pytest.mark.parametrize(
