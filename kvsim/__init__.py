@@ -28,7 +28,7 @@ _EXPORTS = {
     "show": "scenario._show",
     "load_trace": "trace._load",
 }
-__all__ = sorted(_EXPORTS)
+__all__ = sorted(_EXPORTS.keys() - {"list"})  # `from kvsim import *` must leave the builtin alone
 
 if TYPE_CHECKING:
     from kvsim._errors import InputError as InputError
@@ -59,4 +59,4 @@ else:
         return getattr(import_module(f"kvsim.{_EXPORTS[name]}"), name)
 
     def __dir__() -> tuple[str, ...]:
-        return (*__all__, "__version__")
+        return (*_EXPORTS, "__version__")

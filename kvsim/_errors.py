@@ -2,12 +2,21 @@
 
 import warnings
 
+from kvsim._terminal import escape_controls
 
-class InputError(ValueError):
+
+class _Escaped(Exception):
+    """Messages quote users' files, and end up in a terminal."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(escape_controls(arg) if isinstance(arg, str) else arg for arg in args))
+
+
+class InputError(_Escaped, ValueError):
     """Bad input. The message names the file, the place and the cure; the command line exits 2 with it."""
 
 
-class KvsimWarning(UserWarning):
+class KvsimWarning(_Escaped, UserWarning):
     """A setting that is doubtful, inert or not modelled."""
 
 

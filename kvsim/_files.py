@@ -1,7 +1,8 @@
 """Reading text in any ordinary encoding, and writing files that are whole or absent."""
 
-import codecs
 import contextlib
+import json
+import math
 import os
 import secrets
 import shutil
@@ -12,38 +13,29 @@ from pathlib import Path
 from kvsim._errors import InputError
 from kvsim._limits import MAX_TEXT_BYTES
 
-# UTF-32 comes first, since its little-endian mark begins with that of UTF-16.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-_ZERO_BYTES = {"x0x0": "utf-16-le", "0x0x": "utf-16-be", "x000": "utf-32-le", "000x": "utf-32-be"}
-
 
 def cache_folder(name: str) -> Path:
     """Where things of one kind are kept between runs. It may not exist yet, and may not be writable."""
-    import platformdirs
+    from kvsim_kernels._jit.folder import cache_root
 
-    return Path(os.environ.get("KVSIM_CACHE_DIR") or platformdirs.user_cache_dir("kvsim")) / name
-
-
-def detect_encoding(head: bytes) -> str:
-    """The codec for text that starts with `head`, from its byte-order mark or its zero bytes."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    return _ZERO_BYTES.get("".join("x" if byte else "0" for byte in head[:4]), "utf-8")
+    return cache_root() / name
 
 
-def decode_utf8(data: bytes) -> str:
-    """Bytes that are not valid UTF-8 are taken for Windows-1252, which spreadsheets write."""
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="backslashreplace")
+def decode_text(data: bytes, name: object) -> str:
+    """From UTF-8, UTF-16, UTF-32 or Windows-1252, with or without a byte-order mark."""
+    from charset_normalizer import from_bytes
+
+    encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252"]
+    # Its judgement of how text reads would turn some valid UTF-8, such as "5 €", into Windows-1252. A sample of
+    # one character switches that off, and leaves the first encoding in which all the bytes are valid.
+    match = from_bytes(
+        data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False
+    ).best()
+    if match is None:
+        raise InputError(
+            f"{name}: is not a text file in an encoding that kvsim reads. Save it as UTF-8 text."
+        )
+    return str(match)
 
 
 def unreadable(path: str | os.PathLike[str], error: OSError) -> InputError:
@@ -61,11 +53,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
         raise unreadable(path, error) from None
     if len(data) > MAX_TEXT_BYTES:
         raise InputError(f"{path}: is over the limit of {MAX_TEXT_BYTES >> 20} MiB. Is it the right file?")
-    encoding = detect_encoding(data)
-    try:
-        text = decode_utf8(data) if encoding == "utf-8" else data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path}: byte {error.start} is not valid {encoding}. Save it as UTF-8.") from None
+    text = decode_text(data, path)
     if "\0" in text:
         raise InputError(f"{path}: is not a text file. Save or export it as UTF-8 text.")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -14,6 +14,14 @@ def test_text_in_any_encoding(tmp_path, encoding, ending):
     assert read_text(tmp_path / "a") == "size = 5 €\ncafé\n"
 
 
+@pytest.mark.parametrize("word", ["", "é", "µs", "5€", "Größe", "\x1b[0m½", "\xa0", "…"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-be", "cp1252"])
+def test_no_text_is_taken_for_another_encoding(tmp_path, word, encoding):
+    for text in (f"# {word}\n", f"a,{word}, {word} ", f"{'a = 1 ' * 500}{word}"):
+        (tmp_path / "a").write_bytes(text.encode(encoding))
+        assert read_text(tmp_path / "a") == text
+
+
 def test_what_is_not_a_small_text(tmp_path):
     (tmp_path / "binary").write_bytes(b"PK\3\4\0\0")
     with (tmp_path / "huge").open("wb") as file:

@@ -6,10 +6,11 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import NoReturn
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any, NoReturn
 
 from kvsim._errors import InputError, KvsimWarning
+from kvsim._terminal import EscapingStream
 from kvsim.cli._app import app
 
 BAD_INPUT = 2
@@ -25,6 +26,13 @@ def main(args: Sequence[str] | None = None) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
+    out: Any = EscapingStream(sys.stdout)
+    errors: Any = EscapingStream(sys.stderr)
+    with redirect_stdout(out), redirect_stderr(errors):
+        _run(args)
+
+
+def _run(args: Sequence[str] | None) -> NoReturn:
     try:
         with _each_warning_once():
             try:

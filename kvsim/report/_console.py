@@ -5,20 +5,33 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from io import StringIO
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
+
+from kvsim._terminal import escape_controls
 
 T = TypeVar("T")
 
 _PIPE_WIDTH = 120
 
 
+class _PlainConsole(Console):
+    """Names come from users' files, so a string is never markup, and its control characters are spelt out."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(markup=False, emoji=False, highlight=False, force_jupyter=False, **options)
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(escape_controls(text), **options)
+
+
 def console() -> Console:
-    """Standard output. Strings are never read as markup, since names come from users' files."""
-    terminal = Console(markup=False, emoji=False, highlight=False, force_jupyter=False)
+    """Standard output."""
+    terminal = _PlainConsole()
     if not terminal.is_terminal and "COLUMNS" not in os.environ:
         terminal.width = _PIPE_WIDTH
     return terminal
@@ -27,12 +40,7 @@ def console() -> Console:
 def as_text(write: Callable[[Console, T], None], subject: T) -> str:
     """What `write` would print, without colours."""
     text = StringIO()
-    write(
-        Console(
-            file=text, width=_PIPE_WIDTH, markup=False, emoji=False, highlight=False, force_jupyter=False
-        ),
-        subject,
-    )
+    write(_PlainConsole(file=text, width=_PIPE_WIDTH), subject)
     return text.getvalue().rstrip()
 
 
@@ -57,5 +65,5 @@ def progress_bar(label: str, total: float | None, *, shown: bool = True) -> Iter
     with Progress(
         *columns, TimeElapsedColumn(), console=terminal, transient=True, redirect_stdout=False
     ) as bar:
-        task = bar.add_task(label, total=total)
+        task = bar.add_task(escape_controls(label), total=total)
         yield lambda amount: bar.advance(task, amount)

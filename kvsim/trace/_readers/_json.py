@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from kvsim import _limits
 from kvsim._errors import InputError
-from kvsim._files import decode_utf8
+from kvsim._files import decode_text
 from kvsim.trace._readers._keys import ID_KEYS, KEYS
 from kvsim.trace._readers._reading import Reading
 from kvsim.trace._readers._tape import VALUE, Tape
@@ -179,9 +179,11 @@ class JsonTapes:
         numbers[lists] = written["digest"][lists] - self._runs_handed
         digests, first, which = np.unique(written["digest"][texts], return_index=True, return_inverse=True)
         known, labels = self._label_of_digest, self._reading.labels
-        for hashed, token in zip(digests.tolist(), self._tokens(written[texts[first]]), strict=True):
-            if hashed not in known:
-                known[hashed] = labels.code(json.loads(decode_utf8(token)))
+        is_new = np.array([hashed not in known for hashed in digests.tolist()], bool)
+        if is_new.any():
+            listed = b"[%b]" % b",".join(self._tokens(written[texts[first[is_new]]]))
+            names = json.loads(decode_text(listed, self._reading.files[-1]))
+            known.update(zip(digests[is_new].tolist(), map(labels.code, names), strict=True))
         numbers[texts] = np.array([known[hashed] for hashed in digests.tolist()])[which]
         long = np.flatnonzero(kinds == Kind.DIGITS)
         tokens = self._tokens(written[long])

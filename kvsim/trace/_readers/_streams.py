@@ -5,6 +5,7 @@ import codecs
 import contextlib
 import gzip
 import io
+import json
 import lzma
 import os
 import re
@@ -17,7 +18,7 @@ from typing import IO, Any, Protocol
 
 from kvsim import _limits
 from kvsim._errors import InputError
-from kvsim._files import detect_encoding, unreadable
+from kvsim._files import unreadable
 
 CHUNK_BYTES = 2**22
 
@@ -65,7 +66,8 @@ class Stream:
         return self.path or io.BytesIO(b"".join(self.chunks()))
 
     def utf8_chunks(self) -> Iterator[bytes]:
-        encoding = detect_encoding(self.head)
+        """Windows-1252 passes as it is, like UTF-8: the scanner reads only ASCII, and names are decoded later."""
+        encoding = json.detect_encoding(self.head)
         if encoding.startswith("utf-8"):
             yield from self.chunks()
             return

@@ -1,0 +1,45 @@
+"""Control characters in users' text never reach the terminal."""
+
+import json
+import pickle
+import tomllib
+
+import pytest
+
+import kvsim
+from kvsim._terminal import escape_controls
+from kvsim.cli import main
+from kvsim.report._console import as_text, table
+
+NAME = "a\x1b]0;title\x07\x9b2J\r\u202eb"
+SHOWN = r"a\u001b]0;title\u0007\u009b2J\u000d\u202eb"
+
+
+def test_an_escaped_string_keeps_its_meaning():
+    assert escape_controls(f"{NAME}\té 東京\n") == f"{SHOWN}\té 東京\n"
+    assert json.loads(f'"{SHOWN}"') == tomllib.loads(f'name = "{SHOWN}"')["name"] == NAME
+
+
+@pytest.mark.parametrize("kind", [kvsim.InputError, kvsim.KvsimWarning])
+def test_errors_and_warnings(kind):
+    assert str(pickle.loads(pickle.dumps(kind(NAME)))) == SHOWN
+
+
+def test_tables_and_lines():
+    made = table(NAME)
+    made.add_row(NAME)
+    assert as_text(lambda console, part: console.print(NAME, part), made).count(SHOWN) == 3
+
+
+def test_what_a_command_prints_itself(tmp_path, capsys):
+    (trace := tmp_path / "t.jsonl").write_text('{"timestamp": 0, "input_length": 9, "output_length": 1}')
+    with pytest.raises(SystemExit) as stop:
+        main(["trace", "convert", str(trace), "--out", str(tmp_path / NAME)])
+    assert (stop.value.code, SHOWN in capsys.readouterr().out) == (0, True)
+
+
+def test_a_star_import_leaves_the_builtins():
+    names = {}
+    exec("from kvsim import *", names)
+    assert "run" in names and "list" not in names
+    assert "list" in dir(kvsim) and kvsim.list is not list
