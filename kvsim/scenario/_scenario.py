@@ -38,6 +38,7 @@ class Scenario(schema.TopSettings):
     switches: schema.Switches
     settings: dict[str, Any] = field(repr=False)  # those that some source set, by dotted key
     origins: dict[str, Origin] = field(repr=False, compare=False)
+    warnings: tuple[str, ...] = field(default=(), repr=False, compare=False)  # of joining the sources
 
     @property
     def concurrency(self) -> int | None:
