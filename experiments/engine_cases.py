@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kvsim._errors import InputError
-from kvsim.scenario._versions import SWITCHES
+from kvsim.scenario._versions import VERSIONS, switches_of
 from kvsim.simulation._deployment import CacheGroup, Deployment, HostTier, Link, Role
 from kvsim.simulation._sglang_options import SglangOptions
 from kvsim.simulation._step_costs import StepCosts
@@ -18,10 +18,16 @@ SERIAL_COSTS = StepCosts(step_s=1e-3, front_end_s=1e-6)
 NO_CONTEXT_LIMIT = 2**30
 
 
+def release_switches(engine: str, version: str) -> dict[str, Any]:
+    """The product's own switches for a release, less those that also depend on the model."""
+    options = VllmOptions if engine == "vllm" else SglangOptions
+    names = {field.name for field in fields(options)} - {"drop_last_block", "mid_chunk_checkpoint"}
+    return {name: value for name, value in switches_of(engine, version).items() if name in names}
+
+
 def version_switches(newer: bool) -> dict[str, Any]:
-    """The product's own table for vLLM 0.35 or 0.27, less the switches that also depend on the model."""
-    names = {field.name for field in fields(VllmOptions)} - {"drop_last_block", "mid_chunk_checkpoint"}
-    return {name: values[newer] for name, values in SWITCHES["vllm"].items() if name in names}
+    """Those of the newest vLLM, or of the oldest."""
+    return release_switches("vllm", VERSIONS["vllm"][newer])
 
 
 @dataclass(frozen=True)
@@ -80,15 +86,16 @@ class Case:
         return max(0, self.count(column) - self.count("null_blocks"))
 
     def _vllm(self) -> VllmOptions:
-        older = self.text("version").startswith("0.27")
+        version = self.text("version") or "0.35"
+        switches, older = switches_of("vllm", version), version.startswith("0.27")
         drafting, has_state, dcp = (
             self.count("draft_tokens") > 0,
             self.count("state_groups"),
             self.count("dcp", 1),
         )
         block, unit = self.count("block_size"), self.count("match_unit")
-        if dcp > 1:  # 0.35 then hits inside a striped block by itself, and 0.27 never does
-            unit = 0 if older else unit or block
+        if dcp > 1:
+            unit = unit or block if switches["dcp_sub_block_hits"] else 0
         if not has_state or unit == block * dcp or (self.count("window_groups") and not older):
             unit = 0
         return VllmOptions(
@@ -97,10 +104,10 @@ class Case:
             match_unit=unit,
             retention_interval=None if self.text("retention") == "dense" else self.count("retention"),
             replay_tokens=self.count("window") * self.count("bounded_replay"),
-            drop_last_block=drafting and older,
-            lookahead_tokens=int(drafting and not older),
+            drop_last_block=drafting and switches["drop_last_block"],
+            lookahead_tokens=int(drafting and switches["key_covers_next_token"]),
             mid_chunk_checkpoint=bool(self.count("mid_chunk_checkpoint")),
-            **version_switches(newer=not older),
+            **release_switches("vllm", version),
         )
 
     def _sglang(self) -> SglangOptions:

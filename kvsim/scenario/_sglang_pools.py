@@ -122,7 +122,7 @@ def _window_pool(role: RoleSetup, page: int) -> _SidePool:
     if role.encoder_replay:
         slots = (role.max_running + 1) * math.ceil(role.window_tokens / page) * page
         return _SidePool(slot_bytes, slots, working="a private window for each request")
-    is_capped = family == "deepseek-v4.1" or (family == "deepseek-v4" and role.rules.is_newer)
+    is_capped = family == "deepseek-v4.1" or (family == "deepseek-v4" and role.rules.since("0.5.21"))
     if settings.window_ratio is not None or (settings.window_tails is None and not is_capped):
         ratio = role.fill("window_ratio", 0.8 if family == "standard" else 0.1)
         return _SidePool(slot_bytes, slots_per_token=ratio, working=f"{ratio:g} x the full pool")
@@ -150,8 +150,9 @@ def _window_slot_bytes(role: RoleSetup, page: int) -> float:
         for layers in attention
         if layers.window_tokens
     )
-    # Each page of slots has a ring of state for DeepSeek-V4's 4:1 compressors. 0.5 counts one a window.
-    ring_share = (16 if role.checkpoint.draft else 8) / (page if role.rules.is_newer else role.window_tokens)
+    # Each page of slots has a ring of state for DeepSeek-V4's 4:1 compressors. Up to 0.5.20 a window has one.
+    ring_slots = page if role.rules.since("0.5.21") else role.window_tokens
+    ring_share = (16 if role.checkpoint.draft else 8) / ring_slots
     ring_row_bytes = sum(
         layers.kv_layers * 4 * (layers.latent_dim + layers.index_dim) * _FP32_BYTES
         for layers in attention

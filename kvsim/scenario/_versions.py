@@ -1,4 +1,4 @@
-"""The engine versions whose rules are known, as switches and defaults."""
+"""The engines' releases whose source was read, and the one in which each rule changed."""
 
 from dataclasses import dataclass
 from datetime import date
@@ -8,39 +8,71 @@ from kvsim.scenario._notes import Notes
 from kvsim.scenario._scenario import Scenario
 
 ENGINE_NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
-VERSIONS = {"vllm": ("0.27", "0.35"), "sglang": ("0.5", "1.0")}
-# The first version that is nearer to the newer one.
-_MIDPOINTS = {"vllm": (0, 31), "sglang": (0, 8)}
-NEWER_RULES_FROM = date(2026, 10, 1)  # the same for builds that have only a date, of either engine
-
-# Each switch in the older and in the newer version.
-SWITCHES = {
+# The day on which each wheel was built. "0.5" stands for SGLang 0.5.16.
+RELEASES = {
     "vllm": {
-        "drop_last_block": (True, False),
-        "key_covers_next_token": (False, True),
-        "dcp_sub_block_hits": (False, True),
-        "dcp_implies_match_unit": (False, True),
-        "mid_chunk_checkpoint": (False, True),
-        "threshold_spares_lone_request": (False, True),
-        "interval_needs_dp": (True, False),
-        "keeps_aligned_end": (False, True),
-        "retires_old_states": (False, True),
-        "host_refresh_on_hit": (False, True),
-        "host_evicts_tail_first": (False, True),
-        "host_stores_last_step": (False, True),
-        "host_continues_attention_hit": (True, False),
-        "lazy_scans_from_front": (False, True),
+        "0.27": date(2026, 8, 11),
+        "0.28": date(2026, 8, 25),
+        "0.29": date(2026, 9, 9),
+        "0.30": date(2026, 9, 22),
+        "0.31": date(2026, 10, 3),
+        "0.32": date(2026, 10, 17),
+        "0.33": date(2026, 11, 1),
+        "0.34": date(2026, 11, 16),
+        "0.35": date(2026, 12, 8),
     },
     "sglang": {
-        "write_back_reclaims_copies": (False, True),
-        "spare_page": (True, True),
-        "decode_spare_page": (True, True),
-        "frees_window_in_prefill": (False, True),
-        "keeps_window_at_forks": (False, True),
-        "keeps_state_every_chunk": (True, False),
-        "refreshes_waiting": (False, True),
-        "reserves_whole_output": (False, True),
-        "index_keys_in_every_layer": (True, False),
+        "0.5": date(2026, 7, 25),
+        "0.5.17": date(2026, 8, 8),
+        "0.5.18": date(2026, 8, 21),
+        "0.5.19": date(2026, 9, 4),
+        "0.5.20": date(2026, 9, 18),
+        "0.5.21": date(2026, 10, 1),
+        "0.5.22": date(2026, 10, 15),
+        "0.5.23": date(2026, 10, 30),
+        "1.0": date(2026, 12, 19),
+    },
+}
+VERSIONS = {engine: (next(iter(known)), next(reversed(known))) for engine, known in RELEASES.items()}
+NEWER_RULES_FROM = date(2026, 10, 1)
+_FIRST_WITH_FAMILY = {("vllm", "deepseek-v4.1"): "0.30", ("sglang", "deepseek-v4.1"): "0.5.21"}
+
+
+@dataclass(frozen=True)
+class Change:
+    """A switch has `value` from `release` on, and the opposite before."""
+
+    value: bool
+    release: str = "0"
+
+
+SWITCHES = {
+    "vllm": {
+        "drop_last_block": Change(False, "0.33"),
+        "key_covers_next_token": Change(True, "0.33"),
+        "dcp_sub_block_hits": Change(True, "0.29"),
+        "dcp_implies_match_unit": Change(True, "0.29"),
+        "mid_chunk_checkpoint": Change(True, "0.29"),
+        "threshold_spares_lone_request": Change(True, "0.31"),
+        "interval_needs_dp": Change(False, "0.33"),
+        "keeps_aligned_end": Change(True, "0.35"),
+        "retires_old_states": Change(True, "0.35"),
+        "host_refresh_on_hit": Change(True, "0.34"),
+        "host_evicts_tail_first": Change(True, "0.35"),
+        "host_stores_last_step": Change(True, "0.30"),
+        "host_continues_attention_hit": Change(False, "0.28"),
+        "lazy_scans_from_front": Change(True, "0.34"),
+    },
+    "sglang": {
+        "write_back_reclaims_copies": Change(True, "0.5.18"),
+        "spare_page": Change(True),
+        "decode_spare_page": Change(True),
+        "frees_window_in_prefill": Change(True, "0.5.18"),
+        "keeps_window_at_forks": Change(True, "0.5.20"),
+        "keeps_state_every_chunk": Change(False, "1.0"),
+        "refreshes_waiting": Change(True, "0.5.22"),
+        "reserves_whole_output": Change(True, "1.0"),
+        "index_keys_in_every_layer": Change(False, "0.5.18"),
     },
 }
 _READ_BY_DEPLOY = (
@@ -53,10 +85,36 @@ _READ_BY_DEPLOY = (
 )
 
 
+def _number(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")))
+
+
+def _first_release(engine: str, family: str) -> str:
+    return _FIRST_WITH_FAMILY.get((engine, family), VERSIONS[engine][0])
+
+
+def release_at(engine: str, built: date, family: str = "standard") -> str:
+    """For a build that has only a date: the nearest release that can run the model's family."""
+    first = _number(_first_release(engine, family))
+    able = (release for release in RELEASES[engine] if _number(release) >= first)
+    return min(able, key=lambda release: abs(RELEASES[engine][release] - built))
+
+
+def switches_of(engine: str, version: str) -> dict[str, bool]:
+    return {
+        name: change.value == (_number(version) >= _number(change.release))
+        for name, change in SWITCHES[engine].items()
+    }
+
+
 @dataclass(frozen=True)
 class EngineRules:
-    is_newer: bool
+    release: str
     switches: dict[str, bool]
+    is_newer: bool
+
+    def since(self, release: str) -> bool:
+        return _number(self.release) >= _number(release)
 
     @property
     def core_switches(self) -> dict[str, Any]:
@@ -65,21 +123,21 @@ class EngineRules:
 
 
 def engine_rules(scenario: Scenario, notes: Notes) -> EngineRules:
-    engine = scenario.engine
-    older, newer = VERSIONS[engine]
-    asked = notes.fill("engine_version", scenario.engine_version, newer)
-    is_newer = tuple(map(int, asked.split("."))) >= _MIDPOINTS[engine]
-    version = newer if is_newer else older
-    if asked != version:
+    engine, model = scenario.engine, scenario.model
+    oldest, newest = VERSIONS[engine]
+    asked = notes.fill("engine_version", scenario.engine_version, newest)
+    earlier = [release for release in RELEASES[engine] if _number(release) <= _number(asked)]
+    release = earlier[-1] if earlier else oldest
+    if asked not in (release, "0.5.16"):
         notes.warn(
             "engine_version",
-            f"{ENGINE_NAMES[engine]} {asked} runs by the rules of {version}, the nearer of {older} and {newer};"
-            " [switches] changes single ones",
+            f"{ENGINE_NAMES[engine]} {asked} runs by the rules of {release}, as only those of {oldest} to {newest}"
+            " are known; [switches] changes single ones",
         )
-    if scenario.model.family == "deepseek-v4.1" and not is_newer:
-        notes.warn("engine_version", f"{version} cannot run {scenario.model.name}; its paging is {newer}'s")
+    if _number(release) < _number(first := _first_release(engine, model.family)):
+        notes.warn("engine_version", f"{release} cannot run {model.name}; its paging is {first}'s")
     switches = {
-        name: notes.fill(f"switches.{name}", getattr(scenario.switches, name), values[is_newer])
-        for name, values in SWITCHES[engine].items()
+        name: notes.fill(f"switches.{name}", getattr(scenario.switches, name), value)
+        for name, value in switches_of(engine, release).items()
     }
-    return EngineRules(is_newer, switches)
+    return EngineRules(release, switches, RELEASES[engine][release] >= NEWER_RULES_FROM)

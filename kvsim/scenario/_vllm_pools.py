@@ -103,7 +103,9 @@ def _options(role: RoleSetup, groups: Groups, usable_blocks: int) -> VllmOptions
     switches, draft = role.rules.switches, role.checkpoint.draft
     retention: int | str = 0
     if any(group.cached for group in groups[1:]):
-        retention = role.fill("retention_interval", 0 if role.rules.is_newer else "all")
+        # 0.29 keeps no state that a hit could use once drafting has taken its last block, so it keeps them all.
+        is_sparse = role.rules.since("0.30" if draft and role.model.recurrent else "0.29")
+        retention = role.fill("retention_interval", 0 if is_sparse else "all")
     looks_ahead = bool(draft and not draft.is_parallel and switches["key_covers_next_token"])
     return VllmOptions(
         pool_blocks=usable_blocks,
