@@ -17,6 +17,13 @@ from kvsim.config.values import RequestLimit, parse_duration
 FIXED = "fixed"
 """The name of the trace that [workload.fixed] describes."""
 
+IDLE_TIMEOUT_S = 3600.0
+"""A user who is silent for this long has left."""
+
+Driver = Literal["auto", "sessions", "agentx", "open-loop", "sequential"]
+Overflow = Literal["compact", "reject"]
+Pacing = Literal["v1", "no-tree-cap", "gap-cut"]
+Warmup = Literal["10-per-lane", "timed-600s", "primers", "none"]
 Concurrency = Annotated[int, partial(parse_whole, least=1, most=MAX_CONCURRENCY)]
 
 
@@ -27,9 +34,12 @@ class WorkloadSettings:
     concurrency: tuple[Concurrency, ...] = ()
     duration: Annotated[float, parse_duration] | None = None
     seed: Total = 42
-    driver: Literal["auto", "agentx", "open-loop", "sequential"] = "auto"
-    pacing: Literal["v1", "no-tree-cap", "gap-cut"] = "v1"
-    warmup: Literal["10-per-lane", "timed-600s", "primers", "none"] = "10-per-lane"
+    driver: Driver = "auto"
+    overflow: Overflow = "compact"
+    output_tokens: Count | None = None
+    idle_timeout: Annotated[float, parse_duration] = IDLE_TIMEOUT_S
+    pacing: Pacing = "v1"
+    warmup: Warmup = "10-per-lane"
     fork_effect: bool = True
 
 

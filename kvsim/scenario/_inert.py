@@ -30,6 +30,7 @@ _SWITCH_SUBJECTS = {
     "threshold_spares_lone_request": ("long_prefill_threshold", 0),
     "interval_needs_dp": ("prefill_interval", 0),
 }
+_NOT_FOR_FIXED = "trace_block_size overflow output_tokens"
 _NO_DECODE = "there is no decode role"
 _NO_DRAFTS = "speculation.draft_tokens is 0"
 _NO_STATES = "no layer is recurrent"
@@ -42,7 +43,7 @@ def warn_of_inert(roles: list[RoleSetup]) -> None:
         "router": _router_rules(roles),
         "speculation": _speculation_rules(scenario),
         "transfer": [("bandwidth latency", not scenario.decode, _NO_DECODE)],
-        "workload": [("trace_block_size", scenario.workload.trace == FIXED, "the trace is not a file")],
+        "workload": [(_NOT_FOR_FIXED, scenario.workload.trace == FIXED, "[workload.fixed] sets the lengths")],
         "workload.fixed": _fixed_rules(scenario),
         "switches": _switch_rules(roles),
     }

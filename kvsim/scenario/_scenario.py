@@ -48,6 +48,9 @@ class Scenario(schema.TopSettings):
     def roles(self) -> dict[str, schema.RoleSettings]:
         return {"prefill": self.serving, "decode": self.decode} if self.decode else {"serving": self.serving}
 
+    def is_from_preset(self, key: str) -> bool:
+        return key in self.origins and self.origins[key].label.startswith("preset ")
+
     def refusal(self, key: str, reason: str) -> InputError:
         source = self.origins.get(key, self.origins["model"]).label
         return InputError(f"{source}: {key}: {reason}")
@@ -56,11 +59,15 @@ class Scenario(schema.TopSettings):
         from kvsim.simulation._load import LoadSpec
 
         workload = self.workload
+        is_unused = workload.driver == "open-loop" and self.is_from_preset("workload.concurrency")
         return LoadSpec(
             driver=workload.driver,
-            concurrency=self.concurrency,
+            concurrency=None if is_unused else self.concurrency,
             duration_s=workload.duration,
             seed=workload.seed,
+            overflow=workload.overflow,
+            output_tokens=workload.output_tokens,
+            idle_timeout_s=workload.idle_timeout,
             pacing=workload.pacing,
             warmup=workload.warmup,
             fork_effect=workload.fork_effect,

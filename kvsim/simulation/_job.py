@@ -7,8 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
+from kvsim.config.workload import Driver
 from kvsim.simulation._deployment import Deployment
 from kvsim.simulation._load import Load, LoadSpec, build_load
+from kvsim.simulation._load_spec import complete_spec
 from kvsim.simulation._metrics import MOST_REJECTED, Metrics, hides_waits, is_rejected, measure
 from kvsim.simulation._simulate import Outcome, simulate
 from kvsim.trace._trace import Trace
@@ -43,12 +45,16 @@ class Job:
         return hashlib.sha256(repr((self.deployment, self.spec, self.trace.fingerprint)).encode()).hexdigest()
 
     @property
+    def driver(self) -> Driver:
+        return complete_spec(self.trace, self.spec).driver
+
+    @property
     def effort(self) -> float:
         """A guess at the cost, in no unit."""
         return (self.spec.concurrency or 1) * (self.spec.duration_s or 3600)
 
     def replay(self, on_progress: OnProgress | None = None) -> tuple[Outcome, Load]:
-        load = build_load(self.trace, self.spec)
+        load = build_load(self.trace, self.spec, self.deployment.max_context_tokens)
         return simulate(self.deployment, load, seed=self.spec.seed, on_progress=on_progress), load
 
     def run(self, on_progress: OnProgress | None = None) -> Run:
@@ -90,6 +96,8 @@ class Job:
             reason = (
                 f"pass the context limit of {self.deployment.max_context_tokens:,}. Raise max_context_tokens"
             )
+            if self.spec.overflow == "reject":
+                reason += ', or set workload.overflow = "compact"'
             if self.trace.stand_in:
                 reason += _shorter_corpus(self.deployment.max_context_tokens)
         else:

@@ -2,26 +2,33 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from kvsim._errors import InputError
+from kvsim.config.workload import Driver
 from kvsim.simulation._load_agentx import agentx_members
-from kvsim.simulation._load_spec import GRACE_S, Driver, LoadSpec, complete_spec, spec_warnings
-from kvsim.trace._plan_memo import once_per_trace
-from kvsim.trace._plan_paths import seen_blocks
-from kvsim.trace._plan_prompts import Prompts, replayed_hit_blocks, replayed_prompts
+from kvsim.simulation._load_prompts import SentPrompts, sent_prompts, stream_of_requests
+from kvsim.simulation._load_sessions import sessions_members
+from kvsim.simulation._load_spec import GRACE_S, LoadSpec, complete_spec, spec_warnings
 from kvsim.trace._plan_streams import session_of_requests, split_streams
 from kvsim.trace._trace import Trace
 from kvsim_kernels._jit import Ints, Table
 from kvsim_kernels._sim.clock import HORIZON_PS, NEVER, PS_PER_S
 from kvsim_kernels._sim.drivers.driver import Choice, DriverKind, DriverState
-from kvsim_kernels._sim.drivers.open_loop import Arrival
-from kvsim_kernels._sim.drivers.send import Prompt, Window
+from kvsim_kernels._sim.drivers.open_loop import NO_ARRIVAL, Arrival
+from kvsim_kernels._sim.drivers.send import Window
 from kvsim_kernels._sim.drivers.sequential import Sequential
 
-_KINDS = {"agentx": DriverKind.AGENTX, "open-loop": DriverKind.OPEN_LOOP, "sequential": DriverKind.SEQUENTIAL}
+_KINDS = {
+    "sessions": DriverKind.AGENTX,
+    "agentx": DriverKind.AGENTX,
+    "open-loop": DriverKind.OPEN_LOOP,
+    "sequential": DriverKind.SEQUENTIAL,
+}
+_LANE_MEMBERS = {"sessions": sessions_members, "agentx": agentx_members}
 _TYPICAL_TURN_S = 10
 _TYPICAL_WARMUP_REQUESTS = 12
 
@@ -34,7 +41,7 @@ class Load:
     concurrency: int | None  # None in an open loop
     duration_s: float | None  # None if the run ends with the trace
     lanes: int
-    expected_requests: int  # an estimate under `agentx`, where the count depends on the server
+    expected_requests: int  # an estimate where lanes play sessions, since the count depends on the server
     warnings: tuple[str, ...]
     # The prefix tree that the server sees.
     chain_parent: Ints = field(repr=False)
@@ -44,41 +51,13 @@ class Load:
     stream: Ints = field(repr=False)
     theoretical_hit_blocks: Ints = field(repr=False)
     listed_blocks: Ints = field(repr=False)
-    _prompts: Table[Prompt] = field(repr=False)
+    prompts: SentPrompts = field(repr=False)
     _own_members: Callable[[int], _Members] = field(repr=False)
 
     def members(self, scale: int = 1) -> _Members:
         """Fresh members of a `DriverState`. After `OutOfRoom`, ask again with a larger scale."""
-        common = {"driver_choice": Choice(kind=_KINDS[self.driver]), "driver_prompts": self._prompts}
+        common = {"driver_choice": Choice(kind=_KINDS[self.driver]), "driver_prompts": self.prompts.table}
         return DriverState.blank_members() | common | self._own_members(scale)
-
-
-@once_per_trace
-def _stream_of_requests(trace: Trace) -> Ints:
-    """A request that is on no stream gets a number of its own."""
-    stream = np.arange(len(trace))
-    if trace._sessions:
-        streams = split_streams(trace)
-        stream += len(streams.session)
-        stream[streams.request] = streams.stream
-    return stream
-
-
-@once_per_trace
-def _recorded_prompts(trace: Trace) -> Prompts:
-    return Prompts(trace._chains, np.zeros(len(trace), np.int64))
-
-
-@once_per_trace
-def _prompt_table(trace: Trace, prompts: Prompts) -> Table[Prompt]:
-    table = Table(Prompt, len(trace))
-    table.array["leaf"] = prompts.chains.leaf
-    table.array["hashed_tokens"] = prompts.chains.hashed_tokens
-    table.array["shared_tokens"] = prompts.shared_tokens
-    table.array["prompt_tokens"] = np.maximum(trace._requests.input_tokens, 1)
-    table.array["output_tokens"] = np.maximum(trace._requests.output_tokens, 1)
-    table.array["stream"] = _stream_of_requests(trace)
-    return table
 
 
 def _window(spec: LoadSpec) -> Window:
@@ -107,41 +86,56 @@ def _arrivals(trace: Trace, spec: LoadSpec) -> Table[Arrival]:
     arrivals.array["source"] = order
     # Whole microseconds first, since a float cannot hold an hour to the picosecond.
     arrivals.array["time_ps"] = np.rint(start_s[order] * 1e6).astype(np.int64) * (PS_PER_S // 10**6)
+    stream = stream_of_requests(trace)[order]
+    by_stream = np.argsort(stream, kind="stable")
+    follows = np.flatnonzero(np.diff(stream[by_stream]) == 0)
+    arrivals.array["next_turn"] = NO_ARRIVAL
+    arrivals.array["next_turn"][by_stream[follows]] = by_stream[follows + 1]
+    arrivals.array["waits"][by_stream[follows + 1]] = True
     return arrivals
 
 
-def _single_pass(trace: Trace, spec: LoadSpec) -> tuple[Ints, Callable[[int], _Members]]:
-    """The order in which the trace is sent, and what makes the driver's own members."""
+def _single_pass(trace: Trace, spec: LoadSpec, _scale: int) -> _Members:
     if spec.concurrency is None:
-        arrivals = _arrivals(trace, spec)
-        return arrivals.array["source"], lambda _: {
-            "driver_window": _window(spec),
-            "driver_arrivals": arrivals,
-        }
-    slots = spec.concurrency
-    return np.arange(len(trace)), lambda _: {
-        "driver_window": _window(spec),
-        "driver_sequential": Sequential(free_slots=slots),
-    }
+        return {"driver_window": _window(spec), "driver_arrivals": _arrivals(trace, spec)}
+    return {"driver_window": _window(spec), "driver_sequential": Sequential(free_slots=spec.concurrency)}
 
 
-def build_load(trace: Trace, spec: LoadSpec) -> Load:
+def _check_playable(trace: Trace) -> list[str]:
+    played = len(split_streams(trace).request)
+    if not played:
+        raise InputError(
+            f"{trace.name}: no session has a request outside its subagents, so there is nothing to start from. "
+            'Add top-level requests, or set workload.driver = "open-loop".'
+        )
+    dropped = (
+        f"{trace.name}: {len(trace) - played:,} requests are not replayed. They belong to subagents that come "
+        "before any request of their session's main agent, and the AgentX harness drops those too."
+    )
+    return [dropped] * (played < len(trace))
+
+
+def build_load(trace: Trace, spec: LoadSpec, max_context_tokens: int | None = None) -> Load:
+    """Without `max_context_tokens`, nothing is compacted."""
     given, spec = spec, complete_spec(trace, spec)
     warnings = spec_warnings(trace, given, spec.driver)
-    if spec.driver == "agentx":
+    if spec.driver in _LANE_MEMBERS:
         assert spec.concurrency and spec.duration_s
-        lanes, own_members = spec.concurrency, agentx_members(trace, spec)
-        prompts, hit_blocks = replayed_prompts(trace, spec.fork_effect), replayed_hit_blocks(trace)
+        warnings += _check_playable(trace)
+        lanes, own_members = spec.concurrency, _LANE_MEMBERS[spec.driver](trace, spec)
         expected_requests = lanes * (_TYPICAL_WARMUP_REQUESTS + int(spec.duration_s / _TYPICAL_TURN_S))
-        if dropped := len(trace) - len(split_streams(trace).request):
-            warnings.append(
-                f"{trace.name}: {dropped:,} requests are not replayed. They belong to subagents that come before "
-                "any request of their session's main agent, and the AgentX harness drops those too."
-            )
     else:
-        order, own_members = _single_pass(trace, spec)
-        prompts, hit_blocks = _recorded_prompts(trace), seen_blocks(trace, order)
-        lanes, expected_requests = 1, len(order)
+        lanes, own_members = 1, partial(_single_pass, trace, spec)
+        expected_requests = len(trace) if spec.concurrency else len(_arrivals(trace, spec))
+    # Lengths that the user has stated are never changed.
+    compacts = spec.overflow == "compact" and trace._kind != "synthetic"
+    prompts = sent_prompts(
+        trace,
+        spec.driver,
+        spec.fork_effect,
+        spec.output_tokens or 1,
+        max_context_tokens if compacts else None,
+    )
     return Load(
         driver=spec.driver,
         concurrency=spec.concurrency,
@@ -152,9 +146,9 @@ def build_load(trace: Trace, spec: LoadSpec) -> Load:
         chain_parent=prompts.chains.parent,
         chain_start=prompts.chains.start_tokens,
         session=session_of_requests(trace),
-        stream=_stream_of_requests(trace),
-        theoretical_hit_blocks=hit_blocks,
-        listed_blocks=trace._requests.listed_blocks,
-        _prompts=_prompt_table(trace, prompts),
+        stream=stream_of_requests(trace),
+        theoretical_hit_blocks=prompts.theoretical_hit_blocks,
+        listed_blocks=prompts.listed_blocks,
+        prompts=prompts,
         _own_members=own_members,
     )

@@ -8,20 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from kvsim._errors import InputError
 from kvsim.simulation._load_spec import GRACE_S, LoadSpec
 from kvsim.trace._chains import offsets_of
 from kvsim.trace._plan import ReplayPlan, build_plan
 from kvsim.trace._plan_memo import once_per_trace
-from kvsim.trace._plan_streams import split_streams
 from kvsim.trace._trace import Trace
 from kvsim_kernels._jit import Floats, Ints, Table
 from kvsim_kernels._sim.clock import NEVER, PS_PER_S
-from kvsim_kernels._sim.drivers.agentx.state import HORIZON_US, Cursor, Lane, Loop, Rules, Stream, Turn
+from kvsim_kernels._sim.drivers.agentx.state import (
+    HORIZON_US,
+    US_PER_S,
+    Cursor,
+    Lane,
+    Loop,
+    Rules,
+    Stream,
+    Turn,
+)
 from kvsim_kernels._sim.drivers.agentx.timers import Timer
 from kvsim_kernels._sim.drivers.send import Window
 
-_US_PER_S = 10**6
 _START_RANGE = (0.25, 0.75)
 _MAX_GAP_S = 10
 _SYSTEM_CAP_S = 10
@@ -38,14 +44,14 @@ def _rules(spec: LoadSpec) -> Rules:
     timed, gap_cut = spec.warmup == "timed-600s", spec.pacing == "gap-cut"
     return Rules(
         primers=spec.warmup != "none",
-        primer_lead_us=_PRIMER_LEAD_S * _US_PER_S,
+        primer_lead_us=_PRIMER_LEAD_S * US_PER_S,
         quota=_QUOTAS[spec.warmup],
-        fast_forward_us=_FAST_FORWARD_S * _US_PER_S if timed else HORIZON_US,
-        drain_us=_DRAIN_S * _US_PER_S,
+        fast_forward_us=_FAST_FORWARD_S * US_PER_S if timed else HORIZON_US,
+        drain_us=_DRAIN_S * US_PER_S,
         resume_after_delay=timed,
-        max_pause_us=_MAX_GAP_S * _US_PER_S if gap_cut else HORIZON_US,
-        tree_cap_us=_TREE_CAP_S * _US_PER_S if spec.pacing == "v1" else HORIZON_US,
-        system_cap_us=HORIZON_US if gap_cut else _SYSTEM_CAP_S * _US_PER_S,
+        max_pause_us=_MAX_GAP_S * US_PER_S if gap_cut else HORIZON_US,
+        tree_cap_us=_TREE_CAP_S * US_PER_S if spec.pacing == "v1" else HORIZON_US,
+        system_cap_us=HORIZON_US if gap_cut else _SYSTEM_CAP_S * US_PER_S,
         duration_ps=round(spec.duration_s * PS_PER_S),
         grace_ps=GRACE_S * PS_PER_S,
     )
@@ -56,7 +62,7 @@ def _pause_us(pause_ms: Floats) -> Ints:
 
 
 @once_per_trace
-def _plan_members(trace: Trace, max_gap_s: float) -> dict[str, Any]:
+def plan_members(trace: Trace, max_gap_s: float) -> dict[str, Any]:
     plan = build_plan(trace, max_gap_s)
     streams, rows = plan.streams, len(plan.start_ms) + 1
     # A join is a wait for the last turn of a child.
@@ -108,26 +114,35 @@ def _start_points_ms(trace: Trace, plan: ReplayPlan, seed: int, lanes: int) -> F
 
 
 def agentx_members(trace: Trace, spec: LoadSpec) -> Callable[[int], dict[str, Any]]:
-    """What makes fresh members of an `AgentxState`, with tables of a given scale."""
     assert spec.concurrency
-    if not len(split_streams(trace).request):
-        raise InputError(
-            f"{trace.name}: no session has a request outside its subagents, so there is nothing to start from. "
-            'Add top-level requests, or set workload.driver = "open-loop".'
-        )
     lanes, max_gap_s = spec.concurrency, _MAX_GAP_S if spec.pacing == "gap-cut" else math.inf
-    plan, plan_members = build_plan(trace, max_gap_s), _plan_members(trace, max_gap_s)
-    origin_ms = _start_points_ms(trace, plan, spec.seed, lanes)
-    tree_streams = np.diff(plan.streams.first_stream)
+    plan = build_plan(trace, max_gap_s)
+    sessions = len(plan.streams.first_stream) - 1
+    return lane_members(
+        plan_members(trace, max_gap_s),
+        _rules(spec),
+        first_session=np.arange(lanes) % sessions,
+        origin_ms=_start_points_ms(trace, plan, spec.seed, lanes),
+        deck=(lanes + np.arange(sessions)) % sessions,
+    )
+
+
+def lane_members(
+    plan: dict[str, Any], rules: Rules, first_session: Ints, origin_ms: Floats, deck: Ints
+) -> Callable[[int], dict[str, Any]]:
+    """What makes fresh members of an `AgentxState`, with tables of a given scale."""
+    lanes, tree_streams = len(first_session), np.diff(plan["driver_first_stream"])
     likely_cursors = max(_ROOMY_CURSORS, 8 * lanes * math.ceil(tree_streams.mean()))
 
     def members(scale: int) -> dict[str, Any]:
         cursors = min(scale * likely_cursors, 4 * lanes * int(tree_streams.max()))
         lane_table = Table(Lane, lanes)
+        lane_table.array["session"] = first_session
         lane_table.array["origin_ms"] = origin_ms
-        return plan_members | {
+        return plan | {
             "driver_window": Window(start_ps=NEVER, end_ps=NEVER, stop_ps=NEVER),
-            "driver_rules": _rules(spec),
+            "driver_rules": rules,
+            "driver_deck": deck,
             "driver_loop": Loop(),
             "driver_lanes": lane_table,
             "driver_cursors": Table(Cursor, cursors),

@@ -30,6 +30,9 @@ def measure(outcome: Outcome, load: Load, gpus: int, hit_window: HitWindow = "pr
     metrics = {
         "concurrency": load.concurrency,
         "requests": len(source),
+        "sessions_played": int(np.count_nonzero(np.bincount(load.session[source] + 1)[1:])) or None,
+        "compactions": int(np.count_nonzero(load.prompts.is_compaction[source])),
+        "compacted_requests": int(np.count_nonzero(load.prompts.is_compacted[source])),
         **_token_sources(rows, done if hit_window == "with-warmup" else counted),
         "theoretical_hit": _ratio(
             load.theoretical_hit_blocks[source].sum(), load.listed_blocks[source].sum()
@@ -39,7 +42,7 @@ def measure(outcome: Outcome, load: Load, gpus: int, hit_window: HitWindow = "pr
         "preemptions": _total(rows["preemptions"], ~rows["warmup"]),
         "recomputed_tokens": _total(rows["recomputed_tokens"], ~rows["warmup"]),
         "unfinished": int(np.count_nonzero(rows["status"] == Status.UNFINISHED)),
-        "rejected": int(np.count_nonzero(is_rejected(rows))),
+        "rejected": _count_rejected(rows, load),
         "peak_kv_usage": outcome.peak_kv_usage,
         "host_written_bytes": outcome.host_written_bytes,
         "host_read_bytes": outcome.host_read_bytes,
@@ -61,6 +64,12 @@ def is_counted(rows: _Rows) -> _Mask:
 
 def is_rejected(rows: _Rows) -> _Mask:
     return (rows["status"] == Status.OVER_CONTEXT) | (rows["status"] == Status.OVER_POOL)
+
+
+def _count_rejected(rows: _Rows, load: Load) -> int:
+    """A lead-in is more of the same load, so it counts only if the run ended there."""
+    is_lead_in = rows["warmup"] & (load.driver == "sessions" and not rows["warmup"].all())
+    return int(np.count_nonzero(is_rejected(rows) & ~is_lead_in))
 
 
 def hides_waits(metrics: Mapping[str, Any]) -> bool:

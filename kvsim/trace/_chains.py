@@ -110,12 +110,12 @@ def cut_into_chains(
     order = np.lexsort((found["start"], found["first_prompt"]))
     number = np.append(np.argsort(order), -1)  # the last entry maps "no chain" to itself
     parent, start_tokens = number[found["parent"][order]], found["start"][order] * block_size
-    listed_leaf = _climb(parent, start_tokens, number[cut.leaf], listed_blocks * block_size)
-    leaf = _climb(parent, start_tokens, listed_leaf, hashed_tokens)
+    listed_leaf = climb(parent, start_tokens, number[cut.leaf], listed_blocks * block_size)
+    leaf = climb(parent, start_tokens, listed_leaf, hashed_tokens)
     return Chains(parent, start_tokens, leaf, np.asarray(hashed_tokens, np.int64), listed_leaf)
 
 
-def _climb(parent: Ints, start_tokens: Ints, chain: Ints, tokens: Ints) -> Ints:
+def climb(parent: Ints, start_tokens: Ints, chain: Ints, tokens: Ints) -> Ints:
     """On the path through each `chain`, the chain that holds the last of the first `tokens`."""
     chain = chain.copy()
     rising = np.flatnonzero(chain >= 0)

@@ -110,8 +110,13 @@ def replayed_prompts(trace: Trace, fork_effect: bool) -> Prompts:
 
 
 @once_per_trace
-def replayed_hit_blocks(trace: Trace) -> Ints:
-    """For each request, the leading ids that an earlier one listed: session by session, in recorded order."""
+def recorded_order(trace: Trace) -> Ints:
+    """The requests that are replayed: session by session, in recorded order."""
     requests, request = trace._requests, split_streams(trace).request
     keys = (requests.outer, requests.start_s, session_of_requests(trace))
-    return seen_blocks(trace, request[np.lexsort([key[request] for key in keys])])
+    return request[np.lexsort([key[request] for key in keys])]
+
+
+def replayed_hit_blocks(trace: Trace) -> Ints:
+    """For each request, the leading ids that an earlier one listed."""
+    return seen_blocks(trace, recorded_order(trace))

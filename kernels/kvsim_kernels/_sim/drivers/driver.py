@@ -50,7 +50,9 @@ def driver_complete(s: DriverState, ticket: int, now_ps: int, ok: bool) -> None:
     """Report that a request has finished, or, if not `ok`, that the server refused it."""
     if s.driver_choice.kind == DriverKind.AGENTX:
         agentx.complete(s, ticket, now_ps, ok)
-    elif s.driver_choice.kind == DriverKind.SEQUENTIAL:
+    elif s.driver_choice.kind == DriverKind.OPEN_LOOP:
+        open_loop.complete(s, ticket, now_ps)
+    else:
         sequential.complete(s, now_ps)
 
 

@@ -1,1 +1,1 @@
-"""The closed loop of the AgentX harness: a fixed number of lanes, each playing one session tree at a time."""
+"""Lanes that play sessions in a closed loop: the `agentx` driver and, under other `Rules`, the `sessions` driver."""

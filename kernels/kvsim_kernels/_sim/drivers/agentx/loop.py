@@ -57,8 +57,9 @@ def _send(s: AgentxState, ticket: int, now_us: int) -> None:
     fill_send(s, s.driver_turns[cursor.turn].source)
     send.ticket, send.lane, send.play = ticket, cursor.lane, lane.play
     send.conversation = lane.first_conversation + ticket - lane.first_cursor
+    send.warmup = now_us * PS_PER_US < s.driver_window.start_ps
     if loop.phase != Phase.MEASURE:
-        send.warmup, send.output_tokens = True, 1
+        send.output_tokens = 1
         _count_warmup(s, lane, now_us)
     cursor.stage, cursor.forced = Stage.IN_FLIGHT.value, False
     lane.in_flight += 1
@@ -118,6 +119,8 @@ def fire(s: AgentxState, now_ps: int) -> bool:
         index = s.driver_idle_timers[1].owner
         lane = s.driver_lanes[index]
         lane.skipped_us = tree.earliest(s, lane).due_us - loop.skipped_us - now_us
+        if s.driver_rules.cold_after_cap:
+            tree.renew_play(s, lane)
     _settle(s, index, now_us)
     return sent
 

@@ -24,8 +24,8 @@ def _pause_us(pause_ms: float) -> int:
 @kernel
 def _enter_session(s: AgentxState, index: int) -> None:
     """Put a lane at its start point, as if the recording had been played up to there."""
-    tree.take_session(s, index)
     lane = s.driver_lanes[index]
+    tree.take_session(s, index, lane.session)
     root = s.driver_cursors[lane.first_cursor]
     for number in range(lane.first_stream, lane.first_stream + lane.streams):
         stream, ticket = s.driver_streams[number], tree.ticket_of(lane, number)
@@ -119,7 +119,7 @@ def next_phase(s: AgentxState, now_us: int) -> None:
     else:
         loop.phase, loop.idle_since_us = Phase.MEASURE.value, now_us
         window = s.driver_window
-        window.start_ps = now_us * PS_PER_US
+        window.start_ps = (now_us + rules.lead_in_us) * PS_PER_US
         window.end_ps = window.start_ps + rules.duration_ps
         window.stop_ps = window.end_ps + rules.grace_ps
     for index in range(lanes):

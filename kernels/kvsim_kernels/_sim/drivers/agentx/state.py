@@ -7,7 +7,7 @@ from kvsim_kernels._sim.clock import HORIZON_PS
 from kvsim_kernels._sim.drivers.agentx.timers import Timer
 from kvsim_kernels._sim.drivers.send import Sender
 
-PS_PER_US = 10**6
+PS_PER_US = US_PER_S = 10**6
 HORIZON_US = HORIZON_PS // PS_PER_US
 NO_CURSOR = -1
 
@@ -59,7 +59,7 @@ class Cursor(Record):
 
 class Lane(Record):
     origin_ms: float  # the recorded instant at which its tree was entered
-    session: int
+    session: int  # its first is given
     first_stream: int
     streams: int
     first_cursor: int
@@ -84,7 +84,9 @@ class Rules(Record):
     resume_after_delay: bool  # at the hand-over, a stream pauses for its delay and not for the skipped time
     max_pause_us: int  # at the hand-over
     tree_cap_us: int
+    cold_after_cap: bool  # a tree that reaches its cap goes on as a new play
     system_cap_us: int
+    lead_in_us: int  # from the hand-over to the window: played at the recorded pace, and not measured
     duration_ps: int
     grace_ps: int
 
@@ -95,6 +97,7 @@ class Loop(Record):
     fast_forward_end_us: int
     lanes_with_quota: int
     sessions_taken: int
+    plays: int
     conversations: int
     cursors: int
     in_flight: int
@@ -107,6 +110,7 @@ class AgentxState(Sender):
     driver_turns: Table[Turn]
     driver_streams: Table[Stream]  # and one more row
     driver_first_stream: Ints  # for each session, and one more entry
+    driver_deck: Ints  # sessions, in the order that lanes take them after their first, wrapping around
     driver_awaited: Ints  # turns
     driver_children: Ints  # streams
     driver_rules: Rules

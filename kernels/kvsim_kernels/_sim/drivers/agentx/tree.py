@@ -53,14 +53,19 @@ def make_live(lane: Lane, cursor: Cursor) -> None:
 
 
 @kernel
-def take_session(s: AgentxState, index: int) -> None:
-    """Give a lane a tree of the next session, with no stream launched."""
+def renew_play(s: AgentxState, lane: Lane) -> None:
+    s.driver_loop.plays += 1
+    lane.play = s.driver_loop.plays
+
+
+@kernel
+def take_session(s: AgentxState, index: int, session: int) -> None:
+    """Give a lane a tree of the session, with no stream launched."""
     loop, lane = s.driver_loop, s.driver_lanes[index]
-    lane.session = loop.sessions_taken % len(s.driver_barren_phase)
+    lane.session = session
     lane.first_stream = s.driver_first_stream[lane.session]
     lane.streams = s.driver_first_stream[lane.session + 1] - lane.first_stream
-    loop.sessions_taken += 1
-    lane.play = loop.sessions_taken
+    renew_play(s, lane)
     lane.first_conversation = loop.conversations + 1
     loop.conversations += lane.streams
     lane.skipped_us = 0
@@ -84,7 +89,8 @@ def take_session(s: AgentxState, index: int) -> None:
 @kernel
 def recycle(s: AgentxState, index: int, now_us: int) -> None:
     """Start the next session from its first request."""
-    take_session(s, index)
+    take_session(s, index, s.driver_deck[s.driver_loop.sessions_taken % len(s.driver_deck)])
+    s.driver_loop.sessions_taken += 1
     lane = s.driver_lanes[index]
     root = s.driver_cursors[lane.first_cursor]
     lane.origin_ms, lane.barren = s.driver_turns[root.turn].start_ms, True
