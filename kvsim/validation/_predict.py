@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from kvsim.simulation._simulate import simulate
 from kvsim.simulation._uncertainty import combine_seeds
 from kvsim.studies._grid import parse_seeds
 from kvsim.studies._threads import map_on_threads
-from kvsim.trace._load import load_trace
+from kvsim.studies._workloads import scenario_trace, trace_key
 from kvsim.trace._stand_in import STAND_INS
 from kvsim.trace._trace import Trace
 from kvsim.validation._point import Point, Setup
@@ -47,7 +47,7 @@ class Predictor:
 
     def __init__(self, context: Context, seeds: int | None = None) -> None:
         self.context, self._seeds = context, None if seeds is None else parse_seeds(seeds)
-        self._traces: dict[tuple[str, int | None, int], Trace] = {}
+        self._traces: dict[Hashable, Trace] = {}
         self._lock = threading.Lock()
 
     def overriding(self, settings: Mapping[str, Any]) -> "Predictor":
@@ -79,7 +79,9 @@ class Predictor:
         for seed in range(spec.seed, spec.seed + seeds):
             # The measured run's start points are known from its seed. What the stand-in makes up is not.
             trace = self._trace(row, seed if is_drawn else spec.seed)
-            load = build_load(trace, spec if is_drawn else replace(spec, seed=seed))
+            load = build_load(
+                trace, spec if is_drawn else replace(spec, seed=seed), deployment.max_context_tokens
+            )
             outcome = simulate(
                 deployment, load, seed=seed, record_terms=record, on_progress=lambda _: check_stop()
             )
@@ -123,13 +125,10 @@ class Predictor:
         return [results[at] for at in range(len(points))]
 
     def _trace(self, row: RowScenario, seed: int) -> Trace:
-        workload = row.scenario.workload
-        key = (workload.trace, workload.trace_block_size, seed)
+        key = trace_key(row.scenario, seed)
         with self._lock:
             if key not in self._traces:
-                self._traces[key] = load_trace(
-                    workload.trace, block_size=workload.trace_block_size, seed=seed
-                )
+                self._traces[key] = scenario_trace(row.scenario, seed)
             return self._traces[key]
 
 
