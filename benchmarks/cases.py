@@ -13,6 +13,8 @@ from kvsim.validation._read import shipped_points
 from kvsim.validation._row_scenario import row_scenario, table_context
 
 PEER_PRESET = "minimax-m2.5-h100"
+# As the peer runs it: by the harness's rules, and with every prompt whole, though the model's context is shorter.
+PEER_SETTINGS = {"max_context_tokens": 1_048_576, "workload.driver": "agentx"}
 PEER_CONCURRENCIES = (32, 64)
 PEER_HOST_SIZES = ("0", "1.5TB", "3TB")
 LARGEST_POINT = "dsv41flash-gb300-sglang-pd-hicache-c7480"
@@ -38,6 +40,8 @@ def _job(scenario: Scenario, trace: Trace | None) -> Job:
 def preset_job(
     preset: str, concurrency: int, trace: Trace | None = None, settings: dict[str, Any] | None = None
 ) -> Job:
+    if preset == PEER_PRESET:
+        settings = PEER_SETTINGS | (settings or {})
     return _job(resolve(preset, concurrency=concurrency, settings=settings), trace)
 
 

@@ -112,6 +112,7 @@ def cores(trace: kvsim.Trace) -> None:
         "the six-point job": lambda threads: kvsim.sweep(
             cases.PEER_PRESET,
             trace=trace,
+            settings=cases.PEER_SETTINGS,
             concurrency=cases.PEER_CONCURRENCIES,
             vary={"host.size": cases.PEER_HOST_SIZES},
             threads=threads,

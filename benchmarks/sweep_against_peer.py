@@ -78,6 +78,7 @@ def _run_kvsim(weka100: Path) -> tuple[list[dict[str, Any]], float, float]:
     """With compiled kernels, but with no trace in the cache, so that the time includes parsing."""
     command = [sys.executable, "-m", "kvsim", "sweep", cases.PEER_PRESET, "--trace", weka100, "--json"]
     command += ["--concurrency", ",".join(map(str, cases.PEER_CONCURRENCIES))]
+    command += [word for key, value in cases.PEER_SETTINGS.items() for word in ("--set", f"{key}={value}")]
     command += ["--vary", "host.size=" + ",".join(cases.PEER_HOST_SIZES)]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernels").symlink_to(cache_folder("kernels"))
@@ -88,7 +89,13 @@ def _run_kvsim(weka100: Path) -> tuple[list[dict[str, Any]], float, float]:
 def _in_process_s(weka100: Path) -> float:
     trace, vary = kvsim.load_trace(weka100), {"host.size": cases.PEER_HOST_SIZES}
     start_s = time.process_time()
-    kvsim.sweep(cases.PEER_PRESET, trace=trace, concurrency=cases.PEER_CONCURRENCIES, vary=vary)
+    kvsim.sweep(
+        cases.PEER_PRESET,
+        trace=trace,
+        concurrency=cases.PEER_CONCURRENCIES,
+        vary=vary,
+        settings=cases.PEER_SETTINGS,
+    )
     return time.process_time() - start_s
 
 

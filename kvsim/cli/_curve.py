@@ -35,8 +35,15 @@ def curve(
     ] = "0",
     optimal: Annotated[bool, typer.Option("--optimal", help="Add the bound of Belady's policy.")] = False,
     order: Annotated[
-        str, typer.Option(metavar="file|start", help="Serve requests as listed, or by their start times.")
-    ] = "file",
+        str,
+        typer.Option(
+            metavar="interleaved|start|file",
+            help="Serve several sessions at a time, or requests by their start times, or as listed.",
+        ),
+    ] = "auto",
+    concurrency: Annotated[
+        int | None, typer.Option(metavar="N", help="The sessions that are interleaved. The default is 32.")
+    ] = None,
     skip_bad: SkipBadOption = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -52,6 +59,7 @@ def curve(
         skip,
         optimal,
         order,
+        concurrency,
         skip_bad,
     )
     if as_json:
@@ -86,6 +94,11 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
         f"\nAn infinite cache hits {first['ceiling_hit_rate']:.2%} of the {first['prompt_tokens']:,} tokens scored. "
         f"A block is {first['block_size']:,} tokens."
     )
+    if first["concurrency"]:
+        terminal.print(
+            f"Sessions play {first['concurrency']:,} at a time, at their recorded pace. More need a larger cache: "
+            "give yours with --concurrency."
+        )
     if first["stand_in"]:
         terminal.print("The workload is a stand-in, generated from statistics.")
     terminal.print(_CAVEAT)

@@ -72,8 +72,9 @@ def parse_duration(value: object) -> float:
 
 
 def parse_version(value: object) -> str:
-    """`0.27`, from `v0.27.1` too."""
-    match = re.match(r"v?(\d{1,4})(?:\.(\d{1,4}))?(?![\d,])", str(value).strip().lower())
+    """`0.27`, from `v0.27.1` too. SGLang's 0.5 series keeps its third number, as its rules change within it."""
+    match = re.match(r"v?(\d{1,4})(?:\.(\d{1,4})(?:\.(\d{1,4}))?)?(?![\d,])", str(value).strip().lower())
     if not match:
         raise expected('a version such as "0.35"', value)
-    return f"{int(match[1])}.{int(match[2] or 0)}"
+    series = f"{int(match[1])}.{int(match[2] or 0)}"
+    return f"{series}.{int(match[3])}" if series == "0.5" and match[3] else series

@@ -12,13 +12,17 @@ import numpy as np
 
 from kvsim._errors import InputError, warn
 from kvsim._fields import choice, located
+from kvsim._limits import MAX_CONCURRENCY
 from kvsim._units import parse_bytes, parse_fraction, parse_number, parse_whole
 from kvsim.studies._reuse import Reuses
 from kvsim.trace._load import load_trace
+from kvsim.trace._sessions import has_one_clock, interleaved_order
 from kvsim.trace._trace import Trace
 
 if TYPE_CHECKING:
     import polars as pl
+
+DEFAULT_CONCURRENCY = 32
 
 _Sizes = Iterable[int | float | str] | int | float | str | None
 
@@ -32,12 +36,13 @@ def curve(
     bytes_per_token: float | None = None,
     skip: float | str = 0.0,
     optimal: bool = False,
-    order: Literal["file", "start"] = "file",
+    order: Literal["auto", "interleaved", "start", "file"] = "auto",
+    concurrency: int | None = None,
     skip_bad: bool = False,
 ) -> pl.DataFrame:
     """The exact hit rate of an LRU prefix cache, with one row for each capacity.
 
-    Requests are served one at a time, so this ignores timing and concurrency. `kvsim.sweep` models them.
+    Requests are served one at a time, so this ignores queues and speed. `kvsim.sweep` models them.
 
     Args:
         trace: A `Trace`, or anything that `load_trace` reads.
@@ -47,14 +52,26 @@ def curve(
         bytes_per_token: The KV bytes of one token, over all layers.
         skip: The share of requests, from the first, that warm the cache and are not scored.
         optimal: Add the hits of Belady's policy, which takes a pass for each capacity.
-        order: `"file"` plays sessions one after another; `"start"` merges them by each request's time.
+        order: `"interleaved"` plays `concurrency` sessions at a time, at their recorded pace; `"start"` goes by
+            each request's time; `"file"` plays sessions one after another. By default sessions are interleaved,
+            unless the trace says when each arrives, and lone requests go as listed.
+        concurrency: The sessions that are interleaved. The default is 32.
         skip_bad: Drop the trace's broken records.
     """
     import polars as pl
 
     return pl.DataFrame(
         curve_rows(
-            trace, block_size, capacity_blocks, capacity, bytes_per_token, skip, optimal, order, skip_bad
+            trace,
+            block_size,
+            capacity_blocks,
+            capacity,
+            bytes_per_token,
+            skip,
+            optimal,
+            order,
+            concurrency,
+            skip_bad,
         )
     )
 
@@ -68,6 +85,7 @@ def curve_rows(
     skip: float | str,
     optimal: bool,
     order: str,
+    concurrency: int | None,
     skip_bad: bool,
 ) -> list[dict[str, Any]]:
     with located("--capacity-blocks"):
@@ -77,11 +95,14 @@ def curve_rows(
     with located("--skip"):
         skipped_share = Decimal(str(parse_fraction(skip)))
     with located("--order"):
-        by_start = choice(("file", "start"))(order) == "start"
+        order = choice(("auto", "interleaved", "start", "file"))(order)
+    with located("--concurrency"):
+        lanes = None if concurrency is None else parse_whole(concurrency, least=1, most=MAX_CONCURRENCY)
     token_bytes = _token_bytes(bytes_per_token, needed=bool(sizes_bytes))
 
     trace = load_trace(source, block_size=block_size, skip_bad=skip_bad)
-    reuses = Reuses(trace, _request_order(trace, by_start), int(skipped_share * len(trace)))
+    order, lanes = _settle_order(trace, order, lanes)
+    reuses = Reuses(trace, _request_order(trace, order, lanes), int(skipped_share * len(trace)))
     prompt_tokens, (ceiling_tokens, ceiling_blocks) = reuses.prompt_tokens(), reuses.ceiling()
     if not prompt_tokens:
         cure = "Skip fewer requests." if skipped_share else "Use a trace that lists hash ids."
@@ -99,7 +120,12 @@ def curve_rows(
         hits["optimal_"] = reuses.optimal_hit_tokens(blocks)
     for policy, tokens in hits.items():
         columns |= {f"{policy}hit_tokens": tokens, f"{policy}hit_rate": tokens / prompt_tokens}
-    columns |= {"block_size": trace.block_size, "stand_in": trace.stand_in}
+    columns |= {
+        "block_size": trace.block_size,
+        "stand_in": trace.stand_in,
+        "order": order,
+        "concurrency": lanes,
+    }
     values = (np.broadcast_to(column, blocks.shape).tolist() for column in columns.values())
     return [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
 
@@ -120,15 +146,41 @@ def _token_bytes(bytes_per_token: float | None, *, needed: bool) -> float:
     return token_bytes
 
 
-def _request_order(trace: Trace, by_start: bool) -> np.ndarray:
-    if by_start:
-        return np.argsort(trace._requests.start_s, kind="stable")
-    if trace._sessions and len(trace._sessions.id) > 1:
-        warn(
-            f"{trace.name}: its sessions play one after another, so none competes with another for the cache. "
-            "To overlap them, give --order start."
+def _settle_order(trace: Trace, order: str, lanes: int | None) -> tuple[str, int | None]:
+    """The order, and the sessions that it has at a time if it interleaves them."""
+    sessions = len(trace._sessions.id) if trace._sessions else 0
+    if order == "auto" and lanes is None and sessions < 2:
+        order = "file"
+    elif order == "auto":
+        is_log = lanes is None and trace._global_ids and has_one_clock(trace)
+        order = "start" if is_log else "interleaved"
+    if order != "interleaved":
+        if lanes:
+            raise InputError(
+                f"--concurrency interleaves sessions, and --order {order} does not. Give only one."
+            )
+        if order == "file" and sessions > 1:
+            warn(
+                f"{trace.name}: its sessions play one after another, so none competes with another for the "
+                "cache. To overlap them, leave out --order."
+            )
+        return order, None
+    if not sessions:
+        raise InputError(
+            f"{trace.name} marks no sessions to interleave. Leave out --concurrency and --order."
         )
-    return np.arange(len(trace))
+    if lanes and lanes > sessions:
+        raise InputError(
+            f"--concurrency {lanes:,}: {trace.name} has only {sessions:,} sessions, and a curve plays each once. "
+            "Give fewer, or use kvsim sweep, which plays them again and again."
+        )
+    return order, lanes or min(DEFAULT_CONCURRENCY, sessions)
+
+
+def _request_order(trace: Trace, order: str, lanes: int | None) -> np.ndarray:
+    if lanes:
+        return interleaved_order(trace, lanes)
+    return np.argsort(trace._requests.start_s, kind="stable") if order == "start" else np.arange(len(trace))
 
 
 def _ladder(last: int) -> list[int]:

@@ -2,13 +2,15 @@
 
 import csv
 import functools
+import heapq
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from kvsim.config.workload import IDLE_TIMEOUT_S
 from kvsim.trace._plan_memo import once_per_trace
-from kvsim.trace._plan_streams import run_starts, session_of_requests
+from kvsim.trace._plan_streams import run_numbers, run_starts, session_of_requests
 from kvsim.trace._trace import Trace
 from kvsim_kernels._jit import Floats, Ints
 
@@ -55,6 +57,17 @@ def timeline(trace: Trace, idle_timeout_s: float) -> Timeline:
     slot_s = gap_s.copy()
     slot_s[first[:-1]] = np.minimum(requests.api_time_s[request[first[1:] - 1]], idle_timeout_s)
     return Timeline(request, first, session[request[first[:-1]]], gap_s, np.maximum(slot_s, _LEAST_TURN_S))
+
+
+def interleaved_order(trace: Trace, lanes: int) -> Ints:
+    """The requests by time, when each session plays once, in a fixed shuffle, on the first lane to be free."""
+    line = timeline(trace, IDLE_TIMEOUT_S)
+    length_s, session = line.length_s, run_numbers(line.first)
+    opening_s, free_s = np.zeros(len(length_s)), [0.0] * lanes
+    for at in np.random.default_rng(0).permutation(len(length_s)).tolist():
+        opening_s[at] = heapq.heapreplace(free_s, free_s[0] + length_s[at])
+    clock_s = np.cumsum(line.slot_s)
+    return line.request[np.argsort(clock_s + (opening_s - clock_s[line.first[:-1]])[session], kind="stable")]
 
 
 @once_per_trace

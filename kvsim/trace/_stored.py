@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import json
+import os
 import zipfile
 import zlib
 from pathlib import Path
@@ -37,12 +38,7 @@ def is_stored_trace(path: Path) -> bool:
         raise unreadable(path, error) from None
 
 
-def is_replaceable(path: Path) -> bool:
-    """Whether writing here loses nothing that cannot be converted again."""
-    return is_stored_trace(path) or not path.exists() or (path.is_file() and path.stat().st_size == 0)
-
-
-def write_trace(trace: Trace, path: Path, *, compressed: bool) -> None:
+def write_trace(trace: Trace, path: os.PathLike[str], *, compressed: bool) -> None:
     header: dict[str, Any] = {"version": VERSION}
     columns: dict[str, Any] = {}
     for name, value in vars(trace).items():

@@ -49,9 +49,11 @@ class Played:
         return {request.source: round(request.sent_s - sent[0].sent_s, 6) for request in sent}
 
 
-def play(trace, latency_s=1.0, **settings):
+def play(trace, latency_s=1.0, max_context_tokens=None, **settings):
     """`latency_s` is a number, or a function of the `Send` that gives None to refuse it."""
-    load = build_load(trace, LoadSpec(**settings))
+    if trace._sessions and "concurrency" in settings:
+        settings.setdefault("driver", "agentx")
+    load = build_load(trace, LoadSpec(**settings), max_context_tokens)
     state = driver.DriverState(**load.members())
     sent, in_flight, now_ps = [], [], 0
     while True:

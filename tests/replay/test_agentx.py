@@ -105,7 +105,10 @@ def test_the_tree_cap_moves_all_timers_of_the_tree_together():
 def test_primers_send_the_turn_before_each_start_point_spread_by_their_lead():
     trace = trace_of(conversation(range(0, 400, 4)), conversation([0, 1000]))
     origin_s = (
-        DriverState(**build_load(trace, LoadSpec(concurrency=2)).members()).driver_lanes[0].origin_ms / 1e3
+        DriverState(**build_load(trace, LoadSpec("agentx", concurrency=2)).members())
+        .driver_lanes[0]
+        .origin_ms
+        / 1e3
     )
     played = play(trace, concurrency=2, warmup="primers", duration_s=5)
     long_ago, recent = played.warmup
@@ -133,7 +136,8 @@ def test_fast_forward_uses_up_ten_requests_a_lane_across_recycles():
 def test_the_time_that_fast_forward_skipped_comes_back_as_an_opening_pause():
     trace = trace_of(conversation(range(0, 2000, 20)), conversation(range(0, 8000, 80)), BUSY)
     origin_s = [
-        lane.origin_ms / 1e3 for lane in build_load(trace, LoadSpec(concurrency=3)).members()["driver_lanes"]
+        lane.origin_ms / 1e3
+        for lane in build_load(trace, LoadSpec("agentx", concurrency=3)).members()["driver_lanes"]
     ]
     played = play(trace, concurrency=3, duration_s=310)
     first = [next(request for request in played.measured if request.lane == lane) for lane in range(3)]
@@ -244,7 +248,7 @@ def test_conversations_with_global_ids_go_turn_by_turn():
 def test_full_tables_ask_for_more_room(monkeypatch):
     monkeypatch.setattr(_load_agentx, "_ROOMY_CURSORS", 0)
     wide = [call(0, [1]), *(group(conversation([t], first_id=3 * t)) for t in range(1, 40))]
-    load = build_load(trace_of(wide, *[[call(0, [1])]] * 50), LoadSpec(concurrency=1))
+    load = build_load(trace_of(wide, *[[call(0, [1])]] * 50), LoadSpec("agentx", concurrency=1))
     with pytest.raises(OutOfRoom):
         driver_fire(DriverState(**load.members()), 0)
     driver_fire(DriverState(**load.members(4)), 0)

@@ -58,7 +58,7 @@ def case(request, recordings):
         numbers[stream["stream"]] = turn_of_request[requests].tolist()
         turns.update(zip(numbers[stream["stream"]], stream["turns"], strict=True))
     stream_of = {name: int(plan.streams.stream[own[0]]) for name, own in numbers.items()}
-    load = build_load(trace, LoadSpec(concurrency=3, warmup="none"))
+    load = build_load(trace, LoadSpec("agentx", concurrency=3, warmup="none"))
     return SimpleNamespace(
         recorded=recorded, plan=plan, load=load, turns=turns, numbers=numbers, stream_of=stream_of
     )

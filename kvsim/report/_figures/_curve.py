@@ -26,7 +26,8 @@ def draw(table: pl.DataFrame) -> Figure:
     legend.append((style.key(**ceiling), f"infinite cache: {percent(first['ceiling_hit_rate'])}"))
     workload = "stand-in" if first["stand_in"] else "real"
     origin = Origin(
-        "Requests are served one at a time, so timing and concurrency play no part",
+        "Requests are served one at a time"
+        + (f", from {first['concurrency']:,} interleaved sessions" if first.get("concurrency") else ""),
         f"Computed by kvsim, on a {workload} workload.",
     )
     figure, (axes,) = sheet("Hit rate against cache capacity", origin, Grid([""], 1, 3.2), legend)
