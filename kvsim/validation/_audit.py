@@ -9,9 +9,11 @@ from kvsim.catalog._catalog import GPUS, MODELS
 from kvsim.scenario._host import has_tier
 from kvsim.simulation._expected_errors import HOST_HIT_FLOOR
 from kvsim.simulation._metrics import Metrics
+from kvsim.validation._lengths import Lengths
 from kvsim.validation._point import Point
 from kvsim.validation._predict import Prediction, Predictor
 from kvsim.validation._read import shipped_points
+from kvsim.validation._scores import LEAST_SCORED_CONCURRENCY
 
 _SIZE_TOLERANCE = 1.02  # budgets and totals are rounded
 # A run on the cache cliff is hard to predict, so a hit rate is out of reach only if a larger pool misses it too.
@@ -21,6 +23,7 @@ _THROUGHPUT_MARGIN = 1.5
 # With room to spare and few sessions, the workload alone sets the hit rate, and two GPUs may well agree.
 _ROOMY_HIT = 0.9
 _MANY_LANES = 64
+_LENGTHS_APART = 2.0  # twice that where a few sessions set the means
 _AMPLE_TIER = 16  # times the GPU pool
 _TRIAL_BACKENDS = {"vllm": "mooncake", "sglang": "hicache"}
 
@@ -28,11 +31,21 @@ _TRIAL_BACKENDS = {"vllm": "mooncake", "sglang": "hicache"}
 def audit(point: Point, prediction: Prediction, table: Sequence[Point], predictor: Predictor) -> list[str]:
     return [
         *_wrong_labels(point, prediction),
+        *filter(None, [length_conflict(point, prediction)]),
         *_wrong_tier_size(point, prediction),
         *_host_hits_without_tier(point, prediction),
         *_copied_hits(point, table),
         *_out_of_reach(point, prediction, predictor),
     ]
+
+
+def length_conflict(point: Point, prediction: Prediction) -> str | None:
+    """Why the run cannot have played the workload that was simulated for it, if its lengths say so."""
+    most_apart = _LENGTHS_APART if point.lanes >= LEAST_SCORED_CONCURRENCY else 2 * _LENGTHS_APART
+    conflict = Lengths.of(point.measured).conflict(Lengths.of(prediction.metrics), most_apart)
+    return (
+        conflict and f"another workload: {conflict}; give its input_tokens and output_tokens, or its --trace"
+    )
 
 
 def _wrong_labels(point: Point, prediction: Prediction) -> Iterator[str]:

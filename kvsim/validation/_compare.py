@@ -5,14 +5,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvsim._errors import InputError
+from kvsim._outputs import claim_folder
 from kvsim.report._csv import write_csv
 from kvsim.scenario._layers import Source
-from kvsim.studies._folder import claim_folder
 from kvsim.validation._audit import audit
 from kvsim.validation._comparison import Comparison, comparison_table
 from kvsim.validation._predict import Predictor
-from kvsim.validation._read import CREDIT, SHIPPED_PATHS, Sources, read_points, shipped_points
+from kvsim.validation._read import CREDIT, SHIPPED_PATHS, Sources, listed, read_points, shipped_points
 from kvsim.validation._row_scenario import table_context
+
+_KEYS_OF_FILES = ("model", "gpu", "workload.trace", "timing.calibration")
+_OUTPUTS = ("points.csv", "scores.csv", "report.html")
 
 
 def compare(
@@ -23,17 +26,20 @@ def compare(
     settings: Mapping[str, Any] | None = None,
     seeds: int | None = None,
     out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
     skip_bad: bool = False,
 ) -> Comparison:
     """Predict each measured point from its settings alone, and audit its labels.
 
     Args:
-        points: A CSV of points, InferenceX aggregates, aiperf exports, or `"inferencex"` for the shipped table.
+        points: A CSV of points; result files of `vllm bench serve`, `bench_serving`, aiperf or InferenceX; pairs of
+            Prometheus scrapes; or `"inferencex"` or `"fixed-length"` for a shipped table.
         scenario: The settings that the points do not give. Result files need one.
         trace: A workload in place of each point's `corpus`.
         settings: Scenario keys that win over every point's, such as `{"timing.calibration": "mine.toml"}`.
         seeds: Runs of each point. By default, 1 to 5 draws of the stand-in: more where there are few sessions.
         out: A folder for `points.csv`, `scores.csv` and `report.html`.
+        overwrite: Replace files in `out` that were edited, or that answer another question.
         skip_bad: Drop rows that cannot be read, instead of stopping at the first.
 
     Raises:
@@ -42,7 +48,12 @@ def compare(
     """
     found = read_points(points, skip_bad=skip_bad)
     predictor = Predictor(table_context(found, scenario, trace, settings), seeds)
-    folder = None if out is None else claim_folder(out, "compare")
+    folder = None
+    if out is not None:
+        overrides = predictor.context.overrides
+        question = [scenario if isinstance(scenario, Mapping) else None, overrides, seeds, skip_bad]
+        inputs = [*listed(points), scenario, *(overrides.get(key) for key in _KEYS_OF_FILES)]
+        folder = claim_folder(out, "compare", question, inputs=inputs, overwrite=overwrite, names=_OUTPUTS)
     predictions = predictor.predict_all(found, "Predicting")
     if all(isinstance(each, InputError) for each in predictions):
         raise InputError(f"{found[0].place}: {predictions[0]}")

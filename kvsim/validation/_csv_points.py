@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from kvsim._errors import InputError, warn
 from kvsim._fields import fold, located, suggest
 from kvsim._limits import MAX_GRID_POINTS
+from kvsim.trace._stand_in import STAND_INS
 from kvsim.validation._cells import clean, decimal_mark, is_empty, parse_cell
 from kvsim.validation._dates import iso_dates
+from kvsim.validation._lengths import Lengths
 from kvsim.validation._point import COLUMNS, MEASURED, PEER, SETTING_FLAGS, SETTINGS, Point, Setup
 
 _BY_FOLD = {fold(name): name for name in COLUMNS}
@@ -74,7 +76,7 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
             except csv.Error:
                 continue
             header = [_column_name(cell) for cell in cells]
-            if "concurrency" in header:
+            if "concurrency" in header or {"rate", "model"} <= set(header):
                 if repeated := [column for column, count in Counter(header).items() if column and count > 1]:
                     raise InputError(f"line {at + 1} names {repeated[0]} twice; keep one of the columns")
                 _warn_of_unknown(header)
@@ -128,12 +130,13 @@ def _by_column(header: list[str], cells: list[str], delimiter: str) -> Cells:
 
 
 def _point(cells: Cells, mark: str | None, default_id: str, place: str) -> Point:
-    if "concurrency" not in cells:
+    if "concurrency" not in cells and "rate" not in cells:
         raise InputError("concurrency is empty")
     values = {}
     for column in filter(COLUMNS.__contains__, cells):
         with located(column):
             values[column] = parse_cell(cells[column], COLUMNS[column], mark)
+    measured = {column: values[column] for column in MEASURED if column in values}
     flags = _pairs(values.get("flags", ""))
     setup = Setup(
         columns={column: values[column] for column in SETTINGS if column in values},
@@ -141,9 +144,9 @@ def _point(cells: Cells, mark: str | None, default_id: str, place: str) -> Point
         | {name: flags[name] for name in SETTING_FLAGS if name in flags}
         | _pairs(values.get("other_settings", "")),
         flags=frozenset(flags),
+        lengths=Lengths() if values.get("corpus") in STAND_INS else Lengths.of(measured),
     )
     sweep = "-".join(str(values[column]) for column in _SWEEP_COLUMNS if column in values) or "sweep"
-    measured = {column: values[column] for column in MEASURED if column in values}
     peer = {metric: values[column] for column, metric in PEER.items() if column in values}
     with located("overall_hit"):
         overall_hit = parse_cell(flags["overall_hit"], "fraction", ".") if "overall_hit" in flags else None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from kvsim.simulation._expected_errors import HOST_HIT_FLOOR, ROOMY_SHORTFALL
+from kvsim.validation._lengths import Lengths
 
 Kind = Literal["text", "name", "count", "whole", "number", "fraction", "gb", "gib", "seconds"]
 
@@ -95,6 +96,8 @@ COLUMNS: dict[str, Kind] = {
 }
 # The flags whose value is a setting, or a figure that the engine logged at start-up.
 SETTING_FLAGS = ("logged_block_tokens", "max_total_tokens", "prefill_pool_tokens", "router_temperature")
+# What a result file says of its prompts: that they are lone requests, and that some begin alike.
+RANDOM_PROMPTS, SHARED_PREFIXES = "random_prompts", "shared_prefixes"
 
 _USUAL_THEORETICAL_HIT = 0.97
 
@@ -106,10 +109,20 @@ class Setup:
     columns: Mapping[str, Any]
     other: Mapping[str, str] = field(default_factory=dict)  # `other_settings`, and columns of unknown names
     flags: frozenset[str] = frozenset()  # the names alone, since a flag's value can be a measurement
+    # For a run that names no corpus, its reported lengths are all that describes the workload.
+    lengths: Lengths = field(default_factory=Lengths)
+    in_flight: int = 0  # requests that a server held throughout, where the client's concurrency is unknown
+    obstacle: str | None = None  # why the run cannot be predicted
+
+    @property
+    def has_nominal_lengths(self) -> bool:
+        return "input_tokens" in self.columns or "output_tokens" in self.columns
 
     @property
     def is_fixed_length(self) -> bool:
-        return "input_tokens" in self.columns or "output_tokens" in self.columns
+        return (
+            self.has_nominal_lengths or RANDOM_PROMPTS in self.flags or self.columns.get("corpus") == "fixed"
+        )
 
 
 @dataclass(frozen=True)

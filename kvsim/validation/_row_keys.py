@@ -83,7 +83,12 @@ OTHER = {
     "session_affinity_s": Rule("router.affinity"),
     "swa_prefix_tails": Rule("ROLE.window_tails"),
 }
-TRANSLATED = ("kv_cache_memory_gib", "prefill_pool_tokens", "router_temperature")  # by rules of their own
+TRANSLATED = (
+    "kv_cache_memory_gib",
+    "num_gpu_blocks",
+    "prefill_pool_tokens",
+    "router_temperature",
+)  # by rules of their own
 # Keys that change no prediction, with the reason. Where values are named, only those are known not to.
 IRRELEVANT: dict[str, tuple[str, tuple[str, ...]]] = {
     "host_budget_gb": ("an allowance, not an allocation; only the audit reads it", ()),

@@ -9,16 +9,24 @@ from kvsim._errors import InputError
 from kvsim._fields import fold
 from kvsim.scenario._deploy import deploy
 from kvsim.scenario._layers import Source, option_layer
-from kvsim.scenario._resolve import resolve
+from kvsim.scenario._resolve import concurrencies, resolve
 from kvsim.scenario._scenario import Scenario
 from kvsim.simulation._calibration import load_calibration
 from kvsim.simulation._metrics import HitWindow
+from kvsim.studies._workloads import scenario_trace, trace_key
+from kvsim.validation._lengths import Lengths
 from kvsim.validation._point import Point, Setup
 from kvsim.validation._read import shipped_points
 from kvsim.validation._row_settings import RowSettings, layout_settings, row_settings
-from kvsim.validation._row_workload import assume_benchmark_settings, check_acceptance, workload_settings
+from kvsim.validation._row_workload import (
+    check_acceptance,
+    load_settings,
+    with_own_lengths,
+    workload_settings,
+)
 from kvsim.validation._siblings import with_sibling_settings
 
+_CONCURRENCY = "workload.concurrency"
 _HIGHEST_FRACTION = 0.97
 _TRTLLM = {fold(name) for name in ("trt", "trtllm", "tensorrt-llm")}
 
@@ -30,6 +38,16 @@ class Context:
     siblings: Sequence[Point] = ()
     base: Source | None = None  # a scenario, which the row's cells amend
     overrides: Mapping[str, Any] = field(default_factory=dict)  # these win over the row
+    _lengths: dict[object, Lengths] = field(default_factory=dict, repr=False, compare=False)
+
+    def played_lengths(self, scenario: Scenario) -> Lengths:
+        """Those of the scenario's whole trace."""
+        key = trace_key(scenario, scenario.workload.seed)
+        if key not in self._lengths:
+            requests = scenario_trace(scenario, scenario.workload.seed)._requests
+            prompt, reply = float(requests.input_tokens.mean()), float(requests.output_tokens.mean())
+            self._lengths[key] = Lengths(prompt, reply, prompt / max(reply, 1))
+        return self._lengths[key]
 
 
 @dataclass(frozen=True)
@@ -56,28 +74,27 @@ def table_context(
 
 def row_scenario(setup: Setup, context: Context) -> RowScenario:
     """The run did take place, so a setting that kvsim refuses is listed as ignored and the rest is predicted."""
+    if setup.obstacle:
+        raise InputError(setup.obstacle)
     setup, borrowed = with_sibling_settings(setup, context.siblings)
-    concurrency = setup.columns.get("concurrency")
 
     def resolved(settings: Mapping[str, Any]) -> Scenario:
+        concurrency = None if _CONCURRENCY in context.overrides else setup.columns.get("concurrency")
         if context.base is None:
             return resolve({"name": "row", **settings}, concurrency=concurrency, settings=context.overrides)
         return resolve(context.base, concurrency=concurrency, settings=settings, varied=context.overrides)
 
     if context.base is None and not {"model", "gpu", "engine"} <= {*setup.columns, *context.overrides}:
         raise InputError("it does not name its model, GPU and engine; add those columns, or give --scenario")
-    essential = layout_settings(setup, context.base is not None and resolved({}).decode is not None)
-    essential |= workload_settings(setup)
-    # What `--set` replaces is not even looked up, so that a file can stand for a model that the catalog lacks.
-    essential = {key: value for key, value in essential.items() if not _is_replaced(key, context.overrides)}
-    if fold(essential.get("engine")) in _TRTLLM:
-        raise InputError("TensorRT-LLM is not modelled; only vLLM and SGLang runs can be predicted")
-    if context.base is None and any(key.startswith("decode.") for key in essential):
-        essential.setdefault("prefill.workers", 1)
+    is_disaggregated = context.base is not None and resolved({}).decode is not None
+    essential = _essential_settings(setup, context, is_disaggregated)
+    setup, derived = with_own_lengths(setup, resolved(essential), context.overrides, context.played_lengths)
+    if "concurrency" not in setup.columns and len(concurrencies(context.base or {}, context.overrides)) != 1:
+        raise InputError(f"it does not say its concurrency; add --set {_CONCURRENCY}=N")
+    essential = _essential_settings(setup, context, is_disaggregated)
     layout = resolved(essential)
     row = row_settings(setup, layout)
-    if context.base is None:
-        assume_benchmark_settings(row, setup, layout)
+    load_settings(row, setup, layout, context.base is not None)
     first_refusal = None
     while True:
         try:
@@ -99,8 +116,19 @@ def row_scenario(setup: Setup, context: Context) -> RowScenario:
     if window != setup.columns.get("hit_window"):
         defaults.append(f"hit_window={window}")
     return RowScenario(
-        scenario, window, (*borrowed, *row.assumed, *defaults), tuple(dict.fromkeys(row.ignored))
+        scenario, window, (*borrowed, *derived, *row.assumed, *defaults), tuple(dict.fromkeys(row.ignored))
     )
+
+
+def _essential_settings(setup: Setup, context: Context, is_disaggregated: bool) -> dict[str, Any]:
+    settings = layout_settings(setup, is_disaggregated) | workload_settings(setup)
+    # What `--set` replaces is not even looked up, so that a file can stand for a model that the catalog lacks.
+    settings = {key: value for key, value in settings.items() if not _is_replaced(key, context.overrides)}
+    if fold(settings.get("engine")) in _TRTLLM:
+        raise InputError("TensorRT-LLM is not modelled; only vLLM and SGLang runs can be predicted")
+    if context.base is None and any(key.startswith("decode.") for key in settings):
+        settings.setdefault("prefill.workers", 1)
+    return settings
 
 
 def _is_replaced(key: str, overrides: Mapping[str, Any]) -> bool:

@@ -82,6 +82,8 @@ def row_settings(setup: Setup, layout: Scenario) -> RowSettings:
             return
         if name == "ep" and str(value) == "1" and not layout.model.experts:
             return
+        if name == "duration_s" and "prompts" in setup.columns and setup.is_fixed_length:
+            return  # the prompts are those that it sent in that time
         if name.endswith("_per_rank"):
             value = max(int(value), 1)
         section, _, key = rule.key.partition(".")
@@ -145,6 +147,8 @@ def _pool(row: RowSettings, setup: Setup, layout: Scenario) -> None:
                 row.ignored.append(f"{name}={values[name]} ({error})")
     if (tokens := setup.other.get("prefill_pool_tokens")) and key not in row.values:
         row.put(key, f"{tokens} logged tokens", f"prefill_pool_tokens={tokens}")
+    if (blocks := setup.other.get("num_gpu_blocks")) and key not in row.values:
+        row.put(key, f"{blocks} blocks", f"num_gpu_blocks={blocks}")
     if not logged or key in row.values:
         return
     cell, serving = f"reported_pool_tokens={logged}", layout.serving

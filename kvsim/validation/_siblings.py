@@ -46,9 +46,11 @@ _DAYS_FOR_A_DOUBLING = 60  # a sibling this much older is as far off as one at t
 def with_sibling_settings(setup: Setup, points: Iterable[Point]) -> tuple[Setup, list[str]]:
     """The setup with its unknowns filled in, and a note of each. An empty cell of a known recipe is a default."""
     basis = setup.columns.get("settings_basis")
-    if basis is None:
+    if basis is None or not _is_sibling(setup):
         return setup, []
-    same_model = [point for point in points if _agree(setup, point.setup, "model")]
+    same_model = [
+        point for point in points if _agree(setup, point.setup, "model") and _is_sibling(point.setup)
+    ]
     columns, other, notes = dict(setup.columns), dict(setup.other), list[str]()
 
     def borrow(candidates: Iterable[Point], names: Iterable[str], keys: Iterable[str] = ()) -> None:
@@ -104,6 +106,11 @@ def run_date(setup: Setup) -> date | None:
         return date.fromisoformat(setup.columns.get("date", ""))
     except ValueError:
         return None
+
+
+def _is_sibling(setup: Setup) -> bool:
+    """Recipes for sessions and for random prompts have little in common."""
+    return "concurrency" in setup.columns and not setup.is_fixed_length
 
 
 def _agree(one: Setup, other: Setup, column: str) -> bool:
