@@ -13,7 +13,8 @@ PointsArgument = Annotated[
     list[str],
     typer.Argument(
         metavar="POINTS...",
-        help="A CSV of measured points, InferenceX aggregates, aiperf exports, or `inferencex` for the shipped table.",
+        help="A CSV of measured points; result files of `vllm bench serve`, `bench_serving`, aiperf or InferenceX; "
+        "two Prometheus scrapes, before and after; or a shipped table: `inferencex` or `fixed-length`.",
     ),
 ]
 ScenarioOption = Annotated[
@@ -29,6 +30,10 @@ SeedsOption = Annotated[
 SkipBadOption = Annotated[
     bool, typer.Option("--skip-bad", help="Drop rows that cannot be read, and say how many.")
 ]
+OverwriteOption = Annotated[
+    bool,
+    typer.Option("--overwrite", help="Replace an output that was edited, or that answers another question."),
+]
 
 
 def compare(
@@ -40,6 +45,7 @@ def compare(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Save the tables and a report here.")
     ] = None,
+    overwrite: OverwriteOption = False,
     as_json: options.JsonOption = False,
     skip_bad: SkipBadOption = False,
 ) -> None:
@@ -55,6 +61,7 @@ def compare(
         settings=options.parse_settings(settings),
         seeds=seeds,
         out=out,
+        overwrite=overwrite,
         skip_bad=skip_bad,
     )
     if as_json:

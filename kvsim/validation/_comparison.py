@@ -6,9 +6,11 @@ from typing import Any
 import polars as pl
 
 from kvsim._errors import InputError
+from kvsim.config.workload import FIXED
 from kvsim.report._page import Page
 from kvsim.report._reportable import Reportable
 from kvsim.simulation._expected_errors import RATIOS, SHARES
+from kvsim.validation._audit import length_conflict
 from kvsim.validation._point import MEASURED, Point
 from kvsim.validation._predict import Prediction
 from kvsim.validation._scores import scores
@@ -20,7 +22,7 @@ _SCHEMA: dict[str, Any] = {
     "concurrency": pl.Int64,
     **{f"{prefix}{name}": pl.Float64 for name in _METRICS for prefix in ("", "predicted_")},
     **{f"predicted_{name}": pl.Float64 for name in _RANGES},
-    **dict.fromkeys(("under_pressure", "hits_scored", "near_cliff", "valid"), pl.Boolean),
+    **dict.fromkeys(("under_pressure", "hits_scored", "scored", "near_cliff", "valid"), pl.Boolean),
     "seeds": pl.Int64,
     **dict.fromkeys(("workload", "timing", "assumed", "ignored", "warnings", "audit", "error"), pl.String),
 }
@@ -76,7 +78,7 @@ def _row(point: Point, prediction: Prediction | InputError, findings: Sequence[s
         "hits_scored": point.has_tier_split,
     }
     if isinstance(prediction, InputError):
-        return row | {"error": str(prediction)}
+        return row | {"error": str(prediction), "scored": False}
     scenario, metrics = prediction.row.scenario, prediction.metrics
     notes = {"assumed": prediction.row.assumed, "ignored": prediction.row.ignored, "audit": findings}
     notes["warnings"] = prediction.deployed.warnings
@@ -87,10 +89,17 @@ def _row(point: Point, prediction: Prediction | InputError, findings: Sequence[s
         "host_backend": scenario.host.backend,
         "concurrency": scenario.concurrency,
         **{f"predicted_{name}": metrics[name] for name in (*_METRICS, *_RANGES)},
+        "scored": not length_conflict(point, prediction),
         "near_cliff": metrics["near_cliff"],
         "valid": metrics["valid"],
         "seeds": prediction.seeds,
-        "workload": "stand-in" if prediction.is_stand_in else "real",
+        "workload": _workload_kind(prediction),
         "timing": prediction.deployed.timing_basis,
         **{name: " | ".join(items) or None for name, items in notes.items()},
     }
+
+
+def _workload_kind(prediction: Prediction) -> str:
+    if prediction.row.scenario.workload.trace == FIXED:
+        return "synthetic"
+    return "stand-in" if prediction.is_stand_in else "real"

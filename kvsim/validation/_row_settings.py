@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from datetime import date
 from typing import Any
 
 from kvsim._errors import InputError
@@ -9,7 +10,7 @@ from kvsim._units import GIB, format_bytes, parse_number
 from kvsim.scenario._host import has_tier
 from kvsim.scenario._keys import plain_setting
 from kvsim.scenario._scenario import Scenario
-from kvsim.scenario._versions import NEWER_RULES_FROM, VERSIONS
+from kvsim.scenario._versions import release_at
 from kvsim.trace._stand_in import STAND_INS
 from kvsim.validation._point import Setup
 from kvsim.validation._row_keys import COLUMNS, IRRELEVANT, LAYOUT_COLUMNS, OTHER, TRANSLATED, Rule
@@ -19,7 +20,6 @@ _ROUTER_DEFAULTS = {"dynamo": "kv-cost", "sglang-router": "cache-aware", "vllm-r
 _DECODE_TOKENS_PER_REQUEST = 10  # the step budget that InferenceX's vLLM recipes give a decode worker
 _SMALLEST_PAGE = 64
 _USUAL_DRAM_SHARE = 0.75
-_LAST_OLDER_SGLANG = (0, 5, 16)  # the release that the older rules were read from
 # Dynamo scales the workers' costs to a range of 1 and draws by softmax, so from here the odds are even within 10%.
 _RANDOM_TEMPERATURE = 10
 
@@ -119,21 +119,33 @@ def _corpus(row: RowSettings, setup: Setup, layout: Scenario) -> None:
 
 
 def _version(row: RowSettings, setup: Setup, layout: Scenario) -> None:
-    """The release if the row names one, else by the date. Neither older engine can run DeepSeek-V4.1."""
-    if layout.model.family == "deepseek-v4.1":
-        return
-    columns, ran = setup.columns, run_date(setup)
+    """The release if the row names one. A dated build, or else the run's date, gives the nearest release."""
+    columns = setup.columns
     column = "version" if "version" in columns else "image"
-    found = re.search(r"(?:^v?|:v)(\d+)\.(\d+)(?:\.(\d+))?", columns.get(column, ""))
-    release = tuple(int(part or 0) for part in found.groups()) if found else ()
-    # The rest of SGLang's 0.5 series runs through both sets of rules, so its number tells nothing.
-    is_telling = layout.engine != "sglang" or not _LAST_OLDER_SGLANG < release < (0, 6)
-    if release and is_telling:
-        row.put("engine_version", f"{release[0]}.{release[1]}", f"{column}={columns[column]}")
-    elif ran and ran < NEWER_RULES_FROM:
-        row.assume("engine_version", VERSIONS[layout.engine][0], f"run on {ran}")
-    elif "date" in columns and not ran:
+    name = columns.get(column, "")
+    built, release = _build_date(name), re.search(r"(?:^v?|:v)(\d+\.\d+(?:\.\d+)?)", name)
+    if release and not built:
+        row.put("engine_version", release[1], f"{column}={name}")
+    elif "engine_version" in layout.settings and not built:
+        return
+    elif day := built or run_date(setup):
+        nearest = release_at(layout.engine, day, layout.model.family)
+        row.assume("engine_version", nearest, f"{'built' if built else 'run'} on {day}")
+    elif "date" in columns:
         row.ignored.append(f"date={columns['date']} (write it as 2026-11-21)")
+
+
+def _build_date(image: str) -> date | None:
+    found = re.search(r"(?<![0-9a-f])20\d{6}(?![0-9a-f])", image)
+    try:
+        return date.fromisoformat(found[0]) if found else None
+    except ValueError:
+        return None
+
+
+def _is_before(row: RowSettings, *release: int) -> bool:
+    version = row.values.get("engine_version")
+    return version is not None and tuple(map(int, version.split("."))) < release
 
 
 def _pool(row: RowSettings, setup: Setup, layout: Scenario) -> None:
@@ -218,10 +230,10 @@ def _implied(row: RowSettings, setup: Setup, layout: Scenario) -> None:
         row.assume(f"{role}.prefill_delayer", True, "it has a watermark")
     if decode and f"{role}.ep" in values and decode.dp > 1:
         row.assume("decode.ep", decode.tp * decode.dp, "the prefill role has EP")
-    if layout.engine == "vllm" and layout.model.recurrent and "engine_version" in values:
-        if f"{role}.match_unit" in values and layout.serving.dcp > 1:
-            row.assume("engine_version", VERSIONS["vllm"][1], "0.27 has no hits by match unit under DCP")
-        elif values.get("host.backend", "none") != "none":
+    if layout.engine == "vllm" and layout.model.recurrent:
+        if f"{role}.match_unit" in values and layout.serving.dcp > 1 and _is_before(row, 0, 29):
+            row.assume("engine_version", "0.29", "the first release with hits by match unit under DCP")
+        if values.get("host.backend", "none") != "none" and _is_before(row, 0, 28):
             row.assume(
                 "switches.host_continues_attention_hit", False, "no measured build shows that fault of 0.27"
             )
@@ -230,7 +242,7 @@ def _implied(row: RowSettings, setup: Setup, layout: Scenario) -> None:
     if layout.engine == "vllm" and "decode.max_running" in values and "not_inferencex" not in setup.flags:
         budget = _DECODE_TOKENS_PER_REQUEST * values["decode.max_running"]
         row.assume("decode.chunk_tokens", budget, "as in InferenceX's recipes")
-    if layout.engine == "sglang" and layout.model.family == "deepseek-v4" and "engine_version" in values:
+    if layout.engine == "sglang" and layout.model.family == "deepseek-v4" and _is_before(row, 0, 5, 18):
         row.assume("switches.frees_window_in_prefill", True, "as in InferenceX's DeepSeek-V4 recipes")
     if f"{role}.prefill_cp" in values and layout.engine == "sglang":
         reason = "as in InferenceX's recipe with context-parallel prefill"

@@ -31,6 +31,8 @@ def error(metric: str, prefix: str = "predicted") -> pl.Expr:
 def scores(table: pl.DataFrame, prefix: str = "predicted") -> pl.DataFrame:
     """A row for each group of points and headline metric: shares by their mean error, the rest by their median."""
     rows = []
+    if "scored" in table.columns:
+        table = table.filter("scored")
     for group, chosen in GROUPS.items():
         for metric in HEADLINE:
             errors = table.filter(chosen).select(error(metric, prefix)).to_series().drop_nulls()

@@ -4,7 +4,7 @@ import pytest
 
 from kvsim import InputError, KvsimWarning
 from kvsim.validation._point import COLUMNS
-from kvsim.validation._read import SHIPPED_PATH, read_points, shipped_points
+from kvsim.validation._read import SHIPPED_PATHS, read_points, shipped_points
 
 CLEAN = """\
 id,model,gpu,engine,concurrency,memory_fraction,host_gb_total,other_settings,gpu_hit,total_tokens_per_s,p50_ttft_s
@@ -68,7 +68,7 @@ def test_an_ordinary_variant_reads_as_the_clean_table(tmp_path, name):
         (CLEAN.replace("p50_ttft_s", "GPU hit"), "names gpu_hit twice"),
         ("concurrency;p50_ttft_s\n8;1,250\n", "line 2: p50_ttft_s: 1,250 could be a fraction or thousands"),
         ('{"request_metrics": ', "not valid JSON"),
-        ('{"hello": 1}', "neither an InferenceX aggregate"),
+        ('{"hello": 1}', "not a result of `vllm bench serve`"),
     ],
 )
 def test_a_broken_table_names_the_file_and_the_place(tmp_path, content, message):
@@ -106,8 +106,9 @@ def test_a_misspelt_column_is_pointed_out(tmp_path):
         read(tmp_path, CLEAN.replace("memory_fraction", "memory_fracton"))
 
 
-def test_every_column_of_the_shipped_table_is_known():
-    assert set(SHIPPED_PATH.read_text(encoding="utf-8").partition("\n")[0].split(",")) == set(COLUMNS)
+@pytest.mark.parametrize("path", SHIPPED_PATHS.values())
+def test_every_column_of_the_shipped_tables_is_known(path):
+    assert set(path.read_text(encoding="utf-8").partition("\n")[0].split(",")) <= set(COLUMNS)
 
 
 @pytest.mark.parametrize(
