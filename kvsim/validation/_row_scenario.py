@@ -14,7 +14,7 @@ from kvsim.scenario._scenario import Scenario
 from kvsim.simulation._calibration import load_calibration
 from kvsim.simulation._metrics import HitWindow
 from kvsim.studies._workloads import scenario_trace, trace_key
-from kvsim.validation._lengths import Lengths
+from kvsim.trace._trace import Trace
 from kvsim.validation._point import Point, Setup
 from kvsim.validation._read import shipped_points
 from kvsim.validation._row_settings import RowSettings, layout_settings, row_settings
@@ -38,16 +38,13 @@ class Context:
     siblings: Sequence[Point] = ()
     base: Source | None = None  # a scenario, which the row's cells amend
     overrides: Mapping[str, Any] = field(default_factory=dict)  # these win over the row
-    _lengths: dict[object, Lengths] = field(default_factory=dict, repr=False, compare=False)
+    _traces: dict[object, Trace] = field(default_factory=dict, repr=False, compare=False)
 
-    def played_lengths(self, scenario: Scenario) -> Lengths:
-        """Those of the scenario's whole trace."""
+    def trace(self, scenario: Scenario) -> Trace:
         key = trace_key(scenario, scenario.workload.seed)
-        if key not in self._lengths:
-            requests = scenario_trace(scenario, scenario.workload.seed)._requests
-            prompt, reply = float(requests.input_tokens.mean()), float(requests.output_tokens.mean())
-            self._lengths[key] = Lengths(prompt, reply, prompt / max(reply, 1))
-        return self._lengths[key]
+        if key not in self._traces:
+            self._traces[key] = scenario_trace(scenario, scenario.workload.seed)
+        return self._traces[key]
 
 
 @dataclass(frozen=True)
@@ -88,13 +85,13 @@ def row_scenario(setup: Setup, context: Context) -> RowScenario:
         raise InputError("it does not name its model, GPU and engine; add those columns, or give --scenario")
     is_disaggregated = context.base is not None and resolved({}).decode is not None
     essential = _essential_settings(setup, context, is_disaggregated)
-    setup, derived = with_own_lengths(setup, resolved(essential), context.overrides, context.played_lengths)
+    setup, derived = with_own_lengths(setup, resolved(essential), context.overrides, context.trace)
     if "concurrency" not in setup.columns and len(concurrencies(context.base or {}, context.overrides)) != 1:
         raise InputError(f"it does not say its concurrency; add --set {_CONCURRENCY}=N")
     essential = _essential_settings(setup, context, is_disaggregated)
     layout = resolved(essential)
     row = row_settings(setup, layout)
-    load_settings(row, setup, layout, context.base is not None)
+    load_settings(row, setup, layout, context.trace, context.base is not None)
     first_refusal = None
     while True:
         try:

@@ -7,6 +7,8 @@ from typing import Any
 from kvsim._errors import InputError
 from kvsim.config.workload import FIXED
 from kvsim.scenario._scenario import Scenario
+from kvsim.trace._stand_in import STAND_INS
+from kvsim.trace._trace import Trace
 from kvsim.validation._lengths import Lengths
 from kvsim.validation._point import SHARED_PREFIXES, Setup
 from kvsim.validation._row_keys import FIXED_LENGTH_COLUMNS
@@ -16,6 +18,8 @@ _TRACE = "workload.trace"
 # A run plays a part of its trace. The means of measured AgentX runs are within this factor of the whole corpus's.
 _MOST_APART = 4.0
 _NAME_THE_WORKLOAD = "give its requests with --trace, or its shared prefix as workload.fixed.prefix_tokens"
+
+Traces = Callable[[Scenario], Trace]
 
 
 def workload_settings(setup: Setup) -> dict[str, Any]:
@@ -37,7 +41,7 @@ def workload_settings(setup: Setup) -> dict[str, Any]:
 
 
 def with_own_lengths(
-    setup: Setup, layout: Scenario, overrides: Mapping[str, Any], played: Callable[[Scenario], Lengths]
+    setup: Setup, layout: Scenario, overrides: Mapping[str, Any], trace: Traces
 ) -> tuple[Setup, list[str]]:
     """A row that names no corpus is never set against a workload that its lengths contradict.
 
@@ -47,14 +51,14 @@ def with_own_lengths(
     if setup.has_nominal_lengths:
         seen = replace(seen, **{name: setup.columns[name] for name in ("input_tokens", "output_tokens")})
     if is_forced:
-        if conflict := seen.conflict(played(layout), _MOST_APART):
+        if conflict := seen.conflict(_lengths(trace(layout)), _MOST_APART):
             raise InputError(f"{conflict}; give the trace that it was run with, or no --trace")
         return setup, []
     has_prefix = bool(setup.columns.get("prefix_tokens") or layout.fixed.prefix_tokens)
     if not setup.is_fixed_length and layout.workload.trace != FIXED:
         if not seen.is_known:
             return setup, []
-        if not (conflict := seen.conflict(played(layout), _MOST_APART)):
+        if not (conflict := seen.conflict(_lengths(trace(layout)), _MOST_APART)):
             is_agentx = seen.shows_reuse or not setup.columns.keys().isdisjoint(("pacing", "warmup"))
             if seen.input_tokens and not is_agentx and _TRACE not in layout.settings:
                 raise InputError(
@@ -86,7 +90,14 @@ def with_own_lengths(
     return replace(setup, columns={**own, **setup.columns}), notes
 
 
-def load_settings(row: RowSettings, setup: Setup, layout: Scenario, has_scenario: bool) -> None:
+def _lengths(trace: Trace) -> Lengths:
+    prompt, reply = float(trace._requests.input_tokens.mean()), float(trace._requests.output_tokens.mean())
+    return Lengths(prompt, reply, prompt / max(reply, 1))
+
+
+def load_settings(
+    row: RowSettings, setup: Setup, layout: Scenario, trace: Traces, has_scenario: bool
+) -> None:
     """What the benchmark tools do, and no column says."""
     if layout.workload.trace != FIXED:
         row.ignored += [
@@ -94,8 +105,16 @@ def load_settings(row: RowSettings, setup: Setup, layout: Scenario, has_scenario
             for name in FIXED_LENGTH_COLUMNS
             if name in setup.columns and name != "prompts"
         ]
+        # A measured run of sessions is a harness's replay: in its order, at its pace, and with no compaction.
+        if layout.workload.driver == "auto" and (
+            layout.workload.trace in STAND_INS or trace(layout)._sessions
+        ):
+            row.put("workload.driver", "agentx", "workload.driver=agentx")
+        if "workload.overflow" not in layout.settings:
+            row.put("workload.overflow", "reject", "workload.overflow=reject")
         return
-    row.put("workload.driver", "sequential", "input_tokens")
+    if layout.workload.driver != "auto":
+        row.put("workload.driver", "auto", "workload.driver=auto")
     if (
         not has_scenario
         and not layout.fixed.prefix_tokens

@@ -10,6 +10,7 @@ from kvsim.validation._read import read_points, shipped_points
 from kvsim.validation._row_scenario import row_scenario, table_context
 
 SYSTEM = {"model": "llama-3.1-8b", "gpu": "h100", "engine": "vllm", "concurrency": 4}
+SYSTEM_SCENARIO = {"model": "qwen3-32b", "gpu": "h100"}
 FIXED = SYSTEM | {"input_tokens": 1024, "output_tokens": 64}
 MEANS = SYSTEM | {"mean_input_tokens": 1024, "mean_output_tokens": 64}
 
@@ -56,7 +57,7 @@ def test_a_peers_predictions_are_no_input(write_points):
     [
         (MEANS, {}),
         (MEANS, {"base": "minimax-m2.5-h100"}),
-        (MEANS, {"base": {"model": "qwen3-32b", "gpu": "h100", "workload.trace": "fixed"}}),
+        (MEANS, {"base": SYSTEM_SCENARIO | {"workload.trace": "fixed"}}),
         (SYSTEM | {"mean_input_tokens": 1024, "total_tokens_per_s": 1700, "output_tokens_per_s": 100}, {}),
     ],
 )
@@ -116,3 +117,11 @@ def test_a_config_file_stands_for_a_model_that_the_catalog_lacks(tmp_path, write
     path = write_points(FIXED | {"model": "acme-1b", "precision": "fp8"})
     (row,) = kvsim.compare(path, settings={"model": str(tmp_path / "config.json")}).table.to_dicts()
     assert (row["predicted_mean_input_tokens"], row["predicted_requests"], row["ignored"]) == (1024, 40, None)
+
+
+def test_a_replay_of_sessions_keeps_the_harness_unless_the_user_says_otherwise(build):
+    row = SYSTEM | {"corpus": "agentx"}
+    workload = build(row).scenario.workload
+    assert (workload.driver, workload.overflow) == ("agentx", "reject")
+    workload = build(row, base=SYSTEM_SCENARIO | {"workload.driver": "sessions"}).scenario.workload
+    assert (workload.driver, workload.overflow) == ("sessions", "reject")
