@@ -3,10 +3,12 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import median
 from typing import Any
 
 from kvsim._errors import InputError
 from kvsim._fields import fold
+from kvsim.catalog._catalog import MODELS
 from kvsim.scenario._deploy import deploy
 from kvsim.scenario._layers import Source, option_layer
 from kvsim.scenario._resolve import concurrencies, resolve
@@ -19,6 +21,7 @@ from kvsim.validation._point import Point, Setup
 from kvsim.validation._read import shipped_points
 from kvsim.validation._row_settings import RowSettings, layout_settings, row_settings
 from kvsim.validation._row_workload import (
+    ACCEPTANCE,
     check_acceptance,
     load_settings,
     with_own_lengths,
@@ -92,6 +95,7 @@ def row_scenario(setup: Setup, context: Context) -> RowScenario:
     layout = resolved(essential)
     row = row_settings(setup, layout)
     load_settings(row, setup, layout, context.trace, context.base is not None)
+    check_acceptance(row, layout, context.overrides)
     first_refusal = None
     while True:
         try:
@@ -103,7 +107,6 @@ def row_scenario(setup: Setup, context: Context) -> RowScenario:
             if not _relax(row, layout, str(error)):
                 raise first_refusal from None
 
-    check_acceptance(scenario)
     defaults = [
         f"{key}={str(value).lower()}"
         for key, value in deployed.assumed.items()
@@ -133,6 +136,12 @@ def _is_replaced(key: str, overrides: Mapping[str, Any]) -> bool:
     return overrides.get(key) is not None and not isinstance(overrides[key], Mapping)
 
 
+def _usual_acceptance(draft_tokens: int) -> float:
+    """Nearer the truth, for a drafter that was never measured, than a run with no drafts."""
+    curves = (draft.acceptance for name in MODELS.names for draft in MODELS.get(name).drafts.values())
+    return round(median(curve[min(draft_tokens, len(curve)) - 1] for curve in curves if curve), 2)
+
+
 def _relax(row: RowSettings, layout: Scenario, refusal: str) -> bool:
     """Change one setting that caused the refusal. False if the row has none to change."""
     for role in layout.roles:
@@ -146,6 +155,10 @@ def _relax(row: RowSettings, layout: Scenario, refusal: str) -> bool:
                 row.drop(key, "by kvsim's arithmetic it leaves no pool")
             row.assume(key, _HIGHEST_FRACTION, "so that the weights fit")
             return True
+    drafts = row.values.get("speculation.draft_tokens")
+    if drafts and ": speculation.draft_tokens: " in refusal and ACCEPTANCE not in row.values:
+        row.assume(ACCEPTANCE, _usual_acceptance(drafts), "the median of the catalog's drafters")
+        return True
     for key in row.values:
         _, found, reason = refusal.partition(f": {key}: ")
         if found and not key.endswith("memory_fraction"):

@@ -14,6 +14,7 @@ from kvsim.validation._point import SHARED_PREFIXES, Setup
 from kvsim.validation._row_keys import FIXED_LENGTH_COLUMNS
 from kvsim.validation._row_settings import RowSettings
 
+ACCEPTANCE = "speculation.acceptance_length"
 _TRACE = "workload.trace"
 # A run plays a part of its trace. The means of measured AgentX runs are within this factor of the whole corpus's.
 _MOST_APART = 4.0
@@ -125,10 +126,11 @@ def load_settings(
                 row.assume(f"{role}.prefix_caching", False, "as in InferenceX's fixed-length runs")
 
 
-def check_acceptance(scenario: Scenario) -> None:
+def check_acceptance(row: RowSettings, layout: Scenario, overrides: Mapping[str, Any]) -> None:
     """The catalog's acceptance lengths are for real text, which the prompts of a fixed-length run are not."""
-    drafts = scenario.speculation
-    if scenario.workload.trace == FIXED and drafts.draft_tokens and drafts.acceptance_length is None:
+    key = "speculation.draft_tokens"
+    drafts = (layout.settings if key in overrides else layout.settings | row.values).get(key)
+    if layout.workload.trace == FIXED and drafts and ACCEPTANCE not in layout.settings | row.values:
         raise InputError(
             "it drafts on random prompts, and does not say how many drafts were accepted; add acceptance_length"
         )

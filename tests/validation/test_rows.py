@@ -102,3 +102,35 @@ def test_only_an_unknown_recipe_borrows_its_siblings_scheduling():
     known = built("dsv41flash-gb200-vllm-dep4-c170", {"settings_basis": "exact"})
     assert known.scenario.serving.prefill_interval == 0
     assert "serving.chunk_tokens=16384" in known.assumed
+
+
+@pytest.mark.parametrize(
+    ("image", "version"),
+    [
+        ("lmsysorg/sglang:v0.5.21-cu130", "0.5.21"),
+        ("lmsysorg/sglang:nightly-dev-cu13-20260711-7de33ce8", "0.5"),
+        ("lmsysorg/sglang-rocm:v0.5.23-rocm10-mi35x-20261219", "1.0"),
+    ],
+)
+def test_a_builds_date_wins_over_its_number_and_the_runs_date(image, version):
+    assert built("glm5.2-b200-sglang-tp8-c4", {"image": image}).scenario.engine_version == version
+
+
+def test_flags_that_carry_a_setting_are_modelled():
+    prefill = built("glm5.2-b200-vllm-2p1d-offloading-c32").scenario.serving
+    assert (prefill.kv_pool.amount, prefill.kv_pool.unit) == (1_572_864, "logged tokens")
+    scenario = built("glm5.2-h200-sglang-2p2d-c8").scenario
+    assert (scenario.router.policy, scenario.decode.max_pool_tokens) == ("random", 1_048_576)
+    assert built("qwen3.5-b200-vllm-tp4-c24").scenario.serving.block_size == 2128
+
+
+def test_an_overall_hit_rate_is_scored_as_prefill_avoided():
+    point = POINTS["glm5.2-b200-vllm-dep8-internal-lb-offloading-c32"]
+    assert (point.prefill_avoided, point.is_under_pressure, point.setup.other) == (0.514, True, {"ep": "8"})
+
+
+def test_drafts_of_unknown_acceptance_are_kept():
+    speculation = built(
+        "kimik2.7-mi355x-vllm-tp8-c8", {"model": "deepseek-r1", "draft_tokens": 3}
+    ).scenario.speculation
+    assert speculation.draft_tokens == 3 and 2 < speculation.acceptance_length < 3.5
