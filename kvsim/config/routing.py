@@ -13,8 +13,16 @@ from kvsim._fields import (
 )
 
 RouterPolicy = Literal[
-    "round-robin", "random", "consistent-hash", "least-loaded", "least-tokens", "cache-aware", "kv-cost"
+    "round-robin",
+    "random",
+    "consistent-hash",
+    "least-loaded",
+    "least-tokens",
+    "cache-aware",
+    "kv-cost",
+    "vllm-internal",
 ]
+AffinityStart = Literal["end", "send"]
 _ROUTER_ALIASES = {
     "kv": "kv-cost",
     "consistent-hashing": "consistent-hash",
@@ -33,13 +41,16 @@ class TransferSettings:
 @dataclass(frozen=True)
 class RouterSettings:
     policy: _RouterPolicy = "consistent-hash"
+    dp_aware: bool = True
     affinity: Seconds = 0.0
+    affinity_from: Annotated[AffinityStart, choice(get_args(AffinityStart))] = "end"
     decode_policy: _RouterPolicy | None = None
     decode_affinity: Seconds | None = None
     kv_events: bool = True
     guess_ttl: Seconds = 120.0
     prefill_load_scale: Number = 1.0
     overlap_credit: Number = 1.0
+    host_credit: Number = 0.75
     cache_threshold: Fraction = 0.3
     balance_absolute: Whole = 64
     balance_relative: Number = 1.5

@@ -15,11 +15,14 @@ def build_router(setup: RoleSetup) -> Router:
     asked = setup.scenario.router
     router = Router(
         policy=asked.policy,
+        dp_aware=asked.dp_aware,
         affinity_s=asked.affinity,
+        affinity_from=asked.affinity_from,
         kv_events=asked.kv_events,
         guess_ttl_s=asked.guess_ttl,
         prefill_load_scale=asked.prefill_load_scale,
         overlap_credit=asked.overlap_credit,
+        host_credit=asked.host_credit,
         cache_threshold=asked.cache_threshold,
         balance_absolute=asked.balance_absolute,
         balance_relative=asked.balance_relative,

@@ -7,6 +7,7 @@ that step together. Block counts are usable blocks, so vLLM's null block is alre
 from dataclasses import dataclass
 from typing import Literal
 
+from kvsim.config.routing import AffinityStart, RouterPolicy
 from kvsim.simulation._sglang_options import SglangOptions
 from kvsim.simulation._step_costs import StepCosts
 from kvsim.simulation._vllm_options import VllmOptions
@@ -47,27 +48,29 @@ class HostTier:
 class Store:
     """A write-through key-value tier: Mooncake, LMCache or the OffloadingConnector."""
 
-    scope: Literal["rank", "worker", "cluster"]  # who shares one store
+    scope: Literal["rank", "worker", "node", "cluster"]  # who shares one store
     capacity_bytes: int  # of one store
     link: Link
     chunk_tokens: int = 0  # the unit of storage and of hits, where that is coarser than a block
     high_watermark: float = 1.0
-    eviction_ratio: float = 0.0  # 0: evict only what a write needs
+    eviction_ratio: float = 0.0  # the share of its contents that it then frees; 0: what a write needs
     lease_s: float = 0.0
     tail_first: bool = False  # whether a prefix that was touched as a whole leaves from its tail
     stores_output: bool = False
+    workers_per_node: int = 1  # scope "node": this many consecutive workers share a store
 
 
 @dataclass(frozen=True)
 class Router:
-    policy: Literal[
-        "round-robin", "random", "consistent-hash", "least-loaded", "least-tokens", "cache-aware", "kv-cost"
-    ] = "consistent-hash"
-    affinity_s: float = 0.0  # a conversation keeps its rank until it has idled this long; 0: no affinity
+    policy: RouterPolicy = "consistent-hash"
+    dp_aware: bool = True  # False: it chooses a worker, whose engine picks the rank
+    affinity_s: float = 0.0  # a conversation keeps its rank this long; 0: no affinity
+    affinity_from: AffinityStart = "end"  # of its last request
     kv_events: bool = True  # kv-cost: False guesses overlap from the router's own past choices
     guess_ttl_s: float = 120.0
     prefill_load_scale: float = 1.0
     overlap_credit: float = 1.0
+    host_credit: float = 0.75
     cache_threshold: float = 0.3
     balance_absolute: int = 64
     balance_relative: float = 1.5
@@ -90,9 +93,8 @@ class Role:
     host: HostTier | None = None
     uses_store: bool = False
     router: Router = Router()
-    front_end_processes: int = (
-        1  # for each worker: API servers or tokenizers, which take one prompt at a time
-    )
+    front_end_processes: int = 1  # API servers or tokenizers of each worker, which take a prompt at a time
+    plans_ahead: bool = True  # a step is planned while the one before runs; modelled on prefill workers only
 
     @property
     def ranks(self) -> int:

@@ -52,6 +52,10 @@ def _groups(role: Role) -> list[state.Group]:
     return records
 
 
+def _processes(role: Role) -> int:
+    return role.workers * role.front_end_processes
+
+
 def _role(deployment: Deployment, role: Role, duty: Duty, first_rank: int, first_group: int) -> state.Role:
     vllm = role.engine if isinstance(role.engine, VllmOptions) else None
     link = role.host.link if role.host else None
@@ -64,6 +68,9 @@ def _role(deployment: Deployment, role: Role, duty: Duty, first_rank: int, first
         first_group=first_group,
         groups=len(role.groups),
         gpus_per_rank=role.gpus_per_rank,
+        first_process=_processes(deployment.serving) if duty == Duty.DECODE else 0,
+        processes=_processes(role),
+        plans_ahead=role.plans_ahead and duty == Duty.PREFILL,
         max_running=role.max_running,
         chunk=role.chunk_tokens,
         prefill_interval=0 if lone else role.prefill_interval,
@@ -80,11 +87,14 @@ def _router(role: Role) -> routers.Router:
     router = role.router
     return routers.Router(
         policy=routers.Policy[router.policy.upper().replace("-", "_")],
+        target_ranks=1 if router.dp_aware else role.ranks_per_worker,
         affinity_ps=picoseconds(router.affinity_s),
+        affinity_from_send=router.affinity_from == "send",
         kv_events=router.kv_events,
         guess_ttl_ps=picoseconds(router.guess_ttl_s),
         prefill_load_scale=router.prefill_load_scale,
         overlap_credit=router.overlap_credit,
+        host_credit=router.host_credit,
         cache_threshold=router.cache_threshold,
         balance_absolute=router.balance_absolute,
         balance_relative=router.balance_relative,
@@ -94,7 +104,8 @@ def _router(role: Role) -> routers.Router:
 def _store(deployment: Deployment, role: Role, first_group: int, shelves: Shelves) -> Store:
     store = deployment.store
     assert store is not None
-    sharers = {"rank": 1, "worker": role.ranks_per_worker, "cluster": role.ranks}
+    node_ranks = min(role.ranks, role.ranks_per_worker * store.workers_per_node)
+    sharers = {"rank": 1, "worker": role.ranks_per_worker, "node": node_ranks, "cluster": role.ranks}
     return Store(
         first_shelf=shelves.add_shelves(role),
         first_group=first_group,
@@ -103,7 +114,7 @@ def _store(deployment: Deployment, role: Role, first_group: int, shelves: Shelve
         read_pool=shelves.add_pool(0),
         capacity_bytes=max(1, store.capacity_bytes),
         high_bytes=int(store.capacity_bytes * store.high_watermark),
-        low_bytes=int(store.capacity_bytes * (store.high_watermark - store.eviction_ratio)),
+        low_bytes=int(store.capacity_bytes * store.high_watermark * (1 - store.eviction_ratio)),
         chunk=math.lcm(role.groups[0].span_tokens, store.chunk_tokens or 1),
         lease_ps=picoseconds(store.lease_s),
         tail_first=store.tail_first,
@@ -124,12 +135,14 @@ def _cluster(deployment: Deployment, shelves: Shelves) -> dict[str, Any]:
     duties = (Duty.BOTH,) if deployment.decode is None else (Duty.PREFILL, Duty.DECODE)
     for role_at, (role, duty) in enumerate(zip(deployment.roles, duties, strict=True)):
         roles.append(_role(deployment, role, duty, len(ranks), len(groups)))
-        for _ in range(role.workers):
+        for worker in range(role.workers):
             workers.append(state.Worker(role=role_at, first_rank=len(ranks), ranks=role.ranks_per_worker))
             for _ in range(role.ranks_per_worker):
                 rank = state.Rank(worker=len(workers) - 1, role=role_at)
                 if role.uses_store and deployment.store:
-                    owner = {"rank": len(ranks), "worker": len(workers), "cluster": 0}[deployment.store.scope]
+                    node = (role_at, worker // deployment.store.workers_per_node)
+                    owners = {"rank": len(ranks), "worker": len(workers), "node": node, "cluster": 0}
+                    owner = owners[deployment.store.scope]
                     if owner not in store_of:
                         store_of[owner] = len(stores)
                         stores.append(_store(deployment, role, len(groups), shelves))
@@ -143,6 +156,7 @@ def _cluster(deployment: Deployment, shelves: Shelves) -> dict[str, Any]:
         "ranks": Table.of(state.Rank, ranks),
         "stores": Table.of(Store, stores),
         "routers": Table.of(routers.Router, [_router(role) for role in deployment.roles]),
+        "inboxes": Table(state.Queue, len(workers)),
         **{queue: Table(state.Queue, len(ranks)) for queue in ("waiting", "parked", "running")},
     }
 
@@ -171,7 +185,7 @@ def initial_state(
     entries = room * _power_of_two(2**16 + 512 * in_flight)
     rows, depth = load.expected_requests + 1, _max_depth(load.chain_parent)
     members |= vllm_members(deployment, shelves, slots) | sglang_members(deployment, slots, 8 * entries)
-    serving, transfer = deployment.serving, deployment.transfer
+    transfer = deployment.transfer
     return Sim(
         **members,
         **timing_members(deployment),
@@ -184,7 +198,7 @@ def initial_state(
             transfer_latency_ps=picoseconds(transfer.latency_s) if transfer else 0,
             transfer_byte_ps=_byte_ps(transfer),
         ),
-        front_end_free_ps=np.zeros(serving.workers * serving.front_end_processes, np.int64),
+        front_end_free_ps=np.zeros(sum(map(_processes, deployment.roles)), np.int64),
         requests=Table(state.Request, slots),
         segments=Table(state.Segment, slots * depth),
         chain_parent=load.chain_parent,

@@ -29,7 +29,19 @@ class Worker:
         self.cluster, self.role = cluster, role
         self.ranks = [Scheduler(cluster.deployment, role) for _ in range(role.ranks_per_worker)]
         self.steps = 0  # since it was last idle
-        self.awake = False
+        self.awake = self.busy = False
+        self.plans_ahead = (
+            role.plans_ahead and cluster.deployment.decode and role is cluster.deployment.serving
+        )
+        self.inbox = []
+
+    def add(self, request):
+        """A step that was planned ahead cannot take it."""
+        if self.plans_ahead and (self.busy or self.inbox):
+            self.inbox.append(request)
+        else:
+            request.rank.add(request)
+        self.wake()
 
     def wake(self):
         if not self.awake:
@@ -50,14 +62,21 @@ class Worker:
         if any(rank.batch or rank.preempted or rank.tier.stores for rank in self.ranks):
             duration_ps = step_ps(self.role.costs, cluster.deployment.draft_tokens, self.ranks)
             cluster.post(cluster.now_ps + duration_ps, Turn.STEP_END, self.end_step)
+            self.busy = True
         else:
             self.awake, self.steps = False, 0
+        for rank in self.ranks:
+            cluster.routers[self.role is cluster.deployment.decode].hear(rank)
+        while self.inbox:
+            request = self.inbox.pop(0)
+            request.rank.add(request)
+            self.wake()
 
     def end_step(self):
         for rank in self.ranks:
             for request in rank.end_step(self.cluster.now_ps):
                 self.cluster.finish(request)
-        self.awake = False
+        self.awake = self.busy = False
         self.steps += 1
         self.wake()
 
@@ -68,7 +87,7 @@ class Cluster:
         self.events, self.sequence = [], count()
         self.worker_of, self.routers, self.stores = {}, [], {}
         self.transfer_free_ps = {}  # for each rank
-        self.front_end_free_ps = [0] * deployment.serving.workers * deployment.serving.front_end_processes
+        self.front_ends = [[0] * role.workers * role.front_end_processes for role in deployment.roles]
         self.unsent = iter(())
         for role in deployment.roles:
             workers = [Worker(self, role) for _ in range(role.workers)]
@@ -76,7 +95,10 @@ class Cluster:
             self.worker_of |= ranks
             self.routers.append(Router(deployment, role, list(ranks)))
             for rank, worker in ranks.items() if role.uses_store else ():
-                owner = {"rank": rank, "worker": worker, "cluster": self}[deployment.store.scope]
+                node = (len(self.routers), workers.index(worker) // deployment.store.workers_per_node)
+                owner = {"rank": rank, "worker": worker, "node": node, "cluster": self}[
+                    deployment.store.scope
+                ]
                 store = self.stores.setdefault(owner, Store(deployment.store))
                 rank.tier = rank.cache.tier = StoreClient(rank.cache, store, self)
 
@@ -93,12 +115,21 @@ class Cluster:
             self.now_ps, _, _, action, arguments = heapq.heappop(self.events)
             action(*arguments)
 
+    def tokenized_ps(self, role, request, now_ps):
+        """When the role's first free process is done with the prompt."""
+        service_ps = ps(self.deployment.roles[role].costs.front_end_token_s * request.prompt)
+        end_ps = max(heapq.heappop(self.front_ends[role]), now_ps) + service_ps
+        heapq.heappush(self.front_ends[role], end_ps)
+        return end_ps
+
     def send(self, request):
-        costs = self.deployment.serving.costs
-        start_ps = max(heapq.heappop(self.front_end_free_ps), request.sent_ps)
-        end_ps = start_ps + ps(costs.front_end_token_s * request.prompt)
-        heapq.heappush(self.front_end_free_ps, end_ps)
-        self.post(end_ps + ps(costs.front_end_s), Turn.ARRIVAL, self.arrive, request)
+        delay_ps = ps(self.deployment.serving.costs.front_end_s)
+        self.post(
+            self.tokenized_ps(0, request, request.sent_ps) + delay_ps, Turn.ARRIVAL, self.arrive, request
+        )
+
+    def forward(self, request):
+        self.post(self.tokenized_ps(1, request, self.now_ps), Turn.HAND_OVER, self.enqueue, 1, request)
 
     def arrive(self, request):
         if self.deployment.decode:
@@ -106,16 +137,15 @@ class Cluster:
         self.enqueue(0, request.prefill_leg or request)
 
     def enqueue(self, role, request):
-        self.routers[role].route(request)
-        request.rank.add(request)
-        self.worker_of[request.rank].wake()
+        self.routers[role].route(request, self.now_ps)
+        self.worker_of[request.rank].add(request)
 
     def finish(self, request):
         if request.decode_leg:
             request.decode_leg.hits, request.decode_leg.preemptions = request.hits, request.preemptions
-            self.post(self.now_ps, Turn.HAND_OVER, self.enqueue, 1, request.decode_leg)
+            self.post(self.now_ps, Turn.HAND_OVER, self.forward, request.decode_leg)
             return
-        self.routers[-1].leave(request)
+        self.routers[-1].leave(request, self.now_ps)
         if following := next(self.unsent, None):
             following.sent_ps = self.now_ps
             self.send(following)
@@ -123,15 +153,16 @@ class Cluster:
     def transfer(self, request):
         """The decoder has its blocks. The copy queues on the links of both ranks."""
         link, ends = self.deployment.transfer, (request.prefill_leg.rank, request.rank)
-        for rank in ends:
+        for rank, role in zip(ends, self.deployment.roles, strict=True):
             start_ps = max(self.transfer_free_ps.get(rank, 0), self.now_ps)
-            self.transfer_free_ps[rank] = start_ps + copy_ps(link, request.load_bytes)
+            size_bytes = request.load_bytes * self.deployment.decode.gpus_per_rank / role.gpus_per_rank
+            self.transfer_free_ps[rank] = start_ps + copy_ps(link, size_bytes)
         end_ps = max(self.transfer_free_ps[rank] for rank in ends) + ps(link.latency_s)
         self.post(end_ps, Turn.TRANSFER_END, self.end_transfer, request)
 
     def end_transfer(self, request):
         prefill, request.prefill_leg, request.ready_ps = request.prefill_leg, None, self.now_ps
         prefill.rank.hand_over(prefill)
-        self.routers[0].leave(prefill)
+        self.routers[0].leave(prefill, self.now_ps)
         self.worker_of[prefill.rank].wake()
         self.worker_of[request.rank].wake()

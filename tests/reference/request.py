@@ -11,6 +11,7 @@ class Request:
     hash_ids: list  # each names the whole prefix up to the end of its block
     trace_block: int
     sent_ps: int = 0
+    conversation: int = 0
     prefill_leg: "Request | None" = None  # P/D: on the decode leg, until the transfer has ended
     decode_leg: "Request | None" = None  # and on the prefill leg
     rank: object = None

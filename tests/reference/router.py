@@ -1,21 +1,39 @@
 """The routers whose choice follows from the state of the ranks alone."""
 
+import math
+from collections import Counter
+
 from tests.reference.attention import FullTable
+from tests.reference.timing import ps
+
+
+def in_turn(choices, turn):
+    """Ties go round."""
+    return choices[turn % len(choices) :] + choices[: turn % len(choices)]
 
 
 class Router:
     def __init__(self, deployment, role, ranks):
-        self.settings, self.ranks = role.router, ranks
+        self.settings, self.lookahead = role.router, role.engine.lookahead_tokens
+        size = 1 if self.settings.dp_aware else role.ranks_per_worker
+        self.targets = [tuple(ranks[at : at + size]) for at in range(0, len(ranks), size)]
         self.prefills = role is deployment.serving
         self.decodes = role is deployment.roles[-1]
-        self.turn = 0
+        self.turn, self.dealt = 0, Counter()
         self.active = {rank: {} for rank in ranks}  # each request, with the prefill that was booked for it
+        self.reports = dict.fromkeys(ranks, (0, 0.0))  # the batch size and the KV use
+        self.bindings = {}  # for each conversation: its target, and when the affinity's time began
+
+    def hear(self, rank):
+        requests = len(rank.running) + len(rank.parked)
+        if requests != self.reports[rank][0] or not all(request.counts_as_decode for request in rank.batch):
+            self.reports[rank] = (requests, 1 - rank.cache.pool.free / rank.cache.pool.size)
 
     def overlap(self, rank, request):
-        """Tokens of attention KV on the GPU, and in a private tier at three quarters of the worth."""
+        """Tokens of attention KV on the GPU and in a private tier, each at its worth."""
         table = FullTable(rank.cache, 0, request)
         tiers = [(rank.cache.pool, self.settings.overlap_credit)]
-        tiers += [(rank.tier.pool, 0.75)] * rank.tier.private
+        tiers += [(rank.tier.pool, self.settings.host_credit)] * rank.tier.private
         end = worth = 0
         for pool, credit in tiers:
             while end + table.span < request.prompt and pool.find(table.key(end + table.span)):
@@ -23,25 +41,58 @@ class Router:
                 worth += credit * table.span
         return worth
 
-    def cost(self, rank, request):
-        active = self.active[rank]
-        tokens = sum(other.prompt for other in active)
-        if self.settings.policy != "kv-cost":
-            return {"least-loaded": len(active), "least-tokens": tokens}[self.settings.policy]
-        queued = sum(booked for other, booked in active.items() if other.first_token_ps is None)
-        prefill = max(0, queued + request.prompt - self.overlap(rank, request))
-        return tokens * self.decodes + self.settings.prefill_load_scale * prefill * self.prefills
+    def held(self, requests):
+        """The tokens of these prompts. Where a rank prefills too, those that they share count once."""
+        if not self.prefills:
+            return sum(request.prompt for request in requests)
+        return len(
+            {
+                (end, request.prefix(end + self.lookahead))
+                for request in requests
+                for end in range(1, request.prompt + 1)
+            }
+        )
+
+    def kv_cost(self, target, request):
+        booked = [pair for rank in target for pair in self.active[rank].items()]
+        queued = sum(tokens for other, tokens in booked if other.first_token_ps is None)
+        prefill = max(0, queued + request.prompt - max(self.overlap(rank, request) for rank in target))
+        held = {rank: self.held(self.active[rank]) for rank in target}
+        added = min(self.held([*self.active[rank], request]) - held[rank] for rank in target)
+        decode = sum(held.values()) + added
+        return decode * self.decodes + self.settings.prefill_load_scale * prefill * self.prefills
+
+    def balancer_score(self, rank):
+        queued = len(rank.waiting) + len(rank.parked)
+        return len(self.active[rank]) + queued * 6 * max(0, self.reports[rank][1] - 0.5)
+
+    def cost(self, target, request):
+        if self.settings.policy == "kv-cost":
+            return self.kv_cost(target, request)
+        if self.settings.policy == "vllm-internal":
+            return sum(map(self.balancer_score, target))
+        prompts = [other.prompt for rank in target for other in self.active[rank]]
+        return {"least-loaded": len, "least-tokens": sum}[self.settings.policy](prompts)
 
     def choose(self, request):
         self.turn += 1
-        if self.settings.policy == "round-robin" or len(self.ranks) == 1:
-            return self.ranks[(self.turn - 1) % len(self.ranks)]
-        first = self.turn % len(self.ranks)  # ties go round
-        return min(self.ranks[first:] + self.ranks[:first], key=lambda rank: self.cost(rank, request))
+        if self.settings.policy == "round-robin" or len(self.targets) == 1:
+            return self.targets[(self.turn - 1) % len(self.targets)]
+        return min(in_turn(self.targets, self.turn), key=lambda target: self.cost(target, request))
 
-    def route(self, request):
-        request.rank = self.choose(request)
+    def route(self, request, now_ps):
+        target, since_ps = self.bindings.get(request.conversation, (None, -math.inf))
+        if not self.settings.affinity_s or now_ps - since_ps > ps(self.settings.affinity_s):
+            target = self.choose(request)
+        self.bindings[request.conversation] = (
+            target,
+            now_ps if self.settings.affinity_from == "send" else math.inf,
+        )
+        self.dealt[target] += 1
+        request.rank = min(in_turn(target, self.dealt[target]), key=self.balancer_score)
         self.active[request.rank][request] = max(0, request.prompt - int(self.overlap(request.rank, request)))
 
-    def leave(self, request):
+    def leave(self, request, now_ps):
         del self.active[request.rank][request]
+        if self.settings.affinity_from == "end":
+            self.bindings[request.conversation] = (self.bindings[request.conversation][0], now_ps)

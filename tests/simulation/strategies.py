@@ -30,15 +30,8 @@ COSTS = StepCosts(
     front_end_s=1e-3,
     front_end_token_s=1e-6,
 )
-ALL_ROUTERS = (
-    "round-robin",
-    "least-loaded",
-    "least-tokens",
-    "kv-cost",
-    "random",
-    "consistent-hash",
-    "cache-aware",
-)
+TWIN_ROUTERS = ("round-robin", "least-loaded", "least-tokens", "kv-cost", "vllm-internal")
+ALL_ROUTERS = (*TWIN_ROUTERS, "random", "consistent-hash", "cache-aware")
 
 
 def one_of(*values):
@@ -118,7 +111,8 @@ def roles(draw, kind, tiers, drafts):
         options["match_unit"], tier = 0, None if drafts else tier
     options["async_scheduling"] = kind == "window" and tier != "lazy" and draw(st.booleans())
     options |= {"drop_last_block": drafts > 0 and not newer, "lookahead_tokens": int(drafts > 0 and newer)}
-    pool_blocks = int(lone_peak(groups, chunk, drafts) * draw(one_of(1.5, 1, 3)))
+    in_flight = chunk * (1 + options["async_scheduling"])
+    pool_blocks = int(lone_peak(groups, in_flight, drafts) * draw(one_of(1.5, 1, 3)))
     engine = VllmOptions(pool_blocks, draw(one_of(0, 0, 64)), **version_switches(newer) | options)
     return Role(
         engine,
@@ -143,25 +137,38 @@ def ranks(draw, kind, tiers=(None, "eager", "lazy")):
 
 @st.composite
 def spread(draw, role, routers):
-    router = Router(draw(one_of(*routers)), prefill_load_scale=draw(one_of(1.0, 4.0)))
-    return replace(role, workers=draw(one_of(2, 1)), ranks_per_worker=draw(one_of(2, 1, 3)), router=router)
+    router = Router(
+        draw(one_of(*routers)),
+        dp_aware=draw(one_of(True, True, False)),
+        prefill_load_scale=draw(one_of(1.0, 4.0)),
+        host_credit=draw(one_of(0.75, 0.25)),
+    )
+    return replace(
+        role,
+        workers=draw(one_of(2, 1, 3)),
+        ranks_per_worker=draw(one_of(2, 1, 3)),
+        gpus_per_rank=draw(one_of(1, 4)),
+        plans_ahead=draw(one_of(True, True, False)),
+        router=router,
+    )
 
 
 @st.composite
-def clusters(draw, kind, routers=ALL_ROUTERS[:4], tiers=(None, "eager", "lazy")):
+def clusters(draw, kind, routers=TWIN_ROUTERS, tiers=(None, "eager", "lazy")):
     """Several workers and ranks behind a router."""
     deployment = draw(ranks(kind, tiers))
     return replace(deployment, serving=draw(spread(deployment.serving, routers)))
 
 
 @st.composite
-def with_stores(draw, kind, routers=ALL_ROUTERS[:4], eviction_ratios=(0.0,)):
+def with_stores(draw, kind, routers=TWIN_ROUTERS, eviction_ratios=(0.0,)):
     deployment = draw(clusters(kind, routers, tiers=(None,)))
     role = deployment.serving
     lease_s, tail_first = draw(one_of((0.0, False), (0.0, True), (0.1, False)))
     # A store full of leases refuses a run of blocks in the kernels, and single blocks in the twin.
     store = Store(
-        scope=draw(one_of("cluster", "rank", "worker")),
+        scope=draw(one_of("cluster", "rank", "worker", "node")),
+        workers_per_node=2,
         capacity_bytes=role.engine.pool_blocks * BLOCK_BYTES * (5 if lease_s else draw(one_of(2, 1, 5))),
         link=LINK,
         chunk_tokens=role.groups[0].span_tokens * draw(one_of(0, 4)),
@@ -175,7 +182,7 @@ def with_stores(draw, kind, routers=ALL_ROUTERS[:4], eviction_ratios=(0.0,)):
 
 
 @st.composite
-def disaggregated(draw, kind, routers=ALL_ROUTERS[:4]):
+def disaggregated(draw, kind, routers=TWIN_ROUTERS):
     deployment = draw(clusters(kind, routers))
     decode = draw(spread(replace(deployment.serving, host=None), routers))
     return replace(deployment, decode=decode, transfer=LINK)

@@ -52,7 +52,10 @@ def with_tier(tier, pool_blocks, tier_blocks, options=None, **settings):
     return deployment(role(pool_blocks, options, host=host), **settings)
 
 
-def serve(deployment, lines, concurrent=False, **options):
-    """The core's rows for a stream, in the stream's order."""
-    outcome = simulate(deployment, load_of(lines, BLOCK, concurrent), **options)
+def serve(deployment, lines, concurrent=False, conversations=None, **options):
+    """The core's rows for a stream, in the stream's order. By default each line is its own conversation."""
+    load = load_of(lines, BLOCK, concurrent)
+    if conversations is not None:
+        load.members()["driver_prompts"].array["stream"] = conversations
+    outcome = simulate(deployment, load, **options)
     return np.sort(outcome.rows, order="source")

@@ -1,4 +1,4 @@
-"""The processes that parse, tokenize and hash prompts: one queue before the router, served in order."""
+"""The processes that parse, tokenize and hash prompts: for each role one queue, served in order."""
 
 from kvsim_kernels._jit import Ints, kernel
 from kvsim_kernels._sim.step_time import Timing
@@ -9,12 +9,13 @@ class FrontEnd(Timing):
 
 
 @kernel
-def pass_front_end(s: FrontEnd, prompt_tokens: int) -> int:
-    """Queue a prompt, and return when the router sees it. The fixed delay occupies no process."""
-    first = 0
-    for at in range(1, len(s.front_end_free_ps)):
+def pass_front_end(s: FrontEnd, role_at: int, prompt_tokens: int) -> int:
+    """Queue a prompt for the process that is free first, and return when that is done with it."""
+    role = s.roles[role_at]
+    first = role.first_process
+    for at in range(first + 1, first + role.processes):
         if s.front_end_free_ps[at] < s.front_end_free_ps[first]:
             first = at
     start_ps = max(s.front_end_free_ps[first], s.run.now_ps)
-    s.front_end_free_ps[first] = start_ps + round(s.costs[0].front_end_token * prompt_tokens)
-    return s.front_end_free_ps[first] + round(s.costs[0].front_end)
+    s.front_end_free_ps[first] = start_ps + round(s.costs[role_at].front_end_token * prompt_tokens)
+    return int(s.front_end_free_ps[first])

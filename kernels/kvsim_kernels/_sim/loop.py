@@ -7,7 +7,7 @@ from kvsim_kernels._sim import engines, events, transfer, workers
 from kvsim_kernels._sim.clock import HORIZON_PS, NEVER
 from kvsim_kernels._sim.drivers.driver import driver_fire, driver_next_ps, driver_window_ps
 from kvsim_kernels._sim.events import Kind
-from kvsim_kernels._sim.front_end import FrontEnd, pass_front_end
+from kvsim_kernels._sim.front_end import pass_front_end
 from kvsim_kernels._sim.notes import Topic, begin_play, noted_prefix, prefetch_notes
 from kvsim_kernels._sim.paths import lay_path
 from kvsim_kernels._sim.requests import close, new_request
@@ -16,7 +16,7 @@ from kvsim_kernels._sim.state import Engine, Status
 from kvsim_kernels._sim.timeline import Timeline, measure, sample_until
 
 
-class Sim(Routing, Timeline, FrontEnd):
+class Sim(Routing, Timeline):
     pass
 
 
@@ -47,7 +47,8 @@ def _send(s: Sim) -> None:
     slot = new_request(s, at, send.ticket, send.conversation)
     lay_path(s, slot, send, s.roles[0].lookahead)
     prefetch_notes(s, slot)
-    events.post(s, pass_front_end(s, send.prompt_tokens), Kind.ARRIVAL, slot, 0)
+    arrival_ps = pass_front_end(s, 0, send.prompt_tokens) + round(s.costs[0].front_end)
+    events.post(s, arrival_ps, Kind.ARRIVAL, slot, 0)
 
 
 @kernel

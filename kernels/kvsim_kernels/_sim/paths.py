@@ -67,3 +67,17 @@ def copy_path(s: Core, source: int, slot: int) -> None:
     s.requests[slot].depth = 0
     for index in range(s.requests[source].depth):
         _append(s, slot, segment(s, source, index).key, segment(s, source, index).end)
+
+
+@kernel
+def common_prefix(s: Core, slot: int, other: int) -> int:
+    """How many tokens two requests' prompts have in common."""
+    tokens = 0
+    for index in range(min(s.requests[slot].depth, s.requests[other].depth) - 1):
+        ours, theirs = segment(s, slot, index), segment(s, other, index)
+        if ours.key != theirs.key:
+            break
+        tokens = min(ours.end, theirs.end)
+        if ours.end != theirs.end:
+            break
+    return tokens

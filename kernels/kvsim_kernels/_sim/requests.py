@@ -1,10 +1,11 @@
 """The life of a request, as far as it is the same in every engine. Schedulers report each stage here."""
 
 from kvsim_kernels._jit import kernel
+from kvsim_kernels._sim.bookings import unbook
 from kvsim_kernels._sim.clock import NEVER
 from kvsim_kernels._sim.drivers.driver import driver_complete
 from kvsim_kernels._sim.events import Kind, post
-from kvsim_kernels._sim.notes import Topic, find_note, note_prompt, noted_prefix
+from kvsim_kernels._sim.notes import Topic, note_prompt, noted_prefix
 from kvsim_kernels._sim.server import Server
 from kvsim_kernels._sim.state import ACCEPTANCE_BITS, NIL, Duty, OutOfRoom, Rank, Request, Role, Status
 from kvsim_kernels._sim.step_time import clock_terms
@@ -30,7 +31,7 @@ def new_request(s: Server, row: int, ticket: int, conversation: int) -> int:
     request.prompt, request.output = s.rows[row].prompt_tokens, s.rows[row].output_tokens
     request.computed = request.generated = request.carry = request.scheduled = request.redo_until = 0
     request.transfer_bytes = request.routed_prefill = request.elsewhere = 0
-    request.decoding = request.admitted = request.handed_over = False
+    request.decoding = request.admitted = request.handed_over = request.holds_binding = False
     request.peer, request.ready_ps, request.rank = NIL, NEVER, -1
     return slot
 
@@ -40,13 +41,7 @@ def free_request(s: Server, slot: int) -> None:
     """Give the slot up. This overwrites `next`, so a walk over a queue reads that first."""
     request = s.requests[slot]
     if request.rank >= 0:
-        rank = s.ranks[request.rank]
-        rank.active_requests -= 1
-        rank.active_tokens -= request.prompt
-        rank.queued_prefill -= request.routed_prefill
-        binding = find_note(s, Topic.BOUND + rank.role, request.conversation)
-        if binding != NIL:
-            s.notes[binding].time_ps = s.run.now_ps
+        unbook(s, slot)
     request.next, s.run.free_request = s.run.free_request, slot
 
 

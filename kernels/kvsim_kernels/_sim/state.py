@@ -52,7 +52,7 @@ class Term(IntEnum):
     STALL = 7
 
 
-TERMS = len(Term)
+TERMS = 14  # room for the parts of a step's time that a run records
 
 
 class Row(Record):
@@ -107,6 +107,8 @@ class Request(Record):
     handed_over: bool  # P/D: this leg is ready for the transfer
     transfer_bytes: int  # P/D, on a decode leg: what it lacks, on one GPU
     routed_prefill: int  # the prefill tokens that the router booked for it
+    next_listed: int  # on its rank, if the router counts a shared prefix once
+    holds_binding: bool  # its conversation's affinity cannot lapse before it ends
     elsewhere: int  # tokens of its prompt that another rank held when it arrived
 
 
@@ -145,6 +147,9 @@ class Role(Record):
     first_group: int
     groups: int
     gpus_per_rank: int
+    first_process: int  # of its front end
+    processes: int
+    plans_ahead: bool  # its next step is planned when the one before starts
     max_running: int
     chunk: int
     prefill_interval: int
@@ -180,12 +185,16 @@ class Rank(Record):
     active_requests: int
     active_tokens: int
     queued_prefill: int
+    first_listed: int
+    reported_usage: float  # of its GPU pool, when it last prefilled or its batch changed
+    reported_requests: int
 
 
 class Worker(Record):
     role: int
     first_rank: int
     ranks: int
+    dealt: int  # requests for which its engine has picked the rank
     step: int  # steps finished so far
     busy: bool
     start_pending: bool
@@ -231,6 +240,7 @@ class Core(State):
     groups: Table[Group]
     workers: Table[Worker]
     ranks: Table[Rank]
+    inboxes: Table[Queue]  # for each worker: requests that came too late for the step that is planned
     waiting: Table[Queue]  # for each rank, as are the next two
     parked: Table[Queue]  # requests that hold blocks and wait for a load or a transfer
     running: Table[Queue]

@@ -4,7 +4,8 @@ from kvsim_kernels._jit import kernel
 from kvsim_kernels._sim import engines
 from kvsim_kernels._sim.engines import Engines
 from kvsim_kernels._sim.events import Kind, post
-from kvsim_kernels._sim.queues import push_back
+from kvsim_kernels._sim.queues import push_back, remove
+from kvsim_kernels._sim.state import NIL
 from kvsim_kernels._sim.step_time import (
     clear_step,
     clock_terms,
@@ -38,13 +39,42 @@ def wake(s: Engines, at: int) -> None:
 
 
 @kernel
+def _join_queue(s: Engines, slot: int) -> None:
+    engines.accept(s, slot)
+    push_back(s, s.waiting[s.requests[slot].rank], slot)
+
+
+@kernel
 def enqueue(s: Engines, slot: int) -> None:
     """Hand a request to the rank that it was routed to."""
-    rank = s.requests[slot].rank
-    engines.accept(s, slot)
-    push_back(s, s.waiting[rank], slot)
+    at = s.ranks[s.requests[slot].rank].worker
+    worker = s.workers[at]
+    if s.roles[worker.role].plans_ahead and (worker.busy or s.inboxes[at].head != NIL):
+        push_back(s, s.inboxes[at], slot)
+    else:
+        _join_queue(s, slot)
     clock_terms(s, slot, False, -1)
-    wake(s, s.ranks[rank].worker)
+    wake(s, at)
+
+
+@kernel
+def _open_inbox(s: Engines, at: int) -> None:
+    inbox = s.inboxes[at]
+    while inbox.head != NIL:
+        slot = inbox.head
+        remove(s, inbox, slot)
+        _join_queue(s, slot)
+
+
+@kernel
+def _report_usage(s: Engines, at: int) -> None:
+    """What the balancer knows changes only at steps that no jump can hide."""
+    rank, usage = s.ranks[at], engines.usage(s, at)
+    requests = s.running[at].count + s.parked[at].count
+    if rank.prefill_tokens > 0 or requests != rank.reported_requests:
+        rank.reported_usage, rank.reported_requests = usage, requests
+    if s.workers[rank.worker].busy:
+        rank.peak_usage = max(rank.peak_usage, usage)
 
 
 @kernel
@@ -54,14 +84,18 @@ def start_step(s: Engines, at: int) -> None:
     for rank in range(worker.first_rank, worker.first_rank + worker.ranks):
         clear_step(s.ranks[rank])
     steps = engines.schedule(s, at)
-    if steps == 0:
-        worker.step = 0
-        return
+    worker.busy = steps > 0
     for rank in range(worker.first_rank, worker.first_rank + worker.ranks):
-        s.ranks[rank].peak_usage = max(s.ranks[rank].peak_usage, engines.usage(s, rank))
-    time_steps(s, at, steps)
-    worker.busy, worker.started_ps = True, s.run.now_ps
-    _post_end(s, at)
+        _report_usage(s, rank)
+    if worker.busy:
+        time_steps(s, at, steps)
+        worker.started_ps = s.run.now_ps
+        _post_end(s, at)
+    else:
+        worker.step = 0
+    if s.inboxes[at].head != NIL:
+        _open_inbox(s, at)
+        wake(s, at)
 
 
 @kernel

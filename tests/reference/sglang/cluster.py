@@ -24,7 +24,17 @@ class Worker:
                 rank.fetcher, rank.tree.store = Fetcher(rank, cluster.deployment.store.link), cluster.store
         self.recent_batches = deque(maxlen=16)
         self.steps = self.interval = self.delayed = 0
-        self.awake = False
+        self.awake = self.busy = False
+        self.plans_ahead = role.plans_ahead and cluster.deployment.decode and not self.only_decodes
+        self.inbox = []
+
+    def accept(self, request):
+        rank = request.rank
+        rank.waiting.append(request)
+        rank.stalled = False
+        if rank.fetcher:
+            rank.fetcher.arrivals.append(request)
+        self.wake()
 
     def wake(self):
         if not self.awake:
@@ -61,6 +71,11 @@ class Worker:
         return own_ps
 
     def start_step(self):
+        self.plan_step()
+        while self.inbox:
+            self.accept(self.inbox.pop(0))
+
+    def plan_step(self):
         written = [rank.tree.written for rank in self.ranks]
         for rank in self.ranks:
             if self.only_decodes:
@@ -73,6 +88,7 @@ class Worker:
         if not batch and not any(rank.decoding() for rank in self.ranks):
             self.awake = False
             return
+        self.busy = True
         decodes = not (batch and self.cluster.deployment.draft_tokens)
         own_ps = max(map(self.own_ps, self.ranks, [decodes] * len(written), written))
         step_ps = max(ps(self.role.costs.step_s) + own_ps, *(rank.stall_ps for rank in self.ranks))
@@ -86,7 +102,7 @@ class Worker:
             self.recent_batches.append(batch)
         for rank in self.ranks:
             rank.end_step(decodes)
-        self.awake = False
+        self.awake = self.busy = False
         self.wake()
 
 
@@ -119,12 +135,11 @@ class Cluster:
         self.enqueue(request)
 
     def enqueue(self, request):
-        rank = request.rank
-        rank.waiting.append(request)
-        rank.stalled = False
-        if rank.fetcher:
-            rank.fetcher.arrivals.append(request)
-        rank.worker.wake()
+        worker = request.rank.worker
+        if worker.plans_ahead and (worker.busy or worker.inbox):
+            worker.inbox.append(request)
+        else:
+            worker.accept(request)
 
     def allocated(self, request):
         self.post(0, Turn.HAND_OVER, self.enqueue, request.prefill_leg)
@@ -135,11 +150,12 @@ class Cluster:
     def transfer(self, prefill, request):
         """The copy began after the first chunk, and the last chunk's share of it is still to come."""
         link, chunk = self.deployment.transfer, self.deployment.serving.chunk_tokens
-        request.hits, duration_ps = prefill.hits, copy_ps(link, request.load_bytes)
+        request.hits, size_bytes = prefill.hits, request.load_bytes * self.deployment.decode.gpus_per_rank
+        durations_ps = [copy_ps(link, size_bytes / role.gpus_per_rank) for role in self.deployment.roles]
         chunks = len(range(sum(prefill.hits), prefill.prompt, chunk))
         start_ps = prefill.admitted_ps + (self.now_ps - prefill.admitted_ps) // chunks
-        delay_ps = int(duration_ps * min(1.0, chunk / prefill.prompt))
-        for rank in (prefill.rank, request.rank):
+        delay_ps = int(max(durations_ps) * min(1.0, chunk / prefill.prompt))
+        for rank, duration_ps in zip((prefill.rank, request.rank), durations_ps, strict=True):
             rank.transfer_free_ps = max(rank.transfer_free_ps, start_ps) + duration_ps
             delay_ps = max(delay_ps, rank.transfer_free_ps - self.now_ps)
         self.post(delay_ps + ps(link.latency_s), Turn.TRANSFER_END, self.end_transfer, prefill, request)
