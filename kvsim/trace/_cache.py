@@ -1,7 +1,6 @@
 """Keeps compiled traces in the user's cache folder, so that a large file is read only once."""
 
 import contextlib
-import functools
 import hashlib
 import os
 from collections.abc import Callable
@@ -35,14 +34,19 @@ def file_identity(path: Path) -> tuple[object, ...]:
     return os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns, digest.digest()
 
 
-@functools.cache
 def _reader_digest() -> bytes:
     """A trace compiled by other code is never served."""
     here, kernels = Path(__file__).parent, Path(kvsim_kernels.__file__).parent
-    sources = [here / name for name in ("_chains.py", "_stored.py", "_trace.py")]
+    sources = [
+        here / name for name in ("_chains.py", "_stored.py", "_trace.py", "../_files.py", "../_units.py")
+    ]
+    sources += [here.parent / "validation" / name for name in ("_cells.py", "_dates.py")]
     for folder in (here / "_readers", kernels / "_scan", kernels / "_tree"):
         sources += sorted(folder.glob("*.py"))
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).digest()
+
+
+_READER_DIGEST = _reader_digest()  # as imported, not as some later edit leaves it
 
 
 def _prune(folder: Path) -> None:
@@ -59,7 +63,7 @@ def _prune(folder: Path) -> None:
 
 def cached(key: object, build: Callable[[], Trace]) -> Trace:
     """The trace kept under `repr(key)`. One that is absent or damaged is built, and kept if that is possible."""
-    digest = hashlib.sha256(_reader_digest() + ascii(key).encode())
+    digest = hashlib.sha256(_READER_DIGEST + ascii(key).encode())
     path = cache_folder("traces") / f"{digest.hexdigest()[:32]}.kvtrace"
     try:
         trace = read_trace(path)
@@ -71,6 +75,8 @@ def cached(key: object, build: Callable[[], Trace]) -> Trace:
         return trace
     trace = build()
     with contextlib.suppress(InputError, OSError):
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        path.parent.chmod(0o700)  # a trace holds the names of its sessions and files
         write_trace(trace, path, compressed=False)
         _prune(path.parent)
     return trace

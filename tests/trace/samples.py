@@ -3,6 +3,7 @@
 import json
 
 JSONL_EXAMPLES = ["weka", "mooncake", "aiperf-sessions", "bailian", "dynamo", "kvcache-simulator"]
+JSONL_EXAMPLES += ["aiperf-increments", "codex"]
 
 
 def records_of(path):

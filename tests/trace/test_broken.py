@@ -104,7 +104,7 @@ def test_a_broken_pretty_file_in_a_folder_counts_once(load, write):
         ([{"event_type": "tool_start"}], "empty"),
         ([{"name": "package"}], "not a trace that kvsim knows"),
         ([{"metadata": {"x_request_id": "r"}, "metrics": {}}], "aiperf result log"),
-        ("timestamp,input_length\n0,128\n", "expected a JSON object"),
+        ("timestamp,size\n0,128\n", "expected a JSON object"),
         ("version https://git-lfs.github.com/spec/v1\n", "expected a JSON object"),
         (f"[{GOOD}, {GOOD[:30]}", "inside a list of records"),
         ([row(-1)], "is -1"),
@@ -145,5 +145,5 @@ def test_wrong_sources(tmp_path, examples):
 
 
 def test_a_file_of_another_kind_is_told_what_a_trace_is(load):
-    with pytest.raises(InputError, match="a trace is JSON or Parquet"):
-        load("timestamp,input_length\n0,128\n")
+    with pytest.raises(InputError, match="a trace is JSON, Parquet, or CSV"):
+        load("timestamp,size\n0,128\n")

@@ -70,9 +70,9 @@ def test_damage_never_changes_a_trace(write):
 def test_convert_overwrites_nothing_else(cli, write):
     path = write([row(block_size=64)])
     before = path.read_bytes()
-    for out in (path, path.parent):
-        done = cli("trace", "convert", path, "--out", out)
-        assert done.code == 2 and "not a compiled trace" in done.err
+    for out, words in ((path, "is an input"), (path.parent, "not an ordinary file")):
+        done = cli("trace", "convert", path, "--out", out, "--overwrite")
+        assert done.code == 2 and words in done.err
     assert path.read_bytes() == before
 
 

@@ -123,7 +123,12 @@ def test_more_sessions_than_the_corpus_has():
 )
 def test_bad_options_leave_the_old_file(cli, tmp_path, name, options, message):
     (tmp_path / name).write_text("old")
-    done = cli("trace", "synth", "--out", tmp_path / name, *options)
+    done = cli("trace", "synth", "--out", tmp_path / name, "--overwrite", *options)
     assert done.code == 2
     assert message in done.err
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_only_the_same_command_replaces_its_file(cli, tmp_path):
+    command = ("trace", "synth", "--out", tmp_path / "a.jsonl.gz", "--max-context", 30_000, "--sessions", 1)
+    assert [cli(*command, *more).code for more in ((), (), ("--seed", 1))] == [0, 0, 2]

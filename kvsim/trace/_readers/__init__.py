@@ -2,5 +2,5 @@
 
 files -> byte streams -> JSON scanner --+
                                         +-> tapes -> a format's columns -> trace
-Parquet files, Arrow and polars tables -+
+Parquet, CSV, Arrow and polars tables --+
 """

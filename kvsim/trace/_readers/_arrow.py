@@ -1,6 +1,6 @@
 """Turns Parquet files and tables into the tapes that JSON gives, so every format reads from them too."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -124,6 +124,12 @@ def _tapes(batches: Iterable[Any], reading: Reading) -> Iterator[Tape]:
             )
             rows += len(batch)
             yield builder.tape()
+
+
+def columns_tape(columns: Mapping[str, Sequence[Any]], lines: list[int], reading: Reading) -> Tape:
+    builder = _Builder(reading)
+    builder.add(pa.record_batch(columns).to_struct_array(), "", np.full(len(lines), -1), np.array(lines))
+    return builder.tape()
 
 
 def _batch_rows(names: list[str]) -> int:

@@ -1,27 +1,13 @@
-"""Claude Code's session logs. Only token counts, times and ids are read, never a message's content.
-
-The logs have no hashes, so a prompt is taken to extend its agent's previous one, unless it is shorter.
-"""
+"""Claude Code's session logs. Only token counts, times and ids are read, never a message's content."""
 
 import numpy as np
 
-from kvsim.trace._chains import IdRuns
-from kvsim.trace._readers._format import (
-    Arranged,
-    Columns,
-    Format,
-    file_and_line,
-    in_order_of_appearance,
-    into_sessions,
-    prompts,
-    take,
-)
+from kvsim.trace._readers._calls import arrange_calls
+from kvsim.trace._readers._format import Arranged, Columns, Format, file_and_line, take
 from kvsim.trace._readers._reading import Reading
 from kvsim.trace._readers._tape import ABSENT, Field, Mask
-from kvsim_kernels._jit import Ints
 from kvsim_kernels._scan.state import Kind
 
-_BLOCK_SIZE = 64
 _PROMPT_PARTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 
 
@@ -40,6 +26,7 @@ def _read(records: Field, reading: Reading) -> Columns:
         "call": replies["id"].required().codes(),
         "model": replies["model"].codes(),
         "input_tokens": np.sum([usage[part].tokens() for part in _PROMPT_PARTS], axis=0),
+        "cached_tokens": usage["cache_read_input_tokens"].tokens(),
         "output_tokens": usage["output_tokens"].required().tokens(),
     }
     agent = turns["agentId"].codes()
@@ -56,42 +43,15 @@ def _read(records: Field, reading: Reading) -> Columns:
     return columns
 
 
-def _by_agent(columns: Columns, within: Ints) -> tuple[Columns, Mask]:
-    """Sort rows by agent and then by `within`. Also says which follow a row of the same agent."""
-    columns = take(columns, np.lexsort((within, columns["agent"], columns["session"])))
-    same = (np.diff(columns["session"], prepend=-2) == 0) & (np.diff(columns["agent"], prepend=-2) == 0)
-    return columns, same
-
-
-def _calls(turns: Columns) -> Columns:
-    """One row a model call, which the log spreads over several records and may copy into a resumed session."""
-    turns, follows = _by_agent(turns, np.arange(len(turns["call"])))
-    time_ms = turns["time_ms"]
-    turns["start_ms"] = np.where(follows, np.minimum(np.roll(time_ms, 1), time_ms), time_ms)
-    replies = take(turns, turns["call"] != ABSENT)
-    call, first_rows = in_order_of_appearance(replies["call"])
-    calls = take(replies, first_rows)
-    for name in ("time_ms", "input_tokens", "output_tokens"):
-        np.maximum.at(calls[name], call, replies[name])
-    return calls
-
-
 def _arrange(turns: Columns, reading: Reading) -> Arranged:
-    calls = _calls(turns)
-    reading.tally("calls left out for having no prompt tokens", (calls["input_tokens"] == 0).sum())
-    calls = take(calls, calls["input_tokens"] > 0)
-    calls, follows = _by_agent(calls, calls["start_ms"])
-    context = np.cumsum(~follows | (np.diff(calls["input_tokens"], prepend=0) < 0), dtype=np.int64)
-    block_size = reading.block_size or _BLOCK_SIZE
-    runs = IdRuns(np.arange(len(context) + 1), np.zeros_like(context), calls["input_tokens"] // block_size)
-    calls |= prompts(runs, reading, scope=context)
-    del calls["id_runs"]
-    calls = take(calls, np.argsort(calls["start_ms"], kind="stable"))
-    session, first_rows = in_order_of_appearance(calls["session"])
-    calls["start_s"] = (calls["start_ms"] - calls["start_ms"][first_rows][session]) / 1000
-    calls["api_time_s"] = (calls["time_ms"] - calls["start_ms"]) / 1000
-    calls["block_size"] = np.full(len(session), block_size)
-    return into_sessions(calls, reading, global_ids=False)
+    """No time of sending is logged, so a call starts at its agent's record before it."""
+    keys = [turns[name] for name in ("agent", "session", "file")]
+    order = np.lexsort(keys)
+    follows = np.logical_and.reduce([np.diff(key[order], prepend=-2) == 0 for key in keys])
+    time_ms = turns["time_ms"][order]
+    turns["start_ms"] = np.empty_like(time_ms)
+    turns["start_ms"][order] = np.where(follows, np.minimum(np.roll(time_ms, 1), time_ms), time_ms)
+    return arrange_calls(take(turns, turns["call"] != ABSENT), reading)
 
 
 CLAUDE_CODE = Format(
@@ -100,5 +60,5 @@ CLAUDE_CODE = Format(
     read=_read,
     arrange=_arrange,
     hashes_partial_block=False,
-    has_empty_files=True,
+    is_log=True,
 )

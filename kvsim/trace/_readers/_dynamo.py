@@ -11,6 +11,7 @@ from kvsim.trace._readers._format import (
     file_and_line,
     into_sessions,
     prompts,
+    settle_outputs,
     take,
 )
 from kvsim.trace._readers._reading import Reading
@@ -57,9 +58,7 @@ def _read(records: Field, reading: Reading) -> Columns:
 def _arrange(columns: Columns, reading: Reading) -> Arranged:
     reading.tally("requests left out for having no prompt length", (~columns["has_input"]).sum())
     columns = take(columns, columns["has_input"])
-    reading.tally(
-        "requests with no output_tokens, which get one output token", (~columns["has_output"]).sum()
-    )
+    settle_outputs(columns, "output_tokens", reading)
     columns = take(columns, np.argsort(columns["instant"], kind="stable"))
     columns["start_s"] = clock_s(columns["instant"], 1000, columns, reading)
     if (columns["agent"] == ABSENT).all():

@@ -17,7 +17,7 @@ from kvsim_kernels._jit import Floats, Ints
 
 Columns = dict[str, NDArray[Any]]
 
-_UNIX_TIMES_S = (1e9, 4e9)  # the years 2001 to 2096
+UNIX_TIMES_S = (1e9, 4e9)  # the years 2001 to 2096
 _UNITS = {1: "seconds", 10**3: "milliseconds", 10**6: "microseconds", 10**9: "nanoseconds"}
 
 
@@ -45,7 +45,8 @@ class Format:
     """Takes the rows of all tapes, in file order."""
     hashes_partial_block: bool
     usual_block_size: int | None = None
-    has_empty_files: bool = False
+    is_log: bool = False
+    """An agent's log, whose files may be empty, and whose records of other kinds are passed over."""
 
 
 def take(columns: Columns, chosen: Mask | Ints) -> Columns:
@@ -71,7 +72,7 @@ def clock_s(instants: Floats, per_second: int, columns: Columns, reading: Readin
     """Times in seconds. Unix times, whose size gives their unit away, count from the earliest."""
     earliest = np.fmin.reduce(instants, initial=np.inf)
     for unit, word in _UNITS.items():
-        if _UNIX_TIMES_S[0] <= earliest / unit < _UNIX_TIMES_S[1]:
+        if UNIX_TIMES_S[0] <= earliest / unit < UNIX_TIMES_S[1]:
             if unit != per_second:
                 reading.notes.append(f"the times are read as Unix {word}, not as {_UNITS[per_second]}")
             instants, per_second = instants - earliest, unit
@@ -82,6 +83,17 @@ def clock_s(instants: Floats, per_second: int, columns: Columns, reading: Readin
             f"trace's start. Give all times in {_UNITS[per_second]} on one clock."
         )
     return times_s
+
+
+def settle_outputs(columns: Columns, key: str, reading: Reading) -> None:
+    """Fill in missing output lengths. If most are missing, all become 0, which marks a trace that cannot be timed."""
+    known, tokens = columns["has_output"], columns["output_tokens"]
+    if 2 * known.sum() < len(known):
+        tokens[:] = 0
+        reading.tally(f"it cannot be timed, since these many requests have no {key}", (~known).sum())
+    elif not known.all():
+        tokens[~known] = mean = round(tokens[known].mean())
+        reading.tally(f"requests with no {key}, which get the others' mean of {mean:,}", (~known).sum())
 
 
 def in_order_of_appearance(keys: Ints) -> tuple[Ints, Ints]:

@@ -237,7 +237,7 @@ class JsonTapes:
             expected = "a JSON object" if between else _EXPECTED[Expect(cursor.expect)]
             fault = f"expected {expected} at column {cursor.at - cursor.line_start + 1}, but found {found}"
             if cursor.may_open_list:
-                fault += " (a trace is JSON or Parquet)"
+                fault += " (a trace is JSON, Parquet, or CSV with a column such as input_tokens)"
         start = cursor.record_line if cursor.depth > cursor.record_depth else cursor.line
         if status == Status.NEEDS_BYTES:
             return f"{self._place(min(start, cursor.line - (cursor.at == cursor.line_start)))}: {fault}"

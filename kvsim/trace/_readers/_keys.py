@@ -18,6 +18,8 @@ KEYS = (
     # Claude Code
     "sessionId", "agentId", "isSidechain", "message", "usage", "cache_creation_input_tokens",
     "cache_read_input_tokens",
+    # Codex
+    "payload", "forked_from_id", "info", "last_token_usage", "total_token_usage", "cached_input_tokens",
     # aiperf's result logs, which are refused by name
     "metadata", "x_request_id",
 )

@@ -1,5 +1,7 @@
 """One record a request: Mooncake, with the dialects of aiperf and kvcache-simulator, and Bailian."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from kvsim.trace._chains import IdRuns
@@ -10,11 +12,14 @@ from kvsim.trace._readers._format import (
     ancestors,
     clock_s,
     file_and_line,
+    in_order_of_appearance,
     into_sessions,
     place_of,
     prompts,
+    settle_outputs,
     take,
 )
+from kvsim.trace._readers._increments import accumulate, are_increments, note_openings
 from kvsim.trace._readers._reading import Reading
 from kvsim.trace._readers._tape import ABSENT, Field
 from kvsim_kernels._jit import Floats, Ints
@@ -43,9 +48,9 @@ def _block_size(records: Field, runs: IdRuns, input_tokens: Ints) -> Ints:
     return size
 
 
-def _read_requests(records: Field, reading: Reading, per_second: int) -> Columns:
+def _read_requests(records: Field, runs: IdRuns, reading: Reading, per_second: int) -> Columns:
     input_tokens = records["input_length"].required("is needed, since kvsim does not tokenise text").tokens()
-    output, runs = records["output_length"], records["hash_ids"].ids()
+    output = records["output_length"]
     return {
         **file_and_line(records),
         "instant": records["timestamp"].instants(per_second),
@@ -57,17 +62,23 @@ def _read_requests(records: Field, reading: Reading, per_second: int) -> Columns
     }
 
 
-def _note_outputs(columns: Columns, reading: Reading) -> None:
-    reading.tally(
-        "requests with no output_length, which get one output token", (~columns["has_output"]).sum()
-    )
+def _in_turn(columns: Columns) -> Columns:
+    """Sort the rows of each session that is timed throughout. A server logs requests as they end."""
+    session, _ = in_order_of_appearance(columns["session"])
+    is_timed = (np.bincount(session, np.isnan(columns["start_s"])) == 0)[session]
+    start_s = np.where(is_timed & (columns["session"] != ABSENT), columns["start_s"], 0)
+    order = np.empty_like(session)
+    order[np.argsort(session, kind="stable")] = np.lexsort((start_s, session))
+    return take(columns, order)
 
 
 def _read(records: Field, reading: Reading) -> Columns:
+    session, runs = records["session_id"].codes(), records["hash_ids"].ids()
     return {
-        "session": records["session_id"].codes(),
+        "session": session,
         "delay_s": records["delay"].seconds(1000),
-        **_read_requests(records, reading, 1000),
+        **_read_requests(records, runs, reading, 1000),
+        **note_openings(runs, records.column("file"), session, reading),
     }
 
 
@@ -87,15 +98,18 @@ def _pace(columns: Columns, opens_session: Ints) -> None:
 
 
 def _arrange(columns: Columns, reading: Reading) -> Arranged:
-    _note_outputs(columns, reading)
+    settle_outputs(columns, "output_length", reading)
     columns["start_s"] = clock_s(columns["instant"], 1000, columns, reading)
     untimed = np.isnan(columns["start_s"]) & np.isnan(columns["delay_s"])
     if untimed.all():
         reading.notes.append("no request has a time, so all are due at once, in file order")
     if (columns["session"] != ABSENT).any():
-        arranged = into_sessions(columns, reading)
+        arranged = into_sessions(_in_turn(columns), reading)
         assert arranged.sessions
-        _pace(arranged.columns, arranged.sessions.first_request[:-1])
+        columns, first_request = arranged.columns, arranged.sessions.first_request
+        _pace(columns, first_request[:-1])
+        if reading.container != "CSV" and are_increments(columns, first_request):
+            accumulate(columns, first_request, reading)
         return arranged
     if untimed.any() and not np.isnan(columns["start_s"]).all():
         place = place_of(columns, untimed.argmax(), reading)
@@ -110,15 +124,15 @@ def _read_bailian(records: Field, reading: Reading) -> Columns:
     return {
         "chat": records["chat_id"].required().codes(),
         "parent": records["parent_chat_id"].codes(),
-        **_read_requests(records, reading, 1),
+        **_read_requests(records, records["hash_ids"].ids(), reading, 1),
     }
 
 
 def _arrange_bailian(columns: Columns, reading: Reading) -> Arranged:
-    _note_outputs(columns, reading)
+    settle_outputs(columns, "output_length", reading)
     columns["start_s"] = clock_s(columns["instant"], 1, columns, reading)
     columns["session"] = ancestors(columns["chat"], columns["parent"], columns, reading)
-    return into_sessions(columns, reading)
+    return into_sessions(_in_turn(columns), reading)
 
 
 MOONCAKE = Format(
@@ -130,6 +144,7 @@ MOONCAKE = Format(
     arrange=_arrange,
     hashes_partial_block=True,
 )
+CSV = replace(MOONCAKE, name="csv")
 BAILIAN = Format(
     "bailian",
     recognise=lambda records: records["chat_id"].given & (records["parent_chat_id"].places != ABSENT),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,18 +10,29 @@ from kvsim import _limits
 from kvsim._errors import InputError
 from kvsim.trace._readers._block_size import settle_block_size
 from kvsim.trace._readers._claude_code import CLAUDE_CODE
+from kvsim.trace._readers._codex import CODEX
 from kvsim.trace._readers._dynamo import DYNAMO
 from kvsim.trace._readers._format import Arranged, Columns, Format, in_order_of_appearance, take
 from kvsim.trace._readers._json import JsonTapes
-from kvsim.trace._readers._mooncake import BAILIAN, MOONCAKE
+from kvsim.trace._readers._mooncake import BAILIAN, CSV, MOONCAKE
 from kvsim.trace._readers._reading import Reading
-from kvsim.trace._readers._streams import open_streams
+from kvsim.trace._readers._streams import Stream, open_streams
 from kvsim.trace._readers._tape import ABSENT, BadValues, Field, Tape
 from kvsim.trace._readers._weka import WEKA
 from kvsim.trace._trace import STAND_IN_MODEL, Origin, Requests, Trace, assemble_trace
 from kvsim_kernels._scan.state import Kind
 
-_FORMATS = (WEKA, DYNAMO, CLAUDE_CODE, BAILIAN, MOONCAKE)  # a record counts for the first that knows it
+if TYPE_CHECKING:
+    from kvsim.trace._readers._csv import Header
+
+_FORMATS = (
+    WEKA,
+    DYNAMO,
+    CLAUDE_CODE,
+    CODEX,
+    BAILIAN,
+    MOONCAKE,
+)  # a record counts for the first that knows it
 _PARQUET_MAGIC = b"PAR1"
 
 
@@ -32,32 +43,48 @@ def read_files(files: list[Path], name: str, reading: Reading) -> Trace:
 def read_table(table: Any, name: str, reading: Reading) -> Trace:
     from kvsim.trace._readers._arrow import table_tapes
 
-    reading.files, reading.line_word = [reading.source], "row"
+    reading.files, reading.container = [reading.source], "table"
     return _compile(table_tapes(table, reading), name, reading)
+
+
+def _csv_header(stream: Stream) -> "Header | None":
+    if stream.ascii_head().lstrip(" \t\r\n?").startswith(("{", "[")):
+        return None
+    from kvsim.trace._readers._csv import find_header
+
+    return find_header(stream)
 
 
 def _file_tapes(files: list[Path], reading: Reading) -> Iterator[Tape]:
     json_tapes = JsonTapes(reading)
     for stream in open_streams(files):
         is_parquet = stream.head.startswith(_PARQUET_MAGIC)
-        line_word = "row" if is_parquet else "line"
-        if reading.files and line_word != reading.line_word:
+        header = None if is_parquet else _csv_header(stream)
+        container = "Parquet" if is_parquet else "CSV" if header else "JSON"
+        if reading.files and container != reading.container:
+            both = " and ".join(sorted((container, reading.container)))
             raise InputError(
-                f"{reading.source}: holds both JSON and Parquet ({reading.files[0]}, {stream.name}). "
+                f"{reading.source}: holds both {both} ({reading.files[0]}, {stream.name}). "
                 "Give one file, or a folder with one kind."
             )
         reading.files.append(stream.name)
-        reading.line_word = line_word
+        reading.container = container
         if is_parquet:
             from kvsim.trace._readers._arrow import parquet_tapes
 
             yield from parquet_tapes(stream, reading)
+        elif header:
+            from kvsim.trace._readers._csv import csv_tapes
+
+            yield from csv_tapes(stream, header, reading)
         else:
             yield from json_tapes.read(stream.utf8_chunks())
     yield from json_tapes.rest()
 
 
 def _detect(records: Field, reading: Reading) -> Format:
+    if reading.container == "CSV":
+        return CSV
     unclaimed, claims = np.ones(len(records), bool), []
     for candidate in _FORMATS:
         claimed = candidate.recognise(records) & unclaimed
@@ -72,12 +99,19 @@ def _detect(records: Field, reading: Reading) -> Format:
         )
     raise InputError(
         f'{place}: is not a trace that kvsim knows. Give WEKA sessions (with "requests"), Mooncake or Bailian '
-        'requests (with "input_length" and "hash_ids"), a Dynamo request trace or Claude Code logs.'
+        'requests (with "input_length" and "hash_ids"), a CSV of lengths, a Dynamo request trace, '
+        "or the logs of Claude Code or Codex."
     )
 
 
 def _read_tape(tape: Tape, form: Format, reading: Reading) -> Columns:
     records = tape.records()
+    for other in _FORMATS if form.is_log else ():
+        if other.is_log and other is not form and (strays := records.take(other.recognise(records))):
+            place = reading.place(strays.column("file")[0], strays.column("line")[0])
+            raise InputError(
+                f"{place}: is a {other.name} log among {form.name} logs. Give each kind by itself."
+            )
     while True:
         try:
             columns = form.read(records, reading)
@@ -95,7 +129,7 @@ def _no_requests(reading: Reading) -> InputError:
     if reading.skipped:
         return InputError(f"{reading.first_fault}. No request is left once the broken records are dropped.")
     if not reading.files:
-        return InputError(f"{reading.source}: holds no .json, .jsonl or .parquet file. Check the path.")
+        return InputError(f"{reading.source}: holds no .json, .jsonl, .parquet or .csv file. Check the path.")
     return InputError(f"{reading.place(0, 1)}: the trace is empty: it has no requests. Check the path.")
 
 
@@ -112,7 +146,7 @@ def _gather(tapes: Iterable[Tape], reading: Reading) -> tuple[Format, Columns]:
             )
     if form is None or not rows:
         raise _no_requests(reading)
-    for file in () if form.has_empty_files else reading.empty_files:
+    for file in () if form.is_log else reading.empty_files:
         reading.drop(1, f"{reading.place(file, 1)}: the file is empty")
     columns = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
     if reading.files != sorted(reading.files):

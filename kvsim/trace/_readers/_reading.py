@@ -5,7 +5,7 @@ from typing import SupportsInt
 
 from kvsim import _limits
 from kvsim._errors import InputError
-from kvsim.trace._chains import PrefixTree
+from kvsim.trace._chains import IdRuns, PrefixTree
 from kvsim.trace._readers._tape import Labels
 
 
@@ -16,16 +16,17 @@ class Reading:
     skip_bad: bool
     files: list[str] = field(default_factory=list)
     empty_files: list[int] = field(default_factory=list)
-    line_word: str = "line"
+    container: str = "JSON"  # or CSV, Parquet or table
     labels: Labels = field(default_factory=Labels)
     tree: PrefixTree = field(default_factory=PrefixTree)
+    openings: list[IdRuns] = field(default_factory=list)  # the ids of rows that may open a session
     records: int = 0  # in earlier tapes
     skipped: int = 0
     first_fault: str = ""
     notes: list[str] = field(default_factory=list)
 
     def place(self, file: int, line: int) -> str:
-        return f"{self.files[file]}, {self.line_word} {line}"
+        return f"{self.files[file]}, {'line' if self.container in ('JSON', 'CSV') else 'row'} {line}"
 
     def drop(self, records: int, fault: str) -> None:
         """Count broken records if the user asked to go on, or else stop at them."""

@@ -5,6 +5,7 @@ import codecs
 import contextlib
 import gzip
 import io
+import itertools
 import json
 import lzma
 import os
@@ -19,12 +20,16 @@ from typing import IO, Any, Protocol
 from kvsim import _limits
 from kvsim._errors import InputError
 from kvsim._files import unreadable
+from kvsim._outputs import is_output_folder, written_by
 
 CHUNK_BYTES = 2**22
 
 _TRACE_NAME = re.compile(r".*\.(json|jsonl|ndjson|parquet)(\.(gz|xz|zst|zstd|bz2))?", re.IGNORECASE)
+CSV_NAME = re.compile(r".*\.(csv|tsv)(\.(gz|xz|zst|zstd|bz2))?", re.IGNORECASE)
+NAMES = (_TRACE_NAME, CSV_NAME)
+"""A folder or an archive is read for the first that it has. A table beside JSON files is mostly their index."""
 _OTHER_FOLDERS = ("__MACOSX", "tool-results")  # the second is Claude Code's, and holds what tools printed
-_HEAD_BYTES = 512
+_HEAD_BYTES = 8192
 _TAR_MAGIC_AT = 257
 
 
@@ -64,6 +69,12 @@ class Stream:
     def seekable(self) -> Path | IO[bytes]:
         """For formats that keep their index at the end."""
         return self.path or io.BytesIO(b"".join(self.chunks()))
+
+    def ascii_head(self) -> str:
+        """How the text begins, with a question mark for each other character."""
+        return (
+            self.head.decode(json.detect_encoding(self.head), "replace").encode("ascii", "replace").decode()
+        )
 
     def utf8_chunks(self) -> Iterator[bytes]:
         """Windows-1252 passes as it is, like UTF-8: the scanner reads only ASCII, and names are decoded later."""
@@ -151,24 +162,28 @@ def _is_passed_over(part: str) -> bool:
     return (part.startswith(".") and part not in (".claude", "..")) or part in _OTHER_FOLDERS
 
 
-def _is_trace_file(relative: str) -> bool:
-    return bool(_TRACE_NAME.fullmatch(relative)) and not any(
-        map(_is_passed_over, PurePosixPath(relative).parts)
-    )
+def _is_trace_file(relative: str, names: re.Pattern[str]) -> bool:
+    return bool(names.fullmatch(relative)) and not any(map(_is_passed_over, PurePosixPath(relative).parts))
 
 
 def trace_files(path: Path) -> list[Path]:
-    """The file itself, or those under a folder that have a trace's name."""
+    """The file itself, or those under a folder that have a trace's name, and are no results of kvsim's."""
     if not path.is_dir():
         return [path]
 
     def refuse(error: OSError) -> None:
         raise unreadable(error.filename, error)
 
-    files = []
+    found = []
     for folder, inner, names in os.walk(path, onerror=refuse):
-        inner[:] = [name for name in inner if not _is_passed_over(name)]
-        files += [Path(folder, name) for name in names if _is_trace_file(name)]
+        inner[:] = [
+            name for name in inner if not (_is_passed_over(name) or is_output_folder(Path(folder, name)))
+        ]
+        found += [Path(folder, name) for name in names]
+    for kind in NAMES:
+        named = (file for file in found if _is_trace_file(file.name, kind))
+        if files := [file for file in named if written_by(file) in (None, "trace synth")]:
+            break
     if copies := {file.with_suffix("") for file in files}.intersection(files):
         raise InputError(
             f"{min(copies)}: has a compressed copy beside it. Remove one, or give just one file."
@@ -176,14 +191,14 @@ def trace_files(path: Path) -> list[Path]:
     return sorted(files, key=str)
 
 
-def _tar_members(stream: Stream) -> Iterator[Stream]:
+def _tar_members(stream: Stream, names: re.Pattern[str]) -> Iterator[Stream]:
     source: Any = stream
     with (
         _unpacking(stream.name),
         tarfile.open(fileobj=source, mode="r|", bufsize=2**16, tarinfo=_StrictHeader) as archive,
     ):
         for member in archive:
-            if _is_trace_file(member.name) and not member.isdir():
+            if _is_trace_file(member.name, names) and not member.isdir():
                 name = f"{stream.name}/{member.name}"
                 if not member.isfile() or (file := archive.extractfile(member)) is None:
                     raise InputError(
@@ -194,11 +209,11 @@ def _tar_members(stream: Stream) -> Iterator[Stream]:
         pass
 
 
-def _zip_members(stream: Stream) -> Iterator[Stream]:
+def _zip_members(stream: Stream, names: re.Pattern[str]) -> Iterator[Stream]:
     try:
         with _unpacking(stream.name), zipfile.ZipFile(stream.seekable()) as archive:
             for member in archive.infolist():
-                if _is_trace_file(member.filename):
+                if _is_trace_file(member.filename, names):
                     with archive.open(member) as file:
                         yield Stream(f"{stream.name}/{member.filename}", file, packed=True)
     except (RuntimeError, UnicodeError) as error:  # a password, an unknown method or a spoilt name
@@ -207,7 +222,7 @@ def _zip_members(stream: Stream) -> Iterator[Stream]:
         ) from None
 
 
-def _unwrap(stream: Stream, layers: int) -> Iterator[Stream]:
+def _unwrap(stream: Stream, names: re.Pattern[str], layers: int) -> Iterator[Stream]:
     if layers > _limits.MAX_ARCHIVE_NESTING:
         raise InputError(
             f"{stream.name}: is packed beyond the limit of {_limits.MAX_ARCHIVE_NESTING} layers. Unpack it first."
@@ -216,20 +231,25 @@ def _unwrap(stream: Stream, layers: int) -> Iterator[Stream]:
     if opener := next((d for magic, d in _DECOMPRESSORS.items() if stream.head.startswith(magic)), None):
         inner = iter([Stream(stream.name, opener(stream), packed=True)])
     elif stream.head.startswith((b"ustar\0", b"ustar  \0"), _TAR_MAGIC_AT):
-        inner = _tar_members(stream)
+        inner = _tar_members(stream, names)
     elif stream.head.startswith(b"PK\3\4"):
-        inner = _zip_members(stream)
+        inner = _zip_members(stream, names)
     else:
         yield stream
         return
     for part in inner:
-        yield from _unwrap(part, layers + 1)
+        yield from _unwrap(part, names, layers + 1)
 
 
 def open_streams(files: list[Path]) -> Iterator[Stream]:
     """The unpacked content of each file or member. Read each before asking for the next."""
     for path in files:
         with _unpacking(str(path)), path.open("rb") as file:
-            yield from _unwrap(
-                Stream(str(path), file, packed=False, path=path if path.is_file() else None), 0
-            )
+            for names in NAMES if path.is_file() else NAMES[:1]:
+                whole = Stream(str(path), file, packed=False, path=path if path.is_file() else None)
+                streams = _unwrap(whole, names, 0)
+                if first := next(streams, None):
+                    yield from itertools.chain([first], streams)
+                    break
+                if file.seekable():
+                    file.seek(0)

@@ -119,7 +119,11 @@ class Field:
 
     def only(self, kind: Kind) -> "Field":
         """Takes values of any other kind for missing."""
-        return Field(self.tape, np.where(self.kinds == kind, self.places, ABSENT), self.name, self.owners)
+        return self.where(self.kinds == kind)
+
+    def where(self, kept: Mask) -> "Field":
+        """Takes the other values for missing."""
+        return Field(self.tape, np.where(kept, self.places, ABSENT), self.name, self.owners)
 
     def otherwise(self, other: "Field") -> "Field":
         return Field(self.tape, np.where(self.given, self.places, other.places), self.name, self.owners)
@@ -190,7 +194,7 @@ class Field:
 
     def instants(self, per_second: int) -> Floats:
         """Points in time, in the format's unit, and NaN where there is none. ISO 8601 dates count from 1970."""
-        instants = self.numbers("a number or an ISO 8601 time", lambda text: _instant(text, per_second))
+        instants = self.numbers("a number or an ISO 8601 time", lambda text: instant_of(text, per_second))
         self.refuse(instants < 0, "cannot be negative")
         return instants
 
@@ -241,7 +245,7 @@ def _decimal(text: str) -> float:
     return float(text) if _DECIMAL.fullmatch(text.strip()) else math.nan
 
 
-def _instant(text: str, per_second: int) -> float:
+def instant_of(text: str, per_second: int) -> float:
     if not math.isnan(number := _decimal(text)):
         return number
     try:
