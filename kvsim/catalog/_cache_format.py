@@ -45,7 +45,7 @@ class CacheFormat:
         if not width:
             head_values = attention.head_dim + (attention.value_dim or attention.head_dim)
             return -(-attention.kv_heads // tp) * head_values * _VALUE_BYTES[self.kv_dtype]
-        if self.kv_dtype == "bf16" or layout == "plain":
+        if self.kv_dtype != "fp8" or layout == "plain":
             return width * _VALUE_BYTES[self.kv_dtype]
         if layout == "packed":
             # DeepSeek-V4's rows have 8 bytes of scales; those of sparse MLA have 16.

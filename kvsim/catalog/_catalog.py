@@ -66,11 +66,20 @@ class Shelf(Generic[Entry]):
         # Copies of configs are commonly named `owner--model_config.json`.
         stem = path.stem.removesuffix("_config").rpartition("--")[2]
         name = path.resolve().parent.name if stem == "config" else stem
+        beside = path.with_name(path.name.replace("config.json", "hf_quant_config.json"))
+        if beside != path and os.path.isfile(beside):
+            own = table.get("quantization_config")
+            table = {**table, "quantization_config": merge_tables(own, read_document(beside))}
         with located(str(path)):
             return self._from_table(table, self.match(name) or name, path.parent, None)
 
     def _from_table(self, table: Mapping[str, Any], name: str, folder: Path, earlier: Entry | None) -> Entry:
-        if self.kind is Model and not {"num_hidden_layers", "text_config", "model_type"}.isdisjoint(table):
+        if self.kind is Model and not {
+            "num_hidden_layers",
+            "text_config",
+            "model_type",
+            "architectures",
+        }.isdisjoint(table):
             from kvsim.catalog._hugging_face import model_from_config
 
             return self.find(model_from_config(table, name), folder)

@@ -36,4 +36,6 @@ class Gpu:
     def flops_per_s(self, dtype: str) -> float:
         """The peak for weights of this type. A format that the GPU lacks is widened to BF16."""
         native = {"fp8": self.fp8_tflops, "nvfp4": self.fp4_tflops, "mxfp4": self.fp4_tflops}
+        # Every GPU with tensor cores has INT8 at twice the rate of BF16, and FP32 runs without them.
+        native |= {"int8": 2 * self.bf16_tflops, "fp32": self.bf16_tflops / 16}
         return (native.get(dtype) or self.bf16_tflops) * 1e12

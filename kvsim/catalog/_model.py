@@ -7,9 +7,10 @@ from kvsim._errors import InputError
 from kvsim._fields import Bytes, Count, Number, Total, Whole
 from kvsim._limits import MAX_EXPERTS, MAX_LAYERS
 
-WeightDtype = Literal["bf16", "fp8", "nvfp4", "mxfp4", "int4"]
+WeightDtype = Literal["bf16", "fp8", "nvfp4", "mxfp4", "int4", "int8", "fp32"]
 # Scales included: NVFP4 has a byte for 16 values, MXFP4 a byte for 32, and INT4 two bytes for 32.
 BYTES_PER_PARAMETER = {"bf16": 2.0, "fp8": 1.0, "nvfp4": 0.5625, "mxfp4": 0.53125, "int4": 0.5625}
+BYTES_PER_PARAMETER |= {"int8": 1.0, "fp32": 4.0}
 
 _FAMILY_RATIOS = {"deepseek-v4": (0, 4, 128), "deepseek-v4.1": (0, 1, 2)}
 
@@ -69,6 +70,7 @@ class Precision:
     experts: WeightDtype
     dense: WeightDtype
     checkpoint: Bytes | None = None  # where known; without Engram tables and drafts
+    kv_dtype: Literal["fp8"] | None = None  # where the checkpoint asks the engines for it
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,8 @@ class Model:
     expert_width: Whole = 0  # of one expert's hidden layer
     replicated_parameters: Total = 0  # the dense ones that TP does not split: routers, low-rank projections
     recurrent: Recurrent | None = None
+    plain_layers: Whole = 0  # with neither attention nor recurrence
+    tied_embeddings: bool = False  # whether the output head is the embedding
     # Which of the engines' special cache layouts applies.
     family: Literal["standard", "deepseek-v4", "deepseek-v4.1"] = "standard"
     prefill_layers: Whole = 0  # under decoder replay, the layers that see every prompt token; 0: all
@@ -132,7 +136,8 @@ class Model:
 
     @property
     def layers(self) -> int:
-        return sum(each.layers for each in self.attention) + (self.recurrent.layers if self.recurrent else 0)
+        recurrent = self.recurrent.layers if self.recurrent else 0
+        return sum(each.layers for each in self.attention) + recurrent + self.plain_layers
 
     @property
     def has_sparse_latent(self) -> bool:
@@ -149,7 +154,11 @@ class Model:
 
     @property
     def parameters(self) -> int:
-        return self.dense_parameters + self.expert_parameters + self.embedding_parameters
+        return (
+            self.dense_parameters
+            + self.expert_parameters
+            + self.embedding_parameters * (not self.tied_embeddings)
+        )
 
     @property
     def active_parameters(self) -> int:
@@ -159,8 +168,16 @@ class Model:
         return round(self.expert_parameters * BYTES_PER_PARAMETER[precision.experts])
 
     def dense_bytes(self, precision: Precision) -> int:
-        """All but the routed experts. The embedding and the output head stay in BF16."""
+        """All but the routed experts, with both the embedding and the output head, even where they are one."""
+        table_bytes = self.embedding_bytes(precision)
         if precision.checkpoint:
-            return max(precision.checkpoint - self.expert_bytes(precision), 0)
+            return (
+                max(precision.checkpoint - self.expert_bytes(precision), 0)
+                + self.tied_embeddings * table_bytes
+            )
         body = max(self.dense_parameters - self.embedding_parameters, 0)
-        return round(body * BYTES_PER_PARAMETER[precision.dense]) + 4 * self.embedding_parameters
+        return round(body * BYTES_PER_PARAMETER[precision.dense]) + 2 * table_bytes
+
+    def embedding_bytes(self, precision: Precision) -> int:
+        """Quantisers leave the embedding and the output head alone."""
+        return self.embedding_parameters * (4 if precision.dense == "fp32" else 2)

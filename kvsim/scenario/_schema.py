@@ -33,11 +33,10 @@ FORMAT_VERSION = 1
 Engine = Literal["vllm", "sglang"]
 Backend = Literal["none", "simple-cpu", "hicache", "mooncake", "lmcache", "offloading"]
 WritePolicy = Literal["eager", "lazy", "write_through", "write_through_selective", "write_back"]
-KvDtype = Literal["bf16", "fp8"]
+KvDtype = Literal["bf16", "fp8", "fp32"]
 
-_DTYPE_ALIASES = {"bfloat16": "bf16", "fp16": "bf16", "float16": "bf16"}
+_DTYPE_ALIASES = {"bfloat16": "bf16", "fp16": "bf16", "float16": "bf16", "float32": "fp32"}
 _KV_ALIASES = _DTYPE_ALIASES | dict.fromkeys(("fp8_e4m3", "fp8_e5m2"), "fp8")
-_STATE_ALIASES = _DTYPE_ALIASES | {"float32": "fp32"}
 _BACKEND_ALIASES = {"vllm-simple": "simple-cpu", "SimpleCPUOffload": "simple-cpu", "native": "offloading"}
 _Ranks = Annotated[int, partial(parse_whole, least=1, most=1024)]
 
@@ -114,7 +113,7 @@ class RoleSettings:
     kv_dtype: Annotated[KvDtype, choice(get_args(KvDtype), _KV_ALIASES)] | None = None
     kv_layout: KvLayout | None = None
     index_dtype: Annotated[str, choice(("fp8", "fp4"), {"mxfp4": "fp4"})] | None = None
-    state_dtype: Annotated[str, choice(("fp32", "bf16"), _STATE_ALIASES)] = "fp32"
+    state_dtype: Annotated[str, choice(("fp32", "bf16"), _DTYPE_ALIASES)] = "fp32"
     layer_split: bool = False
     attention_kernel: str | None = None
     moe_kernel: str | None = None

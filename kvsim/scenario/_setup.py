@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 from kvsim._errors import InputError
 from kvsim._units import GIB
 from kvsim.catalog._cache_format import CacheFormat, KvLayout
-from kvsim.catalog._model import Attention, Model
+from kvsim.catalog._model import BYTES_PER_PARAMETER, Attention, Model
 from kvsim.scenario._checkpoint import Checkpoint
 from kvsim.scenario._notes import Notes
 from kvsim.scenario._scenario import Scenario
 from kvsim.scenario._schema import RoleSettings
-from kvsim.scenario._versions import EngineRules
+from kvsim.scenario._versions import VERSIONS, EngineRules
 
 T = TypeVar("T")
 
@@ -37,6 +37,16 @@ class RoleSetup:
     @property
     def is_vllm(self) -> bool:
         return self.scenario.engine == "vllm"
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        name = self.scenario.engine_version or VERSIONS[self.scenario.engine][-1]
+        return tuple(map(int, name.split(".")))
+
+    @property
+    def weight_width(self) -> float:
+        """The bytes of a dense parameter."""
+        return BYTES_PER_PARAMETER[self.checkpoint.precision.dense]
 
     @property
     def worker_gpus(self) -> int:
@@ -82,13 +92,20 @@ class RoleSetup:
 
     @property
     def chunk_tokens(self) -> int:
-        is_large = self.scenario.gpu.memory >= _LARGE_GPU_BYTES
+        memory, is_newer = self.scenario.gpu.memory, self.rules.is_newer
+        is_large = memory >= _LARGE_GPU_BYTES
         if self.is_vllm:
-            return self.fill("chunk_tokens", 16384 if is_large and self.rules.is_newer else 8192)
-        page = self.block_size
-        return self.fill(
-            "chunk_tokens", max((16384 if is_large else 8192) // self.settings.dp // page, 1) * page
-        )
+            usual = 2048 if self._has_small_batches else 8192
+            return self.fill("chunk_tokens", 16384 if is_large and is_newer else usual)
+        tokens, page = 16384 if is_large else 8192, self.block_size
+        if memory < 60 * GIB:
+            tokens = 2048 if memory < (20 if is_newer else 35) * GIB else 4096
+        return self.fill("chunk_tokens", max(tokens // self.settings.dp // page, 1) * page)
+
+    @property
+    def _has_small_batches(self) -> bool:
+        """vLLM's defaults for a GPU below the H100."""
+        return self.scenario.gpu.memory < 70 * GIB or "a100" in self.scenario.gpu.name.lower()
 
     @property
     def max_running(self) -> int:
@@ -105,7 +122,7 @@ class RoleSetup:
 
     def _default_max_running(self) -> int:
         if self.is_vllm:
-            return 1024
+            return 256 if self._has_small_batches else 1024
         worker_limit = 48 if self.checkpoint.draft and not self.rules.is_newer else 2048
         return max((256 if self.model.family != "standard" else worker_limit) // self.settings.dp, 1)
 
@@ -145,7 +162,9 @@ class RoleSetup:
         prefers_fp8 = self.model.family != "standard" or (
             is_sparse and not self.is_vllm and self.scenario.gpu.family == "blackwell"
         )
-        kv_dtype = self.fill("kv_dtype", "fp8" if prefers_fp8 else "bf16")
+        precision = self.checkpoint.precision
+        unquantised = "fp32" if precision.dense == "fp32" else "bf16"
+        kv_dtype = self.fill("kv_dtype", "fp8" if prefers_fp8 else precision.kv_dtype or unquantised)
         layout: KvLayout = "plain"
         if is_sparse and kv_dtype == "fp8":
             layout = self.fill("kv_layout", self._default_layout(latent[0]))
