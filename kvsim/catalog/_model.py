@@ -72,6 +72,11 @@ class Precision:
     checkpoint: Bytes | None = None  # where known; without Engram tables and drafts
     kv_dtype: Literal["fp8"] | None = None  # where the checkpoint asks the engines for it
 
+    @property
+    def draft_experts(self) -> WeightDtype:
+        """NVIDIA's quantiser leaves a model's own drafter as it is."""
+        return "bf16" if self.experts == "nvfp4" else self.experts
+
 
 @dataclass(frozen=True)
 class Draft:

@@ -13,13 +13,6 @@ from kvsim.simulation._vllm_options import VllmOptions
 _ORDINARY_PROMPT_TOKENS = 131_072
 _NOTABLE_EXCESS = 1.05
 _INCLUSIVE_POLICIES = ("eager", "write_through", "write_through_selective")
-# The settings that change how much memory one unit of a pool stands for.
-_POOL_UNIT_KEYS = {
-    "bytes": (),
-    "blocks": ("kv_dtype", "block_size"),
-    "tokens": ("kv_dtype", "dcp"),
-    "logged tokens": ("kv_dtype", "dcp"),
-}
 
 
 def warn_of_worker(role: RoleSetup, pools: Pools, weight_bytes: float) -> None:
@@ -35,7 +28,6 @@ def warn_of_worker(role: RoleSetup, pools: Pools, weight_bytes: float) -> None:
             f" the GPU's {format_gib(memory)}; no real engine could start",
         )
     _warn_of_short_pool(role, pools)
-    _warn_of_stale_sizes(role)
 
 
 def _warn_of_short_pool(role: RoleSetup, pools: Pools) -> None:
@@ -48,26 +40,12 @@ def _warn_of_short_pool(role: RoleSetup, pools: Pools) -> None:
         role.warn(
             key,
             f"the windows or states of one long request take the room of {pools.scratch_tokens:,} tokens, and the"
-            f" pool holds {pools.context_tokens:,}, so long prompts will be rejected; give it more"
+            f" pool holds {pools.context_tokens:,}, so long prompts do not fit; give it more"
             f"{', or lower chunk_tokens' if role.window_tokens else ''}",
         )
     elif not settings.kv_pool:
         longest = pools.context_tokens - pools.scratch_tokens
-        role.warn(key, f"the pool holds only {longest:,} tokens, so longer prompts will be rejected")
-
-
-def _warn_of_stale_sizes(role: RoleSetup) -> None:
-    """A size that an earlier source fixed does not follow what a later one changes."""
-    origins, pool = role.scenario.origins, role.settings.kv_pool
-    weights = ["model", "precision", f"{role.name}.tp", f"{role.name}.dp"]
-    if pool:
-        name, causes, cure = "kv_pool", ["gpu", *weights], f"set it too, or {role.name}.memory_fraction"
-        causes += [f"{role.name}.{key}" for key in _POOL_UNIT_KEYS[pool.unit]]
-    else:
-        name, causes, cure = "weights_per_gpu", weights, "set it too"
-    if fixed := origins.get(f"{role.name}.{name}"):
-        if changed := [key for key in causes if key in origins and origins[key].order > fixed.order]:
-            role.warn(name, f"stays as {fixed.label} fixed it, whatever the {' and '.join(changed)}; {cure}")
+        role.warn(key, f"the pool holds only {longest:,} tokens, so longer prompts do not fit")
 
 
 def warn_of_tier(role: RoleSetup, pools: Pools, host: RoleHost) -> None:
@@ -94,22 +72,22 @@ def warn_of_tier(role: RoleSetup, pools: Pools, host: RoleHost) -> None:
 
 
 def warn_of_engine_faults(role: RoleSetup, pools: Pools, host: RoleHost) -> None:
-    """Where vLLM 0.27 itself goes wrong, with recurrent states and a tier."""
+    """Where older releases of vLLM themselves go wrong, with recurrent states and a tier."""
     options = pools.options
     if not (isinstance(options, VllmOptions) and role.model.recurrent and (host.tier or host.uses_store)):
         return
     if options.host_continues_attention_hit:
         role.notes.warn(
             "engine_version",
-            "with recurrent states, stock vLLM 0.27 can lose a whole hit whose attention KV is on the GPU and whose"
-            " state is in the tier, and so does this run; for a patched build, set"
+            f"with recurrent states, stock vLLM {role.rules.release} can lose a whole hit whose attention KV is on the"
+            " GPU and whose state is in the tier, and so does this run; for a patched build, set"
             " switches.host_continues_attention_hit = false",
         )
-    if host.tier and not role.rules.is_newer and (options.match_unit or role.settings.dcp > 1):
+    if host.tier and not role.rules.since("0.30") and (options.match_unit or role.settings.dcp > 1):
         fault = "crashes on some hits inside a block" if options.match_unit else "misplaces states under DCP"
         role.notes.warn(
             "engine_version",
-            f"stock vLLM 0.27 with SimpleCPUOffload {fault}; this run assumes a build that does not",
+            f"stock vLLM {role.rules.release} with SimpleCPUOffload {fault}; this run assumes a build that does not",
         )
 
 
@@ -139,6 +117,7 @@ def warn_of_total_dram(scenario: Scenario, notes: Notes, host_bytes: int) -> Non
 
 
 def warn_of_unmodelled(scenario: Scenario, notes: Notes) -> None:
+    notes.warnings += scenario.warnings
     if scenario.speculation.adaptive_verification:
         text = "adaptive verification is not modelled; every step verifies all draft tokens"
         notes.warn("speculation.adaptive_verification", text)

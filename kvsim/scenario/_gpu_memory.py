@@ -87,7 +87,7 @@ def _resident_bytes(role: RoleSetup) -> tuple[float, str]:
     experts, dense = float(model.expert_bytes(precision)), float(model.dense_bytes(precision))
     dense -= model.tied_embeddings * model.embedding_bytes(precision)
     if draft:
-        experts += draft.expert_parameters * BYTES_PER_PARAMETER[precision.experts]
+        experts += draft.expert_parameters * BYTES_PER_PARAMETER[precision.draft_experts]
         dense += draft.dense_parameters * dense_width
     # Context parallelism gives every GPU whole attention layers.
     copied = dense if role.settings.prefill_cp > 1 else min(model.replicated_parameters * dense_width, dense)

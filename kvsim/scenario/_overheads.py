@@ -7,6 +7,7 @@ docs/catalog.md gives their errors.
 from dataclasses import dataclass
 
 from kvsim._units import GIB, MIB
+from kvsim.catalog._model import BYTES_PER_PARAMETER
 from kvsim.scenario._setup import RoleSetup
 
 _CONTEXT_BYTES = 0.55 * GIB  # CUDA's own, which is gone before either engine first looks
@@ -28,8 +29,10 @@ _DCP_QUERY_BYTES = 5  # for each query value that DCP gathers from all heads, wi
 _VLLM_GRAPHS_FROM, _VLLM_DENSE_GRAPHS_FROM, _VLLM_MEASURES_FROM = (0, 21), (0, 29), (0, 34)
 
 _SGLANG_BUFFER_BYTES = 0.4 * GIB
+_SGLANG_ATTENTION_BYTES = 384 * MIB  # the kernels' workspace, made after the pool
 _SGLANG_NVLINK_BYTES = 0.35 * GIB
-_SGLANG_V41_BUFFER_BYTES = 3.8 * GIB
+# Four-bit experts are repacked for their kernel after loading, which strands memory: so much, or such a share.
+_SGLANG_REPACKING_BYTES, _SGLANG_REPACKING_SHARE = 3.25 * GIB, 0.08
 _SGLANG_V41_EXCHANGE_BYTES = 12 * GIB  # the fused expert exchange of DP attention on Blackwell
 _AITER_SHARE = 0.85
 
@@ -59,7 +62,7 @@ def _vllm(role: RoleSetup) -> Allowance:
     logits = min(role.max_running, role.chunk_tokens) * role.model.vocabulary
     sampler = logits * (_PLAIN_SAMPLER_BYTES if is_early_runner else _SAMPLER_BYTES)
     hidden = role.chunk_tokens * role.model.hidden_size * _BF16_BYTES
-    peak = hidden + max(_layer_bytes(role), sampler) + _workspace_bytes(role)
+    peak = hidden + max(_layer_bytes(role), sampler) + _workspace_bytes(role) + _attention_bytes(role)
     overheads = {
         "libraries": _VLLM_RUNTIME_BYTES + _link_bytes(role, _VLLM_NVLINK_BYTES),
         "activations": peak,
@@ -92,7 +95,7 @@ def _layer_bytes(role: RoleSetup) -> float:
 
 
 def _workspace_bytes(role: RoleSetup) -> float:
-    """The buffers of the expert and attention kernels, which stay allocated."""
+    """The buffers for a full chunk that stay allocated: of the experts, and of the exchanges among GPUs."""
     model, settings, layers = role.model, role.settings, role.model.attention[0]
     token_bytes = model.hidden_size * _PEER_TOKEN_BYTES * (settings.dp - 1.0)
     if model.experts:
@@ -104,10 +107,11 @@ def _workspace_bytes(role: RoleSetup) -> float:
     if settings.dcp > 1:
         heads = layers.heads * settings.dcp / settings.tp
         token_bytes += heads * (layers.latent_dim or layers.head_dim) * _DCP_QUERY_BYTES
-    return role.chunk_tokens * token_bytes + _attention_bytes(role)
+    return role.chunk_tokens * token_bytes
 
 
 def _attention_bytes(role: RoleSetup) -> float:
+    """vLLM's buffers for the context of latent attention, and for that of its indexers."""
     layers, limit = role.model.attention[0], role.max_context_tokens
     if indexed := [each for each in role.model.attention if each.indexers and each.latent_dim]:
         key_bytes = max(
@@ -130,13 +134,14 @@ def _sglang(role: RoleSetup) -> Allowance:
     if is_aiter and role.max_context_tokens > 8192 and not model.has_sparse_latent:
         fraction = round(fraction * _AITER_SHARE, 6)
     buffers = _SGLANG_BUFFER_BYTES
-    if model.family == "deepseek-v4.1":
-        is_fused = gpu.family == "blackwell" and role.settings.dp > 1
-        buffers += _SGLANG_V41_BUFFER_BYTES + is_fused * _SGLANG_V41_EXCHANGE_BYTES
+    if BYTES_PER_PARAMETER[(precision := role.checkpoint.precision).experts] < 1:
+        expert_bytes = model.expert_bytes(precision) / role.worker_gpus
+        buffers += min(_SGLANG_REPACKING_BYTES, _SGLANG_REPACKING_SHARE * expert_bytes)
+    if model.family == "deepseek-v4.1" and gpu.family == "blackwell" and role.settings.dp > 1:
+        buffers += _SGLANG_V41_EXCHANGE_BYTES
     base = gpu.memory - _CONTEXT_BYTES - _link_bytes(role, _SGLANG_NVLINK_BYTES)
-    return Allowance(
-        fraction, base, {"buffers made while loading": buffers}, _graph_bytes(role) + _layer_bytes(role)
-    )
+    step = _SGLANG_ATTENTION_BYTES + _graph_bytes(role) + _layer_bytes(role) + _workspace_bytes(role)
+    return Allowance(fraction, base, {"buffers made while loading": buffers}, step)
 
 
 def _sglang_fraction(role: RoleSetup) -> float:
@@ -158,11 +163,11 @@ def _sglang_fraction(role: RoleSetup) -> float:
 
 def _sglang_graph_batch(role: RoleSetup) -> int:
     """The largest batch that gets a decode graph."""
-    if role.rules.is_newer and role.settings.max_running:
+    if role.rules.since("1.0") and role.settings.max_running:
         return role.max_running
     # By the GPU's size in GiB: for fewer than 4 GPUs, and for more.
     batches = {20: (8, 8), 35: (24, 80), 60: (32, 160), 160: (256, 512)}
-    if role.rules.is_newer:
+    if role.rules.since("1.0"):
         batches |= dict.fromkeys((35, 60), (128, 160))
     fitting = (pair for size, pair in batches.items() if role.scenario.gpu.memory < size * GIB)
     return next(fitting, (512, 512))[role.worker_gpus >= 4]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -10,6 +11,7 @@ from kvsim._fields import located
 from kvsim.catalog._catalog import merge_tables
 from kvsim.scenario._keys import SHELVES
 from kvsim.scenario._layers import Layer, Source, option_layer, read_layers
+from kvsim.scenario._outdated import FIGURES, changes_under
 from kvsim.scenario._scenario import Origin, Scenario
 from kvsim.scenario._schema import HOST_SIZE_FORMS, SECTIONS, SIZE_FORMS
 
@@ -34,19 +36,52 @@ def resolve(
         option_layer("--vary", varied),
     )
     point = _listed_concurrencies(layers)[:1]
-    values: dict[str, Any] = {}
-    origins: dict[str, Origin] = {}
-    for order, layer in enumerate(layers):
-        if layer.points is None or (point and layer.points.covers(*point)):
-            with located(layer.label):
-                _apply(layer, values)
-            origins |= {key: Origin(layer.label, order, key in layer.estimated) for key in layer.settings}
+    applying = [layer for layer in layers if layer.points is None or (point and layer.points.covers(*point))]
+    values, origins, systems = _join(applying)
+    warnings: list[str] = []
+    while outdated := _outdated(values, origins, systems):
+        key, causes = outdated
+        index = origins[key].order
+        layer = applying[index]
+        applying[index] = replace(layer, settings={k: v for k, v in layer.settings.items() if k != key})
+        if not layer.label.startswith("preset "):
+            warnings.append(
+                f"{key}: {layer.label} gave it for another {' and '.join(causes)}, so it is left out and the"
+                " engine's arithmetic takes its place; to keep it, set it where you change those"
+            )
+        values, origins, systems = _join(applying)
     if point:
         values[_CONCURRENCY] = point
     label = next(layer.label for layer in reversed(own) if layer.points is None)
     if missing := [key for key in SHELVES if key not in values]:
         raise InputError(f"{label}: add {' and '.join(missing)}, or `extends`; `kvsim list` shows the names")
-    return _assemble(values, {key: origins[key] for key in values})
+    return replace(_assemble(values, {key: origins[key] for key in values}), warnings=tuple(warnings))
+
+
+def _join(layers: list[Layer]) -> tuple[dict[str, Any], dict[str, Origin], list[dict[str, Any]]]:
+    """The settings, their origins, and for each layer the settings at the end of its file."""
+    values: dict[str, Any] = {}
+    origins: dict[str, Origin] = {}
+    systems: list[dict[str, Any]] = []
+    for order, layer in enumerate(layers):
+        with located(layer.label):
+            _apply(layer, values)
+        origins |= {key: Origin(layer.label, order, key in layer.estimated) for key in layer.settings}
+        # A file's [[points]] share its entry: its author wrote them beside its figures.
+        systems.append(systems[-1] if layer.points else {})
+        systems[-1].clear()
+        systems[-1].update(values)
+    return values, origins, systems
+
+
+def _outdated(
+    values: dict[str, Any], origins: dict[str, Origin], systems: list[dict[str, Any]]
+) -> tuple[str, list[str]] | None:
+    # A logged state pool goes first, since it is known by the logged pool beside it.
+    for key in (key for key in reversed(FIGURES) if key in values):
+        if causes := changes_under(key, systems[origins[key].order], values):
+            return key, causes
+    return None
 
 
 def concurrencies(source: Source, settings: Mapping[str, Any] | None = None) -> tuple[int, ...]:

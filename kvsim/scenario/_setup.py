@@ -92,14 +92,14 @@ class RoleSetup:
 
     @property
     def chunk_tokens(self) -> int:
-        memory, is_newer = self.scenario.gpu.memory, self.rules.is_newer
+        memory, since = self.scenario.gpu.memory, self.rules.since
         is_large = memory >= _LARGE_GPU_BYTES
         if self.is_vllm:
             usual = 2048 if self._has_small_batches else 8192
-            return self.fill("chunk_tokens", 16384 if is_large and is_newer else usual)
+            return self.fill("chunk_tokens", 16384 if is_large and since("0.28") else usual)
         tokens, page = 16384 if is_large else 8192, self.block_size
         if memory < 60 * GIB:
-            tokens = 2048 if memory < (20 if is_newer else 35) * GIB else 4096
+            tokens = 2048 if memory < (20 if since("1.0") else 35) * GIB else 4096
         return self.fill("chunk_tokens", max(tokens // self.settings.dp // page, 1) * page)
 
     @property
@@ -123,7 +123,7 @@ class RoleSetup:
     def _default_max_running(self) -> int:
         if self.is_vllm:
             return 256 if self._has_small_batches else 1024
-        worker_limit = 48 if self.checkpoint.draft and not self.rules.is_newer else 2048
+        worker_limit = 48 if self.checkpoint.draft and not self.rules.since("1.0") else 2048
         return max((256 if self.model.family != "standard" else worker_limit) // self.settings.dp, 1)
 
     @property
@@ -138,7 +138,7 @@ class RoleSetup:
         elif sparse:
             default = 64 if sparse.latent_dim else 128
         else:
-            default = (64 if self.rules.is_newer else 16) if self.is_vllm else 1
+            default = (64 if self.rules.since("0.34") else 16) if self.is_vllm else 1
         return self.fill("block_size", default)
 
     @property

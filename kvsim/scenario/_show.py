@@ -21,7 +21,7 @@ _ALWAYS_SHOWN = {
     "role": ("workers", "tp", "dp"),
     "host": ("backend",),
     "speculation": ("draft_tokens",),
-    "workload": ("trace", "seed", "driver", "pacing", "warmup"),
+    "workload": ("trace", "seed", "driver", "pacing", "warmup", "overflow"),
     "workload.fixed": ("input_tokens", "output_tokens", "length_ratio", "requests"),
 }
 

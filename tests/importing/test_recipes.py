@@ -102,7 +102,7 @@ def test_variants_that_share_a_concurrency_stay_apart(tmp_path):
     [
         ("v0.35.0-cu130", "0.35", False),
         ("nightly-20260805-0a1b", "0.27", True),
-        ("nightly-20261101", "0.35", True),
+        ("nightly-20261101", "0.33", True),
         ("nightly-a20260805f", "0.35", True),
     ],
 )

@@ -2,6 +2,7 @@
 
 import pytest
 
+from experiments.logged_pools import logged_errors
 from experiments.pool_errors import pool_errors
 from kvsim.scenario._deploy import deploy
 from kvsim.scenario._resolve import resolve
@@ -248,3 +249,29 @@ def test_pools_from_the_memory_fraction_are_near_the_logged_ones():
     assert len(errors) >= 90
     assert errors[len(errors) // 2] < 0.02
     assert sum(error <= 0.05 for error in errors) >= 70  # as docs/catalog.md says
+
+
+def test_pools_and_weights_of_ordinary_models_are_near_the_logged_ones(data):
+    pools, weights, refused = logged_errors(data / "pools" / "pools.csv")
+    assert len(pools) >= 40
+    assert all("not modelled" in reason for reason in refused.values())
+    for errors, most in ((pools, 0.03), (weights, 0.02)):
+        assert sorted(map(abs, errors.values()))[len(errors) * 3 // 4] < most
+
+
+@pytest.mark.parametrize(
+    ("gpu", "engine", "version", "chunk", "fraction"),
+    [
+        ("a10", "sglang", "0.5", 2048, 0.816),
+        ("a10", "sglang", "1.0", 4096, 0.671),
+        ("a100-40gb", "sglang", "0.5", 4096, 0.821),
+        ("h100", "sglang", "0.5", 8192, 0.824),
+        ("a100", "vllm", "0.27", 2048, 0.92),
+        ("h100", "vllm", "0.19", 8192, 0.9),
+        ("b200", "vllm", "0.33", 16384, 0.92),
+    ],
+)
+def test_defaults_follow_the_gpus_size_and_the_version(gpu, engine, version, chunk, fraction):
+    scenario = {"model": "llama-3.1-8b", "gpu": gpu, "engine": engine, "engine_version": version}
+    assumed = deploy(resolve(scenario | {"precision": "fp8"})).assumed
+    assert (assumed["serving.chunk_tokens"], assumed["serving.memory_fraction"]) == (chunk, fraction)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from datetime import date
 from pathlib import Path
 
 from kvsim._errors import InputError
@@ -13,7 +14,7 @@ from kvsim.catalog._model import Model
 from kvsim.scenario._import._launch import Launch
 from kvsim.scenario._import._options import as_list, parse_word
 from kvsim.scenario._import._translation import Translation
-from kvsim.scenario._versions import ENGINE_NAMES, NEWER_RULES_FROM, VERSIONS
+from kvsim.scenario._versions import ENGINE_NAMES, VERSIONS, release_at, switches_of
 
 _PRECISIONS = {name: name for name in ("nvfp4", "mxfp4", "fp4", "fp8", "bf16", "int4")}
 _PRECISIONS |= {"mxfp8": "fp8"} | dict.fromkeys(("awq", "gptq", "w4a16"), "int4")
@@ -23,7 +24,7 @@ _EDITION = re.compile(
 )
 _REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+")
 _SIZE = re.compile(r"[-_](\d{1,5})b$")
-_RELEASE = re.compile(r"(?:^v?|:v)(\d{1,4}\.\d{1,4})\.\d")
+_RELEASE = re.compile(r"(?:^v?|:v)(\d{1,4}\.\d{1,4}\.\d{1,4})")
 _DATE = re.compile(r"(?<![\da-f])d?(20\d\d[01]\d[0-3]\d)(?![a-f])|dev(20\d{6})")
 
 
@@ -108,28 +109,37 @@ def translate_version(launch: Launch, model: Model, out: Translation) -> None:
     """A release, else a build's date. What the flags have already shown of the version comes last."""
     builds, (older, newer) = [build for build in launch.builds if build], VERSIONS[launch.engine]
     releases = [
-        (match[1], build) for build in builds if (match := _RELEASE.search(build)) and match[1] != "0.1"
+        (match[1], build)
+        for build in builds
+        if (match := _RELEASE.search(build)) and not match[1].startswith("0.1.")
     ]
-    dates = [(match[1] or match[2], build) for build in builds if (match := _DATE.search(build))]
-    if model.family == "deepseek-v4.1":
-        out.guess("engine_version", newer, f"{older} cannot run this model")
-    elif releases:
-        out.put("engine_version", releases[0][0])
-    elif launch.engine == "vllm" and any(
+    dates = [(day, build) for build in builds if (day := _build_date(build))]
+    needs_dcp_unit = launch.engine == "vllm" and any(
         f"{role}.match_unit" in out.settings and out.settings.get(f"{role}.dcp", 1) > 1
         for role in launch.servers
-    ):
+    )
+    dated = release_at(launch.engine, dates[0][0], model.family) if dates else None
+    if releases:
+        out.put("engine_version", releases[0][0])
+    elif needs_dcp_unit and not (dated and switches_of("vllm", dated)["dcp_sub_block_hits"]):
         out.guess("engine_version", newer, f"{older} has no use for a match unit under DCP")
-    elif dates:
-        built, build = dates[0]
-        is_newer = built >= f"{NEWER_RULES_FROM:%Y%m%d}"
-        out.guess("engine_version", newer if is_newer else older, f"from the date of {build}")
-        if launch.engine == "vllm" and not is_newer and model.recurrent and "host.backend" in out.settings:
+    elif dated:
+        out.guess("engine_version", dated, f"from the date of {dates[0][1]}")
+        has_trait = switches_of(launch.engine, dated).get("host_continues_attention_hit")
+        if has_trait and model.recurrent and "host.backend" in out.settings:
             reason = "measured builds of that time lack this trait of the release"
             out.guess("switches.host_continues_attention_hit", False, reason)
     elif "engine_version" not in out.settings:
         out.guess(
             "engine_version",
             newer,
-            f"no release of {ENGINE_NAMES[launch.engine]} is named; {older} is the other choice",
+            f"no release of {ENGINE_NAMES[launch.engine]} is named; rules are known from {older} on",
         )
+
+
+def _build_date(build: str) -> date | None:
+    match = _DATE.search(build)
+    try:
+        return date.fromisoformat(match[1] or match[2]) if match else None
+    except ValueError:
+        return None

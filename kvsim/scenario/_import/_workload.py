@@ -48,12 +48,6 @@ def translate_workload(launch: Launch, model: Model, out: Translation) -> None:
         else:
             is_whole, reason = context_tokens >= _CORPUS_TOKENS["agentx"], "by the context length"
         out.guess("workload.trace", "agentx" if is_whole else "agentx-256k", reason)
-    trace = out.settings["workload.trace"]
-    if context_tokens < _CORPUS_TOKENS[trace]:
-        out.warn(
-            f"the context is {context_tokens:,} tokens, so the longer prompts of {trace} will be rejected;"
-            " run it with a --trace of your own, or raise max_context_tokens"
-        )
     if launch.concurrencies:
         out.put("workload.concurrency", launch.concurrencies)
     elif launch.named_concurrencies:
