@@ -22,6 +22,14 @@ def check(
     junit: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the outcome as JUnit XML.")
     ] = None,
+    overwrite: options.OverwriteOption = False,
+    scenario: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[NAME=]FILE", help="Where a scenario file is now, if it moved."),
+    ] = None,
+    as_saved: Annotated[
+        bool, typer.Option("--as-saved", help="Run the saved settings, and read no scenario file.")
+    ] = False,
     trace: Annotated[
         str | None, typer.Option(metavar="PATH", help="Where the trace is now, if it moved.")
     ] = None,
@@ -36,6 +44,9 @@ def check(
         folder,
         tolerance=options.parse_named(tolerance),
         junit=junit,
+        overwrite=overwrite,
+        scenario=options.parse_named(scenario),
+        as_saved=as_saved,
         trace=trace,
         settings=options.parse_settings(settings),
         threads=threads,

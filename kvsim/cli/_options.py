@@ -43,6 +43,13 @@ SeedsOption = Annotated[
     int,
     typer.Option(metavar="N", help="Repeat each point on N seeds, and report the mean and the spread."),
 ]
+EnsembleOption = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="The perturbed runs behind each range. Default: 8; 0 gives no ranges."),
+]
+OverwriteOption = Annotated[
+    bool, typer.Option("--overwrite", help="Replace what is not this command's own, unedited output.")
+]
 
 
 def joined(lists: Iterable[str] | None) -> str | None:

@@ -40,6 +40,7 @@ def plan(
         str | None, typer.Option(metavar="DOLLARS", help="For a TB for an hour. Default: 0.30.")
     ] = None,
     seeds: options.SeedsOption = 1,
+    ensemble: options.EnsembleOption = None,
     as_json: options.JsonOption = False,
     threads: options.ThreadsOption = None,
     block_size: options.BlockSizeOption = None,
@@ -59,6 +60,7 @@ def plan(
         gpu_price=options.parse_named(gpu_price),
         dram_price=dram_price,
         seeds=seeds,
+        ensemble=ensemble,
         threads=threads,
         block_size=block_size,
         skip_bad=skip_bad,

@@ -20,10 +20,12 @@ def run(
     ] = None,
     settings: options.SetOption = None,
     seeds: options.SeedsOption = 1,
+    ensemble: options.EnsembleOption = None,
     requests: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Save the per-request table: .parquet, .csv or .jsonl."),
     ] = None,
+    overwrite: options.OverwriteOption = False,
     as_json: options.JsonOption = False,
     block_size: options.BlockSizeOption = None,
     skip_bad: options.SkipBadOption = False,
@@ -33,21 +35,29 @@ def run(
 
     if requests is not None and requests.suffix.lower() not in _TABLE_SUFFIXES:
         raise InputError(f"--requests {requests}: end the name in .parquet, .csv or .jsonl")
+    changes, file = options.parse_settings(settings), None
+    if requests is not None:
+        from kvsim._outputs import claim_file
+        from kvsim.scenario._resolve import resolve
+
+        resolved = resolve(scenario, trace=trace, settings=changes)
+        inputs = [scenario, resolved.workload.trace, resolved.timing.calibration]
+        question = [concurrency, changes, seeds, block_size, skip_bad]
+        file = claim_file(requests, "run", question, inputs=inputs, overwrite=overwrite)
     result = kvsim.run(
         scenario,
         trace=trace,
         concurrency=concurrency,
-        settings=options.parse_settings(settings),
+        settings=changes,
         seeds=seeds,
+        ensemble=ensemble,
         block_size=block_size,
         skip_bad=skip_bad,
     )
-    if requests is not None:
+    if file is not None:
         from kvsim.report._frames import write_table
 
-        if requests.resolve() == Path(result._point.scenario.workload.trace).resolve():
-            raise InputError(f"--requests {requests}: that is the trace. Give another name.")
-        write_table(result.requests, requests)
+        write_table(result.requests, file)
     if as_json:
         print(to_json(result.metrics))
     else:

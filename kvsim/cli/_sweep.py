@@ -20,11 +20,12 @@ def sweep(
     settings: options.SetOption = None,
     vary: options.VaryOption = None,
     seeds: options.SeedsOption = 1,
+    ensemble: options.EnsembleOption = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Save the results and a report here. The same command resumes."),
     ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace another sweep in DIR.")] = False,
+    overwrite: options.OverwriteOption = False,
     as_json: options.JsonOption = False,
     threads: options.ThreadsOption = None,
     scheduler: Annotated[
@@ -43,6 +44,7 @@ def sweep(
         settings=options.parse_settings(settings),
         vary=options.parse_varied(vary),
         seeds=seeds,
+        ensemble=ensemble,
         out=out,
         overwrite=overwrite,
         threads=threads,

@@ -28,7 +28,9 @@ def print_check(console: Console, check: "Check") -> None:
         console.print(f"The sweep was saved by kvsim {check._saved_version}, and this is {__version__}.")
     total = len(check._points)
     if failed:
-        console.print(f"FAILED: {len(failed)} of {total} points drifted.", style="bold red")
+        console.print(
+            f"FAILED: {len(failed)} of {total} points drifted, or could not be checked.", style="bold red"
+        )
     else:
         console.print(f"Passed: {total} of {total} points are within the tolerances.", style="bold green")
     console.print(f"Tolerances: {check._tolerances}.", style="dim")

@@ -1,7 +1,7 @@
 """Figures as people read them. None, a figure that the run does not define, is a dash."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any
 
@@ -64,6 +64,12 @@ def dollars(amount: float) -> str:
 @_or_missing
 def dram(size_bytes: float) -> str:
     return format_bytes(size_bytes) if size_bytes else "none"
+
+
+def span(row: Mapping[str, Any], name: str, write: Callable[[Any], str], joint: str = " to ") -> str:
+    """The range of a figure, or nothing if it has none."""
+    low, high = (row.get(f"{name}_{end}") for end in ("low", "high"))
+    return "" if low is None else joint.join(dict.fromkeys((write(low), write(high))))
 
 
 def counted(amount: int, noun: str) -> str:

@@ -13,6 +13,7 @@ from kvsim._json import to_json
 from kvsim.report._csv import write_csv
 
 _EMPTY_TYPES = {"error": pl.String, "concurrency": pl.Int64, "tier_pays": pl.Boolean}
+_WARNINGS = "warnings"
 
 
 def metrics_frame(rows: Sequence[Mapping[str, Any]]) -> pl.DataFrame:
@@ -21,6 +22,8 @@ def metrics_frame(rows: Sequence[Mapping[str, Any]]) -> pl.DataFrame:
 
 
 def _column(name: str, values: list[Any]) -> pl.Series:
+    if name == _WARNINGS:
+        return pl.Series(name, values, pl.List(pl.String))
     kinds = {type(value) for value in values if value is not None}
     if not kinds:
         return pl.Series(name, values, _EMPTY_TYPES.get(name, pl.Float64))
@@ -38,7 +41,7 @@ def write_table(table: pl.DataFrame, path: str | os.PathLike[str]) -> None:
     """In the format that the suffix names: .csv, .json, .jsonl, or else Parquet."""
     suffix = Path(path).suffix.lower()
     if suffix == ".csv":
-        write_csv(table, path)
+        write_csv(table.with_columns(pl.col(pl.List(pl.String)).list.join("\n")), path)
     elif suffix in (".json", ".jsonl"):
         write_atomically(path, table.write_json() if suffix == ".json" else table.write_ndjson())
     else:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from kvsim.report._notes import basis_notes
 from kvsim.report._page import Chart, Page, Section
-from kvsim.report._plan_text import print_plan
+from kvsim.report._plan_text import advised_concurrency, print_plan
 from kvsim.report._series import Row, origin_of
 from kvsim.report._study_page import basis_labels
 from kvsim.report._transcript import transcript
@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 def plan_page(plan: "Plan") -> Page:
     verdict, searches, costs = plan.verdict.splitlines(), [], []
-    for (planner, _), answer in zip(plan._searches, plan._rows, strict=True):
+    for (planner, _), row in zip(plan._searches, plan._rows, strict=True):
+        answer = row | {"concurrency": advised_concurrency(row)}
         if probes := _probes(planner):
             searches.append((plan._name(planner), probes, _with_waits(answer)))
         if answer.get("dollars_per_million_tokens"):
@@ -34,7 +35,7 @@ def plan_page(plan: "Plan") -> Page:
         ),
         Chart(
             "cost",
-            "Each set-up runs at the most sessions that meet the targets. Tokens include cached input.",
+            "Each set-up runs at the sessions to plan for. Tokens include cached input.",
             (costs, origin_of(rows, str(plan._targets))),
             None if len(costs) > 1 else "two or more set-ups that meet the targets and have a price",
         ),
@@ -52,11 +53,11 @@ def plan_page(plan: "Plan") -> Page:
 
 
 def _probes(planner: Planner) -> list[Row]:
-    largest, probes = planner.sizes[-1] if planner.sizes else None, []
-    for (concurrency, size, fresh), probe in planner.probes.items():
+    trials, probes = "perturbed runs" if planner.ensemble else "fresh seeds", []
+    for (concurrency, size, trial), probe in planner.probes.items():
         if concurrency and isinstance(probe, Result) and probe.metrics["valid"]:
-            tier = "largest tier" if size == largest else "smaller tiers"
-            kind = "fresh seeds" if fresh else tier if probe.metrics["host_bytes"] else "no DRAM tier"
+            tier = "largest tier" if size == planner.largest else "smaller tiers"
+            kind = trials if trial else tier if probe.metrics["host_bytes"] else "no DRAM tier"
             probes.append(_with_waits(probe.metrics | {"kind": kind}))
     return probes
 

@@ -3,6 +3,8 @@
 import os
 from typing import TYPE_CHECKING
 
+from kvsim._outputs import claim_file
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -15,19 +17,33 @@ class Reportable:
         """The names of the figures that apply to this result."""
         return tuple(chart.name for chart in self._page().drawable)
 
-    def figure(self, name: str, path: str | os.PathLike[str] | None = None) -> "Figure":
+    def figure(
+        self, name: str, path: str | os.PathLike[str] | None = None, *, overwrite: bool = False
+    ) -> "Figure":
         """Draw one of `figures` as a matplotlib figure. With a `path`, also save it as .png, .svg or .pdf.
+
+        A file is replaced only if it is this figure of the same question, unedited, or with `overwrite`.
 
         Raises:
             InputError: There is no such figure, it does not apply to this result, or it cannot be saved.
         """
-        return self._page().chart(name).draw(path)
+        chart = self._page().chart(name)
+        if path is not None:
+            path = claim_file(path, "figure", [name, self._question()], overwrite=overwrite)
+        return chart.draw(path)
 
-    def report(self, path: str | os.PathLike[str]) -> None:
-        """Write the verdict, the figures and the tables as one HTML file that works offline."""
+    def report(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the verdict, the figures and the tables as one HTML file that works offline.
+
+        A file is replaced only if it is the report of the same question, unedited, or with `overwrite`.
+        """
         from kvsim.report._html import write_report
 
-        write_report(self._page(), path)
+        write_report(self._page(), claim_file(path, "report", self._question(), overwrite=overwrite))
+
+    def _question(self) -> object:
+        """Plain data that tells what was asked from other questions. Failing better, the answer does."""
+        return str(self)
 
     def _page(self) -> "Page":
         raise NotImplementedError

@@ -6,7 +6,8 @@ from typing import Any
 from rich.console import Console
 
 from kvsim.report._columns import Column, key_header
-from kvsim.report._format import MISSING, setting
+from kvsim.report._format import MISSING, setting, span
+from kvsim.simulation._expected_errors import COVERAGE
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -24,6 +25,14 @@ def metric_column(rows: Rows, header: str, name: str, write: Callable[[Any], str
     return Column(
         header, [MISSING if row.get(name) is None else write(row[name]) for row in rows], spare=spare
     )
+
+
+def range_columns(
+    rows: Rows, name: str, write: Callable[[Any], str], spare: int, unit: str = ""
+) -> list[Column]:
+    """A column of the figure's ranges, if it has any."""
+    cells = [span(row, name, write, "-") for row in rows]
+    return [Column(f"{COVERAGE:.0%}\nrange{unit}", cells, spare=spare)] if any(cells) else []
 
 
 def print_paragraphs(console: Console, text: str) -> None:

@@ -8,11 +8,12 @@ from rich.table import Table
 
 from kvsim._units import format_bytes
 from kvsim.report._console import table
-from kvsim.report._format import MISSING, compact, count, counted, number, percent, seconds
-from kvsim.report._notes import CLIFF, basis_notes
+from kvsim.report._format import MISSING, compact, count, counted, number, percent, seconds, span
+from kvsim.report._notes import CLIFF, COLLAPSE, basis_notes
 from kvsim.scenario._scenario import Scenario
 from kvsim.simulation._causes import CAUSES, Cause
 from kvsim.simulation._expected_errors import COVERAGE
+from kvsim.simulation._uncertainty import may_collapse
 
 if TYPE_CHECKING:
     from kvsim.simulation._result import Result
@@ -47,6 +48,9 @@ def print_result(console: Console, result: "Result") -> None:
         console.print(line)
     if metrics["near_cliff"]:
         console.print(f"This point is {CLIFF}", style="yellow")
+    if may_collapse(metrics):
+        chance = f"{metrics['collapse_chance']:.0%}"
+        console.print(f"The chance that the cache collapses is {chance}: {COLLAPSE}", style="yellow")
     for note in basis_notes([metrics]):
         console.print(note, style="dim")
 
@@ -71,17 +75,17 @@ def _requests(metrics: Mapping[str, Any]) -> str:
 
 
 def _figures(metrics: Mapping[str, Any]) -> Table:
-    has_spread = metrics["seeds"] > 1
-    figures = table("", "Predicted", *["Seeds' spread"] * has_spread, f"{COVERAGE:.0%} range")
+    has_spread, has_ranges = metrics["seeds"] > 1, bool(metrics["ensemble"])
+    figures = table("", "Predicted", *["Seeds' spread"] * has_spread, *[f"{COVERAGE:.0%} range"] * has_ranges)
     for label, name, write in _FIGURES:
         if name == "host_hit" and not metrics["host_bytes"]:
             continue
-        low, high, spread = (metrics.get(f"{name}_{suffix}") for suffix in ("low", "high", "std"))
+        spread = metrics.get(f"{name}_std")
         figures.add_row(
             label,
             write(metrics[name]),
             *["" if spread is None else f"+/-{write(spread)}"] * has_spread,
-            "" if low is None else f"{write(low)} to {write(high)}",
+            *[span(metrics, name, write)] * has_ranges,
         )
     return figures
 

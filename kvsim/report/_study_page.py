@@ -15,7 +15,7 @@ from kvsim.report._sweep_text import print_study
 from kvsim.report._transcript import transcript
 from kvsim.simulation._causes import CAUSES
 from kvsim.simulation._expected_errors import COVERAGE
-from kvsim.studies._gains import THROUGHPUT, baselines, change
+from kvsim.studies._gains import THROUGHPUT, baselines, change, is_overloaded, may_be_better
 
 if TYPE_CHECKING:
     from kvsim.simulation._result import Result
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _VALID = "a valid point"
 _SOURCES = "Each prompt token is found on the GPU, loaded from DRAM, or computed. The colours say why it was computed."
-_RANGES = f"Ranges are where {COVERAGE:.0%} of real runs are expected to fall."
+_RANGES = f" Ranges are where {COVERAGE:.0%} of real runs are expected to fall."
 
 
 def result_page(result: "Result") -> Page:
@@ -34,7 +34,7 @@ def result_page(result: "Result") -> Page:
         "run",
         title.text,
         basis_labels(rows),
-        warnings=list(dict.fromkeys(_warnings(result))),
+        warnings=result.metrics["warnings"],
         charts=[_sources_chart(group_series(rows, ()), rows), _timeline_chart([result])],
         sections=[Section("Result", blocks)],
         notes=basis_notes(rows),
@@ -45,19 +45,20 @@ def study_page(study: "Study") -> Page:
     rows, verdict = study._rows, study.verdict.splitlines()
     series, origin, notes = group_series(rows, study._varied_keys), origin_of(rows), basis_notes(rows)
     loaded = [{row["concurrency"] for row in each.valid} - {None} for each in series]
+    ranges = _RANGES * any(row["ensemble"] for row in rows)
     has_speeds = any(row["valid"] and row["p90_interactivity"] for row in rows)
     charts = [
         _gain_chart(study),
         _sources_chart(series, rows),
         Chart(
             "load",
-            f"Throughput counts cached input. TTFT is the wait for the first token. {_RANGES}",
+            f"Throughput counts cached input. TTFT is the wait for the first token.{ranges}",
             (series, origin),
             None if max(map(len, loaded)) > 1 else "valid points at two or more concurrencies",
         ),
         Chart(
             "interactivity",
-            f"Up and to the right is better. Interactivity is 1 over the time between output tokens. {_RANGES}",
+            f"Up and to the right is better. Interactivity is 1 over the time between output tokens.{ranges}",
             (series, origin),
             None if has_speeds else f"{_VALID} with replies of more than one token",
         ),
@@ -69,7 +70,7 @@ def study_page(study: "Study") -> Page:
     if any(each.valid for each in series):
         sections.append(_causes(study, series))
     labels = [*basis_labels(rows), *_point_labels(rows)]
-    warnings = [*(note for result in study.results for note in _input_warnings(result)), *study._warnings]
+    warnings = [*(note for result in study.results for note in result._point.warnings), *study._warnings]
     return Page(
         "sweep", origin.subject, labels, verdict, list(dict.fromkeys(warnings)), charts, sections, notes
     )
@@ -94,14 +95,6 @@ def _point_labels(rows: Sequence[Row]) -> list[Label]:
     return [total, *(Label(f"{points:,} {state}", is_caveat=True) for state, points in states.items())]
 
 
-def _input_warnings(result: "Result") -> list[str]:
-    return [*result._point.traces[0]._origin.notes, *result._point.deployed.warnings]
-
-
-def _warnings(result: "Result") -> list[str]:
-    return [*_input_warnings(result), *result._runs[0].warnings.values()]
-
-
 def _sources_chart(series: Sequence[Series], rows: Sequence[Row]) -> Chart:
     needs = None if any(each.valid for each in series) else _VALID
     return Chart("token_sources", _SOURCES, (series, origin_of(rows)), needs)
@@ -116,7 +109,7 @@ def _gain_chart(study: "Study") -> Chart:
     return Chart(
         "gain",
         "Each cell gives the throughput as a multiple of the same point's with no tier. Below it, where there is "
-        "room, is the extra share of the prompt tokens that was not computed.",
+        "room, are its range and the extra share of the prompt tokens that was not computed.",
         (tiers, origin_of(rows)),
         None if setups else "valid points with and without a tier, as from --vary host.size=0,1.5TB",
     )
@@ -129,7 +122,12 @@ def _with_change(result: "Result", without: Mapping["Result", "Result"]) -> Row:
     baseline = without[result]
     # A ratio is as unsteady as the less steady of its two runs.
     near_cliff = row["near_cliff"] or baseline.metrics["near_cliff"]
-    return row | {"change": change(result, baseline, THROUGHPUT), "near_cliff": near_cliff}
+    doubts = {
+        "near_cliff": near_cliff,
+        "overloaded": is_overloaded(row),
+        "may_pay": may_be_better(result, baseline),
+    }
+    return row | {"change": change(result, baseline, THROUGHPUT), **doubts}
 
 
 def _is_lost_tier(series: Series) -> bool:

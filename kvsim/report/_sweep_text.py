@@ -9,14 +9,17 @@ from rich.console import Console
 from kvsim.report._columns import Column, print_columns
 from kvsim.report._format import compact, count, dram, number, percent, seconds, times
 from kvsim.report._notes import CLIFF, basis_notes
-from kvsim.report._rows_text import Rows, label_columns, metric_column, print_paragraphs
+from kvsim.report._rows_text import Rows, label_columns, metric_column, print_paragraphs, range_columns
 from kvsim.simulation._metrics import hides_waits
+from kvsim.simulation._uncertainty import may_collapse
+from kvsim.studies._gains import is_overloaded
 
 if TYPE_CHECKING:
     from kvsim.studies._study import Study
 
 _MARKS = {
     "~": f"is {CLIFF}",
+    "#": "is overloaded: its waits are too long for any use, so the verdict gives it no credit.",
     "*": "is overloaded: the requests that waited longest never finished, so its TTFT reads too low.",
     "!": "is not valid: over 1% of its requests were rejected, or none finished.",
     "x": "failed.",
@@ -58,18 +61,25 @@ def _figure_columns(rows: Rows) -> list[Column]:
         columns.insert(1, metric_column(rows, "DRAM", "host_bytes", dram, spare=1))
     if has_gains:
         columns.append(metric_column(rows, "extra\nprefill\navoided", "extra_prefill_avoided", percent))
+    if any(row["valid"] and may_collapse(row) for row in rows):
+        columns.append(
+            metric_column(rows, "col-\nlapse\nchance", "collapse_chance", "{:.0%}".format, spare=2)
+        )
     columns.append(metric_column(rows, "total\ntok/s", "total_tokens_per_s", compact))
+    columns += range_columns(rows, "total_tokens_per_s", compact, spare=3 if has_gains else 1)
     if any(row["total_tokens_per_s_std"] for row in rows):
         columns.append(metric_column(rows, "seeds'\nspread", "total_tokens_per_s_std", compact, spare=1))
     if has_gains:
         columns.append(metric_column(rows, "gain", "throughput_gain", times, spare=1))
+        columns += range_columns(rows, "throughput_gain", "{:.2f}".format, spare=2)
     gpus_differ = len({row["gpus"] for row in rows} - {None}) > 1
     return [
         *columns,
         metric_column(rows, "tok/s\nper GPU", "tokens_per_s_per_gpu", compact, spare=1 if gpus_differ else 4),
         metric_column(rows, "output\ntok/s", "output_tokens_per_s", compact, spare=5),
-        metric_column(rows, "p50\nTTFT", "p50_ttft_s", seconds, spare=2),
+        metric_column(rows, "p50\nTTFT", "p50_ttft_s", seconds, spare=4),
         metric_column(rows, "p90\nTTFT", "p90_ttft_s", seconds),
+        *range_columns(rows, "p90_ttft_s", number, spare=4 if has_gains else 2, unit=", s"),
         metric_column(rows, "p90\ninter-\nactivity", "p90_interactivity", number),
     ]
 
@@ -77,4 +87,4 @@ def _figure_columns(rows: Rows) -> list[Column]:
 def _mark(row: Mapping[str, Any]) -> str:
     if not row["valid"]:
         return "x" if row["error"] else "!"
-    return "*" if hides_waits(row) else "~" if row["near_cliff"] else ""
+    return "*" if hides_waits(row) else "#" if is_overloaded(row) else "~" if row["near_cliff"] else ""

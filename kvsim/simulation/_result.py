@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from kvsim._terminal import escape_controls
 from kvsim.report._reportable import Reportable
+from kvsim.simulation._expected_errors import padding
 from kvsim.simulation._job import Run
 from kvsim.simulation._point import Point
-from kvsim.simulation._uncertainty import combine_seeds
+from kvsim.simulation._uncertainty import ranged_metrics
 
 if TYPE_CHECKING:
     import polars as pl
@@ -22,17 +24,24 @@ class Result(Reportable):
         metrics: Every figure and label by name, as `kvsim run --json` prints them.
     """
 
-    def __init__(self, point: Point, runs: Sequence[Run]) -> None:
+    def __init__(self, point: Point, runs: Sequence[Run], members: Sequence[Run] = ()) -> None:
         self._point = point
         self._runs = tuple(runs)
+        self._members = tuple(member.metrics for member in members)
+        self._padding = padding(point.deployed.timing_basis)
+        by_kind = {kind: text for run in reversed(runs) for kind, text in run.warnings.items()}
         self.metrics: dict[str, Any] = {
             "scenario": point.name,
             **point.varied,
-            **combine_seeds([run.metrics for run in runs], point.deployed.timing_basis),
+            **ranged_metrics([run.metrics for run in runs], self._members, self._padding),
             "extra_prefill_avoided": None,
             "throughput_gain": None,
+            "throughput_gain_low": None,
+            "throughput_gain_high": None,
             "tier_pays": None,
             **point.labels(),
+            "ensemble": len(members),
+            "warnings": list(dict.fromkeys([*point.warnings, *by_kind.values()])),
         }
 
     @property
@@ -66,6 +75,9 @@ class Result(Reportable):
 
         return pl.DataFrame(self._runs[0].timeline)
 
+    def _question(self) -> object:
+        return self._point.question
+
     def _page(self) -> "Page":
         from kvsim.report._study_page import result_page
 
@@ -81,7 +93,7 @@ class Result(Reportable):
         from kvsim.report._format import compact, percent
 
         metrics = self.metrics
-        return (
+        return escape_controls(
             f"<Result {metrics['scenario']} at concurrency {metrics['concurrency']}: "
             f"{percent(metrics['prefill_avoided'])} of prefill avoided, "
             f"{compact(metrics['total_tokens_per_s'])} tokens/s>"

@@ -1,42 +1,57 @@
-"""Several seeds as one figure, and how far a real run may be from it."""
+"""The runs of one point as one set of figures, with how far to trust them."""
 
-import math
-from collections.abc import Sequence
-from statistics import NormalDist, fmean, stdev
+from collections.abc import Mapping, Sequence
+from statistics import fmean, stdev
+from typing import Any
 
 from kvsim.simulation._calibration import Basis
 from kvsim.simulation._causes import CAUSES
-from kvsim.simulation._expected_errors import (
-    COVERAGE,
-    HOST_HIT_FLOOR,
-    RATIOS,
-    ROOMY_SHORTFALL,
-    SHARES,
-    expected_errors,
-)
 from kvsim.simulation._metrics import Metrics
+from kvsim.simulation._ranges import RANGED, Padding, figure_ranges
 
-RANGED = (*SHARES, *RATIOS, "p90_interactivity")
 UNCERTAINTY_SUFFIXES = ("_std", "_low", "_high")
+COLLAPSE_SHORTFALL = 0.10  # of the prompt tokens, against an infinite cache
 
-_DEVIATIONS = NormalDist().inv_cdf((1 + COVERAGE) / 2)
 # The cliff is a feedback loop: lost context is computed again, and the new copy pushes out more.
 _CLIFF_LOST_SHARE = 0.25  # of the computed tokens
 _COLLAPSED_HIT = 0.25  # below it the fall is over, and memory changes little
 
 
-def combine_seeds(runs: Sequence[Metrics], basis: Basis) -> Metrics:
-    """The mean of each metric, and for those in `RANGED` the seeds' spread and a range."""
+def ranged_metrics(runs: Sequence[Metrics], members: Sequence[Metrics], padding: Padding) -> Metrics:
+    """The mean of each metric over the seeds' `runs`, and for those in `RANGED` their spread and a range.
+
+    With no `members`, the ranges and `collapse_chance` are None.
+    """
     metrics = dict(runs[0]) if len(runs) == 1 else _mean(runs)
+    chance = fmean(map(has_collapsed, members)) if members else None
     metrics["near_cliff"] = _is_near_cliff(metrics)
-    errors = expected_errors(basis, under_pressure=_is_under_pressure(metrics))
-    errors.setdefault("p90_interactivity", errors["mean_itl_s"])
+    metrics["collapse_chance"] = chance
+    ranges = figure_ranges(metrics, members, padding)
     for name in RANGED:
         values = _defined(runs, name)
+        low, high = ranges.get(name, (None, None))
         spread = stdev(values) if len(values) > 1 else None
-        low, high = _range(name, metrics[name], spread or 0.0, errors[name])
         metrics |= {f"{name}_std": spread, f"{name}_low": low, f"{name}_high": high}
     return metrics
+
+
+def combine_seeds(runs: Sequence[Metrics], basis: Basis) -> Metrics:
+    return ranged_metrics(runs, (), {})
+
+
+def has_collapsed(metrics: Mapping[str, Any]) -> bool:
+    """Whether the cache loses much of what an infinite one would hold, or the run is stuck altogether."""
+    if not metrics["prompt_tokens"]:
+        return not metrics["rejected"]
+    if not metrics["evicted_miss_tokens"]:
+        return False
+    unreachable = metrics["new_miss_tokens"] + metrics["rounding_miss_tokens"]
+    return bool(metrics["computed_tokens"] - unreachable > COLLAPSE_SHORTFALL * metrics["prompt_tokens"])
+
+
+def may_collapse(metrics: Mapping[str, Any]) -> bool:
+    """Whether the members disagree, with each other or with the figures."""
+    return metrics["collapse_chance"] not in (None, has_collapsed(metrics))
 
 
 def _mean(runs: Sequence[Metrics]) -> Metrics:
@@ -49,24 +64,6 @@ def _mean(runs: Sequence[Metrics]) -> Metrics:
 
 def _defined(runs: Sequence[Metrics], name: str) -> list[float]:
     return [run[name] for run in runs if run[name] is not None]
-
-
-def _range(name: str, value: float | None, spread: float, error: float) -> tuple[float | None, float | None]:
-    if value is None:
-        return None, None
-    if name in SHARES:
-        width = math.hypot(error, _DEVIATIONS * spread)
-        return max(value - width, 0.0), min(value + width, 1.0)
-    factor = math.exp(math.hypot(error, _DEVIATIONS * spread / value if value else 0))
-    return value / factor, value * factor
-
-
-def _is_under_pressure(metrics: Metrics) -> bool:
-    """The rule by which the measured errors are split, applied to a prediction."""
-    if metrics["gpu_hit"] is None:
-        return True
-    roomy_hit = (metrics["theoretical_hit"] or 0) - ROOMY_SHORTFALL
-    return bool(metrics["host_hit"] > HOST_HIT_FLOOR or metrics["gpu_hit"] < roomy_hit)
 
 
 def _is_near_cliff(metrics: Metrics) -> bool:

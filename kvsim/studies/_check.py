@@ -8,6 +8,7 @@ from typing import Any
 from kvsim._errors import InputError, warn
 from kvsim._fields import located
 from kvsim._files import write_atomically
+from kvsim._outputs import claim_file
 from kvsim.report._format import setting
 from kvsim.scenario._layers import preset_names
 from kvsim.scenario._resolve import resolve
@@ -22,6 +23,7 @@ from kvsim.studies._saved import (
     RESULTS,
     Manifest,
     SavedPoint,
+    format_1_defaults,
     read_manifest,
     read_results,
     settings_digest,
@@ -35,6 +37,9 @@ def check(
     *,
     tolerance: float | str | Mapping[str, float | str] | None = None,
     junit: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    scenario: str | os.PathLike[str] | Mapping[str, str | os.PathLike[str]] | None = None,
+    as_saved: bool = False,
     trace: Any = None,
     settings: Settings | None = None,
     threads: int | None = None,
@@ -42,12 +47,16 @@ def check(
     """Run a saved sweep again, and compare the figures with the saved ones.
 
     A point runs as it was saved, unless its scenario file or preset has changed since. Then it runs as that is now.
+    A point whose scenario file is gone fails, since a change to that file would not be seen.
 
     Args:
         folder: The `out` of a sweep. It is only read.
         tolerance: How far every figure may move, or some by name, as in `{"p90_ttft_s": "10%"}`. The default is
             0.5 points for hit rates, and 1% for the rest.
         junit: A file to write, with a JUnit test case for each point.
+        overwrite: Replace a `junit` file that is not this check's own.
+        scenario: Where the scenario file is now, if it has moved. Of several, a dict by their saved names.
+        as_saved: Run the saved settings, whatever has become of the scenario files.
         trace: Where the trace is now, if it has moved or was never a file.
         settings: Laid over each scenario, to see whether they move the figures.
         threads: The default is one for each core.
@@ -67,19 +76,35 @@ def check(
     if manifest.trace_in_memory and trace is None:
         raise InputError(f"{folder}: the sweep ran on a trace that was not a file. Give it with --trace.")
     tolerances = Tolerances.parse(tolerance, saved_rows[0])
+    if as_saved and scenario:
+        raise InputError("--scenario has no effect with --as-saved. Give one of them.")
+    sources = [None] * len(saved_rows) if as_saved else _sources(manifest, folder, scenario)
     workloads = Workloads(trace, None, manifest.skip_bad)
-    revived = [_revive(point, manifest, folder, workloads, settings) for point in manifest.points]
+    revived = [
+        _revive(point, source, manifest, folder, workloads, settings)
+        for point, source in zip(manifest.points, sources, strict=True)
+    ]
     cells = [cell for cell, _ in revived]
-    points = prepare_all(cells, workloads, parse_seeds(manifest.seeds))
+    if junit is not None:
+        # A check's outcome is of the folder, whatever tolerances and trial settings it had.
+        junit = claim_file(junit, "check", "junit", inputs=[folder], overwrite=overwrite)
+    points = prepare_all(cells, workloads, parse_seeds(manifest.seeds), ensemble=0)
+    if manifest.format_version == 1:
+        warn(
+            f"{folder} is checked as it was saved, with the harness's pacing of sessions and no compaction. "
+            "Save the sweep anew for today's defaults."
+        )
     # The sweep gave the other warnings when it was saved.
     warn(*(text for text in setup_warnings(points) if text.startswith(tuple(settings or ()))))
     rows = Study(cells, execute(points, threads=threads))._rows
 
     checked = []
-    for saved, (cell, changes), point, old, new in zip(
-        manifest.points, revived, points, saved_rows, rows, strict=True
+    for saved, source, (cell, changes), point, old, new in zip(
+        manifest.points, sources, revived, points, saved_rows, rows, strict=True
     ):
         faults = list(_faults(saved, point, old, new))
+        if source and not _exists(source):
+            faults.insert(0, f"its scenario {source} is gone. Give --scenario FILE, or check --as-saved")
         figures = {name: value for name, value in old.items() if name not in saved.varied}
         drifts = [] if old.get("error") or new["error"] else tolerances.drifts(figures, new)
         checked.append(CheckedPoint(cell, tuple(changes), tuple(faults), tuple(drifts)))
@@ -91,8 +116,37 @@ def check(
     return made
 
 
+def _sources(manifest: Manifest, folder: Path, given: Any) -> list[str | None]:
+    """Each point's scenario file or preset. One that was a dict has none."""
+    named = dict(given) if isinstance(given, Mapping) else {} if given is None else {"": given}
+    names = list(dict.fromkeys(point.name for point in manifest.points))
+    if "" in named and len(names) == 1:
+        named[names[0]] = named.pop("")
+    if named.keys() - set(names):
+        raise InputError(f"--scenario: write NAME=FILE, with one of the saved names: {', '.join(names)}")
+    return [
+        _given_source(named[point.name]) if point.name in named else _relocate(point.source, manifest, folder)
+        for point in manifest.points
+    ]
+
+
+def _given_source(path: str | os.PathLike[str]) -> str:
+    if not _exists(source := os.path.expanduser(path)):
+        raise InputError(f"--scenario {path}: no such file or preset")
+    return source
+
+
+def _exists(source: str) -> bool:
+    return source in preset_names() or os.path.isfile(source)
+
+
 def _revive(
-    saved: SavedPoint, manifest: Manifest, folder: Path, workloads: Workloads, settings: Settings | None
+    saved: SavedPoint,
+    source: str | None,
+    manifest: Manifest,
+    folder: Path,
+    workloads: Workloads,
+    settings: Settings | None,
 ) -> tuple[Cell, list[str]]:
     """The point to run, and how its settings differ from the saved ones."""
 
@@ -102,24 +156,30 @@ def _revive(
     with located(str(folder / "sweep.json")):
         then = resolve(relocated(saved.settings))
     data = then.plain_settings()
-    if saved.source:
-        source = _relocate(saved.source, manifest, folder)
-        if source in preset_names() or os.path.isfile(source):
-            now = resolve(source, concurrency=then.concurrency, settings=relocated(saved.options))
-            paths = {key: now.settings.get(key) for key in PATH_KEYS}
-            data = now.plain_settings() if settings_digest(now) != saved.digest else data | paths
-        else:
-            warn(f"{source} is gone, so its points run with the settings that were saved.")
-    scenario = workloads.resolve(data, None, settings)
-    return Cell(saved.name, data, scenario, saved.varied), list(_changes(then, scenario))
+    defaults = format_1_defaults(data, workloads) if manifest.format_version == 1 else {}
+    if source and _exists(source):
+        now = resolve(source, concurrency=then.concurrency, settings=relocated(saved.options))
+        paths = {key: now.settings.get(key) for key in PATH_KEYS}
+        data = now.plain_settings() if settings_digest(now) != saved.digest else data | paths
+    changes = list(_changes(then, workloads.resolve(data, None, settings)))
+    data |= {key: value for key, value in defaults.items() if data.get(key, "auto") == "auto"}
+    return Cell(saved.name, data, workloads.resolve(data, None, settings), saved.varied), changes
 
 
 def _relocate(path: Any, manifest: Manifest, folder: Path) -> Any:
     """A file is sought where it lay relative to the folder, as in another checkout, and then where it was."""
-    if not isinstance(path, str) or not os.path.isabs(path):
-        return path
-    moved = os.path.abspath(os.path.join(folder, os.path.relpath(path, manifest.folder)))
-    return moved if os.path.exists(moved) else path
+    moved = manifest.moved(path, folder)
+    if moved == path or os.path.exists(moved):
+        return moved
+    # A file that this checkout has lost must not be read from the checkout that saved the sweep.
+    here, there = _checkout(folder), _checkout(manifest.folder)
+    return moved if here and there and here != there == _checkout(path) else path
+
+
+def _checkout(path: str | Path) -> Path | None:
+    return next(
+        (place for place in Path(os.path.abspath(path)).parents if os.path.exists(place / ".git")), None
+    )
 
 
 def _changes(then: Scenario, now: Scenario) -> Iterator[str]:

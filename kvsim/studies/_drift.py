@@ -23,8 +23,18 @@ _SHARES = (
     "peak_kv_usage",
 )
 _EXACT = ("concurrency", "gpus", "seed", "seeds")
-# Names, and flags that a threshold sets from figures which are compared already.
-_NOT_COMPARED = ("scenario", "trace", "timing", "near_cliff", "tier_pays", "error")
+# Words, and what follows from figures which are compared already.
+_NOT_COMPARED = (
+    "scenario",
+    "trace",
+    "timing",
+    "error",
+    "warnings",
+    "near_cliff",
+    "tier_pays",
+    "collapse_chance",
+    "ensemble",
+)
 _FIRST = ("valid", "gpu_hit", "host_hit", "total_tokens_per_s", "p90_ttft_s", "p90_interactivity")
 
 

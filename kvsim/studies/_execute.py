@@ -9,7 +9,8 @@ from kvsim.report._console import progress_bar
 from kvsim.report._format import counted
 from kvsim.scenario._deploy import deploy
 from kvsim.simulation._job import Job, Run
-from kvsim.simulation._point import Point
+from kvsim.simulation._load_spec import complete_spec
+from kvsim.simulation._point import Point, member_draws
 from kvsim.simulation._result import Result
 from kvsim.studies._grid import Cell
 from kvsim.studies._run_store import RunStore
@@ -20,22 +21,32 @@ Finished = Generator[tuple[Job, Run | BaseException], None, None]
 Advance = Callable[[float], None]
 
 
-def prepare_all(cells: Sequence[Cell], workloads: Workloads, seeds: int) -> list[Point | BaseException]:
-    """An impossible deployment fails its point. A broken trace fails the study."""
-    points: list[Point | BaseException] = []
-    for cell in cells:
+def prepare_all(
+    cells: Sequence[Cell], workloads: Workloads, seeds: int, ensemble: int
+) -> list[Point | BaseException]:
+    """An impossible deployment or load fails its point. A broken trace fails the study."""
+
+    def prepare(cell: Cell) -> Point | InputError:
         try:
             deployed = deploy(cell.scenario)
         except InputError as error:
-            points.append(error)
-        else:
-            traces = workloads.traces(cell.scenario, seeds)
-            points.append(Point(cell.name, cell.scenario, deployed, traces, cell.varied))
-    return points
+            return error
+        traces, draws = (workloads.traces(cell.scenario, n) for n in (seeds, member_draws(ensemble)))
+        try:
+            complete_spec(traces[0], cell.scenario.load_spec())
+        except InputError as error:
+            return error
+        return Point(cell.name, cell.scenario, deployed, traces, cell.varied, ensemble, draws)
+
+    return list(map(prepare, cells))
 
 
 def setup_warnings(points: Sequence[Point | BaseException]) -> list[str]:
     return [text for point in points if isinstance(point, Point) for text in point.deployed.warnings]
+
+
+def jobs_of(points: Sequence[Point | BaseException]) -> list[Job]:
+    return [job for point in points if isinstance(point, Point) for job in (*point.jobs, *point.members)]
 
 
 def execute(
@@ -45,7 +56,7 @@ def execute(
     scheduler: str | None = None,
     store: RunStore | None = None,
 ) -> list[Result | BaseException]:
-    jobs = {job.key: job for point in points if isinstance(point, Point) for job in point.jobs}
+    jobs = {job.key: job for job in jobs_of(points)}
     runs: dict[str, Run | BaseException] = dict(store.load(jobs)) if store else {}
     # The longest go first, so that no core is left with one of them at the end.
     waiting = sorted((job for key, job in jobs.items() if key not in runs), key=lambda job: -job.effort)
@@ -86,11 +97,11 @@ def _run_on_threads(jobs: Sequence[Job], threads: int | None, advance: Advance) 
 
 def _result(point: Point, runs: dict[str, Run | BaseException]) -> Result | BaseException:
     done = []
-    for job in point.jobs:
+    for job in jobs_of([point]):
         if isinstance(run := runs[job.key], BaseException):
             return run
         done.append(run)
-    return Result(point, done)
+    return Result(point, done[: len(point.jobs)], done[len(point.jobs) :])
 
 
 def raise_if_all_failed(outcomes: Sequence[object]) -> None:

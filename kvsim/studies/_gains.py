@@ -2,34 +2,44 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import stdev
+from statistics import fmean, stdev
+from typing import Any
 
+from kvsim.simulation._metrics import Metrics
+from kvsim.simulation._ranges import gain_range, ratio_range
 from kvsim.simulation._result import Result
+from kvsim.simulation._uncertainty import has_collapsed
 
 THROUGHPUT = "total_tokens_per_s"
 WAIT = "p90_wait_s"  # not the TTFT, which leaves out the requests that an overload starves
 
+# Past these waits nobody would run a deployment, so its throughput is no reason to buy it.
+OVERLOADED_WAIT_S = 120
+COLLAPSED_WAIT_S = 60
+
 # Repeats of real runs differ by 1.5% to 6% in throughput, and by 7.5% on the cache cliff.
-_LEAST_NOISE = {THROUGHPUT: 0.03, "tokens_per_s_per_gpu": 0.03, WAIT: 0.25}
+_LEAST_NOISE = {THROUGHPUT: 0.03, "tokens_per_s_per_gpu": 0.03, WAIT: 0.15}
 _CLIFF_FACTOR = 2.5
-_LEAST_EXTRA_PREFILL = 0.01
 _SEEDS_THAT_SHOW_NOISE = 3
+_CHANCE_WORTH_A_WORD = 0.2
 
 
 @dataclass(frozen=True)
 class Change:
     ratio: float
     noise: float  # as a share
+    low: float  # of the paired members' ratios; with no members, the ratio itself
+    high: float
 
     @property
     def rises(self) -> bool:
-        return self.ratio > 1 + self.noise
+        return self.ratio > 1 + self.noise and self.low > 1
 
     @property
     def falls(self) -> bool:
-        return self.ratio < 1 / (1 + self.noise)
+        return self.ratio < 1 / (1 + self.noise) and self.high < 1
 
 
 def change(new: Result, old: Result, metric: str) -> Change:
@@ -39,19 +49,52 @@ def change(new: Result, old: Result, metric: str) -> Change:
         for one, other in zip(new._runs, old._runs, strict=True)
     ]
     noise = _LEAST_NOISE[metric]
-    if len(logs) < _SEEDS_THAT_SHOW_NOISE and (new.metrics["near_cliff"] or old.metrics["near_cliff"]):
+    is_measured = new._members or len(logs) >= _SEEDS_THAT_SHOW_NOISE
+    if not is_measured and (new.metrics["near_cliff"] or old.metrics["near_cliff"]):
         noise *= _CLIFF_FACTOR
     if len(logs) > 1:
         noise = max(noise, math.expm1(2 * stdev(logs) / math.sqrt(len(logs))))
-    return Change(new.metrics[metric] / old.metrics[metric], noise)
+    ratio = new.metrics[metric] / old.metrics[metric]
+    return Change(ratio, noise, *ratio_range(ratio, new._members, old._members, metric))
+
+
+def is_overloaded(metrics: Mapping[str, Any]) -> bool:
+    """Of a valid run."""
+    wait_s = metrics[WAIT] or 0
+    return wait_s > OVERLOADED_WAIT_S or (wait_s > COLLAPSED_WAIT_S and has_collapsed(metrics))
 
 
 def is_better(new: Result, old: Result) -> bool:
-    """More throughput, or as much with a wait that more hits have shortened, as in an open loop."""
+    """More throughput, or as much with a shorter wait, as in an open loop. Either is beyond the noise."""
     throughput = change(new, old, THROUGHPUT)
     if throughput.rises or throughput.falls:
         return throughput.rises
-    return extra_prefill_avoided(new, old) >= _LEAST_EXTRA_PREFILL and change(new, old, WAIT).falls
+    return change(new, old, WAIT).falls
+
+
+def pays(tiered: Result, bare: Result) -> bool:
+    return not is_overloaded(tiered.metrics) and is_better(tiered, bare)
+
+
+def may_be_better(new: Result, old: Result) -> bool:
+    """Whether the figures themselves, or enough of the members, are better, if only by luck."""
+    return _helps(new.metrics, old.metrics) or (chance_of_help(new, old) or 0) >= _CHANCE_WORTH_A_WORD
+
+
+def chance_of_help(new: Result, old: Result) -> float | None:
+    """The share of the paired members in which `new` is better."""
+    return fmean(map(_helps, new._members, old._members)) if new._members else None
+
+
+def _helps(new: Metrics, old: Metrics) -> bool:
+    if not (new["requests"] and old["requests"]):
+        return bool(new["requests"])
+    more, less = (
+        (1 + _LEAST_NOISE[THROUGHPUT]) * old[THROUGHPUT],
+        old[THROUGHPUT] / (1 + _LEAST_NOISE[THROUGHPUT]),
+    )
+    is_quicker = new[WAIT] * (1 + _LEAST_NOISE[WAIT]) < old[WAIT]
+    return bool(new[THROUGHPUT] > more or (new[THROUGHPUT] >= less and is_quicker))
 
 
 def extra_prefill_avoided(new: Result, old: Result) -> float:
@@ -78,6 +121,9 @@ def fill_gains(results: Sequence[Result]) -> None:
         new, old = result.metrics, baseline.metrics
         if new["requests"] and old["requests"]:
             new["extra_prefill_avoided"] = extra_prefill_avoided(result, baseline)
-            new["throughput_gain"] = new[THROUGHPUT] / old[THROUGHPUT]
+            new["throughput_gain"] = gain = new[THROUGHPUT] / old[THROUGHPUT]
+            if result._members:
+                ends = gain_range(gain, result._members, baseline._members, result._padding)
+                new["throughput_gain_low"], new["throughput_gain_high"] = ends
         if new["host_bytes"] and new["valid"] and old["valid"]:
-            new["tier_pays"] = is_better(result, baseline)
+            new["tier_pays"] = pays(result, baseline)

@@ -15,6 +15,7 @@ from kvsim.scenario._keys import plain_setting
 from kvsim.scenario._layers import Source
 from kvsim.scenario._resolve import concurrencies, resolve
 from kvsim.scenario._scenario import Scenario
+from kvsim.simulation._point import DEFAULT_MEMBERS
 from kvsim.studies._workloads import Workloads
 
 Sources = Source | Iterable[Source]
@@ -22,6 +23,7 @@ Settings = Mapping[str, Any]
 Concurrencies = int | str | Iterable[int]
 
 _CONCURRENCY_KEYS = ("concurrency", "workload.concurrency")
+_LEAST_MEMBERS = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +53,10 @@ def expand(
 ) -> list[Cell]:
     """In the order scenario, concurrency, varied settings."""
     axes, concurrency = parse_axes(vary, concurrency)
-    loads = [(source, _concurrencies(source, concurrency, settings)) for source in listed_sources(sources)]
+    loads = [
+        (source, _concurrencies(source, concurrency, settings, workloads))
+        for source in listed_sources(sources)
+    ]
     check_grid_size(sum(len(each) for _, each in loads) * math.prod(map(len, axes.values())))
     variants, names = combinations(axes), names_of([source for source, _ in loads], settings)
     return [
@@ -131,6 +136,17 @@ def parse_seeds(seeds: object) -> int:
         return parse_whole(seeds, least=1, most=MAX_SEEDS)
 
 
+def parse_ensemble(members: object) -> int:
+    """None stands for the default."""
+    if members is None:
+        return DEFAULT_MEMBERS
+    with located("--ensemble"):
+        count = parse_whole(members, most=MAX_SEEDS)
+        if 0 < count < _LEAST_MEMBERS:
+            raise InputError(f"a range needs at least {_LEAST_MEMBERS} runs; 0 gives no ranges")
+    return count
+
+
 def parse_concurrencies(concurrency: Concurrencies) -> tuple[int, ...]:
     with located("--concurrency"):
         listed = parse_list(lambda value: parse_whole(value, least=1), concurrency)
@@ -140,9 +156,8 @@ def parse_concurrencies(concurrency: Concurrencies) -> tuple[int, ...]:
 
 
 def _concurrencies(
-    source: Source, asked: Concurrencies | None, settings: Settings | None
+    source: Source, asked: Concurrencies | None, settings: Settings | None, workloads: Workloads
 ) -> Sequence[int | None]:
     if asked is not None:
         return parse_concurrencies(asked)
-    is_open = resolve(source, settings=settings).workload.driver == "open-loop"
-    return (not is_open and concurrencies(source, settings)) or (None,)
+    return (not workloads.is_open(source, settings) and concurrencies(source, settings)) or (None,)

@@ -14,12 +14,10 @@ from kvsim.scenario._schema import SIZE_FORMS
 from kvsim.studies import _grid as grid
 from kvsim.studies._execute import raise_if_all_failed
 from kvsim.studies._plan_result import Plan
-from kvsim.studies._planner import CONCURRENCIES, FRESH_SEEDS, Answer, Planner
+from kvsim.studies._planner import CONCURRENCIES, FEW_SESSIONS, Answer, Planner
 from kvsim.studies._targets import Prices, Targets
 from kvsim.studies._threads import map_on_threads
 from kvsim.studies._workloads import Workloads
-
-_LEAST_GUESS = 16  # below it a few sessions decide the percentiles, and a miss says little about higher loads
 
 
 def plan(
@@ -33,6 +31,7 @@ def plan(
     gpu_price: float | str | Mapping[str, float | str] | None = None,
     dram_price: float | str | None = None,
     seeds: int = 1,
+    ensemble: int | None = None,
     threads: int | None = None,
     block_size: int | None = None,
     skip_bad: bool = False,
@@ -48,6 +47,7 @@ def plan(
         concurrency: The sessions that must be held, or a list to choose from. The default is 1 to 16,384.
         vary: Each combination gets a plan of its own. `host.size` is the exception: it lists the sizes to choose
             from, which by default go up to the scenario's own.
+        ensemble: The perturbed runs in which the safe answer must hold. With 0, two fresh seeds stand in.
         gpu_price: Dollars an hour, for every GPU or by name. The default is the catalog's cost of owning one.
         dram_price: Dollars for a TB for an hour. The default is 0.30.
 
@@ -56,13 +56,12 @@ def plan(
     """
     targets, prices = Targets.parse(p90_ttft, p90_interactivity), Prices.parse(gpu_price, dram_price)
     workloads = Workloads(trace, block_size, skip_bad)
-    planners = list(
-        _planners(scenarios, concurrency, settings, vary, targets, workloads, grid.parse_seeds(seeds))
-    )
+    runs = grid.parse_seeds(seeds), grid.parse_ensemble(ensemble)
+    planners = list(_planners(scenarios, concurrency, settings, vary, targets, workloads, *runs))
     firsts = [planner.scenario(planner.concurrencies[0]) for planner in planners]
     prices.check_names({scenario.gpu.name for scenario in firsts})
     for planner, scenario in zip(planners, firsts, strict=True):
-        workloads.traces(scenario, planner.seeds + FRESH_SEEDS)  # here, so that the threads only read them
+        workloads.traces(scenario, planner.draws)  # here, so that the threads only read them
     answers = _search_all(planners, threads)
     raise_if_all_failed(answers)
     made = Plan(planners, answers, targets, prices)
@@ -78,6 +77,7 @@ def _planners(
     targets: Targets,
     workloads: Workloads,
     seeds: int,
+    ensemble: int,
 ) -> Iterator[Planner]:
     sources, (axes, concurrency) = grid.listed_sources(scenarios), grid.parse_axes(vary, concurrency)
     with located("--vary"):
@@ -87,11 +87,13 @@ def _planners(
     grid.check_grid_size(len(sources) * math.prod(map(len, axes.values())))
     asked = CONCURRENCIES if concurrency is None else sorted(grid.parse_concurrencies(concurrency))
     for name, source in zip(grid.names_of(sources, settings), sources, strict=True):
-        guess = max((_LEAST_GUESS, *concurrencies(source, settings)))
+        guess = max((FEW_SESSIONS, *concurrencies(source, settings)))
         for raw, plain in grid.combinations(axes):
-            is_open = workloads.resolve(source, None, settings, raw).workload.driver == "open-loop"
+            is_open = workloads.is_open(source, settings, raw, sizing=True)
             loads = [None] if is_open and concurrency is None else asked
-            yield Planner(name, source, settings, raw, plain, loads, guess, sizes, targets, workloads, seeds)
+            yield Planner(
+                name, source, settings, raw, plain, loads, guess, sizes, targets, workloads, seeds, ensemble
+            )
 
 
 def _search_all(planners: Sequence[Planner], threads: int | None) -> list[Answer | BaseException]:

@@ -1,16 +1,17 @@
 """What a user gets for a plan."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from kvsim.report._format import dollars, sessions, times
+from kvsim.report._format import dollars, dram, sessions, times
 from kvsim.report._reportable import Reportable
 from kvsim.report._series import tier_name
 from kvsim.simulation._result import Result
+from kvsim.simulation._uncertainty import may_collapse
 from kvsim.studies._execute import describe_error
 from kvsim.studies._grid import describe_varied
-from kvsim.studies._planner import FRESH_SEEDS, Answer, Planner
+from kvsim.studies._planner import Answer, Planner
 from kvsim.studies._targets import Prices, Targets
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from kvsim.report._page import Page
 
 _COST = "dollars_per_million_tokens"
-_BASIS = ("trace", "workload", "timing", "seeds")
+_BASIS = ("trace", "workload", "driver", "timing", "seeds")
 
 
 class Plan(Reportable):
@@ -41,20 +42,20 @@ class Plan(Reportable):
 
     @cached_property
     def table(self) -> "pl.DataFrame":
-        """A row for each set-up: its answer, its cost, and the metrics of the run that meets the targets."""
+        """A row for each set-up: its answer, and the cost and metrics at the load that it advises."""
         from kvsim.report._frames import metrics_frame
 
         return metrics_frame(self._rows)
 
     @cached_property
     def probes(self) -> "pl.DataFrame":
-        """A row for each point that the search ran, with `meets_targets`."""
+        """A row for each point that the search ran, with `meets_targets`, and `trial` from 1 if it tests an answer."""
         from kvsim.report._frames import metrics_frame
 
         distinct = {
-            (index, probe._point.jobs[0].key): probe.metrics
-            for index, (planner, _) in enumerate(self._searches)
-            for probe in planner.probes.values()
+            id(probe._runs[0]): probe.metrics | {"trial": trial}
+            for planner, _ in self._searches
+            for (*_, trial), probe in planner.probes.items()
             if isinstance(probe, Result)
         }
         return metrics_frame(
@@ -66,9 +67,9 @@ class Plan(Reportable):
         """The answers in plain words. One paragraph a line."""
         paragraphs = [" ".join(self._sentences(*search)) for search in self._searches]
         priced = sorted(
-            (row[_COST], self._name(planner))
-            for row, (planner, _) in zip(self._rows, self._searches, strict=True)
-            if row.get(_COST)
+            (row[_COST], self._name(planner) + " (with no margin)" * (not answer.is_safe))
+            for row, (planner, answer) in zip(self._rows, self._searches, strict=True)
+            if isinstance(answer, Answer) and row.get(_COST)
         )
         if len(priced) > 1:
             (least, cheapest), (next_least, runner_up) = priced[:2]
@@ -77,6 +78,11 @@ class Plan(Reportable):
                 f"The next, {runner_up}, costs {times(next_least / least)} as much."
             )
         return "\n".join(paragraphs)
+
+    def _question(self) -> object:
+        firsts = [planner.any_result for planner, _ in self._searches]
+        choices = [[planner.concurrencies, planner.sizes] for planner, _ in self._searches]
+        return [[first and first._question() for first in firsts], choices, self._targets, self._prices]
 
     def _page(self) -> "Page":
         from kvsim.report._plan_page import plan_page
@@ -100,16 +106,24 @@ class Plan(Reportable):
             "meets_targets": found.result is not None,
             "concurrency": None,
             "host_bytes": None,
-            "safe_concurrency": found.safe and found.safe.metrics["concurrency"],
+            "safe_concurrency": found.result.metrics["concurrency"]
+            if found.result and found.is_safe
+            else None,
             "concurrency_without_dram": found.without_dram and found.without_dram.metrics["concurrency"],
+            "largest_host_bytes": found.largest_host_bytes,
             "limit": found.limit or None,
             "runs": len(planner.runs),
             "error": None if isinstance(answer, Answer) else describe_error(answer),
         }
-        if found.result:
-            return row | self._prices.costs(found.result) | found.result.metrics
-        probe = planner.any_result
-        return row | {name: probe.metrics[name] for name in _BASIS} if probe else row
+        if found.result is None:
+            if (probe := planner.any_result) is None:
+                return row | {"warnings": []}
+            return row | {name: probe.metrics[name] for name in _BASIS} | {"warnings": probe._point.warnings}
+        row |= self._prices.costs(found.result) | found.result.metrics | {"concurrency": found.most}
+        if row[_COST] is None:
+            gpu = found.result._point.scenario.gpu.name
+            row["warnings"] = [*row["warnings"], f"{gpu} has no price in the catalog; give --gpu-price."]
+        return row
 
     def _name(self, planner: Planner) -> str:
         return " ".join([planner.name, *describe_varied(planner.varied)])
@@ -121,31 +135,53 @@ class Plan(Reportable):
             return
         if answer.result is None:
             yield f"{name} does not meet the targets: {answer.limit}."
-            return
-        metrics, had_choice = answer.result.metrics, len(planner.concurrencies) > 1
-        tier = tier_name(metrics["host_bytes"])
-        limit = f"; {answer.limit}" if answer.limit else ", the most that was tried" * had_choice
-        yield f"{name} holds {sessions(metrics['concurrency'])} with {tier}{limit}."
-        if answer.needs_largest_tier and answer.limit:
-            yield "That is the largest tier tried, and a larger host.size may hold more."
-        if answer.without_dram and metrics["host_bytes"]:
-            yield f"With no tier it holds {answer.without_dram.metrics['concurrency']}."
-        if answer.safe is answer.result:
-            yield f"The answer stands on {FRESH_SEEDS} fresh seeds."
-        elif answer.safe:
-            yield f"To hold on {FRESH_SEEDS} fresh seeds as well, plan for {answer.safe.metrics['concurrency']}."
+            if len(loads := sorted({key[0] or 0 for key in planner.probes})) > 1:
+                yield f"That is the closest of the {len(loads)} loads tried, from {loads[0]} to {loads[-1]}."
         else:
-            yield "It misses the targets on a fresh seed, so the answer has no margin."
+            yield from _advice(name, planner, answer, answer.result.metrics)
+        if not answer.largest_host_bytes:
+            yield "No DRAM tier was tried. To try one, set host.backend and host.size."
 
     def _warnings(self) -> Iterator[str]:
         """Those of the answers. The points on the way to them are of no concern."""
-        for planner, answer in self._searches:
+        for (planner, answer), row in zip(self._searches, self._rows, strict=True):
             if isinstance(answer, BaseException):
                 yield f"{self._name(planner)}: failed: {describe_error(answer)}"
-            elif result := answer.result:
-                yield from result._point.deployed.warnings
-                yield from (f"{self._name(planner)}: {text}" for text in result._runs[0].warnings.values())
-                if self._prices.costs(result)[_COST] is None:
-                    yield f"{result._point.scenario.gpu.name} has no price in the catalog; give --gpu-price."
-            elif probe := planner.any_result:
-                yield from probe._point.deployed.warnings
+                continue
+            of_runs = (
+                {text for run in answer.result._runs for text in run.warnings.values()}
+                if answer.result
+                else ()
+            )
+            yield from (
+                f"{self._name(planner)}: {text}" if text in of_runs else text for text in row["warnings"]
+            )
+
+
+def _advice(name: str, planner: Planner, answer: Answer, metrics: Mapping[str, Any]) -> Iterator[str]:
+    size, largest, advised = metrics["host_bytes"], answer.largest_host_bytes or 0, metrics["concurrency"]
+    tier = f" with {tier_name(size)}" * bool(largest)
+    if answer.limit:
+        limit = f"; {answer.limit}" + f", even with {dram(largest)}" * (size < largest)
+    else:
+        limit = ", the most that was tried" * (len(planner.concurrencies) > 1)
+    trials = f"{planner.trials} fresh seeds"
+    if planner.ensemble:
+        share = "all" if planner.needed_trials == planner.trials else f"{planner.needed_trials} or more of"
+        trials = f"{share} {planner.trials} runs with other speeds, pools and seeds"
+    where = "in" if planner.ensemble else "on"
+    if advised != answer.most:
+        yield f"{name}: plan for {sessions(advised)}{tier}, which holds {where} {trials}."
+        yield f"As modelled it holds {answer.most}{limit}."
+    else:
+        yield f"{name} holds {sessions(advised)}{tier}{limit}."
+        if answer.is_safe:
+            yield f"The answer stands {where} {trials}."
+        else:
+            yield f"It has no margin: no load tried holds {where} {trials}."
+    if may_collapse(metrics):
+        yield f"The chance that the cache collapses at {sessions(advised)} is {metrics['collapse_chance']:.0%}."
+    if answer.limit and size == largest != 0:
+        yield "That is the largest tier tried, and a larger host.size may hold more."
+    if answer.without_dram and size:
+        yield f"With no tier it holds {answer.without_dram.metrics['concurrency']} as modelled."

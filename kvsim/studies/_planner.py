@@ -1,8 +1,9 @@
 """The search for one set-up: the most sessions with the largest tier, then the least DRAM that holds them."""
 
-from bisect import bisect_left
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 
@@ -10,8 +11,9 @@ from kvsim._errors import InputError
 from kvsim.scenario._deploy import deploy
 from kvsim.scenario._layers import Source
 from kvsim.scenario._scenario import Scenario
-from kvsim.simulation._job import OnProgress, Run
-from kvsim.simulation._point import Point
+from kvsim.simulation._expected_errors import COVERAGE
+from kvsim.simulation._job import Job, OnProgress, Run
+from kvsim.simulation._point import Point, member_draws
 from kvsim.simulation._result import Result
 from kvsim.studies._grid import Settings
 from kvsim.studies._search import last_holding
@@ -22,17 +24,19 @@ RUNGS_PER_DOUBLING = 8
 CONCURRENCIES = (*range(1, 8), *(step << power for power in range(11) for step in range(8, 16)), 2**14)
 SIZES_BYTES = tuple(125 * 10**9 * n for n in (1, *(step << power for power in range(13) for step in (2, 3))))
 FRESH_SEEDS = 2
+FEW_SESSIONS = 16  # up to here a few sessions decide the percentiles, and a miss says little of higher loads
 
 Size = int | None  # bytes, or None for the scenario's own tier
 
 
 @dataclass(frozen=True)
 class Answer:
-    result: Result | None  # None if nothing meets the targets
-    limit: str  # what goes wrong with more sessions, or with the fewest if nothing meets the targets
+    result: Result | None  # the point that is advised and priced; None if nothing meets the targets
+    limit: str  # what goes wrong past `most`, or at the closest miss if nothing meets the targets
+    most: int | None = None  # the sessions at the edge
+    is_safe: bool = False  # whether `result` holds in the trials too. If nothing does, it is the edge itself
     without_dram: Result | None = None
-    safe: Result | None = None  # the most sessions at which the answer's DRAM holds on fresh seeds too
-    needs_largest_tier: bool = False
+    largest_host_bytes: int | None = None  # 0 if no tier was tried
 
 
 @dataclass
@@ -48,13 +52,16 @@ class Planner:
     targets: Targets
     workloads: Workloads
     seeds: int
+    ensemble: int
     runs: dict[str, Run] = field(default_factory=dict)
     probes: dict[tuple[int | None, Size, int], Result | InputError] = field(default_factory=dict)
     on_progress: OnProgress = field(init=False)
+    _points: dict[tuple[int | None, Size], Point] = field(default_factory=dict)
+    _failed_trials: list[int] = field(default_factory=list)  # the latest first
 
     def search(self, on_progress: OnProgress) -> Answer:
         self.on_progress = on_progress
-        largest = self.sizes[-1] if self.sizes else None
+        largest = self.largest
         most = self._most_sessions(largest, self.first_guess)
         if all(isinstance(probe, InputError) for probe in self.probes.values()):
             raise next(probe for probe in self.probes.values() if isinstance(probe, InputError))
@@ -64,22 +71,43 @@ class Planner:
         # A tier on a slow link can do harm.
         found = [rung for rung in (most, bare) if rung is not None]
         if not found:
-            return Answer(None, self._failure(0, largest))
+            closest = self._closest_miss()
+            return Answer(None, self._failure(*closest), largest_host_bytes=self._tried_bytes(closest[0]))
         rung = max(found)
-        size = 0 if rung == bare else self._least_size(rung, largest)
+        size = 0 if rung == bare else self._least_size(rung, largest, self._holds)
         # Noise can let a smaller tier pass where the largest just failed.
-        while rung + 1 < len(self.concurrencies) and self._holds(rung + 1, size):
+        while enough := [each for each in (size, largest) if self._holds(rung + 1, each)]:
             rung += 1
-            size = self._least_size(rung, size)
-        safe = self._safe_rung(rung, size)
+            size = self._least_size(rung, enough[0], self._holds)
+        safe, size = self._safe_answer(rung, size)
         is_last = rung + 1 == len(self.concurrencies)
         return Answer(
-            self._result(rung, size),
+            self._ranged_result(rung if safe is None else safe, size),
             "" if is_last else self._failure(rung + 1, largest),
+            self.concurrencies[rung],
+            safe is not None,
             None if bare is None else self._result(bare, 0),
-            None if safe is None else self._result(safe, size),
-            needs_largest_tier=size == largest != 0,
+            self._tried_bytes(rung),
         )
+
+    @property
+    def largest(self) -> Size:
+        return self.sizes[-1] if self.sizes else None
+
+    @property
+    def trials(self) -> int:
+        """The further runs that test an answer: the ensemble's members, or else fresh seeds."""
+        return self.ensemble or FRESH_SEEDS
+
+    @property
+    def needed_trials(self) -> int:
+        """As many as it takes to reach the top of a range."""
+        return math.ceil(self.trials * (1 + COVERAGE) / 2 - 1e-9)
+
+    @property
+    def draws(self) -> int:
+        """Of a generated workload, for the seeds and the trials."""
+        return max(self.seeds, member_draws(self.ensemble)) if self.ensemble else self.seeds + FRESH_SEEDS
 
     @property
     def any_result(self) -> Result | None:
@@ -92,15 +120,21 @@ class Planner:
         )
 
     def _most_sessions(self, size: Size, guess: int) -> int | None:
-        start = bisect_left([concurrency or 0 for concurrency in self.concurrencies], guess)
-        stride = (
-            RUNGS_PER_DOUBLING
-            if len(self.concurrencies) > 2 * RUNGS_PER_DOUBLING
-            else len(self.concurrencies)
-        )
+        loads = [concurrency or 0 for concurrency in self.concurrencies]
+        start, few = bisect_left(loads, guess), bisect_right(loads, FEW_SESSIONS) - 1
+        stride = RUNGS_PER_DOUBLING if len(loads) > 2 * RUNGS_PER_DOUBLING else len(loads)
+
+        def holds(rung: int) -> bool:
+            return self._holds(rung, size)
+
         for rungs in reversed(self._stretches):
             inside = min(max(start, rungs[0]), rungs[-1])
-            found = last_holding(lambda rung: self._holds(rung, size), rungs, inside, stride)
+            found = last_holding(holds, rungs, inside, stride)
+            # Neither a low answer nor "none" is believed while a load near it is untried.
+            lowest, highest = (rungs[0], max(few, inside + stride)) if found is None else (found + 1, few)
+            held = next(filter(holds, reversed(range(lowest, min(highest + 1, rungs.stop)))), None)
+            if held is not None:
+                return last_holding(holds, range(held, rungs.stop), held, stride)
             if found is not None:
                 return found
         return None
@@ -115,41 +149,81 @@ class Planner:
         groups = (list(members) for _, members in groupby(range(len(self.concurrencies)), settings))
         return [range(rungs[0], rungs[-1] + 1) for rungs in groups]
 
-    def _least_size(self, rung: int, enough: Size) -> Size:
+    def _least_size(self, rung: int, enough: Size, holds: Callable[[int, Size], bool]) -> Size:
         sizes: list[Size] = list(self.sizes or ())
         if not sizes:
             own = deploy(self.scenario(self.concurrencies[rung])).host_bytes
             sizes = [*(size for size in SIZES_BYTES if size < 0.95 * own), None]
         sizes = sizes[sizes.index(enough) :: -1] if enough in sizes else [enough]
-        return sizes[
-            last_holding(lambda at: self._holds(rung, sizes[at]), range(len(sizes)), 0, len(sizes)) or 0
-        ]
+        return sizes[last_holding(lambda at: holds(rung, sizes[at]), range(len(sizes)), 0, len(sizes)) or 0]
 
-    def _safe_rung(self, rung: int, size: Size) -> int | None:
-        """The search stops at a lucky run as readily as at a good one, so other seeds check its answer."""
+    def _safe_answer(self, edge: int, size: Size) -> tuple[int | None, Size]:
+        """The most sessions that hold if the cliff comes early, with more DRAM than the edge needs if that helps."""
+        safe = last_holding(lambda rung: self._is_safe(rung, size), range(edge + 1), edge, 2, look_ahead=0)
+        if safe == edge or not self.ensemble or not self._holds(edge, self.largest):
+            return safe, size
+        above = range(0 if safe is None else safe + 1, edge + 1)
+        start = edge if safe is None else safe + 1
+        more = last_holding(lambda rung: self._is_safe(rung, self.largest), above, start, 2, look_ahead=0)
+        if more is None:
+            return safe, size
+        return more, self._least_size(
+            more, self.largest, lambda rung, less: self._holds(edge, less) and self._is_safe(rung, less)
+        )
 
-        def holds(lower: int) -> bool:
-            return all(self._holds(lower, size, fresh) for fresh in range(FRESH_SEEDS + 1))
+    def _is_safe(self, rung: int, size: Size) -> bool:
+        """The search stops at a lucky run as readily as at a good one, and the model itself may be off."""
+        if not self._holds(rung, size):
+            return False
+        held, failed = 0, 0
+        for trial in dict.fromkeys([*self._failed_trials, *range(1, self.trials + 1)]):
+            if self._holds(rung, size, trial):
+                held += 1
+            else:
+                failed += 1
+                self._failed_trials.insert(0, trial)
+            if held >= self.needed_trials or failed > self.trials - self.needed_trials:
+                break
+        return held >= self.needed_trials
 
-        return last_holding(holds, range(rung + 1), rung, 2)
-
-    def _holds(self, rung: int, size: Size, fresh: int = 0) -> bool:
-        probe = self._probe(rung, size, fresh)
+    def _holds(self, rung: int, size: Size, trial: int = 0) -> bool:
+        if rung == len(self.concurrencies):
+            return False
+        probe = self._probe(rung, size, trial)
         return isinstance(probe, Result) and not self.targets.misses(probe.metrics)
+
+    def _closest_miss(self) -> tuple[int, Size]:
+        def distance(key: tuple[int | None, Size, int]) -> tuple[float, int]:
+            probe = self.probes[key]
+            return self.targets.shortfall(probe.metrics) if isinstance(probe, Result) else math.inf, key[
+                0
+            ] or 0
+
+        concurrency, size, _ = min(self.probes, key=distance)
+        return self.concurrencies.index(concurrency), size
+
+    def _tried_bytes(self, rung: int) -> int:
+        probe = self._probe(rung, self.largest)
+        return probe.metrics["host_bytes"] if isinstance(probe, Result) else 0
 
     def _failure(self, rung: int, size: Size) -> str:
         probe, concurrency = self._probe(rung, size), self.concurrencies[rung]
         reason = " and ".join(self.targets.misses(probe.metrics)) if isinstance(probe, Result) else probe
         return f"at {concurrency}, {reason}" if concurrency else str(reason)
 
-    def _result(self, rung: int, size: Size) -> Result:
-        probe = self._probe(rung, size)
-        assert isinstance(probe, Result)
+    def _result(self, rung: int, size: Size, trial: int = 0) -> Result:
+        probe = self._probe(rung, size, trial)
+        if isinstance(probe, InputError):
+            raise probe
         return probe
 
-    def _probe(self, rung: int, size: Size, fresh: int = 0) -> Result | InputError:
-        """`fresh` counts seeds past those of the search."""
-        key = (self.concurrencies[rung], size, fresh)
+    def _ranged_result(self, rung: int, size: Size) -> Result:
+        plain, *members = (self._result(rung, size, trial) for trial in range(self.ensemble + 1))
+        return Result(plain._point, plain._runs, [member._runs[0] for member in members])
+
+    def _probe(self, rung: int, size: Size, trial: int = 0) -> Result | InputError:
+        """Trials count from 1."""
+        key = (self.concurrencies[rung], size, trial)
         if key not in self.probes:
             try:
                 self.probes[key] = self._simulate(*key)
@@ -157,15 +231,29 @@ class Planner:
                 self.probes[key] = error
         return self.probes[key]
 
-    def _simulate(self, concurrency: int | None, size: Size, fresh: int) -> Result:
-        more: dict[str, int] = {} if size is None else {"host.size": size}
-        if fresh:
-            more["workload.seed"] = self.scenario(concurrency).workload.seed + self.seeds - 1 + fresh
-        scenario = self.scenario(concurrency, more)
-        traces = self.workloads.traces(scenario, 1 if fresh else self.seeds)
-        point = Point(self.name, scenario, deploy(scenario), traces, self.varied)
-        for job in point.jobs:
+    def _simulate(self, concurrency: int | None, size: Size, trial: int) -> Result:
+        point = self._point(concurrency, size)
+        jobs = [self._trial(point, trial)] if trial else point.jobs
+        for job in jobs:
             self.on_progress(0.0)
             if job.key not in self.runs:
                 self.runs[job.key] = job.run(self.on_progress)
-        return Result(point, [self.runs[job.key] for job in point.jobs])
+        result = Result(point, [self.runs[job.key] for job in jobs])
+        result.metrics |= {"seed": jobs[0].spec.seed, "seeds": len(jobs)}
+        return result
+
+    def _point(self, concurrency: int | None, size: Size) -> Point:
+        if (concurrency, size) not in self._points:
+            scenario = self.scenario(concurrency, {} if size is None else {"host.size": size})
+            traces = self.workloads.traces(scenario, self.draws)
+            seeds, draws = traces[: self.seeds], traces[: member_draws(self.ensemble)]
+            point = Point(self.name, scenario, deploy(scenario), seeds, self.varied, self.ensemble, draws)
+            self._points[concurrency, size] = point
+        return self._points[concurrency, size]
+
+    def _trial(self, point: Point, trial: int) -> Job:
+        if self.ensemble:
+            return point.members[trial - 1]
+        index, first = self.seeds - 1 + trial, point.jobs[0]
+        trace = self.workloads.traces(point.scenario, self.draws)[index]
+        return Job(first.deployment, replace(first.spec, seed=first.spec.seed + index), trace)

@@ -6,7 +6,7 @@ from kvsim._errors import InputError, warn
 from kvsim.scenario._layers import Source
 from kvsim.simulation._result import Result
 from kvsim.studies._execute import execute, prepare_all, raise_if_all_failed, setup_warnings, warn_of_runs
-from kvsim.studies._grid import Settings, expand, parse_seeds
+from kvsim.studies._grid import Settings, expand, parse_ensemble, parse_seeds
 from kvsim.studies._workloads import Workloads
 
 
@@ -17,6 +17,7 @@ def run(
     concurrency: int | str | None = None,
     settings: Settings | None = None,
     seeds: int = 1,
+    ensemble: int | None = None,
     block_size: int | None = None,
     skip_bad: bool = False,
 ) -> Result:
@@ -28,6 +29,7 @@ def run(
         concurrency: Sessions at once. The default is the first that the scenario lists.
         settings: Laid over the scenario's, as in `{"host.size": "1.5TB"}`.
         seeds: Repeat the run on this many seeds, and report the mean and the spread.
+        ensemble: The perturbed runs behind each range. The default is 8, and 0 gives no ranges.
         block_size: Tokens for each hash id, where the trace does not settle it.
         skip_bad: Drop the trace's broken records, and warn of them.
 
@@ -38,14 +40,16 @@ def run(
     cell, *others = expand([[scenario]], workloads, concurrency, settings, None)
     if others and concurrency is not None:
         raise InputError("--concurrency: a run takes one value; a sweep takes several")
-    points = prepare_all([cell], workloads, parse_seeds(seeds))
+    points = prepare_all([cell], workloads, parse_seeds(seeds), parse_ensemble(ensemble))
     raise_if_all_failed(points)
     warn(*setup_warnings(points))
-    if others:
-        listed = ", ".join(str(each.scenario.concurrency) for each in (cell, *others))
-        warn(f"{cell.name} lists concurrency {listed}; this is the first. Choose with --concurrency.")
+    listed = ", ".join(str(each.scenario.concurrency) for each in (cell, *others))
+    chosen = [f"{cell.name} lists concurrency {listed}; this is the first. Choose with --concurrency."]
+    chosen *= bool(others)
+    warn(*chosen)
     (result,) = execute(points)
     if isinstance(result, BaseException):
         raise result
     warn_of_runs([cell], [result])
+    result.metrics["warnings"] += chosen
     return result

@@ -6,7 +6,9 @@ LOOK_AHEAD = 2
 """Rungs past a failure that must fail too before it is believed."""
 
 
-def last_holding(holds: Callable[[int], bool], rungs: range, start: int, stride: int = 1) -> int | None:
+def last_holding(
+    holds: Callable[[int], bool], rungs: range, start: int, stride: int = 1, look_ahead: int = LOOK_AHEAD
+) -> int | None:
     """The highest rung that holds, or None, where rungs hold up to an edge that noise has frayed.
 
     The search walks from `start` in steps of `stride` until it has the edge between two probes, and then
@@ -16,11 +18,11 @@ def last_holding(holds: Callable[[int], bool], rungs: range, start: int, stride:
     while low is not None and not holds(low):
         low = max(low - stride, rungs[0]) if low > rungs[0] else None
     if low is None:
-        low = _next_holding(holds, rungs, rungs[0])
+        low = _next_holding(holds, rungs, rungs[0], look_ahead)
     best = None
     while low is not None:
         best = _edge_above(holds, rungs, low, stride)
-        low = _next_holding(holds, rungs, best + 1)
+        low = _next_holding(holds, rungs, best + 1, look_ahead)
     return best
 
 
@@ -34,6 +36,6 @@ def _edge_above(holds: Callable[[int], bool], rungs: range, low: int, stride: in
     return low
 
 
-def _next_holding(holds: Callable[[int], bool], rungs: range, failed: int) -> int | None:
-    beyond = range(failed + 1, min(failed + 1 + LOOK_AHEAD, rungs.stop))
+def _next_holding(holds: Callable[[int], bool], rungs: range, failed: int, look_ahead: int) -> int | None:
+    beyond = range(failed + 1, min(failed + 1 + look_ahead, rungs.stop))
     return next((rung for rung in beyond if holds(rung)), None)

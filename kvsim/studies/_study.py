@@ -44,6 +44,9 @@ class Study(Reportable):
         """Where the tier pays, how much of it is enough, and which set-up leads. One paragraph a line."""
         return "\n".join(verdict(self.results))
 
+    def _question(self) -> object:
+        return [result._point.question for result in self.results]
+
     def _page(self) -> "Page":
         from kvsim.report._study_page import study_page
 
@@ -63,4 +66,4 @@ def _row(cell: Cell, outcome: Result | BaseException) -> dict[str, Any]:
     if isinstance(outcome, Result):
         return outcome.metrics | {"error": None}
     asked = {"scenario": cell.name, **cell.varied, "concurrency": cell.scenario.concurrency}
-    return asked | {"valid": False, "error": describe_error(outcome)}
+    return asked | {"valid": False, "warnings": [], "error": describe_error(outcome)}

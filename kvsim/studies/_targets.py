@@ -1,5 +1,6 @@
 """What a plan must meet, and what it costs."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -44,6 +45,13 @@ class Targets:
         if self.p90_interactivity and reached is not None and reached < self.p90_interactivity:
             missed.append(f"p90 interactivity is {number(reached)} tokens/s")
         return missed
+
+    def shortfall(self, metrics: Metrics) -> float:
+        """The factor by which a run is off its worst target."""
+        if not metrics["valid"]:
+            return math.inf
+        wait = max(metrics["p90_ttft_s"], metrics["p90_wait_s"]) / self.p90_ttft_s
+        return float(max(wait, (self.p90_interactivity or 0) / (metrics["p90_interactivity"] or math.inf)))
 
     def __str__(self) -> str:
         wait = f"p90 TTFT at most {self.p90_ttft_s:g} s"

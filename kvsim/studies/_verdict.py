@@ -6,11 +6,24 @@ from itertools import takewhile
 from typing import TypeVar
 
 from kvsim._units import format_bytes
-from kvsim.report._format import number, percent, seconds, sessions, times
+from kvsim.report._format import number, percent, seconds, sessions, span, times
 from kvsim.scenario._schema import SIZE_FORMS
+from kvsim.simulation._expected_errors import COVERAGE
 from kvsim.simulation._metrics import hides_waits
 from kvsim.simulation._result import Result
-from kvsim.studies._gains import THROUGHPUT, WAIT, baselines, change, extra_prefill_avoided, is_better
+from kvsim.simulation._uncertainty import has_collapsed, may_collapse
+from kvsim.studies._gains import (
+    THROUGHPUT,
+    WAIT,
+    baselines,
+    chance_of_help,
+    change,
+    extra_prefill_avoided,
+    is_better,
+    is_overloaded,
+    may_be_better,
+    pays,
+)
 from kvsim.studies._grid import describe_varied
 
 Item = TypeVar("Item")
@@ -27,8 +40,14 @@ def verdict(results: Sequence[Result]) -> list[str]:
     setups, without = _group(valid, _namer(valid)), baselines(valid)
     paragraphs = []
     for name, members in setups.items():
-        tiers = _by_load(result for result in members if result.metrics["host_bytes"])
-        answers = [text for ask in (_payoff, _enough, _cost) if (text := " ".join(ask(tiers, without)))]
+        tiers = _by_load(r for r in members if r.metrics["host_bytes"] and not is_overloaded(r.metrics))
+        parts = [
+            _payoff(members, without),
+            _enough(tiers, without),
+            _overloads(members),
+            _cost(tiers, without),
+        ]
+        answers = [text for sentences in parts if (text := " ".join(sentences))]
         if len(setups) == 1:
             paragraphs += answers
         elif answers:
@@ -42,62 +61,124 @@ def verdict(results: Sequence[Result]) -> list[str]:
     return paragraphs
 
 
-def _payoff(tiers: _ByLoad, without: dict[Result, Result]) -> Iterator[str]:
-    paired = {load: kept for load, sizes in tiers.items() if (kept := [r for r in sizes if r in without])}
-    if not paired:
-        return
-    best = {
-        load: _least_enough([result for result in sizes if is_better(result, without[result])] or sizes)
-        for load, sizes in paired.items()
-    }
-    pays = [load for load, result in best.items() if is_better(result, without[result])]
-    hurts = [load for load, result in best.items() if change(result, without[result], THROUGHPUT).falls]
-    idle = [load for load in best if load not in pays and load not in hurts]
-    if pays:
-        onward = list(takewhile(pays.__contains__, reversed(best)))[::-1]
-        if len(onward) > 1:
-            earlier = pays[: -len(onward)]
+def _payoff(setup: Sequence[Result], without: dict[Result, Result]) -> Iterator[str]:
+    def is_carried(result: Result) -> bool:
+        return not is_overloaded(result.metrics)
+
+    tiered = (result for result in setup if result.metrics["host_bytes"] and result in without)
+    paired = _by_load(result for result in tiered if is_carried(result) or is_carried(without[result]))
+
+    def choose(sizes: list[Result]) -> Result:
+        better = (
+            [r for r in sizes if is_carried(r) and test(r, without[r])] for test in (pays, may_be_better)
+        )
+        return _least_enough(next(filter(None, better), sizes))
+
+    def outcome(load: int | None) -> str:
+        tiered, bare = best[load]
+        if pays(tiered, bare):
+            return "pays"
+        if is_better(bare, tiered) or not is_carried(tiered):
+            return "hurts"
+        return "may pay" if may_be_better(tiered, bare) else "idle"
+
+    best = {load: (result := choose(sizes), without[result]) for load, sizes in paired.items()}
+    loads = _group(best, outcome)
+    if paying := loads.get("pays"):
+        onward = list(takewhile(paying.__contains__, reversed(best)))[::-1]
+        is_open_ended = len(onward) > 1 and onward[-1] == list(_by_load(setup))[-1]
+        if is_open_ended:
+            earlier = paying[: -len(onward)]
             yield f"The tier pays from {sessions(onward[0])} up{f', and {_at(earlier)}' if earlier else ''}."
         else:
-            yield f"The tier pays {_at(pays)}."
-        for load in dict.fromkeys((onward[0] if len(onward) > 1 else pays[0], pays[-1])):
-            yield f"{_at([load]).capitalize()}, {_benefit(best[load], without[best[load]])}."
-    if hurts:
-        worst = min(
-            best[load].metrics[THROUGHPUT] / without[best[load]].metrics[THROUGHPUT] for load in hurts
-        )
-        yield f"The tier lowers throughput {_at(hurts)}, by up to {1 - worst:.0%}."
-    if idle:
+            yield f"The tier pays {_at(paying)}."
+        for load in dict.fromkeys((onward[0] if is_open_ended else paying[0], paying[-1])):
+            yield f"{_at([load]).capitalize()}, {_benefit(*best[load])}."
+    for load in loads.get("may pay", ()):
+        yield f"The tier may pay {_at([load])}, but {_doubt(*best[load])}: {_benefit(*best[load])}."
+    if hurt := loads.get("hurts"):
+        if slower := [load for load in hurt if change(*best[load], THROUGHPUT).falls]:
+            worst = min(change(*best[load], THROUGHPUT).ratio for load in slower)
+            yield f"The tier lowers throughput {_at(slower)}, by up to {1 - worst:.0%}."
+        for load in (load for load in hurt if load not in slower):
+            tiered, bare = best[load]
+            yield f"The tier raises p90 TTFT {_at([load])}, from {_ttft(bare)} to {_ttft(tiered)}."
+    if idle := loads.get("idle"):
         pairs = [(result, without[result]) for load in idle for result in paired[load]]
-        noise = max(change(*pair, THROUGHPUT).noise for pair in pairs)
+        most = max(change(*pair, THROUGHPUT).ratio for pair in pairs)
         extra = max(extra_prefill_avoided(*pair) for pair in pairs)
         yield (
-            f"The tier gives no gain {_at(idle)}: throughput stays within the noise of {noise:.0%}, "
-            f"and the extra prefill avoided is at most {percent(extra)}."
+            f"The tier gives no gain {_at(idle)}: at best {times(most)} the throughput, "
+            f"and {percent(extra)} extra prefill avoided."
         )
 
 
 def _benefit(result: Result, baseline: Result) -> str:
-    throughput = change(result, baseline, THROUGHPUT)
-    rate = f"{times(throughput.ratio)} the throughput" if throughput.rises else "no more throughput"
+    metrics, throughput = result.metrics, change(result, baseline, THROUGHPUT)
+    is_more = throughput.rises or (metrics["throughput_gain_high"] or throughput.ratio) > 1 + throughput.noise
+    rate = f"{times(throughput.ratio)} the throughput" if is_more else "no more throughput"
+    if is_more and metrics["throughput_gain_low"]:
+        rate += f" ({COVERAGE:.0%} range {span(metrics, 'throughput_gain', times)})"
     return (
         f"{_size(result)} avoids {percent(extra_prefill_avoided(result, baseline))} extra prefill, "
         f"gives {rate} and takes p90 TTFT from {_ttft(baseline)} to {_ttft(result)}"
     )
 
 
+def _doubt(new: Result, old: Result) -> str:
+    if (chance := chance_of_help(new, old)) is None:
+        return "the difference is within the noise"
+    runs = len(new._members)
+    helped = f"it helps in {round(chance * runs)} of {runs} perturbed runs"
+    if may_collapse(old.metrics):
+        return f"{helped}, and without it the chance of collapse is {old.metrics['collapse_chance']:.0%}"
+    return helped
+
+
 def _enough(tiers: _ByLoad, without: dict[Result, Result]) -> Iterator[str]:
     useful = {
         load: sizes
         for load, sizes in tiers.items()
-        if len(sizes) > 1 and any(r not in without or is_better(r, without[r]) for r in sizes)
+        if len(sizes) > 1 and any(r not in without or may_be_better(r, without[r]) for r in sizes)
     }
-    for size, loads in _group(useful, lambda load: _size(_least_enough(useful[load]))).items():
-        sizes = useful[loads[-1]]
-        if _least_enough(sizes) is not sizes[-1]:
-            yield f"Past {size}, more DRAM adds nothing {_at(loads)}."
+    settled = {}
+    for load, sizes in useful.items():
+        least = _least_enough(sizes)
+        if more := [r for r in sizes[sizes.index(least) + 1 :] if may_be_better(r, least)]:
+            larger = _least_enough(more)
+            yield (
+                f"{_at([load]).capitalize()}, {_size(larger)} may beat {_size(least)}, but {_doubt(larger, least)}: "
+                f"it gives {times(change(larger, least, THROUGHPUT).ratio)} the throughput, "
+                f"and takes p90 TTFT from {_ttft(least)} to {_ttft(larger)}."
+            )
         else:
-            yield f"The largest size tried, {size}, still beats {_size(sizes[-2])} {_at(loads)}, so try a larger one."
+            settled[load] = _size(least), None if least is not sizes[-1] else _size(sizes[-2])
+    for (size, beaten), loads in _group(settled, settled.__getitem__).items():
+        if beaten:
+            yield f"The largest size tried, {size}, still beats {beaten} {_at(loads)}, so try a larger one."
+        else:
+            yield f"Past {size}, more DRAM adds nothing {_at(loads)}."
+
+
+def _overloads(setup: Sequence[Result]) -> Iterator[str]:
+    """Loads that no size carries, and sizes that are too small for a load which a larger one carries."""
+    lost = {}
+    for load, sizes in _by_load(setup).items():
+        carried = [result for result in sizes if not is_overloaded(result.metrics)]
+        if not carried:
+            lost[load] = sizes
+        elif too_small := [r for r in sizes[: sizes.index(carried[0])] if r.metrics["host_bytes"]]:
+            yield (
+                f"{_at([load]).capitalize()}, {_size(too_small[-1])} is too small: p90 TTFT is "
+                f"{_ttft(too_small[-1])}, against {_ttft(carried[0])} with {_size(carried[0])}."
+            )
+    if not lost:
+        return
+    sizes = next(iter(lost.values()))
+    best = min(sizes, key=lambda result: result.metrics[WAIT])
+    cure = "Lower the load, or add GPUs" + " or DRAM" * has_collapsed(sizes[-1].metrics)
+    every = " with every size tried" * (len(sizes) > 1)
+    yield f"The deployment is overloaded {_at(list(lost))}{every}: p90 TTFT is {_ttft(best)} or more. {cure}."
 
 
 def _cost(tiers: _ByLoad, without: dict[Result, Result]) -> Iterator[str]:
@@ -129,7 +210,9 @@ def _side_by_side(setups: dict[str, list[Result]]) -> Iterator[str]:
     def rank(results: Iterable[Result]) -> list[Result]:
         return sorted(results, key=lambda result: -result.metrics[_PER_GPU])
 
-    contests = {load: rank(results) for load, results in _by_load(names).items() if len(results) > 1}
+    shared = {load: results for load, results in _by_load(names).items() if len(results) > 1}
+    able = {load: [r for r in results if not is_overloaded(r.metrics)] for load, results in shared.items()}
+    contests = {load: rank(results) for load, results in able.items() if len(results) > 1}
     leads = {load: change(first, second, _PER_GPU) for load, (first, second, *_) in contests.items()}
 
     def outcome(load: int | None) -> tuple[bool, str, str]:
@@ -146,11 +229,17 @@ def _side_by_side(setups: dict[str, list[Result]]) -> Iterator[str]:
         for load in dict.fromkeys((loads[0], loads[-1])):
             waits = " against ".join(map(_ttft, contests[load][:2]))
             yield f"{_at([load]).capitalize()} it gives {times(leads[load].ratio)} as much, at a p90 TTFT of {waits}."
-    if not contests:
+    sole = {load: results[0] for load, results in able.items() if len(results) == 1}
+    for name, loads in _group(sole, lambda load: names[sole[load]]).items():
+        yield f"Only {name} is not overloaded {_at(loads)}."
+    carried = [
+        kept for each in setups.values() if (kept := [r for r in each if not is_overloaded(r.metrics)])
+    ]
+    if carried and not shared:
         peaks = [
             f"{names[peak]}, {number(peak.metrics[_PER_GPU])} {_at([peak.metrics['concurrency']])} "
             f"(p90 TTFT {_ttft(peak)})"
-            for peak in rank(rank(members)[0] for members in setups.values())
+            for peak in rank(rank(members)[0] for members in carried)
         ]
         yield f"The set-ups share no concurrency. Their best tokens/s per GPU: {'; '.join(peaks)}."
 

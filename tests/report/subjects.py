@@ -16,7 +16,10 @@ ODD_NAMES = (
     "W" * 150 + " long-" * 60 + "B",
 )
 # The first cannot be deployed, and the second rejects most requests.
-BROKEN = ({"serving": {"tp": 1, "kv_pool": None}}, {"max_context_tokens": 21_000})
+BROKEN = (
+    {"serving": {"tp": 1, "kv_pool": None}},
+    {"max_context_tokens": 21_000, "workload": {"overflow": "reject"}},
+)
 
 
 class Subjects:
@@ -50,11 +53,11 @@ class Subjects:
         return kvsim.sweep(self.scenario(), concurrency=[2, 8, 16], vary={"host.size": [0, "40GB", "200GB"]})
 
     def fifty_loads(self):
-        return kvsim.sweep(self.scenario(), concurrency=range(1, 51), vary=toys.SIZES)
+        return kvsim.sweep(self.scenario(), concurrency=range(1, 51), vary=toys.SIZES, ensemble=0)
 
     def fifty_sizes(self):
         sizes = [0, *(f"{size}GB" for size in range(35, 280, 5))]
-        return kvsim.sweep(self.scenario(), concurrency=16, vary={"host.size": sizes})
+        return kvsim.sweep(self.scenario(), concurrency=16, vary={"host.size": sizes}, ensemble=0)
 
     def odd_names(self):
         pools = ({"kv_pool": f"{3000 + 1500 * at} blocks"} for at in range(len(ODD_NAMES)))

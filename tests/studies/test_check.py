@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")
 
 @pytest.fixture
 def saved(toy):
-    kvsim.sweep(toy, vary=SIZES, out=toy.parent / "baseline")
+    kvsim.sweep(toy, vary=SIZES, ensemble=2, out=toy.parent / "baseline")
     return toy.parent / "baseline"
 
 
@@ -103,12 +103,42 @@ def test_a_changed_trace_fails_at_any_tolerance(saved):
 def test_it_follows_the_project_to_another_checkout(saved, tmp_path, cli):
     moved = saved.parent.rename(tmp_path / "checkout")
     assert cli("check", moved / "baseline").code == 0
-    (moved / "toy.toml").unlink()
-    printed = cli("check", moved / "baseline")
-    assert (printed.code, "toy.toml is gone" in printed.err) == (0, True)
     (moved / "sessions.jsonl").rename(tmp_path / "elsewhere.jsonl")
     assert cli("check", moved / "baseline").code == 2
     assert cli("check", moved / "baseline", "--trace", tmp_path / "elsewhere.jsonl").code == 0
+
+
+def test_a_renamed_scenario_does_not_pass_unseen(toy, saved, cli):
+    renamed = toy.rename(toy.with_name("prod.toml"))
+    printed = cli("check", saved, "--tolerance", "any")
+    assert (printed.code, "toy.toml is gone" in printed.out, "Passed" in printed.out) == (1, True, False)
+    assert [cli("check", saved, "--scenario", given).code for given in (renamed, toy, f"x={renamed}")] == [
+        0,
+        2,
+        2,
+    ]
+    replace_in(renamed, "4000 blocks", "3000 blocks")
+    assert cli("check", saved, "--scenario", f"toy={renamed}").code == 1
+    assert cli("check", saved, "--as-saved").code == 0
+
+
+def test_a_scenario_is_not_read_from_another_checkout(saved, tmp_path):
+    (saved.parent / ".git").mkdir()
+    clone = shutil.copytree(saved.parent, tmp_path / "clone")
+    (clone / "toy.toml").rename(clone / "prod.toml")
+    assert not kvsim.check(clone / "baseline").passed
+    assert kvsim.check(shutil.copytree(saved, tmp_path / "alone" / "baseline")).passed
+
+
+def test_junit_replaces_only_its_own_file(saved, cli, tmp_path):
+    before = contents(saved)
+    for more in ([], ["--overwrite"]):
+        assert cli("check", saved, "--junit", saved / "results.parquet", *more).code == 2
+    (tmp_path / "mine.xml").write_text("<mine/>")
+    assert cli("check", saved, "--junit", tmp_path / "mine.xml").code == 2
+    assert (contents(saved), (tmp_path / "mine.xml").read_text()) == (before, "<mine/>")
+    for more in (["--overwrite"], ["--tolerance", "2%"]):
+        assert cli("check", saved, "--junit", tmp_path / "mine.xml", *more).code == 0
 
 
 def test_a_trace_that_was_no_file_must_be_given_again(toy, tmp_path):
@@ -127,6 +157,7 @@ def test_presets_with_points_options_seeds_and_a_failed_point_pass(toy, tmp_path
         settings={"workload.duration": "60s", "gpu.node_dram": "4TB"},
         vary={"host.backend": ["none", "simple-cpu", "hicache"]},
         seeds=2,
+        ensemble=0,
         out=tmp_path / "out",
     )
     check = kvsim.check(tmp_path / "out")
@@ -172,9 +203,10 @@ def test_a_large_drift_is_written_without_an_exponent():
     assert describe_drift(Drift("p90_ttft_s", 2.0, 102.0, 0.01)).endswith("(+5,000%)")
 
 
-def test_format_1_is_still_read(tmp_path):
+@pytest.mark.parametrize("name", ["sweep-v1", "sweep-v2"])
+def test_each_format_is_still_read(tmp_path, name):
     """Its table keeps only counts of tokens, which no change to the timing can move."""
-    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "formats" / "sweep-v1", tmp_path / "v1")
+    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "formats" / name, tmp_path / name)
     assert kvsim.check(folder).passed
     edit_last_row(folder, "gpu_hit_tokens", lambda tokens: tokens * 2)
     assert not kvsim.check(folder).passed

@@ -41,7 +41,7 @@ def test_editors_see_every_export():
     tree = ast.parse(Path(kvsim.__file__).read_text())
     imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
     typed = {alias.asname: node.module for node in imports for alias in node.names if alias.asname}
-    assert typed == {name: getattr(kvsim, name).__module__ for name in kvsim.__all__}
+    assert typed == {name: getattr(kvsim, name).__module__ for name in (*kvsim.__all__, "list")}
 
 
 @pytest.mark.parametrize("args", [["--json"], []])
@@ -74,6 +74,17 @@ def test_a_run_explains_itself(shared_toy, cli):
         assert words in printed.out
 
 
+@pytest.mark.parametrize("command", ["run", "sweep", "plan"])
+def test_sessions_played_and_compactions_are_reported(toy, cli, command):
+    toy.write_text(toy.read_text().partition("driver =")[0])
+    args = (command, toy, "--concurrency", 4, "--set", "max_context_tokens=30000", "--ensemble", 0)
+    rows = json.loads(cli(*args, "--json").out)
+    (row,) = rows if isinstance(rows, list) else [rows]
+    printed = cli(*args).out
+    assert f"Sessions played: {row['sessions_played']}, drawn from the whole trace" in printed
+    assert f"context limit: {row['compactions']}, which shorten" in printed
+
+
 def test_a_run_says_which_concurrency_it_chose(shared_toy, cli):
     assert "lists concurrency 2, 16; this is the first" in cli("run", shared_toy).err
     assert cli("run", shared_toy, "--concurrency", "2,16").code == 2
@@ -81,6 +92,7 @@ def test_a_run_says_which_concurrency_it_chose(shared_toy, cli):
 
 def test_a_run_in_which_all_is_rejected_ends_normally(shared_toy, cli):
     args = ("run", shared_toy, "--concurrency", 2, "--set", "max_context_tokens=1000")
+    args += ("--set", "workload.overflow=reject")
     assert "NOT VALID" in cli(*args).out
     printed = cli(*args, "--json", "--seeds", 2)
     metrics = json.loads(printed.out, parse_constant=pytest.fail)
@@ -105,6 +117,17 @@ def test_requests_never_replace_the_trace(toy, cli):
     assert cli("run", toy, "--requests", trace).code == 2
     assert cli("run", toy, "--requests", toy).code == 2
     assert trace.read_bytes() == before
+
+
+def test_requests_replace_only_the_same_runs_own(shared_toy, cli, tmp_path):
+    file = tmp_path / "measured.csv"
+    file.write_text("concurrency,gpu_hit\n2,0.9\n")
+
+    def code(concurrency, *more):
+        return cli("run", shared_toy, "--concurrency", concurrency, "--requests", file, *more).code
+
+    assert (code(2), file.read_text()) == (2, "concurrency,gpu_hit\n2,0.9\n")
+    assert [code(2, "--overwrite"), code(2), code(3)] == [0, 0, 2]
 
 
 @pytest.mark.parametrize("width", [80, 120])

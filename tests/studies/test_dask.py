@@ -15,7 +15,7 @@ from tests.studies.toys import SIZES
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")
 
-GRID = {"concurrency": range(8, 24), "vary": SIZES}
+GRID = {"concurrency": range(8, 16), "vary": SIZES, "ensemble": 2}
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import kvsim
 from kvsim.studies._planner import CONCURRENCIES
 from kvsim.studies._search import LOOK_AHEAD, last_holding
+from kvsim.studies._targets import Targets
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")
 
@@ -28,6 +29,7 @@ def test_it_agrees_with_a_full_grid_in_a_fifth_of_the_runs(
         "concurrency": [each for each in CONCURRENCIES if lowest <= each <= highest],
         "vary": {"host.size": [0, "250GB", "375GB", "500GB", "750GB", "1TB", "1.5TB"]},
         "settings": {"workload.duration": "900s"},
+        "ensemble": 0,
     }
     plan = kvsim.plan(preset, p90_ttft=ttft_s, p90_interactivity=interactivity, **options).table.row(
         0, named=True
@@ -70,17 +72,62 @@ def test_the_answer_holds_and_a_tier_raises_it(shared_toy):
     assert row["limit"].startswith(
         f"at {CONCURRENCIES[CONCURRENCIES.index(row['concurrency']) + 1]}, p90 TTFT"
     )
-    for concurrency, seed in [
-        (row["concurrency"], 42),
-        *((row["safe_concurrency"], seed) for seed in (42, 43, 44)),
-    ]:
+    settings = {"host.size": row["host_bytes"]}
+    assert kvsim.run(shared_toy, concurrency=row["concurrency"], settings=settings).metrics["p90_ttft_s"] <= 2
+
+
+def test_with_no_ensemble_the_safe_answer_holds_on_fresh_seeds(shared_toy):
+    row = row_of(shared_toy, ensemble=0)
+    assert row["p90_ttft_s_high"] is None
+    for seed in (42, 43, 44):
         settings = {"host.size": row["host_bytes"], "workload.seed": seed}
-        assert kvsim.run(shared_toy, concurrency=concurrency, settings=settings).metrics["p90_ttft_s"] <= 2
+        result = kvsim.run(shared_toy, concurrency=row["safe_concurrency"], settings=settings, ensemble=0)
+        assert result.metrics["p90_ttft_s"] <= 2
+
+
+def test_the_safe_answer_allows_for_an_early_cliff_and_is_the_one_priced(shared_toy):
+    plan = kvsim.plan(shared_toy, **TARGET)
+    row = plan.table.row(0, named=True)
+    assert row["safe_concurrency"] < row["concurrency"]
+    assert f"plan for {row['safe_concurrency']} sessions" in plan.verdict
+    result = kvsim.run(
+        shared_toy, concurrency=row["safe_concurrency"], settings={"host.size": row["host_bytes"]}
+    )
+    assert max(member["p90_wait_s"] for member in result._members) <= 2
+    for name in ("total_tokens_per_s", "p90_ttft_s", "p90_ttft_s_high"):
+        assert row[name] == result.metrics[name]
+    assert row["dollars_per_million_tokens"] == pytest.approx(
+        row["dollars_per_hour"] / result.metrics["total_tokens_per_s"] / 3600 * 1e6
+    )
+
+
+def test_a_load_on_the_edge_of_the_gpu_pool_gets_dram_for_a_margin(shared_toy):
+    edge = row_of(shared_toy, settings={"host.size": 0}, p90_ttft=1)
+    assert edge["safe_concurrency"] < edge["concurrency"]
+    row = row_of(shared_toy, concurrency=edge["concurrency"], p90_ttft=1)
+    assert (row["safe_concurrency"], row["host_bytes"] > 0) == (edge["concurrency"], True)
+
+
+@pytest.mark.parametrize("holding", [{6}, {1, 11}, {2, 3, 13, 14}, {24}])
+def test_misses_at_low_loads_do_not_end_the_search(shared_toy, monkeypatch, holding):
+    misses = lambda _, metrics: [] if metrics["concurrency"] in holding else ["a miss"]  # noqa: E731
+    monkeypatch.setattr(Targets, "misses", misses)
+    assert row_of(shared_toy, ensemble=0, settings={"host.size": 0})["concurrency"] == max(holding)
+
+
+def test_a_tier_that_was_not_tried_is_not_called_needless(shared_toy):
+    untried = kvsim.plan(shared_toy, **TARGET, settings={"host.backend": "none"}, concurrency=2)
+    assert "No DRAM tier was tried" in untried.verdict
+    assert ("not tried" in str(untried), "with no DRAM tier" in str(untried)) == (True, False)
+    needless = kvsim.plan(shared_toy, **TARGET, concurrency=2)
+    assert ("tried" in str(needless), "with no DRAM tier" in str(needless)) == (False, True)
 
 
 def test_a_fixed_concurrency_gets_the_least_dram(shared_toy):
     sizes = {"host.size": [0, "20GB", "40GB", "80GB", "160GB", "320GB"]}
-    rows = [row_of(shared_toy, concurrency=sessions, vary=sizes, p90_ttft=1) for sessions in (2, 12)]
+    rows = [
+        row_of(shared_toy, concurrency=sessions, vary=sizes, p90_ttft=1, ensemble=0) for sessions in (2, 12)
+    ]
     assert (rows[0]["concurrency"], rows[0]["host_bytes"], rows[1]["concurrency"]) == (2, 0, 12)
     grid = kvsim.sweep(shared_toy, concurrency=12, vary=sizes).table
     assert rows[1]["host_bytes"] == grid.filter(grid["p90_ttft_s"] <= 1)["host_bytes"].min() > 0
@@ -126,8 +173,19 @@ def test_an_answer_of_no_still_warns_of_what_is_not_modelled(shared_toy, cli):
     assert "not modelled" in printed.err
 
 
+@pytest.mark.parametrize("command", [["run"], ["sweep"], ["plan"], ["plan", "--p90-ttft", "1ms"]])
+def test_json_holds_the_warnings(shared_toy, cli, command):
+    printed = cli(*command, shared_toy, "--concurrency", 2, "--set", "serving.moe_kernel=deepgemm", "--json")
+    rows = json.loads(printed.out)
+    (row,) = rows if isinstance(rows, list) else [rows]
+    assert "not modelled" in row["warnings"][0]
+    assert len(row["warnings"]) == len(printed.err.splitlines())
+    assert all(text in printed.err for text in row["warnings"])
+
+
 def test_runs_that_are_not_valid_never_hold(shared_toy):
-    row = row_of(shared_toy, concurrency=16, p90_ttft=1000, settings={"max_context_tokens": 30_000})
+    settings = {"max_context_tokens": 30_000, "workload.overflow": "reject"}
+    row = row_of(shared_toy, concurrency=16, p90_ttft=1000, settings=settings)
     assert (row["meets_targets"], row["limit"]) == (False, "at 16, too many requests are rejected")
 
 

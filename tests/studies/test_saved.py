@@ -1,5 +1,7 @@
 import json
+import shutil
 import signal
+from pathlib import Path
 
 import polars as pl
 import pytest
@@ -10,7 +12,7 @@ from tests.studies.toys import SIZES, contents, kvsim_process, write_sessions
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")
 
-GRID = ("--concurrency", "2,8,16", "--vary", "host.size=0,200GB")
+GRID = ("--concurrency", "2,8,16", "--vary", "host.size=0,200GB", "--ensemble", "2")
 SIGNAL_AFTER_TWO_RUNS = """
 import signal
 from kvsim.studies._run_store import RunStore
@@ -34,7 +36,7 @@ def test_a_folder_holds_the_table_and_how_it_was_made(shared_toy, out):
     assert pl.read_parquet(out / "results.parquet").equals(study.table)
     assert pl.read_csv(out / "results.csv")["gpu_hit"].equals(study.table["gpu_hit"])
     manifest = json.loads((out / "sweep.json").read_text())
-    assert (manifest["format_version"], manifest["kvsim_version"]) == (1, kvsim.__version__)
+    assert (manifest["format_version"], manifest["kvsim_version"]) == (2, kvsim.__version__)
     point = manifest["points"][-1]
     assert (point["seed"], point["settings"]["serving.kv_pool"]) == (42, "4000 blocks")
     assert point["trace_fingerprints"] == [kvsim.load_trace(shared_toy.parent / "sessions.jsonl").fingerprint]
@@ -49,30 +51,30 @@ def test_a_killed_sweep_resumes_to_the_same_results(shared_toy, out, cli, jobs_r
     assert "Traceback" not in done.stderr
     assert "did not finish" in cli("check", out).err
     resumed = cli("sweep", shared_toy, *GRID, "--out", out, "--json")
-    assert len(jobs_run) == 4
+    assert len(jobs_run) == 6 * 3 - 2
     assert resumed.out == cli("sweep", shared_toy, *GRID, "--json").out
 
 
 def test_a_sweep_can_grow_and_a_damaged_run_is_made_again(shared_toy, out, jobs_run):
-    kvsim.sweep(shared_toy, concurrency=[2, 4, 6], out=out)
+    kvsim.sweep(shared_toy, concurrency=[2, 4, 6], out=out, ensemble=0)
     cut, edited, _ = (out / "runs").iterdir()
     cut.write_bytes(cut.read_bytes()[:100])
     edited.write_text(edited.read_text().replace('"rejected": 0', '"rejected": 7'))
-    grown = kvsim.sweep(shared_toy, concurrency=[2, 4, 6, 8], out=out)
+    grown = kvsim.sweep(shared_toy, concurrency=[2, 4, 6, 8], out=out, ensemble=0)
     assert len(jobs_run) == 3 + 3
-    assert grown.table.equals(kvsim.sweep(shared_toy, concurrency=[2, 4, 6, 8]).table)
+    assert grown.table.equals(kvsim.sweep(shared_toy, concurrency=[2, 4, 6, 8], ensemble=0).table)
 
 
 @pytest.mark.parametrize("changed", ["scenario", "trace", "code"])
 def test_a_saved_run_is_never_stale(toy, out, jobs_run, monkeypatch, changed):
-    kvsim.sweep(toy, out=out)
+    kvsim.sweep(toy, out=out, ensemble=0)
     if changed == "scenario":
         toy.write_text(toy.read_text().replace("4000 blocks", "3000 blocks"))
     elif changed == "trace":
         write_sessions(toy.parent / "sessions.jsonl", sessions=20)
     else:
         monkeypatch.setattr(_run_store, "code_digest", lambda: "another build")
-    kvsim.sweep(toy, out=out)
+    kvsim.sweep(toy, out=out, ensemble=0)
     assert (len(jobs_run), len(list((out / "runs").iterdir()))) == (4, 2)
 
 
@@ -96,8 +98,75 @@ def test_another_sweep_is_replaced_only_on_request(shared_toy, out):
     assert pl.read_parquet(out / "results.parquet")["concurrency"].to_list() == [4]
 
 
+def test_saved_results_hold_the_warnings(shared_toy, out):
+    kvsim.sweep(shared_toy, concurrency=2, settings={"serving.moe_kernel": "deepgemm"}, out=out, ensemble=0)
+    (saved,) = pl.read_parquet(out / "results.parquet")["warnings"].to_list()
+    assert "not modelled" in saved[0]
+    assert pl.read_csv(out / "results.csv")["warnings"].item().splitlines() == saved
+
+
+@pytest.mark.parametrize("other", ["trace", "table", "scenario", "dict", "ensemble"])
+def test_another_question_of_the_same_name_is_refused(toy, out, tmp_path, other):
+    elsewhere = shutil.copytree(toy.parent, tmp_path / "elsewhere")
+    write_sessions(elsewhere / "sessions.jsonl", sessions=20)
+    (elsewhere / "toy.toml").write_text(toy.read_text().replace("4000 blocks", "3000 blocks"))
+    here, there = (folder / "sessions.jsonl" for folder in (toy.parent, elsewhere))
+    first, second = {
+        "trace": [(toy, {"trace": trace}) for trace in (here, there)],
+        "table": [(toy, {"trace": kvsim.load_trace(trace)}) for trace in (here, there)],
+        "scenario": [(scenario, {"trace": here}) for scenario in (toy, elsewhere / "toy.toml")],
+        "dict": [({"extends": str(toy), "serving": {"max_running": most}}, {}) for most in (4, 8)],
+        "ensemble": [(toy, {"ensemble": members}) for members in (3, 2)],
+    }[other]
+
+    def sweep(scenario, options):
+        kvsim.sweep(scenario, **{"concurrency": 2, "ensemble": 0, "out": out} | options)
+
+    sweep(*first)
+    sweep(*first)
+    before = contents(out)
+    with pytest.raises(kvsim.InputError, match="holds another sweep"):
+        sweep(*second)
+    assert contents(out) == before
+
+
+def test_edited_results_are_replaced_only_on_request(shared_toy, out):
+    kvsim.sweep(shared_toy, out=out, ensemble=0)
+    (out / "results.csv").write_text("my notes")
+    with pytest.raises(kvsim.InputError, match="has been changed"):
+        kvsim.sweep(shared_toy, out=out, ensemble=0)
+    assert (out / "results.csv").read_text() == "my notes"
+    kvsim.sweep(shared_toy, out=out, ensemble=0, overwrite=True)
+
+
+def test_a_baseline_from_another_checkout_can_be_saved_anew(toy, tmp_path):
+    kvsim.sweep(toy, out=toy.parent / "baseline", ensemble=0)
+    ignored = shutil.ignore_patterns(".kvsim", "runs", "*.csv")
+    clone = shutil.copytree(toy.parent, tmp_path / "clone", ignore=ignored)
+    (clone / "toy.toml").write_text(toy.read_text().replace("4000 blocks", "3000 blocks"))
+    assert not kvsim.check(clone / "baseline").passed
+    kvsim.sweep(clone / "toy.toml", out=clone / "baseline", ensemble=0)
+    assert kvsim.check(clone / "baseline").passed
+
+
+def test_a_sweep_of_format_1_can_be_saved_anew(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "formats" / "sweep-v1", tmp_path / "v1")
+    scenario = {"model": "minimax-m2.5", "gpu": "h100", "serving": {"tp": 8}}
+    study = kvsim.sweep(scenario, trace=folder / "trace.jsonl", out=folder)
+    assert pl.read_parquet(folder / "results.parquet").equals(study.table)
+
+
+def test_a_sweep_inside_its_traces_folder_resumes(toy, jobs_run):
+    traces = toy.parent / "traces"
+    traces.mkdir()
+    write_sessions(traces / "sessions.jsonl")
+    first, again = (kvsim.sweep(toy, trace=traces, out=traces / "study", ensemble=0) for _ in range(2))
+    assert (len(jobs_run), first.table.equals(again.table)) == (2, True)
+    assert kvsim.check(traces / "study").passed
+
+
 def test_a_full_disk_leaves_the_earlier_results_whole(shared_toy, out):
-    kvsim.sweep(shared_toy, vary=SIZES, out=out)
+    kvsim.sweep(shared_toy, vary=SIZES, out=out, ensemble=2)
     before = contents(out)
     no_room = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))"
     done = kvsim_process("sweep", shared_toy, *GRID, "--out", out, before=no_room)
@@ -108,7 +177,7 @@ def test_a_full_disk_leaves_the_earlier_results_whole(shared_toy, out):
 
 def test_a_newer_format_is_refused_by_name(shared_toy, out, cli):
     kvsim.sweep(shared_toy, out=out)
-    (out / "sweep.json").write_text('{"kvsim": "sweep", "format_version": 2}')
+    (out / "sweep.json").write_text('{"kvsim": "sweep", "format_version": 3}')
     for printed in (cli("check", out), cli("sweep", shared_toy, "--out", out, "--overwrite")):
         assert printed.code == 2
-        assert "saved-sweep format 2" in printed.err
+        assert "saved-sweep format 3" in printed.err

@@ -53,7 +53,7 @@ def test_the_trace_loads_once_equal_runs_are_made_once_and_the_longest_go_first(
     monkeypatch.setattr(
         _workloads, "load_trace", lambda *args, **more: loads.append(args) or load(*args, **more)
     )
-    study = kvsim.sweep(shared_toy, vary=SIZES | {"host.policy": ["eager", "lazy"]}, threads=1)
+    study = kvsim.sweep(shared_toy, vary=SIZES | {"host.policy": ["eager", "lazy"]}, threads=1, ensemble=0)
     assert (len(loads), len(study.results)) == (1, 8)
     assert [job.spec.concurrency for job in jobs_run] == [16, 16, 16, 2, 2, 2]
 
@@ -107,6 +107,8 @@ def test_each_kind_of_warning_comes_once(shared_toy):
         (["--concurrency", "4,x"], "--concurrency: expected a whole number"),
         (["--concurrency", "0"], "--concurrency: expected a whole number"),
         (["--seeds", "0"], "--seeds: expected a whole number from 1 to 100"),
+        (["--ensemble", "1"], "--ensemble: a range needs at least 2 runs"),
+        (["--ensemble", "-1"], "--ensemble: expected a whole number"),
         (["--threads", "0"], "--threads: expected"),
         (["--trace", "absent.jsonl"], "no such trace"),
     ],

@@ -4,6 +4,7 @@ import pytest
 
 import kvsim
 from kvsim.simulation._result import Result
+from kvsim.studies._gains import fill_gains
 from kvsim.studies._verdict import verdict
 from tests.studies.toys import SIZES, prompts
 
@@ -51,7 +52,7 @@ def test_in_an_open_loop_a_tier_pays_by_the_wait(shared_toy):
 @pytest.fixture(scope="module")
 def with_rates(shared_toy):
     """The verdict on three seeds whose throughput is 100 without a tier, and as given with one."""
-    bare, tiered = kvsim.sweep(shared_toy, concurrency=2, vary=SIZES, seeds=3).results
+    bare, tiered = kvsim.sweep(shared_toy, concurrency=2, vary=SIZES, seeds=3, ensemble=0).results
 
     def edited(result, rates, **more):
         edits = [{"total_tokens_per_s": rate, **more} for rate in rates]
@@ -64,9 +65,69 @@ def with_rates(shared_toy):
 
 
 def test_a_gain_inside_the_noise_is_no_gain(with_rates):
-    assert "pays" in with_rates(109, 110, 111)
+    assert "tier pays" in with_rates(109, 110, 111)
     assert "no gain" in with_rates(102, 102, 102)
-    assert "no gain" in with_rates(85, 110, 135)
+    assert "may pay at 2 sessions, but the difference is within the noise" in with_rates(85, 110, 135)
+
+
+@pytest.fixture(scope="module")
+def made_up(shared_toy):
+    """A result with a real run's other figures. `members` lists the throughputs of its perturbed runs."""
+    sizes = {"host.size": [0, "100GB", "200GB"]}
+    real = kvsim.sweep(shared_toy, concurrency=2, vary=sizes, ensemble=0).results
+
+    def make(size, rate, wait_s, members=(), name="toy"):
+        (run,) = real[size]._runs
+
+        def edited(rate):
+            rates = dict.fromkeys(("total_tokens_per_s", "tokens_per_s_per_gpu"), rate)
+            return replace(run, metrics=run.metrics | rates | {"p90_ttft_s": wait_s, "p90_wait_s": wait_s})
+
+        return Result(replace(real[size]._point, name=name), [edited(rate)], list(map(edited, members)))
+
+    return make
+
+
+def said_of(*results):
+    fill_gains(results)
+    return " ".join(verdict(results))
+
+
+def test_an_overloaded_point_neither_pays_nor_leads(made_up):
+    tiered = made_up(1, 150, 1303)
+    said = said_of(made_up(0, 100, 1400), tiered)
+    assert (tiered.metrics["tier_pays"], "pay" in said) == (False, False)
+    assert "overloaded at 2 sessions with every size tried: p90 TTFT is 1,303 s" in said
+    said = said_of(made_up(0, 150, 1303, name="a"), made_up(0, 100, 3, name="b"))
+    assert ("leads" in said, "Only b is not overloaded at 2 sessions" in said) == (False, True)
+    assert "leads" not in said_of(made_up(0, 150, 1303, name="a"), made_up(0, 100, 1400, name="b"))
+
+
+def test_a_shorter_wait_is_not_nothing(made_up):
+    bare, small = made_up(0, 50, 50), made_up(1, 100, 10)
+    assert "200 GB, still beats 100 GB" in said_of(bare, small, made_up(2, 100, 7))
+    assert "Past 100 GB, more DRAM adds nothing" in said_of(bare, small, made_up(2, 100, 9.5))
+
+
+def test_a_longer_wait_is_not_no_gain(made_up):
+    assert "raises p90 TTFT at 2 sessions, from 1.00 s to 9.00 s" in said_of(
+        made_up(0, 100, 1), made_up(1, 100, 9)
+    )
+
+
+@pytest.mark.parametrize(
+    ("rate", "members", "words", "pays"),
+    [
+        (200, [150, 180, 220, 250], "The tier pays", True),
+        (200, [100, 100, 220, 250], "may pay at 2 sessions, but it helps in 2 of 4 perturbed runs", False),
+        (100, [100, 100, 100, 250], "may pay at 2 sessions, but it helps in 1 of 4 perturbed runs", False),
+        (100, [100, 100, 100, 100], "no gain", False),
+    ],
+)
+def test_the_members_decide_whether_a_tier_pays(made_up, rate, members, words, pays):
+    tiered = made_up(1, rate, 1, members)
+    assert words in said_of(made_up(0, 100, 1, [100] * 4), tiered)
+    assert tiered.metrics["tier_pays"] is pays is (tiered.metrics["throughput_gain_low"] > 1)
 
 
 def test_runs_that_are_not_valid_are_left_out(with_rates):

@@ -25,6 +25,7 @@ size = "200GB"
 trace = "sessions.jsonl"
 concurrency = [2, 16]
 duration = "300s"
+driver = "agentx"
 warmup = "primers"
 """
 SIZES = {"host.size": [0, "200GB"]}

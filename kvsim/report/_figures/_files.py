@@ -25,7 +25,7 @@ def save(figure: Figure, path: str | os.PathLike[str]) -> None:
     kind = Path(path).suffix.lower().removeprefix(".")
     if kind not in _METADATA:
         raise InputError(f"{path}: a figure is saved as .png, .svg or .pdf. End the name with one of them.")
-    write_atomically(Path(path).expanduser(), encode(figure, kind))
+    write_atomically(path, encode(figure, kind))
 
 
 class NotebookFigure(Figure):

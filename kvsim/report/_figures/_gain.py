@@ -16,14 +16,19 @@ from kvsim.report._figures import _style as style
 from kvsim.report._figures._axes import slots_axis
 from kvsim.report._figures._sheet import Grid, Legend, name_bars, sheet, thinned
 from kvsim.report._figures._text import fit, width_in
-from kvsim.report._format import dram, times
+from kvsim.report._format import dram, span, times
 from kvsim.report._series import Origin, Row, Series, concurrencies_of
 
 _TITLE = "Throughput with a DRAM tier, against none"
 _MOST_PANELS, _MOST_SIZES = 8, 50
 _GAINS = LinearSegmentedColormap.from_list("gains", ["#cfe5f5", "#8cc6ea", style.BLUE, "#00395c"])
 _LOSSES = LinearSegmentedColormap.from_list("losses", ["#fbe3c4", style.ORANGE, "#b85000", "#6b2a00"])
-_LEVEL = {"within the noise": style.PALE, "only a shorter wait": "#bfe6d6"}
+_LEVEL = {
+    "within the noise": style.PALE,
+    "may pay": "#f7efc4",
+    "only a shorter wait": "#bfe6d6",
+    "overloaded with the tier too": "#c4c4c4",
+}
 _LEAST_TOP_RATIO = 2.0  # so that a small gain never looks like a large one
 _ONE_LINE_IN, _TWO_LINES_IN, _WIDEST_CELL_IN = 0.5, 0.85, 1.8
 _LUMA = (0.299, 0.587, 0.114, 0)
@@ -39,12 +44,17 @@ def draw(series: Sequence[Series], origin: Origin) -> Figure:
     compared = sorted((row for row in rows if "change" in row), key=lambda row: row["change"].ratio)
     if len(compared) < len(rows):
         notes.append("An x has no valid pair of runs to compare.")
-    top = max([_LEAST_TOP_RATIO, *(row["change"].ratio ** sign for row in compared for sign in (1, -1))])
+    top = max(
+        [
+            _LEAST_TOP_RATIO,
+            *(row["change"].ratio ** sign for row in compared if not row["overloaded"] for sign in (1, -1)),
+        ]
+    )
 
     loads, tallest = concurrencies_of(rows), max(map(len, maps))
     is_roomy = tallest <= 10
     left_in = 0.4 + max(width_in(_size(each), style.SMALL_PT) for sizes in maps for each in sizes)
-    grid = Grid(setups, 1, tallest * (0.6 if is_roomy else 0.24), left_in=left_in)
+    grid = Grid(setups, 1, tallest * (0.7 if is_roomy else 0.24), left_in=left_in)
     grid = replace(grid, right_in=grid.right_in + max(0, grid.width_in - _WIDEST_CELL_IN * len(loads)))
     figure, panels = sheet(_TITLE, origin, grid, _legend(compared, top), notes)
     cell_in = grid.width_in / len(loads)
@@ -76,9 +86,11 @@ def _size(series: Series) -> str:
 
 
 def _outcome(row: Row) -> str:
+    if row["overloaded"]:
+        return "overloaded with the tier too"
     if row["change"].rises or row["change"].falls:
         return "gain" if row["change"].rises else "loss"
-    return "only a shorter wait" if row["tier_pays"] else "within the noise"
+    return "only a shorter wait" if row["tier_pays"] else "may pay" if row["may_pay"] else "within the noise"
 
 
 def _colour(row: Row, top: float) -> tuple[float, float, float, float]:
@@ -100,8 +112,13 @@ def _write(axes: Axes, cell: tuple[int, int], row: Row, lines: int, colour: str)
     if lines == 1:
         write(times(row["change"].ratio), 0)
     elif lines:
-        write(times(row["change"].ratio), 5, 11, "normal" if _outcome(row) in _LEVEL else "bold")
-        write(f"{row['extra_prefill_avoided']:+z.1%} hits", -9)
+        ends = span(row, "throughput_gain", "{:.2f}".format)
+        write(
+            times(row["change"].ratio), 11 if ends else 5, 11, "normal" if _outcome(row) in _LEVEL else "bold"
+        )
+        if ends:
+            write(ends, -2)
+        write(f"{row['extra_prefill_avoided']:+z.1%} hits", -14 if ends else -9)
     if row["near_cliff"]:
         inset_in = 0.1 if lines > 1 else 0.06
         corner = axes.transData + ScaledTranslation(-inset_in, -inset_in, axes.figure.dpi_scale_trans)

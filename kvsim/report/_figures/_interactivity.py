@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from matplotlib.figure import Figure
 
 from kvsim.report._figures._axes import linear_axis, load_name
-from kvsim.report._figures._lines import THROUGHPUT_AXIS, lines_of
+from kvsim.report._figures._lines import THROUGHPUT_AXIS, have_ranges, lines_of
 from kvsim.report._figures._sheet import Grid, sheet, thinned
 from kvsim.report._figures._style import GREY, key
 from kvsim.report._figures._text import label_points
@@ -20,7 +20,7 @@ _MOST_RANGES = 12  # more would be a thicket
 def draw(series: Sequence[Series], origin: Origin) -> Figure:
     lines, legend, notes = lines_of(series, _X)
     rows = [row for line in lines for row in line.rows]
-    has_ranges = len(rows) <= _MOST_RANGES
+    has_ranges = len(rows) <= _MOST_RANGES and have_ranges(lines, _X, _Y)
     if has_ranges:
         legend.append((key(color=GREY, marker="+", markersize=12, linestyle="none"), f"{COVERAGE:.0%} range"))
     loads = concurrencies_of(rows)

@@ -34,9 +34,7 @@ class Line:
 
 def lines_of(series: Sequence[Series], needed: str) -> tuple[list[Line], list[tuple[Artist, str]], list[str]]:
     """The valid points that have the metric `needed`, their legend, and notes on what is left out."""
-    kept = [
-        Series(each.setup, each.size, [_ranged(row) for row in each.valid if row[needed]]) for each in series
-    ]
+    kept = [Series(each.setup, each.size, [row for row in each.valid if row[needed]]) for each in series]
     shown, cut = thinned([each for each in kept if each.rows], _MOST_LINES)
     lines = [
         Line(each.name, each.rows, look) for each, look in zip(shown, style.series_looks(shown), strict=True)
@@ -48,9 +46,5 @@ def lines_of(series: Sequence[Series], needed: str) -> tuple[list[Line], list[tu
     return lines, legend, [cut, f"Points left out as failed or not valid: {lost}." * bool(lost)]
 
 
-def _ranged(row: Row) -> Row:
-    ends = {
-        f"tokens_per_s_per_gpu_{end}": row[f"total_tokens_per_s_{end}"] / row["gpus"]
-        for end in ("low", "high")
-    }
-    return {**row, **ends}
+def have_ranges(lines: Sequence[Line], *metrics: str) -> bool:
+    return all(None not in line.values(f"{metric}_low") for line in lines for metric in metrics)

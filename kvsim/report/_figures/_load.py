@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from kvsim.report._figures._axes import linear_axis, log_axis, sessions_axis
-from kvsim.report._figures._lines import THROUGHPUT_AXIS, lines_of
+from kvsim.report._figures._lines import THROUGHPUT_AXIS, have_ranges, lines_of
 from kvsim.report._figures._sheet import Grid, sheet
 from kvsim.report._figures._style import MUTED
 from kvsim.report._series import Origin, Series
@@ -18,7 +18,7 @@ _MOST_BANDS = 4  # more would be a blur
 
 def draw(series: Sequence[Series], origin: Origin) -> Figure:
     lines, legend, notes = lines_of(series, "concurrency")
-    has_bands = len(lines) <= _MOST_BANDS
+    has_bands = len(lines) <= _MOST_BANDS and have_ranges(lines, _THROUGHPUT, _TTFT)
     if has_bands:
         legend.append((Patch(color=MUTED, alpha=0.2, linewidth=0), f"{COVERAGE:.0%} range"))
     figure, panels = sheet("Throughput and waiting, by load", origin, Grid(["", ""], 2, 3.0), legend, notes)

@@ -23,6 +23,7 @@ _KINDS: dict[str, dict[str, Any]] = {
     "no DRAM tier": style.NO_TIER,
     "smaller tiers": {"color": style.ORANGE, "marker": "D", "linestyle": "none"},
     "fresh seeds": {"color": style.INK, "marker": "x", "linestyle": "none"},
+    "perturbed runs": {"color": style.INK, "marker": "x", "linestyle": "none", "markersize": 4, "alpha": 0.5},
 }
 
 
@@ -56,7 +57,7 @@ def _title(name: str, answer: Row) -> str:
     if not answer["meets_targets"]:
         return f"{name}: misses the targets"
     tier = dram(answer["host_bytes"]) if answer["host_bytes"] else "no tier"
-    return f"{name}: {sessions(answer['concurrency'])} with {tier}"
+    return f"{name}: {sessions(answer['concurrency'])}" + f" with {tier}" * bool(answer["largest_host_bytes"])
 
 
 def _panel(axes: Axes, metric: str, target: float, probes: Sequence[Row], answer: Row) -> None:
