@@ -50,3 +50,9 @@ def test_turns_go_by_their_times_not_by_the_file(load):
 def test_missing_output_lengths(load, outputs, read):
     trace = load([{"input_length": 9, "output_length": tokens} for tokens in outputs])
     assert trace._requests.output_tokens.tolist() == read
+
+
+def test_whole_prompts_without_ids_extend_their_session_only(load):
+    rows = "session_id,input_tokens\na,640\nb,640\na,1280\na,128\nb,704\n"
+    stats = trace_stats(load(rows))
+    assert (stats["listed_blocks"], stats["distinct_blocks"]) == (53, 53 - 10 - 10)

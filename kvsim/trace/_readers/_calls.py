@@ -10,6 +10,7 @@ from itertools import islice
 import numpy as np
 
 from kvsim.trace._chains import IdRuns, offsets_of
+from kvsim.trace._readers._block_size import settle_block_size
 from kvsim.trace._readers._format import (
     Arranged,
     Columns,
@@ -173,3 +174,24 @@ def arrange_calls(rows: Columns, reading: Reading) -> Arranged:
     calls["api_time_s"] = (calls["time_ms"] - calls["start_ms"]) / 1000
     calls["block_size"] = np.full(len(session), block_size)
     return into_sessions(calls, reading, global_ids=False)
+
+
+def assume_reuse(arranged: Arranged, reading: Reading) -> None:
+    """Give sessions that have no ids at all the reuse of a log that reports no hits."""
+    columns, sessions = arranged.columns, arranged.sessions
+    if sessions is None or columns["listed_blocks"].any():
+        return
+    session = np.repeat(np.arange(len(sessions.id)), np.diff(sessions.first_request))
+    order = np.lexsort((columns["group"], session))
+    follows = (np.diff(session[order]) == 0) & (np.diff(columns["group"][order]) == 0)
+    if not follows.any():
+        return
+    previous, zeros = np.full(len(session), -1), np.zeros_like(session)
+    previous[order[1:][follows]] = order[:-1][follows]
+    calls = {**columns, "session": session, "cached_tokens": zeros, "start_ms": zeros, "model": zeros}
+    block_size = settle_block_size(columns, _BLOCK_SIZE, reading)
+    columns |= prompts(_block_ids(calls, previous.tolist(), block_size), reading)
+    columns["block_size"] = np.full(len(session), block_size)
+    reading.notes.append(
+        "it has no hash ids, so a turn is taken to extend the one before, unless it is much shorter"
+    )

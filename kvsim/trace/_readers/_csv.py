@@ -38,6 +38,7 @@ _IN_SECONDS = {"timestamps", "times", "arrivedat", "arrivaltimestamp", "arrivalt
 _IN_MILLISECONDS = {"timestampms", "timems", "arrivaltimems"}
 _LIKE_A_TIME = re.compile("timestamp|arriv|date|^start|^ts?$")
 _DAY_AND_TIME = re.compile(r"(.+?),?[ T]+(\d?\d:\d\d[\d:.,]*) ?([AP]M)?(.*)", re.IGNORECASE)
+_ISO = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:[\d:.+Z-]+")  # which needs no rewriting
 _BATCH_ROWS = 2**16
 
 Row = tuple[int, list[str]]  # a line's number and its cells
@@ -134,7 +135,7 @@ class _Cells:
             at = fields.get(field, len(header.cells))
             return [cells[at] for _, cells in rows if at < len(cells)]
 
-        times = column("timestamp")
+        times = [cell for cell in column("timestamp") if not _ISO.fullmatch(cell)]
         self._days = iso_dates({found[1] for cell in times if (found := _DAY_AND_TIME.match(clean(cell)))})
         numbers = {*column("input_length"), *column("output_length"), *column("delay")}
         numbers.update(cell for cell in times if ":" not in cell)
@@ -163,7 +164,7 @@ class _Cells:
         return number * (self._ms_per_unit or 1000)
 
     def _date_ms(self, cell: str) -> float:
-        if (found := _DAY_AND_TIME.match(cell)) and found[1] in self._days:
+        if self._days and (found := _DAY_AND_TIME.match(cell)) and found[1] in self._days:
             hour, _, minutes = found[2].partition(":")
             if found[3]:
                 hour = str(datetime.strptime(f"{min(int(hour) or 12, 12)}{found[3]}", "%I%p").hour)
@@ -199,8 +200,12 @@ def csv_tapes(stream: Stream, header: Header, reading: Reading) -> Iterator[Tape
             record = []
             try:
                 for at, read in readers:
-                    cell = cells[at] if cells[at].isdecimal() else clean(cells[at])
+                    cell = (
+                        cells[at] if cells[at].isdecimal() or _ISO.fullmatch(cells[at]) else clean(cells[at])
+                    )
                     record.append(None if is_empty(cell, "name") else read(cell))
+                    if record[-1] is None and at == fields["input_length"]:
+                        raise InputError("a prompt's length is needed")
             except InputError as error:
                 reading.drop(1, f'{reading.place(-1, line)}: "{header.cells[at]}" is "{cell[:40]}": {error}')
             else:

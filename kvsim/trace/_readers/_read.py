@@ -9,6 +9,7 @@ import numpy as np
 from kvsim import _limits
 from kvsim._errors import InputError
 from kvsim.trace._readers._block_size import settle_block_size
+from kvsim.trace._readers._calls import assume_reuse
 from kvsim.trace._readers._claude_code import CLAUDE_CODE
 from kvsim.trace._readers._codex import CODEX
 from kvsim.trace._readers._dynamo import DYNAMO
@@ -160,6 +161,8 @@ def _compile(tapes: Iterable[Tape], name: str, reading: Reading) -> Trace:
     arranged = form.arrange(columns, reading)
     if not len(arranged.columns["file"]):
         raise _no_requests(reading)
+    if not form.is_log:
+        assume_reuse(arranged, reading)
     return _assemble(arranged, form, name, reading)
 
 
