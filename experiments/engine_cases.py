@@ -8,7 +8,7 @@ from typing import Any
 
 from kvsim._errors import InputError
 from kvsim.scenario._versions import VERSIONS, switches_of
-from kvsim.simulation._deployment import CacheGroup, Deployment, HostTier, Link, Role
+from kvsim.simulation._deployment import CacheGroup, Deployment, HostTier, Link, Role, Store
 from kvsim.simulation._sglang_options import SglangOptions
 from kvsim.simulation._step_costs import StepCosts
 from kvsim.simulation._vllm_options import VllmOptions
@@ -16,12 +16,13 @@ from kvsim.simulation._vllm_options import VllmOptions
 # Serial runs have no clock. Any delay before the scheduler gives the empty step that follows each request.
 SERIAL_COSTS = StepCosts(step_s=1e-3, front_end_s=1e-6)
 NO_CONTEXT_LIMIT = 2**30
+_SET_BY_CASE = {"drop_last_block", "mid_chunk_checkpoint", "lmcache_skips_retried"}
 
 
 def release_switches(engine: str, version: str) -> dict[str, Any]:
-    """The product's own switches for a release, less those that also depend on the model."""
+    """The product's own switches for a release, less those that also depend on the model or the tier."""
     options = VllmOptions if engine == "vllm" else SglangOptions
-    names = {field.name for field in fields(options)} - {"drop_last_block", "mid_chunk_checkpoint"}
+    names = {field.name for field in fields(options)} - _SET_BY_CASE
     return {name: value for name, value in switches_of(engine, version).items() if name in names}
 
 
@@ -64,6 +65,10 @@ class Case:
         """Otherwise each request samples one token."""
         return self.concurrent or self.text("decode") == "yes"
 
+    @property
+    def uses_store(self) -> bool:
+        return self.text("offload") == "offloading"
+
     def deployment(self) -> Deployment:
         is_vllm = self.text("engine") == "vllm"
         role = Role(
@@ -73,10 +78,12 @@ class Case:
             max_running=self.count("max_num_seqs", 256 if self.concurrent else 1),
             chunk_tokens=self.count("chunk", 8192),
             prefill_interval=self.count("prefill_interval"),
-            host=self._host(),
+            host=None if self.uses_store else self._host(),
+            uses_store=self.uses_store,
         )
         return Deployment(
             role,
+            store=self._store() if self.uses_store else None,
             max_context_tokens=self.count("max_model_len", NO_CONTEXT_LIMIT),
             draft_tokens=self.count("draft_tokens"),
             acceptance_length=self.number("acceptance_length", 1.0),
@@ -107,15 +114,19 @@ class Case:
             drop_last_block=drafting and switches["drop_last_block"],
             lookahead_tokens=int(drafting and switches["key_covers_next_token"]),
             mid_chunk_checkpoint=bool(self.count("mid_chunk_checkpoint")),
+            store_continues_hit=self.uses_store,
+            store_renews_at_finish=self.uses_store,
             **release_switches("vllm", version),
         )
 
     def _sglang(self) -> SglangOptions:
         """Only one of the two drivers keeps a page spare in decode, as the server does."""
-        return SglangOptions(
-            spare_page=bool(self.count("spare_page")),
-            decode_spare_page=self.text("driver") != "oracle_sglang",
-        )
+        spares = {
+            "spare_page": bool(self.count("spare_page")),
+            "decode_spare_page": self.text("driver") != "oracle_sglang",
+        }
+        queue: Any = self.text("queue") or "fcfs"
+        return SglangOptions(queue, **release_switches("sglang", self.text("version") or "1.0") | spares)
 
     def _vllm_groups(self) -> tuple[CacheGroup, ...]:
         """The recorded load time is for each of `block_size` tokens of a block, so a token is one byte."""
@@ -126,11 +137,12 @@ class Case:
             block,
             window_tokens=self.count("window"),
             cached=not self.count("bounded_replay"),
+            store_bytes=block,
         )
         return (
-            CacheGroup("full", block * dcp, block),
+            CacheGroup("full", block * dcp, block, store_bytes=block),
             *[window] * self.count("window_groups"),
-            *[CacheGroup("state", block, block)] * self.count("state_groups"),
+            *[CacheGroup("state", block, block, store_bytes=block)] * self.count("state_groups"),
         )
 
     def _sglang_groups(self) -> tuple[CacheGroup, ...]:
@@ -155,6 +167,11 @@ class Case:
         link = Link(1 / token_s if token_s else math.inf, self.number("load_d_ms") / 1000)
         policy: Any = self.text("offload")
         return HostTier(policy, link, self._usable("cpu_blocks"))
+
+    def _store(self) -> Store:
+        """The OffloadingConnector, which has no null block."""
+        size_bytes = self.count("cpu_blocks") * self.count("block_size")
+        return Store("rank", size_bytes, Link(math.inf, 0.0), tail_first=True)
 
     def _costs(self) -> StepCosts:
         if not self.concurrent:

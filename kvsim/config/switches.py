@@ -22,6 +22,7 @@ class Switches:
     host_stores_last_step: bool | None = None
     host_continues_attention_hit: bool | None = None
     lazy_scans_from_front: bool | None = None
+    lmcache_skips_retried: bool | None = None
     # SGLang
     write_back_reclaims_copies: bool | None = None
     spare_page: bool | None = None
@@ -30,5 +31,6 @@ class Switches:
     keeps_window_at_forks: bool | None = None
     keeps_state_every_chunk: bool | None = None
     refreshes_waiting: bool | None = None
+    looks_up_when_spent: bool | None = None
     reserves_whole_output: bool | None = None
     index_keys_in_every_layer: bool | None = None

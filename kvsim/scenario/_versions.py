@@ -34,7 +34,6 @@ RELEASES = {
     },
 }
 VERSIONS = {engine: (next(iter(known)), next(reversed(known))) for engine, known in RELEASES.items()}
-NEWER_RULES_FROM = date(2026, 10, 1)
 _FIRST_WITH_FAMILY = {("vllm", "deepseek-v4.1"): "0.30", ("sglang", "deepseek-v4.1"): "0.5.21"}
 
 
@@ -62,6 +61,7 @@ SWITCHES = {
         "host_stores_last_step": Change(True, "0.30"),
         "host_continues_attention_hit": Change(False, "0.28"),
         "lazy_scans_from_front": Change(True, "0.34"),
+        "lmcache_skips_retried": Change(False, "0.32"),  # LMCache 0.5.6 came out two days before it
     },
     "sglang": {
         "write_back_reclaims_copies": Change(True, "0.5.18"),
@@ -71,6 +71,7 @@ SWITCHES = {
         "keeps_window_at_forks": Change(True, "0.5.20"),
         "keeps_state_every_chunk": Change(False, "1.0"),
         "refreshes_waiting": Change(True, "0.5.22"),
+        "looks_up_when_spent": Change(False, "0.5.23"),
         "reserves_whole_output": Change(True, "1.0"),
         "index_keys_in_every_layer": Change(False, "0.5.18"),
     },
@@ -81,6 +82,7 @@ _READ_BY_DEPLOY = (
     "dcp_sub_block_hits",
     "dcp_implies_match_unit",
     "mid_chunk_checkpoint",
+    "lmcache_skips_retried",
     "index_keys_in_every_layer",
 )
 
@@ -111,7 +113,6 @@ def switches_of(engine: str, version: str) -> dict[str, bool]:
 class EngineRules:
     release: str
     switches: dict[str, bool]
-    is_newer: bool
 
     def since(self, release: str) -> bool:
         return _number(self.release) >= _number(release)
@@ -140,4 +141,4 @@ def engine_rules(scenario: Scenario, notes: Notes) -> EngineRules:
         name: notes.fill(f"switches.{name}", getattr(scenario.switches, name), value)
         for name, value in switches_of(engine, release).items()
     }
-    return EngineRules(release, switches, RELEASES[engine][release] >= NEWER_RULES_FROM)
+    return EngineRules(release, switches)

@@ -2,6 +2,7 @@
 
 import math
 from itertools import product
+from typing import Any
 
 from kvsim._units import format_bytes, format_gib
 from kvsim.scenario._pools import Pools
@@ -52,6 +53,11 @@ def _blocks_from_log(role: RoleSetup, groups: Groups, logged_tokens: int) -> tup
     Two settings that few users know bear on that request. A whole number of blocks gives the logged figure
     back only under the right ones, so the others are tried if the scenario's own do not.
     """
+    if role.version < (0, 21):  # these logged one group's share of the blocks
+        span = min(group.span_tokens for group in groups)
+        return logged_tokens // span * len(
+            groups
+        ), f"{logged_tokens:,} logged tokens / {span:,} x {len(groups)} groups"
     limit, is_async, mid_chunk = role.max_context_tokens, _is_async(role, groups), _has_mid_chunk(role)
     requests = [
         _request_blocks(role, groups, *settings)
@@ -118,7 +124,24 @@ def _options(role: RoleSetup, groups: Groups, usable_blocks: int) -> VllmOptions
         mid_chunk_checkpoint=_has_mid_chunk(role),
         async_scheduling=_is_async(role, groups),
         **role.rules.core_switches,
+        **_connector(role),
     )
+
+
+def _connector(role: RoleSetup) -> dict[str, Any]:
+    backend, rules = role.scenario.host.backend, role.rules
+    if backend == "offloading":
+        return {
+            "store_continues_hit": True,
+            "store_renews_at_admission": rules.release not in ("0.31", "0.32"),
+            "store_renews_at_finish": True,
+        }
+    if backend == "lmcache":
+        return {
+            "store_renews_at_finish": True,
+            "lmcache_skips_retried": rules.switches["lmcache_skips_retried"],
+        }
+    return {}
 
 
 def _match_unit(role: RoleSetup, groups: Groups) -> int:

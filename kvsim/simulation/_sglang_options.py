@@ -22,4 +22,5 @@ class SglangOptions:
     keeps_window_at_forks: bool = True  # a hit that lacked its window leaves one there
     keeps_state_every_chunk: bool = False  # False: at forks and request ends, and one on a path
     refreshes_waiting: bool = True  # queued requests keep their prefixes fresh under any queue policy
+    looks_up_when_spent: bool = False  # the queue's head is refreshed in a pass that a chunk fills
     reserves_whole_output: bool = True  # False: admission counts at most 4,096 tokens of output

@@ -14,6 +14,8 @@ from kvsim_kernels._sim.sglang.state import FULL, KINDS, PLOT_NODES, STATE, WIND
 from kvsim_kernels._sim.state import GroupKind
 
 _STATE_KERNEL_TOKENS = 64
+_LONGEST_STRIDE = 256
+_STRIDES_IN_POOL = 1024  # so that what decoding requests take early is next to none of the pool
 _CLIPPED_OUTPUT_TOKENS = 4096
 _DECODER_OUTPUT_TOKENS = 512
 _WHOLE_OUTPUT_TOKENS = 2**31
@@ -75,10 +77,12 @@ def _rules(role: Role, only_decodes: bool) -> state.Rules:
         request_states=STATES_PER_REQUEST * has_state,
         prefill_spare=page * options.spare_page,
         decode_spare=page * options.decode_spare_page,
+        stride=math.ceil(min(_LONGEST_STRIDE, pools[FULL].size / _STRIDES_IN_POOL) / page) * page,
         output_reserve=_DECODER_OUTPUT_TOKENS if only_decodes else output_reserve,
         receiving_slots=2 * role.max_running if role.max_running <= _SMALL_DECODER_REQUESTS else 0,
         queue_policy=_QUEUE_POLICIES[options.queue],
         refreshes_waiting=options.refreshes_waiting,
+        looks_up_when_spent=options.looks_up_when_spent,
         delayer=options.prefill_delayer,
         delayer_watermark=options.delayer_low_watermark,
     )

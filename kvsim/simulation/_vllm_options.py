@@ -25,3 +25,8 @@ class VllmOptions:
     host_stores_last_step: bool = True
     host_continues_attention_hit: bool = False  # with states: the host may supply just the state (0.27)
     lazy_scans_from_front: bool = True
+    # A store's connector. The defaults are Mooncake's.
+    store_continues_hit: bool = False  # its lookup goes on from the GPU hit, and not from the first token
+    store_renews_at_admission: bool = True
+    store_renews_at_finish: bool = False
+    lmcache_skips_retried: bool = False  # a request that hit the store and was refused blocks writes nothing

@@ -26,6 +26,10 @@ _SWITCHES = (
     "host_stores_last_step",
     "host_continues_attention_hit",
     "lazy_scans_from_front",
+    "store_continues_hit",
+    "store_renews_at_admission",
+    "store_renews_at_finish",
+    "lmcache_skips_retried",
 )
 
 

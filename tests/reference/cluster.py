@@ -5,9 +5,10 @@ from dataclasses import replace
 from enum import IntEnum
 from itertools import count
 
+from tests.reference.connector import Connector
 from tests.reference.router import Router
 from tests.reference.scheduler import Scheduler
-from tests.reference.store import Store, StoreClient
+from tests.reference.store import Store
 from tests.reference.timing import copy_ps, ps, step_ps
 
 MAX_EVENTS = 200_000  # on a tight pool the engine can spin for ever
@@ -100,7 +101,7 @@ class Cluster:
                     deployment.store.scope
                 ]
                 store = self.stores.setdefault(owner, Store(deployment.store))
-                rank.tier = rank.cache.tier = StoreClient(rank.cache, store, self)
+                rank.tier = rank.cache.tier = Connector(rank.cache, store, self)
 
     def post(self, time_ps, turn, action, *arguments):
         heapq.heappush(self.events, (time_ps, turn, next(self.sequence), action, arguments))

@@ -20,6 +20,9 @@ class NoTier:
     def admit(self, request, base, hit):
         """The request starts to run, or to load `hit`."""
 
+    def refuse(self, request):
+        """The pool has no room for it."""
+
     def keyed(self, request, tokens):
         """Its GPU blocks have keys up to here."""
 

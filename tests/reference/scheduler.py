@@ -134,10 +134,12 @@ class Scheduler:
         gpu, host = self.lookup(request)
         request.fork = gpu.fork
         reached = gpu.tokens + host.tokens
-        if host.tokens:
-            if not self.park(request, gpu, reached):
-                return False
-        elif not self.start(request, gpu, reached, max(0, reached - self.options.replay_tokens)):
+        first = max(0, reached - self.options.replay_tokens)
+        if not (
+            self.park(request, gpu, reached) if host.tokens else self.start(request, gpu, reached, first)
+        ):
+            if host.tokens or not (self.defers and first < request.length - 1):
+                self.tier.refuse(request)
             return False
         self.tier.admit(request, floor_to(gpu.tokens, self.cache.whole), host)
         request.hits = request.hits or (gpu.tokens, host.tokens)

@@ -37,6 +37,7 @@ class Rank:
         self.waiting, self.holds, self.batch, self.hits = [], {}, {}, {}
         self.stalled = self.short_of_window = self.ready = False
         self.reserve = 10**9 if self.options.reserves_whole_output else 4096
+        self.stride = self.up(min(256, math.ceil(self.tree.size[FULL] * self.page / 1024)))
         self.refreshed = self.stall_ps = 0
         self.replay = self.options.encoder_replay and role.groups[1].window_tokens
 
@@ -275,6 +276,8 @@ class Rank:
                     break
                 budget -= charge
             self.add_chunk(chunked, budget)
+            if self.options.looks_up_when_spent and self.budget <= 0 and self.has_slot():
+                self.match(self.waiting[0])
         if admits and (self.batch or not chunked):
             self.ready = False
             while self.budget > 0 and self.admit_first(commit=True):
@@ -306,13 +309,13 @@ class Rank:
         self.waiting.append(request)
 
     def take_pages(self, request):
-        """For the tokens up to the next multiple of 256, or until it next frees window KV."""
+        """For the tokens up to the next multiple of the stride, or until it next frees window KV."""
         hold = self.holds[request]
         if hold.covered > hold.prefill_end and hold.covered - self.window >= hold.retired + 128:
             self.retire(request, hold.covered)
             self.stalled &= not self.short_of_window
         end = hold.covered + 1
-        while end % self.up(256) and end < request.prompt + request.output - 1:
+        while end % self.stride and end < request.prompt + request.output - 1:
             frees = hold.retired < max(self.locked_end(request), self.down(end - self.lag))
             if self.window and frees and end - self.window >= hold.retired + 128:
                 break

@@ -24,6 +24,12 @@ def _holders(s: SglangState, rank: int) -> int:
 
 
 @kernel
+def _has_slot(s: SglangState, rank: int) -> bool:
+    """For a request that waits."""
+    return s.waiting[rank].count > 0 and _holders(s, rank) < s.roles[s.ranks[rank].role].max_running
+
+
+@kernel
 def _window_need(s: SglangState, slot: int, tokens: int, chunk: int) -> int:
     """The window KV that admission sets aside for a request with `tokens` to prefill, `chunk` at a time."""
     request = s.requests[slot]
@@ -150,9 +156,8 @@ def _admit(s: SglangState, slot: int, commit: bool) -> bool:
 def _admit_waiting(s: SglangState, rank: int, commit: bool) -> bool:
     """Admit from the front of the queue until a request does not fit. Returns whether the first did."""
     scheduler = s.schedulers[rank]
-    max_running = s.roles[s.ranks[rank].role].max_running
     admitted = False
-    while s.waiting[rank].head != NIL and scheduler.chunk_left > 0 and _holders(s, rank) < max_running:
+    while scheduler.chunk_left > 0 and _has_slot(s, rank):
         if fetch.start_fetch(s, s.waiting[rank].head):
             continue
         if not _admit(s, s.waiting[rank].head, commit):
@@ -170,7 +175,7 @@ def _open_batch(s: SglangState, rank: int) -> None:
     scheduler.batch = scheduler.batch_tokens = scheduler.batch_window = 0
     scheduler.chunk_left = role.chunk
     scheduler.short_of_window = False
-    if s.waiting[rank].count and _holders(s, rank) < role.max_running:
+    if _has_slot(s, rank):
         ordering.order_queue(s, rank)
 
 
@@ -207,6 +212,8 @@ def form_batch(s: SglangState, rank: int, admits: bool) -> int:
         remaining = request.prompt + request.generated - request.computed
         budget = scheduler.chunk_left - ordering.shorter_work(s, rank, remaining, scheduler.chunk_left)
         admits = _add_chunk(s, slot, budget, 0) and admits
+        if rules.looks_up_when_spent and scheduler.chunk_left <= 0 and _has_slot(s, rank):
+            match.match(s, s.waiting[rank].head)
     if admits:
         scheduler.ready = False
         _admit_waiting(s, rank, True)

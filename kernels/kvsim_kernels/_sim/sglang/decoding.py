@@ -1,7 +1,7 @@
 """Decoding requests. Each is left alone between its milestones, so a step costs the same for any batch.
 
 At a milestone a request gives up stale window KV and takes the pages that last until its next one, at most
-`_STRIDE` tokens on. Its finish is a milestone too.
+a stride on. Its finish is a milestone too.
 """
 
 from kvsim_kernels._jit import kernel, prefetch
@@ -12,7 +12,6 @@ from kvsim_kernels._sim.sglang.pages import round_up
 from kvsim_kernels._sim.sglang.state import FULL, RETIRE_INTERVAL, WINDOW, SglangState
 from kvsim_kernels._sim.state import Duty
 
-_STRIDE = 256
 _ROW_BITS = 24  # a heap key is the step, then finishes before the rest, then the order of sending
 
 
@@ -102,7 +101,7 @@ def _next_due(s: SglangState, slot: int) -> int:
     tenant = s.tenants[slot]
     rules = nodes.rules_of(s, request.rank)
     window = nodes.pool_of(s, request.rank, WINDOW).reach
-    due = round_up(tenant.due + 1, round_up(_STRIDE, rules.page))
+    due = round_up(tenant.due + 1, rules.stride)
     if window:
         retires_at = tenant.retired + window + RETIRE_INTERVAL
         if tenant.retired >= s.nodes[tenant.anchor].end:

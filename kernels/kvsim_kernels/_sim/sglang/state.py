@@ -126,10 +126,12 @@ class Rules(Record):
     request_states: int
     prefill_spare: int  # tokens for each request that an allocation evicts beyond its need
     decode_spare: int
+    stride: int  # a decoding request takes its pages up to the next multiple of this
     output_reserve: int  # the most of a request's remaining output that admission sets aside
     receiving_slots: int  # P/D: requests that a decoder allocates for, beyond those that it can run
     queue_policy: int
     refreshes_waiting: bool
+    looks_up_when_spent: bool
     delayer: bool
     delayer_watermark: float
 

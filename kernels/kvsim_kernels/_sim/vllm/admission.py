@@ -5,13 +5,13 @@ from enum import IntEnum
 from kvsim_kernels._jit import kernel
 from kvsim_kernels._sim.clock import NEVER
 from kvsim_kernels._sim.events import wake_at
-from kvsim_kernels._sim.paths import segment, segment_start
 from kvsim_kernels._sim.pool import Order
 from kvsim_kernels._sim.queues import push_back, remove
 from kvsim_kernels._sim.requests import add_decode, add_prefill, await_transfer, record_admission
 from kvsim_kernels._sim.state import NIL, Duty, GroupKind
-from kvsim_kernels._sim.store import last_cached, store_read, store_refresh, store_touch_path
+from kvsim_kernels._sim.store import last_cached, store_read
 from kvsim_kernels._sim.vllm.blocks import allocate, blocks_needed, first_needed, release_passed
+from kvsim_kernels._sim.vllm.connector import note_refusal, open_request, store_hit
 from kvsim_kernels._sim.vllm.growth import checkpoint_inside, chunk_end
 from kvsim_kernels._sim.vllm.holds import point_extent
 from kvsim_kernels._sim.vllm.host import pin_host_hit, refresh_host, release_host_hit
@@ -74,9 +74,7 @@ def _look_up(s: VllmState, slot: int) -> tuple[int, int, int]:
         release_host_hit(s, request.rank, s.host_hits[slot])
         hit, beyond = pin_host_hit(s, request.rank, slot, s.host_hits[slot], base, limit)
     elif rank.store != NIL:
-        store = s.stores[rank.store]
-        alignment = rules.alignment if store.chunk <= rules.scheduler_block else store.chunk
-        hit, beyond = joint_hit(s, rank.role, store.first_shelf, slot, 0, limit, alignment)
+        hit, beyond = store_hit(s, slot, base, limit)
     attention = max(attention, beyond)
     if hit <= local:
         base = hit = paged.resumed_at = gpu
@@ -162,20 +160,6 @@ def _reserved(s: VllmState, rank: int) -> int:
 
 
 @kernel
-def _refresh_store(s: VllmState, slot: int) -> None:
-    """The lookup asks a store about every key of the prompt, which renews them all."""
-    request = s.requests[slot]
-    store = s.stores[s.ranks[request.rank].store]
-    store_touch_path(s, store, slot, 0, request.prompt, False)
-    for at in range(1, store.groups + (store.groups > 1)):
-        group = s.groups[store.first_group + at % store.groups]
-        span = group.span if group.kind == GroupKind.WINDOW else 1
-        for index in range(request.depth - 1 if group.cached else 0):
-            start, part = segment_start(s, slot, index), segment(s, slot, index)
-            store_refresh(s, store, store.first_shelf + at, part.key, start // span, part.end // span)
-
-
-@kernel
 def _park(s: VllmState, slot: int, total: int) -> None:
     """Take blocks for a load or a transfer, and wait for it with no share of the token budget."""
     request = s.requests[slot]
@@ -245,16 +229,17 @@ def admit(s: VllmState, slot: int, budget: int, throttled: bool) -> int:
     # Counting the hit's free blocks can be spared where even a hit of nothing but free blocks would fit.
     bound = ceil_div(local, s.groups[role.first_group].span) + rules.decode_slack
     if blocks + bound > pool.free and blocks + _claim(s, slot, local, total, True) > pool.free:
+        note_refusal(s, slot)
         return Refusal.NO_BLOCKS.value
 
     remove(s, s.waiting[request.rank], slot)
     _claim(s, slot, local, total, False)
     granule = max(rules.alignment, s.groups[role.first_group].span) * (1 + rules.drop_last_block)
     record_admission(s, slot, local, total - local, attention, granule)
-    paged.newest_state = paged.store_written = 0
+    paged.newest_state = 0
     refresh_host(s, request.rank, slot, local - local % rules.scheduler_block)
     if rank.store != NIL:
-        _refresh_store(s, slot)
+        open_request(s, slot, local, total)
     if total > local:
         _park(s, slot, total)
         return 0

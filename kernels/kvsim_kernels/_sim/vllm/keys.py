@@ -40,7 +40,8 @@ def next_kept(
 def _write_through(s: VllmState, slot: int, shelf: int, key: int, start: int, end: int) -> None:
     """Send newly keyed blocks, other than whole attention blocks, to the rank's store."""
     rank = s.ranks[s.requests[slot].rank]
-    if rank.store != NIL and (key >= 0 or s.stores[rank.store].stores_output):
+    writes = rank.store != NIL and s.paged[slot].store_written < ENDLESS
+    if writes and (key >= 0 or s.stores[rank.store].stores_output):
         offset = shelf - s.vllm_engines[s.requests[slot].rank].gpu_shelf
         store_put(s, s.stores[rank.store], s.stores[rank.store].first_shelf + offset, key, start, end)
 

@@ -20,7 +20,7 @@ from kvsim_kernels._sim.vllm.state import Tier, VllmState, ceil_div, length
 
 @kernel
 def accept(s: VllmState, slot: int) -> None:
-    s.paged[slot].loading = False
+    s.paged[slot].loading = s.paged[slot].skips_store = False
     s.paged[slot].copies_step = -1
 
 

@@ -42,6 +42,10 @@ class Rules(Record):
     host_stores_last_step: bool
     host_continues_attention_hit: bool
     lazy_scans_from_front: bool
+    store_continues_hit: bool
+    store_renews_at_admission: bool
+    store_renews_at_finish: bool
+    lmcache_skips_retried: bool
     decode_slack: (
         int  # the most blocks that a decoding request adds, apart from its attention's steady growth
     )
@@ -93,7 +97,10 @@ class Paged(Record):
     resumed_at: int  # the state that it hit on the GPU
     newest_state: int
     in_flight: int  # asynchronous scheduling: tokens of the chunk that the scheduler has not seen end
-    store_written: int
+    hit_end: int
+    store_from: int  # it renews a store's keys from here on
+    store_written: int  # and has written them up to here; ENDLESS if it writes none
+    skips_store: bool  # it will write none once it is admitted
     host_reserved: int  # host blocks that stand for output which is yet to be copied
     copies_step: int  # the last step in which it started a copy to the host
     loading: bool

@@ -6,6 +6,7 @@ from kvsim_kernels._sim.queues import remove
 from kvsim_kernels._sim.requests import accepted, decode, end_prefill, finish
 from kvsim_kernels._sim.state import NIL, Duty
 from kvsim_kernels._sim.vllm.blocks import release_all, release_passed
+from kvsim_kernels._sim.vllm.connector import renew
 from kvsim_kernels._sim.vllm.eager import copy_at_finish, copy_computed, copy_states
 from kvsim_kernels._sim.vllm.growth import extend, grow
 from kvsim_kernels._sim.vllm.host import end_copies, end_loads
@@ -60,6 +61,8 @@ def _finish(s: VllmState, slot: int) -> None:
         release_passed(s, slot, request.computed, Order.TAIL_FIRST)
     if s.rules[role_at].tier == Tier.EAGER:
         copy_at_finish(s, slot)
+    if s.ranks[request.rank].store != NIL and s.rules[role_at].store_renews_at_finish:
+        renew(s, slot)
     if s.roles[role_at].duty != Duty.PREFILL:
         release_all(s, slot, True)
     finish(s, slot)
