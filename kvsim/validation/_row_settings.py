@@ -211,7 +211,11 @@ def _router(row: RowSettings, setup: Setup, layout: Scenario) -> None:
     if name in _ROUTER_DEFAULTS:
         row.assume("router.policy", _ROUTER_DEFAULTS[name], f"the usual policy of {name}")
     elif name != "none":
-        row.put("router.policy", policy or product, f"router={name}")
+        row.put(
+            "router.policy", product if product == "vllm-internal" else policy or product, f"router={name}"
+        )
+    if product == "llm-d" and "router.affinity" in row.values:
+        row.put("router.affinity_from", "send", f"router={name}")
     if temperature := setup.other.get("router_temperature"):
         cell = f"router_temperature={temperature}"
         try:

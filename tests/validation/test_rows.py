@@ -134,3 +134,9 @@ def test_drafts_of_unknown_acceptance_are_kept():
         "kimik2.7-mi355x-vllm-tp8-c8", {"model": "deepseek-r1", "draft_tokens": 3}
     ).scenario.speculation
     assert speculation.draft_tokens == 3 and 2 < speculation.acceptance_length < 3.5
+
+
+def test_llm_d_counts_affinity_from_the_send_and_vllms_own_balancer_is_not_a_router():
+    router = built("glm5.2-b200-vllm-dep8-affinity-offloading-c24").scenario.router
+    assert (router.policy, router.affinity, router.affinity_from) == ("least-tokens", 300, "send")
+    assert built("glm5.2-b200-vllm-dep8-internal-lb-offloading-c24").scenario.router.policy == "vllm-internal"

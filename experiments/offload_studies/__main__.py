@@ -1,0 +1,86 @@
+"""Replay the published offload experiments, and print the errors.
+
+python -m experiments.offload_studies             # all; rewrites the tables of docs/offload-studies.md
+python -m experiments.offload_studies lmcache     # some; prints each figure, and leaves the page alone
+"""
+
+import argparse
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import polars as pl
+
+from experiments.offload_studies.errors import RATES, gains, replay, with_errors
+from experiments.offload_studies.studies import STUDIES
+from kvsim._files import write_atomically
+
+PAGE = Path(__file__).parents[2] / "docs" / "offload-studies.md"
+_KINDS = {
+    "Hit rate": pl.col("metric") == "hit_rate",
+    "Throughput": pl.col("metric").is_in(RATES),
+    "Times": pl.col("unit") == "s",
+}
+
+
+def markdown(lines: Sequence[Sequence[object]]) -> str:
+    header, *rows = lines
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in (header, ["---"] * len(header), *rows))
+
+
+def summed_up(rows: pl.DataFrame) -> str:
+    """The typical size of the errors, their lean and their number."""
+    errors = rows["error"].drop_nulls()
+    if errors.is_empty():
+        return ""
+    if rows["metric"][0] == "hit_rate":
+        return f"{errors.abs().mean():.1f} pt, {errors.mean():+z.1f} ({len(errors)})"
+    return f"{errors.abs().median():.0f}%, {errors.median():+z.0f} ({len(errors)})"
+
+
+def error_rows(results: Mapping[str, pl.DataFrame]) -> Iterator[list[str]]:
+    yield ["Experiment", *_KINDS, "Tier's gain"]
+    found = {f"`{name}`": (with_errors(rows), gains(rows)) for name, rows in results.items()}
+    figures, gained = (pl.concat(parts) for parts in zip(*found.values(), strict=True))
+    for name, (rows, gain) in (found | {"**All**": (figures, gained)}).items():
+        yield [name, *(summed_up(rows.filter(kind)) for kind in _KINDS.values()), summed_up(gain)]
+
+
+def gain_rows(results: Mapping[str, pl.DataFrame]) -> Iterator[list[str]]:
+    yield ["Experiment", "Tier", "Load", "Gain in", "Measured", "Predicted"]
+    for name, rows in results.items():
+        for _, tier in gains(rows).group_by("variant", maintain_order=True):
+            row = tier.sort("measured").row(-1, named=True)
+            sizes = (f"{row[side]:.2f}x" for side in ("measured", "predicted"))
+            yield [f"`{name}`", row["variant"], row["load"], row["metric"], *sizes]
+
+
+def left_out_rows(results: Mapping[str, pl.DataFrame]) -> Iterator[list[object]]:
+    yield ["Not modelled, or not known", "Figures", "Variants"]
+    left_out = pl.concat(results.values()).drop_nulls("left_out")
+    for (reason,), rows in left_out.group_by("left_out", maintain_order=True):
+        variants = rows.select("experiment", "variant").unique(maintain_order=True).rows()
+        yield [reason, len(rows), ", ".join(f"`{name}` {variant}" for name, variant in variants)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(STUDIES))
+    names = parser.parse_args().names
+    if unknown := [name for name in names if name not in STUDIES]:
+        parser.error(f"no experiment is named {unknown[0]}; choose from {', '.join(STUDIES)}")
+    results = {name: replay(name) for name in names or STUDIES}
+    makers = {"errors": error_rows, "gains": gain_rows, "left-out": left_out_rows}
+    tables = {name: markdown(list(make(results))) for name, make in makers.items()}
+    if names:
+        shown = with_errors(pl.concat(results.values())).drop("unit", "read_from", "source", "left_out")
+        print(shown.drop_nulls().write_csv(float_precision=3))
+    print("\n".join(tables.values()))
+    if not names:
+        marked = r"(?s)(<!-- ([\w-]+) -->\n).*?(<!-- end -->)"
+        page = PAGE.read_text(encoding="utf-8")
+        write_atomically(PAGE, re.sub(marked, lambda found: found[1] + tables[found[2]] + found[3], page))
+
+
+if __name__ == "__main__":
+    main()
