@@ -5,7 +5,6 @@ import re
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -22,7 +21,7 @@ def write_report(page: Page, path: str | os.PathLike[str]) -> None:
     _write(page, {chart.name: encode(chart.draw(), "svg") for chart in page.drawable}, path)
 
 
-def write_report_folder(page: Page, folder: OutputFolder | Path) -> None:
+def write_report_folder(page: Page, folder: OutputFolder) -> None:
     """report.html, and each of its figures as files."""
     from kvsim.report._figures._files import encode, save
 
@@ -30,8 +29,8 @@ def write_report_folder(page: Page, folder: OutputFolder | Path) -> None:
     for chart in page.charts:
         svg, png = (folder / f"figures/{chart.name}.{suffix}" for suffix in ("svg", "png"))
         if chart.needs:  # another study in this folder may have drawn it
-            for file in (svg, png):
-                file.unlink(missing_ok=True) if isinstance(file, Path) else file.remove()
+            svg.remove()
+            png.remove()
             continue
         figure = chart.draw()
         drawings[chart.name] = encode(figure, "svg")

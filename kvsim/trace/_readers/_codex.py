@@ -80,7 +80,7 @@ def _arrange(records: Columns, reading: Reading) -> Arranged:
         zip(*(records[column].tolist() for column in columns), strict=True)
     ):
         if place != (file, name):
-            place, asked_ms, start_ms, end_ms = (file, name), time_ms, None, None
+            place, asked_ms, start_ms, end_ms = (file, name), time_ms, None, time_ms
         if to_model:
             asked_ms = time_ms
         elif from_model:
