@@ -11,14 +11,14 @@ COLLAPSE = f"that share of the perturbed runs lose over {COLLAPSE_SHORTFALL * 10
 
 _WORKLOADS = {
     "stand-in": "a stand-in made from published statistics",
-    "synthetic": "synthetic requests of set lengths, where a session is a client with one request in flight",
+    "synthetic": "synthetic requests of set lengths",
     "real": "a real trace",
 }
 _DRIVERS = {
     "sessions": "drawn from the whole trace, with their recorded pauses",
     "agentx": "in the order and at the pace of the AgentX harness",
     "open-loop": "sent by their timestamps",
-    "sequential": "sent one after another, with no pauses",
+    "sequential": "sent with no pauses, so a session here is a client with one request in flight",
 }
 _TIMINGS = {
     "calibrated": "calibrated on measured runs",

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _MARKS = {
     "~": f"is {CLIFF}",
     "#": "is overloaded: its waits are too long for any use, so the verdict gives it no credit.",
-    "*": "is overloaded: the requests that waited longest never finished, so its TTFT reads too low.",
+    "*": "is overloaded: the requests that waited longest never finished, so its p90 TTFT is a lower bound.",
     "!": "is not valid: over 1% of its requests were rejected, or none finished.",
     "x": "failed.",
 }
@@ -78,10 +78,14 @@ def _figure_columns(rows: Rows) -> list[Column]:
         metric_column(rows, "tok/s\nper GPU", "tokens_per_s_per_gpu", compact, spare=1 if gpus_differ else 4),
         metric_column(rows, "output\ntok/s", "output_tokens_per_s", compact, spare=5),
         metric_column(rows, "p50\nTTFT", "p50_ttft_s", seconds, spare=4),
-        metric_column(rows, "p90\nTTFT", "p90_ttft_s", seconds),
+        Column("p90\nTTFT", [_p90_ttft(row) for row in rows]),
         *range_columns(rows, "p90_ttft_s", number, spare=4 if has_gains else 2, unit=", s"),
         metric_column(rows, "p90\ninter-\nactivity", "p90_interactivity", number),
     ]
+
+
+def _p90_ttft(row: Mapping[str, Any]) -> str:
+    return f">{seconds(row['p90_wait_s'])}" if hides_waits(row) else seconds(row["p90_ttft_s"])
 
 
 def _mark(row: Mapping[str, Any]) -> str:

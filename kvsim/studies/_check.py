@@ -11,7 +11,7 @@ from kvsim._files import write_atomically
 from kvsim._outputs import claim_file
 from kvsim.report._format import setting
 from kvsim.scenario._layers import preset_names
-from kvsim.scenario._resolve import resolve
+from kvsim.scenario._resolve import concurrencies, resolve
 from kvsim.scenario._scenario import Scenario
 from kvsim.simulation._point import Point
 from kvsim.studies._check_result import Check, CheckedPoint
@@ -86,8 +86,10 @@ def check(
     ]
     cells = [cell for cell, _ in revived]
     if junit is not None:
-        # A check's outcome is of the folder, whatever tolerances and trial settings it had.
-        junit = claim_file(junit, "check", "junit", inputs=[folder], overwrite=overwrite)
+        # A check's outcome is of these files, whatever tolerances and trial settings it had.
+        read = [path for cell in cells for path in map(cell.scenario.settings.get, PATH_KEYS)]
+        inputs = dict.fromkeys([folder, *sources, *read])
+        junit = claim_file(junit, "check", "junit", inputs=inputs, overwrite=overwrite)
     points = prepare_all(cells, workloads, parse_seeds(manifest.seeds), ensemble=0)
     if manifest.format_version == 1:
         warn(
@@ -102,9 +104,7 @@ def check(
     for saved, source, (cell, changes), point, old, new in zip(
         manifest.points, sources, revived, points, saved_rows, rows, strict=True
     ):
-        faults = list(_faults(saved, point, old, new))
-        if source and not _exists(source):
-            faults.insert(0, f"its scenario {source} is gone. Give --scenario FILE, or check --as-saved")
+        faults = [*_source_faults(saved, source), *_faults(saved, point, old, new)]
         figures = {name: value for name, value in old.items() if name not in saved.varied}
         drifts = [] if old.get("error") or new["error"] else tolerances.drifts(figures, new)
         checked.append(CheckedPoint(cell, tuple(changes), tuple(faults), tuple(drifts)))
@@ -189,6 +189,14 @@ def _changes(then: Scenario, now: Scenario) -> Iterator[str]:
             is_table = isinstance(old.get(key), Mapping) or isinstance(new.get(key), Mapping)
             before, after = (setting(key, values.get(key, "unset")) for values in (old, new))
             yield f"{key} differs" if is_table or before == after else f"{key} was {before} and is {after}"
+
+
+def _source_faults(saved: SavedPoint, source: str | None) -> Iterator[str]:
+    """What keeps the point from standing for its scenario as that is now."""
+    if source and not _exists(source):
+        yield f"its scenario {source} is gone. Give --scenario FILE, or check --as-saved"
+    elif source and saved.listed and set(listed := concurrencies(source)) != set(saved.listed):
+        yield f"its scenario listed concurrency {saved.listed}, and now lists {list(listed)}. Save the sweep anew"
 
 
 def _faults(saved: SavedPoint, point: object, old: Settings, new: Settings) -> Iterator[str]:

@@ -34,6 +34,7 @@ class Cell:
     source: Source
     scenario: Scenario
     varied: Settings  # in canonical form
+    listed: tuple[int, ...] = ()  # the scenario's concurrencies, if the study took its own from there
 
     def __str__(self) -> str:
         at = f" at concurrency {self.scenario.concurrency}" if self.scenario.concurrency else ""
@@ -59,9 +60,13 @@ def expand(
     ]
     check_grid_size(sum(len(each) for _, each in loads) * math.prod(map(len, axes.values())))
     variants, names = combinations(axes), names_of([source for source, _ in loads], settings)
+    lists = [
+        own if concurrency is None and (own := concurrencies(source)) == each else ()
+        for source, each in loads
+    ]
     return [
-        Cell(name, source, workloads.resolve(source, sessions, settings, raw), plain)
-        for name, (source, each) in zip(names, loads, strict=True)
+        Cell(name, source, workloads.resolve(source, sessions, settings, raw), plain, listed)
+        for name, (source, each), listed in zip(names, loads, lists, strict=True)
         for sessions in each
         for raw, plain in variants
     ]

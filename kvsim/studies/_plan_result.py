@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from kvsim.report._page import Page
 
 _COST = "dollars_per_million_tokens"
+_CLEAR_RATIO = 1.1  # about one step of the search
 _BASIS = ("trace", "workload", "driver", "timing", "seeds")
 
 
@@ -73,9 +74,11 @@ class Plan(Reportable):
         )
         if len(priced) > 1:
             (least, cheapest), (next_least, runner_up) = priced[:2]
+            ratio = next_least / least
+            doubt = ", which is too close to call" * (ratio < _CLEAR_RATIO)
             paragraphs.append(
                 f"The cheapest is {cheapest}, at {dollars(least)} for a million tokens. "
-                f"The next, {runner_up}, costs {times(next_least / least)} as much."
+                f"The next, {runner_up}, costs {times(ratio)} as much{doubt}."
             )
         return "\n".join(paragraphs)
 

@@ -33,6 +33,7 @@ class SavedPoint:
     name: str
     varied: dict[str, Any]
     source: str | None  # a preset's name, or a file's absolute path
+    listed: list[int]  # the source's concurrencies, if the sweep took its own from there
     options: dict[str, Any]  # the settings that were laid over the source
     digest: str  # of what the two resolved to
     settings: dict[str, Any]  # the resolved scenario, by dotted key
@@ -107,6 +108,7 @@ def _describe_point(cell: Cell, point: object) -> SavedPoint:
         name=cell.name,
         varied=dict(cell.varied),
         source=source,
+        listed=list(cell.listed),
         options=options,
         digest=settings_digest(scenario),
         settings=settings,
@@ -203,6 +205,7 @@ def read_manifest(folder: Path) -> Manifest | None:
         del content["kvsim"]
         if version == 1:
             content |= {"ensemble": 0, "results_digest": ""}
+            content["points"] = [point | {"listed": []} for point in content["points"]]
         content["points"] = [_build(SavedPoint, point) for point in content["points"]]
         return _build(Manifest, content)
     except (TypeError, KeyError) as error:

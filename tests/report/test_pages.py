@@ -37,6 +37,22 @@ def read(path):
     return Document(path.read_text(encoding="utf-8"))
 
 
+@pytest.mark.parametrize(("method", "names"), [("report", []), ("figure", ["token_sources"])])
+def test_a_file_is_replaced_only_by_the_same_question(subjects, tmp_path, method, names):
+    def write(made, path, **more):
+        getattr(made, method)(*names, path, **more)
+
+    path = tmp_path / "mine.svg"
+    path.write_text("mine")
+    with pytest.raises(kvsim.InputError, match="overwrite=True"):
+        write(subjects.get("run"), path)
+    assert path.read_text() == "mine"
+    write(subjects.get("run"), path, overwrite=True)
+    write(subjects.get("run"), path)
+    with pytest.raises(kvsim.InputError, match="other inputs or options"):
+        write(subjects.get("open_loop"), path)
+
+
 def test_a_sweep_writes_one_page_that_needs_nothing_else(subjects, tmp_path):
     study = kvsim.sweep(subjects.scenario(), vary=toys.SIZES, out=tmp_path)
     page = read(tmp_path / "report.html")

@@ -122,6 +122,26 @@ def test_a_renamed_scenario_does_not_pass_unseen(toy, saved, cli):
     assert cli("check", saved, "--as-saved").code == 0
 
 
+def test_a_scenario_that_lists_other_loads_does_not_pass_on_the_old_ones(toy, saved, tmp_path):
+    kvsim.sweep(toy, concurrency=[2, 16], out=tmp_path / "asked", ensemble=0)
+    replace_in(toy, "[2, 16]", "[2, 16, 64]")
+    assert "now lists [2, 16, 64]" in str(kvsim.check(saved))
+    assert (kvsim.check(saved).passed, kvsim.check(tmp_path / "asked").passed) == (False, True)
+
+
+def test_format_1_runs_under_the_defaults_that_it_was_saved_with(toy, tmp_path):
+    toy.write_text(toy.read_text().partition("driver =")[0])
+    then = {"workload.driver": "agentx", "workload.overflow": "reject"}
+    kvsim.sweep(toy, settings=then | {"max_context_tokens": 45_000}, out=tmp_path / "old", ensemble=0)
+    manifest = json.loads((tmp_path / "old" / "sweep.json").read_text())
+    for point in manifest["points"]:
+        for table in (point["settings"], point["options"]):
+            del table["workload.driver"], table["workload.overflow"]
+    for version in (1, 2):
+        (tmp_path / "old" / "sweep.json").write_text(json.dumps(manifest | {"format_version": version}))
+        assert kvsim.check(tmp_path / "old").passed is (version == 1)
+
+
 def test_a_scenario_is_not_read_from_another_checkout(saved, tmp_path):
     (saved.parent / ".git").mkdir()
     clone = shutil.copytree(saved.parent, tmp_path / "clone")
@@ -132,8 +152,8 @@ def test_a_scenario_is_not_read_from_another_checkout(saved, tmp_path):
 
 def test_junit_replaces_only_its_own_file(saved, cli, tmp_path):
     before = contents(saved)
-    for more in ([], ["--overwrite"]):
-        assert cli("check", saved, "--junit", saved / "results.parquet", *more).code == 2
+    for read in (saved / "results.parquet", saved.parent / "toy.toml", saved.parent / "sessions.jsonl"):
+        assert cli("check", saved, "--junit", read, "--overwrite").code == 2
     (tmp_path / "mine.xml").write_text("<mine/>")
     assert cli("check", saved, "--junit", tmp_path / "mine.xml").code == 2
     assert (contents(saved), (tmp_path / "mine.xml").read_text()) == (before, "<mine/>")

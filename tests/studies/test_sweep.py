@@ -133,7 +133,8 @@ def test_skip_bad_and_block_size_reach_the_trace(shared_toy, cli, tmp_path):
     trace = tmp_path / "flat.jsonl"
     record = json.dumps({"timestamp": 0, "input_length": 100, "output_length": 5, "hash_ids": [1]})
     trace.write_text(f"{record}\n{record.replace('100', '-100')}\n{record}\n")
-    args = ("run", shared_toy, "--trace", trace, "--concurrency", 1, "--json", "--block-size")
+    args = ("run", shared_toy, "--trace", trace, "--concurrency", 1, "--json")
+    args += ("--set", "workload.driver=sequential", "--block-size")
     assert cli(*args, 64).code == 2
     assert [json.loads(cli(*args, size, "--skip-bad").out)["theoretical_hit"] for size in (64, 128)] == [
         0.5,

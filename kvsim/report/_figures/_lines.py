@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from kvsim.report._figures import _style as style
 from kvsim.report._figures._sheet import thinned
 from kvsim.report._series import Row, Series
+from kvsim.simulation._metrics import hides_waits
 
 THROUGHPUT_AXIS = "Throughput (tokens/s per GPU)"
 _MOST_LINES = 20
@@ -34,7 +35,10 @@ class Line:
 
 def lines_of(series: Sequence[Series], needed: str) -> tuple[list[Line], list[tuple[Artist, str]], list[str]]:
     """The valid points that have the metric `needed`, their legend, and notes on what is left out."""
-    kept = [Series(each.setup, each.size, [row for row in each.valid if row[needed]]) for each in series]
+    kept = [
+        Series(each.setup, each.size, [_with_waits(row) for row in each.valid if row[needed]])
+        for each in series
+    ]
     shown, cut = thinned([each for each in kept if each.rows], _MOST_LINES)
     lines = [
         Line(each.name, each.rows, look) for each, look in zip(shown, style.series_looks(shown), strict=True)
@@ -44,6 +48,14 @@ def lines_of(series: Sequence[Series], needed: str) -> tuple[list[Line], list[tu
         legend.append((style.key(**style.ring(12)), style.NEAR_CLIFF))
     lost = sum(len(each.rows) - len(each.valid) for each in series)
     return lines, legend, [cut, f"Points left out as failed or not valid: {lost}." * bool(lost)]
+
+
+def _with_waits(row: Row) -> Row:
+    """So that a line does not fall where the slowest requests never finish."""
+    if not hides_waits(row):
+        return row
+    names = ("p90_ttft_s", "p90_ttft_s_low", "p90_ttft_s_high")
+    return {**row, **{name: row[name] and max(row[name], row["p90_wait_s"]) for name in names}}
 
 
 def have_ranges(lines: Sequence[Line], *metrics: str) -> bool:
