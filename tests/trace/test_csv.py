@@ -67,8 +67,9 @@ def test_what_is_unclear_is_refused(load, write, text, words):
 
 
 def test_skip_bad(load):
-    trace = load(AZURE.replace("600", "-1"), skip_bad=True)
+    trace = load(AZURE.replace("600", "secret"), skip_bad=True)
     assert (len(trace), trace._origin.skipped_records) == (1, 1)
+    assert "line 3" in trace._origin.notes[0] and "secret" not in trace._origin.notes[0]
 
 
 def test_a_folder_is_read_for_tables_only_if_it_has_no_json(examples, load, write):

@@ -207,7 +207,9 @@ def csv_tapes(stream: Stream, header: Header, reading: Reading) -> Iterator[Tape
                     if record[-1] is None and at == fields["input_length"]:
                         raise InputError("a prompt's length is needed")
             except InputError as error:
-                reading.drop(1, f'{reading.place(-1, line)}: "{header.cells[at]}" is "{cell[:40]}": {error}')
+                # A dropped row's fault is stored with the trace, and a stray cell may be a piece of a prompt.
+                fault = "cannot be read" if reading.skip_bad else f'is "{cell[:40]}": {str(error)[:120]}'
+                reading.drop(1, f'{reading.place(-1, line)}: "{header.cells[at]}" {fault}')
             else:
                 lines.append(line)
                 records.append(record)
