@@ -11,8 +11,8 @@ from kvsim.report._series import Origin, origin_of
 from kvsim.report._study_page import basis_labels
 from kvsim.simulation._expected_errors import COVERAGE
 from kvsim.validation._comparison import Comparison
-from kvsim.validation._scores import HEADLINE, LEAST_SCORED_CONCURRENCY, error, format_error
-from kvsim.validation._text import FORMATS, GROUP_TITLES, comparison_notes
+from kvsim.validation._scores import TITLES, error, format_error, shown_metrics
+from kvsim.validation._text import FORMATS, GROUP_TITLES, comparison_notes, further_scores
 
 
 def comparison_page(comparison: Comparison) -> Page:
@@ -20,11 +20,11 @@ def comparison_page(comparison: Comparison) -> Page:
     rows = table.to_dicts()
     points = counted(len(rows), "point")
     origin = Origin(points, f"{origin_of(rows, points).basis} {comparison._credit}".strip())
-    has_pairs = any(table.select(error(metric)).to_series().count() for metric in HEADLINE)
+    has_pairs = any(table.select(error(metric)).to_series().count() for metric in shown_metrics(table))
     chart = Chart(
         "accuracy",
-        f"A point on the diagonal is predicted exactly. Scores are for concurrency {LEAST_SCORED_CONCURRENCY} and "
-        f"up. Where points are few, a line shows the {COVERAGE:.0%} range of each prediction.",
+        "A point on the diagonal is predicted exactly. "
+        f"Where points are few, a line shows the {COVERAGE:.0%} range of each prediction.",
         (table, origin),
         None if has_pairs else "a point with both a measurement and a prediction",
     )
@@ -40,7 +40,7 @@ def comparison_page(comparison: Comparison) -> Page:
         "comparison",
         "Predicted against measured",
         labels,
-        list(_verdict(scores)),
+        [*_verdict(scores), *further_scores(comparison)],
         list(_warnings(table)),
         [chart],
         [section for section in sections if section.blocks],
@@ -53,7 +53,7 @@ def _verdict(scores: pl.DataFrame) -> Iterator[str]:
         scored = scores.filter(pl.col("points") > 0, group=group).select("metric", "error").rows()
         if scored:
             errors = (
-                f"{format_error(name, size)} for {_in_a_sentence(HEADLINE[name])}" for name, size in scored
+                f"{format_error(name, size)} for {_in_a_sentence(TITLES[name])}" for name, size in scored
             )
             yield f"{title}: the error is {', '.join(errors)}."
 
@@ -81,7 +81,7 @@ def _scores(scores: pl.DataFrame) -> list[Block]:
         Column(
             "group", [title * (title not in titles[:at]) for at, title in enumerate(titles)], is_label=True
         ),
-        Column("metric", [HEADLINE[row["metric"]] for row in rows], is_label=True),
+        Column("metric", [TITLES[row["metric"]] for row in rows], is_label=True),
         Column("points", [count(row["points"]) for row in rows]),
         Column("error", [format_error(row["metric"], row["error"]) for row in rows]),
         Column("bias", [format_error(row["metric"], row["bias"], "+") for row in rows]),
@@ -95,13 +95,13 @@ def _points(table: pl.DataFrame) -> list[Block]:
         Column("point", table["id"].to_list(), is_label=True),
         Column("", ["measured\npredicted\nerror"] * len(table), is_label=True),
     ]
-    for metric, title in HEADLINE.items():
+    for metric in shown_metrics(table):
         write, figures = FORMATS[metric], table.select(metric, f"predicted_{metric}", error=error(metric))
         cells = [
             f"{write(measured)}\n{write(predicted)}\n{format_error(metric, size, '+')}"
             for measured, predicted, size in figures.iter_rows()
         ]
-        columns.append(Column(title, cells))
+        columns.append(Column(TITLES[metric], cells))
     return [columns]
 
 

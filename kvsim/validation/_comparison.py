@@ -11,17 +11,18 @@ from kvsim.report._page import Page
 from kvsim.report._reportable import Reportable
 from kvsim.simulation._expected_errors import RATIOS, SHARES
 from kvsim.validation._audit import length_conflict
-from kvsim.validation._point import MEASURED, Point
+from kvsim.validation._point import MEASURED, PEER, Point
 from kvsim.validation._predict import Prediction
-from kvsim.validation._scores import scores
+from kvsim.validation._scores import cliff_positions, scores, tier_gains
 
 _METRICS = ("gpu_hit", "host_hit", "prefill_avoided", *(name for name in MEASURED if name not in SHARES))
 _RANGES = [f"{name}_{end}" for name in (*SHARES, *RATIOS) for end in ("std", "low", "high")]
 _SCHEMA: dict[str, Any] = {
-    **dict.fromkeys(("id", "sweep", "model", "gpu", "engine", "host_backend"), pl.String),
+    **dict.fromkeys(("id", "sweep", "pair", "model", "gpu", "engine", "host_backend"), pl.String),
     "concurrency": pl.Int64,
     **{f"{prefix}{name}": pl.Float64 for name in _METRICS for prefix in ("", "predicted_")},
     **{f"predicted_{name}": pl.Float64 for name in _RANGES},
+    **{f"peer_{name}": pl.Float64 for name in PEER.values()},
     **dict.fromkeys(("under_pressure", "hits_scored", "scored", "near_cliff", "valid"), pl.Boolean),
     "seeds": pl.Int64,
     **dict.fromkeys(("workload", "timing", "assumed", "ignored", "warnings", "audit", "error"), pl.String),
@@ -44,6 +45,16 @@ class Comparison(Reportable):
     def scores(self) -> pl.DataFrame:
         """The errors of the headline metrics: on all points, on those under pressure, and at low concurrency."""
         return scores(self.table)
+
+    @property
+    def gains(self) -> pl.DataFrame:
+        """For each pair of runs that differ in the tier alone: `gain` in throughput, `predicted_gain`, `error`."""
+        return tier_gains(self.table)
+
+    @property
+    def cliffs(self) -> pl.DataFrame:
+        """For each sweep: the concurrency at which GPU hits first fall 10 points below the theoretical rate."""
+        return cliff_positions(self.table)
 
     def _page(self) -> Page:
         from kvsim.report._comparison_page import comparison_page
@@ -73,6 +84,7 @@ def _row(point: Point, prediction: Prediction | InputError, findings: Sequence[s
         "sweep": point.sweep,
         **{name: value for name, value in point.setup.columns.items() if name in _SCHEMA},
         **point.measured,
+        **{f"peer_{name}": value for name, value in point.peer.items()},
         "prefill_avoided": point.prefill_avoided,
         "under_pressure": point.is_under_pressure,
         "hits_scored": point.has_tier_split,
@@ -83,6 +95,7 @@ def _row(point: Point, prediction: Prediction | InputError, findings: Sequence[s
     notes = {"assumed": prediction.row.assumed, "ignored": prediction.row.ignored, "audit": findings}
     notes["warnings"] = prediction.deployed.warnings
     return row | {
+        "pair": prediction.row.pair,
         "model": scenario.model.name,
         "gpu": scenario.gpu.name,
         "engine": scenario.engine,

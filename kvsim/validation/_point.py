@@ -1,5 +1,6 @@
 """A measured point: what was set, and what was seen."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -99,7 +100,8 @@ SETTING_FLAGS = ("logged_block_tokens", "max_total_tokens", "prefill_pool_tokens
 # What a result file says of its prompts: that they are lone requests, and that some begin alike.
 RANDOM_PROMPTS, SHARED_PREFIXES = "random_prompts", "shared_prefixes"
 
-_USUAL_THEORETICAL_HIT = 0.97
+USUAL_THEORETICAL_HIT = 0.97
+_NOT_OF_A_PAIR = ("host_", "lmcache_", "mooncake_", "decode_store_", "date", "hit_window", "settings_basis")
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,15 @@ class Setup:
     lengths: Lengths = field(default_factory=Lengths)
     in_flight: int = 0  # requests that a server held throughout, where the client's concurrency is unknown
     obstacle: str | None = None  # why the run cannot be predicted
+
+    @property
+    def without_tier(self) -> str:
+        """A digest that is equal for runs that differ in nothing but their tier."""
+        settings = {**self.columns, **self.other}
+        kept = sorted(
+            (name, str(value)) for name, value in settings.items() if not name.startswith(_NOT_OF_A_PAIR)
+        )
+        return hashlib.sha256(repr(kept).encode()).hexdigest()[:8]
 
     @property
     def has_nominal_lengths(self) -> bool:
@@ -155,7 +166,7 @@ class Point:
     def theoretical_hit(self) -> float:
         """As measured, or else the usual one of its kind of workload."""
         return self.measured.get(
-            "theoretical_hit", 0.0 if self.setup.is_fixed_length else _USUAL_THEORETICAL_HIT
+            "theoretical_hit", 0.0 if self.setup.is_fixed_length else USUAL_THEORETICAL_HIT
         )
 
     @property

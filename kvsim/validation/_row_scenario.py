@@ -56,6 +56,7 @@ class RowScenario:
     hit_window: HitWindow
     assumed: tuple[str, ...]
     ignored: tuple[str, ...]
+    pair: str  # equal for rows that differ in nothing but their tier
 
 
 def table_context(
@@ -76,6 +77,7 @@ def row_scenario(setup: Setup, context: Context) -> RowScenario:
     """The run did take place, so a setting that kvsim refuses is listed as ignored and the rest is predicted."""
     if setup.obstacle:
         raise InputError(setup.obstacle)
+    given = setup
     setup, borrowed = with_sibling_settings(setup, context.siblings)
 
     def resolved(settings: Mapping[str, Any]) -> Scenario:
@@ -115,9 +117,9 @@ def row_scenario(setup: Setup, context: Context) -> RowScenario:
     window: HitWindow = "with-warmup" if setup.columns.get("hit_window") == "with-warmup" else "profile"
     if window != setup.columns.get("hit_window"):
         defaults.append(f"hit_window={window}")
-    return RowScenario(
-        scenario, window, (*borrowed, *derived, *row.assumed, *defaults), tuple(dict.fromkeys(row.ignored))
-    )
+    assumed = (*borrowed, *derived, *row.assumed, *defaults)
+    pair = (setup if derived else given).without_tier  # what it borrows may depend on its tier
+    return RowScenario(scenario, window, assumed, tuple(dict.fromkeys(row.ignored)), pair)
 
 
 def _essential_settings(setup: Setup, context: Context, is_disaggregated: bool) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import polars as pl
@@ -12,7 +12,13 @@ from kvsim.report import _format as formats
 from kvsim.report._columns import Column, print_columns
 from kvsim.simulation._efficiencies import NAMES
 from kvsim.validation._comparison import Comparison
-from kvsim.validation._scores import HEADLINE, LEAST_SCORED_CONCURRENCY, format_error
+from kvsim.validation._scores import (
+    LEAST_SCORED_CONCURRENCY,
+    TITLES,
+    format_error,
+    peer_scores,
+    shown_metrics,
+)
 
 _MOST_ROWS = 40
 _MOST_NOTES = 12
@@ -22,11 +28,13 @@ FORMATS: dict[str, Callable[[Any], str]] = {
     "total_tokens_per_s": formats.compact,
     "mean_itl_s": formats.seconds,
     "p50_ttft_s": formats.seconds,
+    "mean_ttft_s": formats.seconds,
 }
 GROUP_TITLES = {
     "all": f"Concurrency {LEAST_SCORED_CONCURRENCY} and up",
     "under_pressure": "Of those, under pressure",
     "low_concurrency": "Lower concurrency",
+    "fixed_length": "Fixed lengths",
 }
 
 
@@ -37,9 +45,13 @@ def print_comparison(console: Console, comparison: Comparison) -> None:
     else:
         console.print(f"{len(table)} points. --out DIR saves each one's figures and notes.\n")
     _print_scores(console, comparison.scores)
+    if sentences := list(further_scores(comparison)):
+        console.print("\n".join(sentences) + "\n")
     for title, column in (("Not predicted", "error"), ("Audit", "audit")):
-        noted = table.drop_nulls(column).select("id", column)
-        _print_list(console, title, [f"{name}: {note}" for name, note in noted.iter_rows()])
+        noted = table.drop_nulls(column).group_by(column, maintain_order=True).agg("id")
+        _print_list(
+            console, title, [f"{_first_and_more(names)}: {note}" for note, names in noted.iter_rows()]
+        )
     ignored = Counter(item for cell in table["ignored"].drop_nulls() for item in cell.split(" | "))
     _print_list(
         console, "Ignored settings", [f"{item}, in {count} of the points" for item, count in ignored.items()]
@@ -48,6 +60,37 @@ def print_comparison(console: Console, comparison: Comparison) -> None:
         _print_list(console, "Assumed", [cell.replace(" | ", ", ") for cell in table["assumed"].drop_nulls()])
     for note in comparison_notes(comparison):
         console.print(note)
+
+
+def _first_and_more(names: list[str]) -> str:
+    return names[0] + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
+
+
+def further_scores(comparison: Comparison) -> Iterator[str]:
+    """Those that only some tables allow."""
+    if len(gains := comparison.gains):
+        median, worst = gains.select(pl.col("error").abs().median(), worst=pl.col("error").abs().max()).row(0)
+        yield (
+            f"A tier's gain in throughput, over {formats.counted(len(gains), 'pair')} of runs: "
+            f"the median error is {median:.0%}, and the worst {worst:.0%}."
+        )
+    if len(cliffs := comparison.cliffs):
+        size, lean = cliffs.select(pl.col("error").abs().median(), lean=pl.col("error").median()).row(0)
+        outside = cliffs["is_bound"].sum()
+        yield (
+            f"The cliff's position, in {formats.counted(len(cliffs), 'sweep')}: the median error is {size:.0%}, "
+            f"and it leans {abs(lean):.0%} {'late' if lean > 0 else 'early'}."
+            + (
+                f" In {outside} of them a cliff lies outside the sweep, so the true error is larger."
+                if outside
+                else ""
+            )
+        )
+    for metric, points, mean, median, peer_mean, peer_median in peer_scores(comparison.table).iter_rows():
+        yield (
+            f"{TITLES[metric]} on the peer's {formats.counted(points, 'point')}: the mean error is {mean:.1%} against "
+            f"the peer's {peer_mean:.1%}, and the median {median:.1%} against {peer_median:.1%}."
+        )
 
 
 def comparison_notes(comparison: Comparison) -> list[str]:
@@ -84,22 +127,27 @@ def _print_points(console: Console, table: pl.DataFrame) -> None:
         Column("Point", [cell for row in rows for cell in (row["id"], "")], is_label=True),
         Column("", ["measured", "predicted"] * len(rows), is_label=True),
     ]
-    for metric, title in HEADLINE.items():
+    for metric in shown_metrics(table):
         cells = [FORMATS[metric](row[name]) for row in rows for name in (metric, f"predicted_{metric}")]
-        columns.append(Column(title.replace(" ", "\n"), cells))
+        columns.append(Column(TITLES[metric].replace(" ", "\n"), cells))
     print_columns(console, columns)
     console.print()
 
 
 def _print_scores(console: Console, scores: pl.DataFrame) -> None:
-    if not scores["points"].sum():
+    cells = {
+        (group, metric): f"{format_error(metric, error)} ({points})"
+        for group, metric, points, error, _ in scores.iter_rows()
+        if points
+    }
+    if not cells:
         return
-    columns = [Column("Error (points)", list(HEADLINE.values()), is_label=True)]
+    metrics = [metric for metric in TITLES if any((group, metric) in cells for group in GROUP_TITLES)]
+    columns = [Column("Error (points)", [TITLES[metric] for metric in metrics], is_label=True)]
     for group, title in GROUP_TITLES.items():
-        rows = scores.filter(group=group).select("metric", "error", "points").rows()
-        if any(points for _, _, points in rows):
-            cells = [f"{format_error(metric, error)} ({points})" for metric, error, points in rows]
-            columns.append(Column(textwrap.fill(title, 14), cells))
+        if any((group, metric) in cells for metric in metrics):
+            figures = [cells.get((group, metric), formats.MISSING) for metric in metrics]
+            columns.append(Column(textwrap.fill(title, 14), figures))
     print_columns(console, columns)
     console.print("Hit rates: mean absolute error. Others: median error.\n")
 

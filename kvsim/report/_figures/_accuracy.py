@@ -14,29 +14,46 @@ from kvsim.report._figures._axes import Side, linear_axis, log_axis, share
 from kvsim.report._figures._sheet import Grid, even_columns, sheet
 from kvsim.report._series import Origin
 from kvsim.simulation._expected_errors import SHARES
-from kvsim.validation._scores import GROUPS, HEADLINE, LEAST_SCORED_CONCURRENCY, error, format_error, scores
+from kvsim.validation._scores import (
+    GROUPS,
+    IS_FIXED_LENGTH,
+    LEAST_SCORED_CONCURRENCY,
+    TITLES,
+    error,
+    format_error,
+    scores,
+    shown_metrics,
+)
 
-_UNITS = {"total_tokens_per_s": (" (tokens/s)", 1), "mean_itl_s": (" (ms)", 1e3), "p50_ttft_s": (" (s)", 1)}
+_UNITS = {
+    "total_tokens_per_s": (" (tokens/s)", 1),
+    "mean_itl_s": (" (ms)", 1e3),
+    "p50_ttft_s": (" (s)", 1),
+    "mean_ttft_s": (" (s)", 1),
+}
 _BAND_SHARE, _BAND_RATIO = 0.05, 1.25
 _MOST_RANGES = 30
 _SIDES: tuple[Side, Side] = ("x", "y")
-_IS_PRESSED = GROUPS["under_pressure"].fill_null(False)
+_IS_PRESSED = GROUPS["under_pressure"].fill_null(False) & ~IS_FIXED_LENGTH
 _KINDS: dict[str, tuple[pl.Expr, dict[str, Any]]] = {
     f"concurrency under {LEAST_SCORED_CONCURRENCY}": (
-        GROUPS["low_concurrency"],
+        GROUPS["low_concurrency"] & ~IS_FIXED_LENGTH,
         {"color": "#8c949d", "marker": "o", "markerfacecolor": "none"},
     ),
-    "open loop": (
-        pl.col("concurrency").is_null(),
+    "fixed lengths": (
+        IS_FIXED_LENGTH,
         {"color": style.GREEN, "marker": "s", "markeredgewidth": 0},
     ),
-    "cache fits": (GROUPS["all"] & ~_IS_PRESSED, {"color": style.BLUE, "marker": "o", "markeredgewidth": 0}),
+    "cache fits": (
+        GROUPS["all"] & ~_IS_PRESSED & ~IS_FIXED_LENGTH,
+        {"color": style.BLUE, "marker": "o", "markeredgewidth": 0},
+    ),
     "cache under pressure": (_IS_PRESSED, {"color": style.RED, "marker": "^", "markeredgewidth": 0}),
 }
 
 
 def draw(table: pl.DataFrame, origin: Origin) -> Figure:
-    paired = {metric: table.filter(error(metric).is_not_null()) for metric in HEADLINE}
+    paired = {metric: table.filter(error(metric).is_not_null()) for metric in shown_metrics(table)}
     paired = {metric: rows for metric, rows in paired.items() if len(rows)}
     legend: list[tuple[Artist, str]] = [
         (style.key(linestyle="none", **look), name)
@@ -44,17 +61,18 @@ def draw(table: pl.DataFrame, origin: Origin) -> Figure:
         if any(len(rows.filter(chosen)) for rows in paired.values())
     ]
     legend.append((Patch(color=style.PALE), f"within {100 * _BAND_SHARE:g} points or {_BAND_RATIO}x"))
-    titles = [HEADLINE[metric] + _UNITS.get(metric, ("",))[0] for metric in paired]
+    titles = [TITLES[metric] + _UNITS.get(metric, ("",))[0] for metric in paired]
     grid = Grid(titles, even_columns(max(len(paired), 2), 3), 0, gap_in=0.8, right_in=0.1, above_in=0.27)
     grid = replace(grid, height_in=grid.width_in)
+    is_fixed = table.drop_nulls("workload").select(IS_FIXED_LENGTH.all()).item()
     figure, panels = sheet(
         "Predicted against measured",
         origin,
         grid,
         legend,
-        [f"Errors are for concurrency {LEAST_SCORED_CONCURRENCY} and up."],
+        [] if is_fixed else [f"Errors are for replays at concurrency {LEAST_SCORED_CONCURRENCY} and up."],
     )
-    scored = scores(table).filter(pl.col("points") > 0, group="all")
+    scored = scores(table).filter(pl.col("points") > 0, group="fixed_length" if is_fixed else "all")
     for axes, (metric, rows) in zip(panels, paired.items(), strict=True):
         _panel(axes, metric, rows)
         for size, points in scored.filter(metric=metric).select("error", "points").iter_rows():
@@ -65,7 +83,7 @@ def draw(table: pl.DataFrame, origin: Origin) -> Figure:
 
 def _panel(axes: Axes, metric: str, rows: pl.DataFrame) -> None:
     names = {"x": metric, "y": f"predicted_{metric}"}
-    has_ranges = len(rows) <= _MOST_RANGES
+    has_ranges = len(rows) <= _MOST_RANGES and f"predicted_{metric}_low" in rows.columns
     if has_ranges:
         names |= {end: f"predicted_{metric}_{end}" for end in ("low", "high")}
     rows = rows.with_columns(
