@@ -13,7 +13,7 @@ from kvsim.simulation._load_agentx import agentx_members
 from kvsim.simulation._load_prompts import SentPrompts, sent_prompts, stream_of_requests
 from kvsim.simulation._load_sessions import sessions_members
 from kvsim.simulation._load_spec import GRACE_S, LoadSpec, complete_spec, spec_warnings
-from kvsim.trace._plan_streams import session_of_requests, split_streams
+from kvsim.trace._plan_streams import session_of_requests, split_streams, with_orphans_adopted
 from kvsim.trace._trace import Trace
 from kvsim_kernels._jit import Ints, Table
 from kvsim_kernels._sim.clock import HORIZON_PS, NEVER, PS_PER_S
@@ -106,7 +106,7 @@ def _check_playable(trace: Trace) -> list[str]:
     if not played:
         raise InputError(
             f"{trace.name}: no session has a request outside its subagents, so there is nothing to start from. "
-            'Add top-level requests, or set workload.driver = "open-loop".'
+            'Add top-level requests, or set workload.driver = "sessions".'
         )
     dropped = (
         f"{trace.name}: {len(trace) - played:,} requests are not replayed. They belong to subagents that come "
@@ -119,6 +119,8 @@ def build_load(trace: Trace, spec: LoadSpec, max_context_tokens: int | None = No
     """Without `max_context_tokens`, nothing is compacted."""
     given, spec = spec, complete_spec(trace, spec)
     warnings = spec_warnings(trace, given, spec.driver)
+    if trace._sessions and spec.driver != "agentx":
+        trace = with_orphans_adopted(trace) or trace
     if spec.driver in _LANE_MEMBERS:
         assert spec.concurrency and spec.duration_s
         warnings += _check_playable(trace)

@@ -10,7 +10,7 @@ from kvsim.simulation._load_agentx import lane_members, plan_members
 from kvsim.simulation._load_spec import GRACE_S, LoadSpec
 from kvsim.trace._chains import ranges
 from kvsim.trace._plan_memo import once_per_trace
-from kvsim.trace._plan_streams import run_numbers, split_streams
+from kvsim.trace._plan_streams import run_numbers
 from kvsim.trace._sessions import Timeline, timeline
 from kvsim.trace._trace import Trace
 from kvsim_kernels._jit import Floats, Ints, Table
@@ -70,16 +70,17 @@ def _start_points(
 
 
 def sessions_members(trace: Trace, spec: LoadSpec) -> Callable[[int], dict[str, Any]]:
+    """Every request of the trace must be on a stream."""
     assert spec.concurrency
-    line, streams = timeline(trace, spec.idle_timeout_s), split_streams(trace)
+    line = timeline(trace, spec.idle_timeout_s)
+    sessions = len(line.session)
+    number = np.argsort(np.argsort(line.session))  # in the plan
     plan, start_ms = _untied_plan(trace, spec.idle_timeout_s)
-    planned = streams.session[streams.first_stream[:-1]]
-    playable, number = np.flatnonzero(np.isin(line.session, planned)), np.searchsorted(planned, line.session)
     random = np.random.default_rng(spec.seed)
     # Each session comes once before any comes again, so that a run has the trace's own mix.
-    rounds = np.tile(playable, (math.ceil(_LEAST_DECK / len(playable)), 1))
-    deck = number[random.permuted(rounds, axis=1).ravel()]
-    place, left = _start_points(line, random.permutation(playable), spec.concurrency, random)
+    rounds = np.tile(number, (math.ceil(_LEAST_DECK / sessions), 1))
+    deck = random.permuted(rounds, axis=1).ravel()
+    place, left = _start_points(line, random.permutation(sessions), spec.concurrency, random)
     return lane_members(
         plan,
         _rules(line, spec),

@@ -119,6 +119,8 @@ def spec_warnings(trace: Trace, given: LoadSpec, driver: Driver) -> list[str]:
             'and their timestamps are ignored. Set workload.driver to "sequential" to confirm that, or to '
             '"open-loop" to send by timestamp.'
         )
+    if driver == "sequential" and len(trace) < (given.concurrency or 1):
+        warnings.append(f"{trace.name} has only {len(trace):,} requests, so no more are ever in flight.")
     if driver == "sequential" and trace._sessions and (given.concurrency or 1) > 1:
         warnings.append(
             f"the sequential driver sends several turns of one session of {trace.name} at once, which no client "

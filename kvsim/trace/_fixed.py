@@ -58,6 +58,11 @@ def _count(settings: FixedSettings, concurrency: int | None) -> int:
                 "or a number of workload.fixed.requests to send all at once."
             )
         count *= concurrency
+    if concurrency and math.ceil(count) < concurrency:
+        raise InputError(
+            f"workload.fixed.requests is {settings.requests.as_plain()}, too few to keep {concurrency:,} in flight. "
+            'Give more, or a multiple of the concurrency such as "10x".'
+        )
     if count > MAX_TRACE_REQUESTS:
         raise InputError(f"workload.fixed.requests comes to over the limit of {MAX_TRACE_REQUESTS:,}.")
     return math.ceil(count)

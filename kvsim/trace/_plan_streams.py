@@ -1,6 +1,6 @@
 """From sessions to streams: strictly sequential lists of turns, with the root turns that spawn and join them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -160,3 +160,13 @@ def split_streams(trace: Trace) -> Streams:
     return Streams(
         request, run_numbers(first_turn), first_turn, session, group, anchor, spawn_turn, join_turn
     )
+
+
+@once_per_trace
+def with_orphans_adopted(trace: Trace) -> Trace | None:
+    """The trace with the groups that `split_streams` leaves out moved to the top level. None if it has none."""
+    group, played = np.full(len(trace), -1), split_streams(trace).request
+    if len(played) == len(trace):
+        return None
+    group[played] = trace._requests.group[played]
+    return replace(trace, _requests=replace(trace._requests, group=group))

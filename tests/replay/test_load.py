@@ -54,10 +54,20 @@ def test_a_concurrency_without_sessions_is_explained():
     assert "requests in flight" in load.warnings[0]
 
 
-def test_sessions_without_a_concurrency_are_explained():
-    load = build_load(trace_of(conversation([0])), LoadSpec())
-    assert load.driver == "open-loop"
-    assert "--concurrency" in load.warnings[0]
+def test_sessions_with_a_clock_each_need_a_concurrency():
+    assert build_load(trace_of(conversation([0])), LoadSpec()).driver == "open-loop"
+    with pytest.raises(InputError, match="--concurrency"):
+        build_load(trace_of(conversation([0]), conversation([0])), LoadSpec())
+
+
+@pytest.mark.parametrize(
+    ("latency_s", "times_s"),
+    [(1, [0, 2, 4, 30, 0, 3]), (5, [0, 5, 10, 30, 0, 5]), (None, [0, 2, 4, 30, 0, 3])],
+)
+def test_a_turn_in_an_open_loop_waits_for_the_reply_before_it(latency_s, times_s):
+    trace = trace_of(conversation([0, 2, 4, 30]), conversation([0, 3]))
+    played = play(trace, lambda _: latency_s, driver="open-loop")
+    assert sorted((sent.source, sent.sent_s) for sent in played.sent) == list(enumerate(times_s))
 
 
 @pytest.mark.parametrize(
@@ -75,11 +85,11 @@ def test_a_group_ahead_of_the_root_is_dropped_with_a_warning():
     assert "4 requests are not replayed" in played.load.warnings[0]
 
 
-def test_sessions_of_groups_alone_run_only_in_an_open_loop():
+def test_the_harness_cannot_play_sessions_of_groups_alone():
     trace = trace_of([group(conversation([0, 2]))])
     assert len(play(trace, driver="open-loop").sent) == 2
     with pytest.raises(InputError, match="nothing to start from"):
-        build_load(trace, LoadSpec(concurrency=1))
+        build_load(trace, LoadSpec("agentx", 1))
 
 
 @pytest.mark.parametrize(

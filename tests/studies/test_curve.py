@@ -15,6 +15,7 @@ from kvsim.trace._chains import IdRuns, build_chains
 from kvsim.trace._trace import Requests, assemble_trace
 
 BLOCK = 4
+from tests.replay.sessions import call, trace_of
 
 
 def trace_of(prompts):
@@ -166,14 +167,27 @@ def test_bytes_round_down_to_blocks(twice):
     assert table.select("capacity_blocks", "capacity_bytes").rows() == [(3, 192_000_000), (4, 256_000_000)]
 
 
-def test_sessions_compete_only_in_start_order(tmp_path):
+def test_sessions_compete_unless_they_play_one_by_one(tmp_path):
     requests = [{"t": t, "type": "n", "model": "m", "in": 130, "out": 1, "hash_ids": [1, 2]} for t in (0, 9)]
     path = tmp_path / "sessions.jsonl"
     path.write_text("\n".join(json.dumps({"id": id, "block_size": 64, "requests": requests}) for id in "ab"))
     with pytest.warns(kvsim.KvsimWarning, match="one after another"):
-        listed = kvsim.curve(path, capacity_blocks=[2, 4])
+        listed = kvsim.curve(path, capacity_blocks=[2, 4], order="file")
     assert listed.select("hit_tokens", "prompt_tokens").rows() == [(256, 512), (256, 512)]
-    assert kvsim.curve(path, capacity_blocks=[2, 4], order="start")["hit_tokens"].to_list() == [0, 256]
+    for options, hits in (({"order": "start"}, [0, 256]), ({}, [0, 256]), ({"concurrency": 1}, [256, 256])):
+        assert kvsim.curve(path, capacity_blocks=[2, 4], **options)["hit_tokens"].to_list() == hits
+    with pytest.raises(kvsim.InputError, match="only 2 sessions"):
+        kvsim.curve(path, concurrency=3)
+
+
+def test_interleaved_sessions_need_a_cache_that_holds_them_all_whatever_their_order():
+    sessions = [[call(10 * turn, range(8), out=at + 1) for turn in range(50)] for at in range(12)]
+    forward, backward = (
+        kvsim.curve(trace_of(*listed), capacity_blocks=[24, 32], concurrency=4)
+        for listed in (sessions, sessions[::-1])
+    )
+    assert forward["hit_rate"].to_list() == [0, 49 / 50]
+    assert forward.equals(backward)
 
 
 def test_table_says_what_it_ignores(twice, cli):
@@ -193,7 +207,7 @@ def test_table_says_what_it_ignores(twice, cli):
         (("--bytes-per-token", "nan"), "--bytes-per-token: expected"),
         (("--skip", 50), "skip: expected a fraction"),
         (("--skip", 1), "Skip fewer requests"),
-        (("--order", "random"), "order: expected one of file, start"),
+        (("--order", "random"), "order: expected one of auto, interleaved, start, file"),
     ],
 )
 def test_bad_options(twice, cli, options, message):

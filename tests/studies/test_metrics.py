@@ -77,7 +77,7 @@ def test_a_single_output_token_has_no_itl(shared_toy):
 @pytest.mark.parametrize(
     ("settings", "cure"),
     [
-        ({"max_context_tokens": 50 * BLOCK}, "max_context_tokens"),
+        ({"max_context_tokens": 50 * BLOCK, "workload.overflow": "reject"}, "max_context_tokens"),
         ({"serving.kv_pool": "50 blocks"}, "kv_pool"),
     ],
 )
@@ -199,7 +199,12 @@ def test_a_rejection_gives_the_pool_of_each_role():
 
 
 def test_a_model_of_256k_tokens_is_pointed_to_the_corpus_that_fits_it():
-    scenario = {"model": "kimi-k2.7", "gpu": "b300", "serving": {"tp": 8}, "workload": {"duration": 300}}
+    scenario = {
+        "model": "kimi-k2.7",
+        "gpu": "b300",
+        "serving": {"tp": 8},
+        "workload": {"duration": 300, "overflow": "reject"},
+    }
     with pytest.warns(kvsim.KvsimWarning, match="or use --trace agentx-256k"):
         kvsim.run(scenario, concurrency=16)
     assert not kvsim.run(scenario, concurrency=16, trace="agentx-256k").metrics["rejected"]
