@@ -13,9 +13,9 @@ from benchmarks.inputs import FLAT100_SHA256, build_flat100, first_sessions
 from kvsim.studies._reuse import Reuses
 from kvsim.trace._chains import IdRuns, build_chains
 from kvsim.trace._trace import Requests, assemble_trace
+from tests.replay import sessions as weka
 
 BLOCK = 4
-from tests.replay.sessions import call, trace_of
 
 
 def trace_of(prompts):
@@ -181,9 +181,9 @@ def test_sessions_compete_unless_they_play_one_by_one(tmp_path):
 
 
 def test_interleaved_sessions_need_a_cache_that_holds_them_all_whatever_their_order():
-    sessions = [[call(10 * turn, range(8), out=at + 1) for turn in range(50)] for at in range(12)]
+    sessions = [[weka.call(10 * turn, range(8), out=at + 1) for turn in range(50)] for at in range(12)]
     forward, backward = (
-        kvsim.curve(trace_of(*listed), capacity_blocks=[24, 32], concurrency=4)
+        kvsim.curve(weka.trace_of(*listed), capacity_blocks=[24, 32], concurrency=4)
         for listed in (sessions, sessions[::-1])
     )
     assert forward["hit_rate"].to_list() == [0, 49 / 50]
