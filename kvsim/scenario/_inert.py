@@ -21,7 +21,7 @@ _ONLY_IN = {
     " state_track_interval",
 }
 _POLICY_SETTINGS = {
-    "kv-cost": "kv_events guess_ttl prefill_load_scale overlap_credit",
+    "kv-cost": "kv_events guess_ttl prefill_load_scale overlap_credit host_credit",
     "cache-aware": "cache_threshold balance_absolute balance_relative",
 }
 # The setting that switches bear on, and its value when off.
@@ -120,6 +120,9 @@ def _router_rules(roles: list[RoleSetup]) -> Rules:
     for policy, names in _POLICY_SETTINGS.items():
         yield names, policy not in policies, f"the policy is not {policy}"
     yield "guess_ttl", router.kv_events, "the router guesses only without kv_events"
+    yield "affinity_from", not (router.affinity or router.decode_affinity), "there is no affinity"
+    yield "dp_aware", all(role.settings.dp == 1 for role in roles), "each worker has one rank"
+    yield "host_credit", not router.kv_events, "without kv_events the router knows of no tier"
 
 
 def _speculation_rules(scenario: Scenario) -> Rules:

@@ -73,7 +73,7 @@ def curve(
             concurrency,
             skip_bad,
         )
-    )
+    ).drop("warnings")
 
 
 def curve_rows(
@@ -102,6 +102,13 @@ def curve_rows(
 
     trace = load_trace(source, block_size=block_size, skip_bad=skip_bad)
     order, lanes = _settle_order(trace, order, lanes)
+    warnings = [f"{trace.name}: {note}." for note in trace._origin.notes]
+    if order == "file" and trace._sessions and len(trace._sessions.id) > 1:
+        warnings.append(
+            f"{trace.name}: its sessions play one after another, so none competes with another for the cache. "
+            "To overlap them, leave out --order."
+        )
+        warn(warnings[-1])
     reuses = Reuses(trace, _request_order(trace, order, lanes), int(skipped_share * len(trace)))
     prompt_tokens, (ceiling_tokens, ceiling_blocks) = reuses.prompt_tokens(), reuses.ceiling()
     if not prompt_tokens:
@@ -127,7 +134,9 @@ def curve_rows(
         "concurrency": lanes,
     }
     values = (np.broadcast_to(column, blocks.shape).tolist() for column in columns.values())
-    return [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
+    return [
+        dict(zip(columns, row, strict=True)) | {"warnings": warnings} for row in zip(*values, strict=True)
+    ]
 
 
 def _items(sizes: _Sizes) -> Iterable[object]:
@@ -158,11 +167,6 @@ def _settle_order(trace: Trace, order: str, lanes: int | None) -> tuple[str, int
         if lanes:
             raise InputError(
                 f"--concurrency interleaves sessions, and --order {order} does not. Give only one."
-            )
-        if order == "file" and sessions > 1:
-            warn(
-                f"{trace.name}: its sessions play one after another, so none competes with another for the "
-                "cache. To overlap them, leave out --order."
             )
         return order, None
     if not sessions:

@@ -73,7 +73,7 @@ def _find(source: Any, block_size: int | None, skip_bad: bool, seed: int) -> Tra
     return _from_path(os.fspath(source), block_size, skip_bad)
 
 
-@functools.lru_cache(maxsize=2)  # so that a notebook's next study finds its replay plan made
+@functools.lru_cache(maxsize=4)  # so that a notebook's next study finds its replay plan made
 def _stand_in(name: str, seed: int) -> Trace:
     return cached((name, seed, source_digest()), lambda: stand_in(name, seed))
 

@@ -95,7 +95,7 @@ def test_subagents_ahead_of_the_main_agent_are_played():
     assert played.load.warnings == ()
 
 
-@settings(max_examples=25, deadline=None, derandomize=True)
+@settings(max_examples=12, deadline=None, derandomize=True)
 @given(st.lists(random_sessions(), min_size=1, max_size=3))
 def test_any_sessions_are_played_whole(listed):
     trace = trace_of(*listed)

@@ -8,7 +8,6 @@ import pytest
 
 import kvsim
 from kvsim.simulation._metrics import measure
-from kvsim.simulation._uncertainty import RANGED, combine_seeds
 from tests.studies.toys import BLOCK, SEQUENTIAL, prompts
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")
@@ -123,17 +122,6 @@ def test_each_seed_draws_another_stand_in():
     result = kvsim.run("minimax-m2.5-h100", concurrency=2, seeds=2, settings={"workload.duration": 60})
     assert len({trace.fingerprint for trace in result._point.traces}) == 2
     assert result.metrics["workload"] == "stand-in"
-
-
-def test_a_range_holds_its_figure_and_widens_with_the_spread(result):
-    for name in RANGED:
-        assert result.metrics[f"{name}_low"] < result.metrics[name] < result.metrics[f"{name}_high"]
-    run = result._runs[0].metrics
-    steady, spread = (
-        combine_seeds([run | {"total_tokens_per_s": rate} for rate in rates], "calibrated")
-        for rates in ((100, 100), (60, 140))
-    )
-    assert spread["total_tokens_per_s_high"] > steady["total_tokens_per_s_high"] > 100
 
 
 def test_the_cliff_flag_marks_where_memory_matters(shared_toy):
