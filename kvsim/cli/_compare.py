@@ -30,10 +30,6 @@ SeedsOption = Annotated[
 SkipBadOption = Annotated[
     bool, typer.Option("--skip-bad", help="Drop rows that cannot be read, and say how many.")
 ]
-OverwriteOption = Annotated[
-    bool,
-    typer.Option("--overwrite", help="Replace an output that was edited, or that answers another question."),
-]
 
 
 def compare(
@@ -45,7 +41,7 @@ def compare(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Save the tables and a report here.")
     ] = None,
-    overwrite: OverwriteOption = False,
+    overwrite: options.OverwriteOption = False,
     as_json: options.JsonOption = False,
     skip_bad: SkipBadOption = False,
 ) -> None:

@@ -13,7 +13,8 @@ from kvsim.trace._stand_in import STAND_INS
 from kvsim.validation._cells import clean, decimal_mark, is_empty, parse_cell
 from kvsim.validation._dates import iso_dates
 from kvsim.validation._lengths import Lengths
-from kvsim.validation._point import COLUMNS, MEASURED, PEER, SETTING_FLAGS, SETTINGS, Point, Setup
+from kvsim.validation._point import COLUMNS, MEASURED, PEER, SETTINGS, Point, Setup
+from kvsim.validation._row_keys import OTHER, TRANSLATED
 
 _BY_FOLD = {fold(name): name for name in COLUMNS}
 _DELIMITERS = ",;\t|"
@@ -141,7 +142,7 @@ def _point(cells: Cells, mark: str | None, default_id: str, place: str) -> Point
     setup = Setup(
         columns={column: values[column] for column in SETTINGS if column in values},
         other={column: cell for column, cell in cells.items() if column not in COLUMNS}
-        | {name: flags[name] for name in SETTING_FLAGS if name in flags}
+        | {name: value for name, value in flags.items() if name in OTHER or name in TRANSLATED}
         | _pairs(values.get("other_settings", "")),
         flags=frozenset(flags),
         lengths=Lengths() if values.get("corpus") in STAND_INS else Lengths.of(measured),

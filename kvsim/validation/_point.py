@@ -95,13 +95,20 @@ COLUMNS: dict[str, Kind] = {
     **dict.fromkeys(PEER, "seconds"),
     **dict.fromkeys(LABELS, "text"),
 }
-# The flags whose value is a setting, or a figure that the engine logged at start-up.
-SETTING_FLAGS = ("logged_block_tokens", "max_total_tokens", "prefill_pool_tokens", "router_temperature")
 # What a result file says of its prompts: that they are lone requests, and that some begin alike.
 RANDOM_PROMPTS, SHARED_PREFIXES = "random_prompts", "shared_prefixes"
 
 USUAL_THEORETICAL_HIT = 0.97
-_NOT_OF_A_PAIR = ("host_", "lmcache_", "mooncake_", "decode_store_", "date", "hit_window", "settings_basis")
+_NOT_OF_A_PAIR = (
+    "host_",
+    "host.",
+    "lmcache_",
+    "mooncake_",
+    "decode_store_",
+    "date",
+    "hit_window",
+    "settings_basis",
+)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from kvsim.scenario._keys import PARSERS
+
 
 class Rule(NamedTuple):
     key: str  # `ROLES` stands for the decode role as well
@@ -49,6 +51,7 @@ COLUMNS = {
     "acceptance_length": Rule("speculation.acceptance_length"),
 }
 _ENGRAM = {"gpu-shared-by-all-prefill-ranks": "gpu-shared"}
+_STATE_DTYPES = {"bfloat16": "bf16", "float32": "fp32"}
 # In this order, so that a named layout wins over the kernel's own.
 OTHER = {
     "attention_backend": Rule(
@@ -56,6 +59,7 @@ OTHER = {
         {"trtllm": "plain", "flashinfer": "plain", "flashmla": "packed", "flashmla_mega": "fp4"},
     ),
     "kv_layout": Rule("ROLES.kv_layout", {"v4": "packed", "v41": "fp4", "v41_new": "fp4"}),
+    "async_scheduling": Rule("ROLE.async_scheduling"),
     "decode_balance": Rule("router.decode_policy"),
     "decode_choice": Rule("router.decode_policy"),
     "decode_engram": Rule("decode.engram", _ENGRAM),
@@ -70,6 +74,12 @@ OTHER = {
     "indexer_kv_dtype": Rule("ROLES.index_dtype"),
     "lmcache_chunk_tokens": Rule("host.chunk_tokens"),
     "logged_block_tokens": Rule("ROLES.block_size"),
+    "mamba_full_memory_ratio": Rule("ROLE.state_ratio"),
+    "mamba_ssm_cache_dtype": Rule("ROLES.state_dtype", _STATE_DTYPES),
+    "mamba_ssm_dtype": Rule("ROLES.state_dtype", _STATE_DTYPES),
+    "mamba_track_interval": Rule("ROLE.state_track_interval"),
+    "max_mamba_cache_size": Rule("ROLE.state_slots"),
+    "max_model_len": Rule("max_context_tokens"),
     "max_total_tokens": Rule("ROLES.max_pool_tokens"),
     "mooncake_eviction_ratio": Rule("host.eviction_ratio"),
     "mooncake_eviction_watermark": Rule("host.high_watermark"),
@@ -78,12 +88,14 @@ OTHER = {
     "prefill_delayer": Rule("ROLE.prefill_delayer"),
     "prefill_delayer_low_watermark": Rule("ROLE.delayer_low_watermark"),
     "reserve_cudagraph_memory": Rule("ROLES.reserve_graph_memory"),
+    "router_dp_aware": Rule("router.dp_aware"),
     "router_kv_events": Rule("router.kv_events"),
     "schedule_policy": Rule("ROLE.queue"),
     "session_affinity_s": Rule("router.affinity"),
     "swa_prefix_tails": Rule("ROLE.window_tails"),
 }
 TRANSLATED = (
+    "decode_pool_tokens",
     "kv_cache_memory_gib",
     "num_gpu_blocks",
     "prefill_pool_tokens",
@@ -99,3 +111,10 @@ IRRELEVANT: dict[str, tuple[str, tuple[str, ...]]] = {
     "session_affinity": ("neither mode moves a session unless busy thresholds are set", ("soft", "hard")),
     "transfer": ("each moves the same bytes after the prefill", ("nixl", "nixl-push", "mooncake")),
 }
+
+_OPEN_SECTIONS = ("serving", "prefill", "decode", "host", "router", "transfer", "speculation", "switches")
+
+
+def is_scenario_key(key: str) -> bool:
+    """Those that a row may set by their own names. None of them opens a file."""
+    return key in PARSERS and key.partition(".")[0] in _OPEN_SECTIONS

@@ -13,8 +13,16 @@ from kvsim.scenario._scenario import Scenario
 from kvsim.scenario._versions import release_at
 from kvsim.trace._stand_in import STAND_INS
 from kvsim.validation._point import Setup
-from kvsim.validation._row_keys import COLUMNS, IRRELEVANT, LAYOUT_COLUMNS, OTHER, TRANSLATED, Rule
-from kvsim.validation._siblings import run_date
+from kvsim.validation._row_keys import (
+    COLUMNS,
+    IRRELEVANT,
+    LAYOUT_COLUMNS,
+    OTHER,
+    TRANSLATED,
+    Rule,
+    is_scenario_key,
+)
+from kvsim.validation._siblings import follows_recipe, run_date
 
 _ROUTER_DEFAULTS = {"dynamo": "kv-cost", "sglang-router": "cache-aware", "vllm-router": "consistent-hash"}
 _DECODE_TOKENS_PER_REQUEST = 10  # the step budget that InferenceX's vLLM recipes give a decode worker
@@ -77,7 +85,7 @@ def row_settings(setup: Setup, layout: Scenario) -> RowSettings:
 
     def apply(name: str, value: Any, rule: Rule) -> None:
         cell = f"{name}={value}"
-        if name.startswith("decode_") and not layout.decode:
+        if name.startswith(("decode_", "decode.")) and not layout.decode:
             row.ignored.append(f"{cell} (there is no decode role)")
             return
         if name == "ep" and str(value) == "1" and not layout.model.experts:
@@ -87,10 +95,12 @@ def row_settings(setup: Setup, layout: Scenario) -> RowSettings:
         if name.endswith("_per_rank"):
             value = max(int(value), 1)
         section, _, key = rule.key.partition(".")
+        section = "ROLE" if section in ("serving", "prefill") else section
         for each in {"ROLE": [role], "ROLES": list(layout.roles)}.get(section, [section]):
-            row.put(f"{each}.{key}", rule.values.get(str(value).lower(), value), cell)
+            row.put(f"{each}.{key}" if key else each, rule.values.get(str(value).lower(), value), cell)
 
-    for rules, values in ((COLUMNS, setup.columns), (OTHER, setup.other)):
+    own_keys = {key: Rule(key) for key in setup.other if is_scenario_key(key)}
+    for rules, values in ((COLUMNS, setup.columns), (OTHER | own_keys, setup.other)):
         for name in filter(values.__contains__, rules):
             apply(name, values[name], rules[name])
     if "precision" in setup.columns:
@@ -106,7 +116,7 @@ def is_known(key: str, value: str) -> bool:
     if key in IRRELEVANT:
         harmless = IRRELEVANT[key][1]
         return not harmless or value.lower() in harmless
-    return key in OTHER or key in TRANSLATED or key.startswith("labelled_")
+    return key in OTHER or key in TRANSLATED or is_scenario_key(key) or key.startswith("labelled_")
 
 
 def _corpus(row: RowSettings, setup: Setup, layout: Scenario) -> None:
@@ -159,6 +169,8 @@ def _pool(row: RowSettings, setup: Setup, layout: Scenario) -> None:
                 row.ignored.append(f"{name}={values[name]} ({error})")
     if (tokens := setup.other.get("prefill_pool_tokens")) and key not in row.values:
         row.put(key, f"{tokens} logged tokens", f"prefill_pool_tokens={tokens}")
+    if (tokens := setup.other.get("decode_pool_tokens")) and layout.decode:
+        row.put("decode.kv_pool", f"{tokens} logged tokens", f"decode_pool_tokens={tokens}")
     if (blocks := setup.other.get("num_gpu_blocks")) and key not in row.values:
         row.put(key, f"{blocks} blocks", f"num_gpu_blocks={blocks}")
     if not logged or key in row.values:
@@ -243,7 +255,7 @@ def _implied(row: RowSettings, setup: Setup, layout: Scenario) -> None:
             )
     if "settings_basis" not in setup.columns:
         return
-    if layout.engine == "vllm" and "decode.max_running" in values and "not_inferencex" not in setup.flags:
+    if layout.engine == "vllm" and "decode.max_running" in values and follows_recipe(setup):
         budget = _DECODE_TOKENS_PER_REQUEST * values["decode.max_running"]
         row.assume("decode.chunk_tokens", budget, "as in InferenceX's recipes")
     if layout.engine == "sglang" and layout.model.family == "deepseek-v4" and _is_before(row, 0, 5, 18):

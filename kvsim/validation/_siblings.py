@@ -108,6 +108,11 @@ def run_date(setup: Setup) -> date | None:
         return None
 
 
+def follows_recipe(setup: Setup) -> bool:
+    """Whether it may be one of InferenceX's recipes, which all force their acceptance length."""
+    return "acceptance_not_forced" not in setup.flags
+
+
 def _is_sibling(setup: Setup) -> bool:
     """Recipes for sessions and for random prompts have little in common."""
     return "concurrency" in setup.columns and not setup.is_fixed_length
@@ -135,7 +140,7 @@ def _distance(one: Setup, other: Setup) -> float:
         for weight, left, right in zip((20, 6, 8, 2, 0.5), traits(one), traits(other), strict=True)
     )
     distance += 0.5 * (not _agree(one, other, "router")) + 2 * (not _agree(one, other, "engine"))
-    distance += 4 * (("not_inferencex" in one.flags) != ("not_inferencex" in other.flags))
+    distance += 4 * (follows_recipe(one) != follows_recipe(other))
     distance += abs(math.log2(_rank_load(one) / _rank_load(other)))
     distance += abs(math.log2(one.columns.get("tp", 1) / other.columns.get("tp", 1)))
     return distance + _days_apart(one, other) / _DAYS_FOR_A_DOUBLING

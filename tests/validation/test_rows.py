@@ -140,3 +140,11 @@ def test_llm_d_counts_affinity_from_the_send_and_vllms_own_balancer_is_not_a_rou
     router = built("glm5.2-b200-vllm-dep8-affinity-offloading-c24").scenario.router
     assert (router.policy, router.affinity, router.affinity_from) == ("least-tokens", 300, "send")
     assert built("glm5.2-b200-vllm-dep8-internal-lb-offloading-c24").scenario.router.policy == "vllm-internal"
+
+
+def test_a_row_sets_recurrent_states_and_any_key_of_the_deployment_but_opens_no_file():
+    other = {"mamba_ssm_dtype": "bfloat16", "host.bandwidth": "20GB/s", "timing.calibration": "mine.toml"}
+    row = built("qwen3.5-b200-vllm-tp4-offloading-c32", max_model_len="200000", **other)
+    scenario = row.scenario
+    assert (scenario.serving.state_dtype, scenario.host.bandwidth) == ("bf16", 20e9)
+    assert (scenario.max_context_tokens, row.ignored) == (200_000, ("timing.calibration=mine.toml",))
