@@ -32,10 +32,12 @@ def bench_point(run: Mapping[str, Any], path: Path) -> Point:
         figure(run, key) or 0
         for key in ("completed", "duration", "total_input_tokens", "total_output_tokens")
     )
+    if completed and not seconds:
+        raise InputError("duration: is missing or 0; save the result again")
     prompts = figure(run, "num_prompts") or len(_numbers(run, "input_lens")) or completed
     values: Values = {column: figure(run, key, 1e-3) or None for column, key in _TIMES.items()}
     values["mean_latency_s"] = figure(run, "mean_e2el_ms", 1e-3) or figure(run, "mean_e2e_latency_ms", 1e-3)
-    if completed and seconds:
+    if completed:
         values |= {
             "requests": completed,
             "prompts": completed,
@@ -51,17 +53,22 @@ def bench_point(run: Mapping[str, Any], path: Path) -> Point:
     if rate.lower() not in ("inf", "infinity", "none", "trace"):
         values["rate"] = rate
     server, other, flags = _server(run.get("server_info"))
-    dataset = run.get("dataset_name", "random")  # vLLM's file does not say
+    dataset = _dataset(run) or "random"
     flags += [RANDOM_PROMPTS] + [SHARED_PREFIXES] * (dataset not in _UNRELATED_PROMPTS)
     other["labelled_model"] = run.get("model_id") or dig(run, "server_info.model_path")
     obstacle = failures(completed, prompts - completed) or _obstacle(run, outputs)
     return run_point(path, server | values, other, flags, obstacle)
 
 
+def _dataset(run: Mapping[str, Any]) -> str:
+    """Empty for vLLM's file, which does not say."""
+    return str(run.get("dataset_name") or "").strip().lower()
+
+
 def _obstacle(run: Mapping[str, Any], outputs: float) -> str | None:
     if run.get("ramp_up_strategy") or run.get("request_rate") == "trace":
         return "its requests followed a ramp or a timetable; repeat the run with --max-concurrency alone"
-    if run.get("dataset_name") in _WITH_IMAGES or figure(run, "total_input_vision_tokens"):
+    if _dataset(run) in _WITH_IMAGES or figure(run, "total_input_vision_tokens"):
         return "its prompts hold images, which are not modelled; repeat the run with text"
     if not outputs:
         return "it generated no tokens; only text generation is modelled"
@@ -77,7 +84,7 @@ def _numbers(run: Mapping[str, Any], key: str) -> list[float]:
 
 def _lengths(run: Mapping[str, Any], values: Values) -> Values:
     """The spread of the lengths, and the shared prefixes, as far as the file gives them."""
-    dataset, found = run.get("dataset_name"), Values()
+    dataset, found = _dataset(run), Values()
     if dataset == _SHARED_PREFIX and run.get("gsp_group_distribution") in (None, "uniform"):
         ratio, prefix = figure(run, "gsp_range_ratio") or 1, figure(run, "gsp_system_prompt_len")
         if prefix:

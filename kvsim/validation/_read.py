@@ -65,7 +65,9 @@ def _read(source: Source, skip_bad: bool) -> Sequence[Point | Scrape]:
     if path.name.startswith("profile_export.jsonl"):
         raise InputError(f"{path}: holds single requests. Give the {AIPERF_SUMMARY}.json beside it.")
     text = read_text(path)
-    if text.lstrip().startswith(("{", "[")):
+    if not text.strip():
+        raise InputError(f"{path}: is empty. Save it again.")
+    if text.lstrip().startswith(("{", "[")) or {".json", ".jsonl"} & set(path.suffixes[-2:]):
         return _json_points(text, path)
     if is_aiperf_csv(text):
         return [aiperf_csv_point(text, path)]

@@ -14,7 +14,9 @@ from kvsim.validation._lengths import CHANCE_HITS
 from kvsim.validation._point import SHARED_PREFIXES, Point
 from kvsim.validation._run import Values, hit_shares, run_point
 
-_ENGINE_METRIC = re.compile(r"^(?:# (?:HELP|TYPE) )?(vllm|sglang)[:_]\w", re.MULTILINE)
+_ENGINE_METRIC = re.compile(
+    r"^(?:# TYPE )?(vllm|sglang)[:_](?:prompt_tokens|num_requests_running|num_running_reqs)", re.MULTILINE
+)
 _IN_FLIGHT = {
     "vllm": ("num_requests_running", "num_requests_waiting"),
     "sglang": ("num_running_reqs", "num_queue_reqs"),

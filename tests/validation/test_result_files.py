@@ -190,3 +190,8 @@ def test_scrapes_of_an_idle_server_need_a_concurrency_and_give_no_throughput(wri
 def test_scrapes_that_are_no_pair_are_refused(write_scrapes, texts, reason):
     with pytest.raises(InputError, match=reason):
         read_points(write_scrapes(*texts))
+
+
+def test_a_table_whose_rows_begin_like_metrics_is_a_table(write_points):
+    (point,) = read_points(write_points({"id": "vllm_run 1", "concurrency": 4}))
+    assert point.id == "vllm_run 1"
