@@ -15,6 +15,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from kvsim import _units
 from kvsim._errors import InputError
+from kvsim._terminal import escape_controls
 from kvsim._units import expected
 
 Parser = Callable[[Any], Any]
@@ -68,9 +69,9 @@ def choice(names: Iterable[str], aliases: Mapping[str, str] | None = None) -> Pa
 
 
 def parse_boolean(value: object) -> bool:
-    if fold(value) not in _BOOLEANS:
+    if (word := str(value).strip().lower()) not in _BOOLEANS:
         raise expected("true or false", value)
-    return _BOOLEANS[fold(value)]
+    return _BOOLEANS[word]
 
 
 def parse_text(value: object) -> str:
@@ -78,6 +79,14 @@ def parse_text(value: object) -> str:
     if not isinstance(text, str) or "\0" in text:
         raise expected("text", value)
     return text
+
+
+def parse_label(value: object) -> str:
+    """A name that tables and terminals will show."""
+    return escape_controls(parse_text(value))
+
+
+Label = Annotated[str, parse_label]
 
 
 def parse_table(value: object) -> Mapping[str, Any]:

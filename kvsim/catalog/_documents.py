@@ -45,8 +45,10 @@ def _explain_toml_error(message: str, text: str) -> str:
     lines = text.rstrip("\n").split("\n")
     place = re.search(r"at line (\d+)", message)
     number = min(int(place[1]), len(lines)) if place else len(lines)
-    line = lines[number - 1].strip()[:80]
-    bare = re.fullmatch(r"([\w.-]+)\s*=\s*([^\"'\[{#]+?)\s*(#.*)?", line)
-    is_unquoted = bare and message.startswith(("Invalid value", "Expected newline"))
-    cure = f'write {bare[1]} = "{bare[2]}", in quotes' if bare and is_unquoted else f"mend `{line}`"
+    # The file may be another than was meant, with tokens in it, so only a short plain value is ever shown.
+    bare = re.fullmatch(r"([\w.-]{1,40})\s*=\s*([^\"'\[{#=][^#]*?)\s*(#.*)?", lines[number - 1].strip())
+    cure = "check its quotes and brackets"
+    if bare and message.startswith(("Invalid value", "Expected newline")):
+        is_plain = len(bare[2]) <= 24 and not re.search("key|token$|secret|pass|auth|[A-Z]", bare[1])
+        cure = f'write {bare[1]} = "{bare[2] if is_plain else "..."}", in quotes'
     return f"line {number}: is not valid TOML ({message.partition(' (at ')[0][:80]}); {cure}"

@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from kvsim._errors import InputError
-from kvsim._fields import Bytes, BytesPerSecond, Count, Number
+from kvsim._fields import Bytes, BytesPerSecond, Count, Label, Number
 
 
 @dataclass(frozen=True)
 class Gpu:
     """Links are for one GPU in one direction, in bytes a second."""
 
-    name: str
+    name: Label
     memory: Bytes  # as the engine sees it
     memory_bandwidth: BytesPerSecond
     bf16_tflops: Number  # dense

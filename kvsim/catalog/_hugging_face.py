@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from kvsim._errors import InputError
-from kvsim._fields import located, parse_table
+from kvsim._fields import located, parse_label, parse_table
 from kvsim._limits import MAX_LAYERS
 from kvsim._units import parse_number, parse_whole
 from kvsim.catalog._config import Config
@@ -97,7 +97,7 @@ def model_from_config(document: object, name: str) -> Model:
     engram_rows = sum(map(parse_whole, config.items("engram_num_embeddings")))
     routed = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k", "moe_top_k")
     model = Model(
-        name=name,
+        name=parse_label(name),
         hidden_size=hidden,
         vocabulary=vocabulary,
         context_tokens=_context_tokens(config),

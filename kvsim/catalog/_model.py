@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from kvsim._errors import InputError
-from kvsim._fields import Bytes, Count, Number, Total, Whole
+from kvsim._fields import Bytes, Count, Label, Number, Total, Whole
 from kvsim._limits import MAX_EXPERTS, MAX_LAYERS
 
 WeightDtype = Literal["bf16", "fp8", "nvfp4", "mxfp4", "int4", "int8", "fp32"]
@@ -98,7 +98,7 @@ class Draft:
 
 @dataclass(frozen=True)
 class Model:
-    name: str
+    name: Label
     hidden_size: Count
     vocabulary: Count
     context_tokens: Count

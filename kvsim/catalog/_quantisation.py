@@ -25,11 +25,12 @@ _NOT_OF_WEIGHTS = re.compile(r"kv_cache|activation|input_tensors|output_tensors|
 # In order: a checkpoint of mixed formats is named after its smallest.
 _MARKS: dict[str, WeightDtype] = {
     r'nvfp4|"num_bits": 4, [^{}]*"type": "float"': "nvfp4",
-    r'bitsandbytes.*load_in_4bit": true|load_in_4bit": true.*bitsandbytes': "int4",
+    r'load_in_8bit": true': "int8",
+    r'load_in_4bit": true': "int4",
     r"fp4": "mxfp4",
     r'bits?": 4|int4|w4a': "int4",
     r'fp8|"num_bits": 8, [^{}]*"type": "float"': "fp8",
-    r'bits?": 8|int8"|int8_|w8a|load_in_8bit": true': "int8",
+    r'bits?": 8|int8"|int8_|w8a': "int8",
 }
 _WHOLE = r"(\.?\*|\\?\.\.?\*|\$)?$"  # the end of a pattern that names a module with all that is in it
 _MIXER = r"(self_attn|linear_attn|\.attn)"

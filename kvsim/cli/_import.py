@@ -20,7 +20,7 @@ def import_recipe(
         typer.Argument(
             metavar="RECIPE",
             help="A recipe or a master config, as FILE or FILE:SELECTOR; a `vllm serve` or `sglang` command;"
-            " a file of commands; or a run's folder.",
+            " a file of commands; a compose file or Kubernetes manifest; or a run's folder.",
         ),
     ],
     model: Annotated[
@@ -43,6 +43,9 @@ def import_recipe(
     out: Annotated[
         str | None, typer.Option(metavar="PATH", help="The file to write, or a folder for several scenarios.")
     ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace --out, even if it was edited.")
+    ] = False,
 ) -> None:
     """Turn an InferenceX or srt-slurm recipe, or a server's command line, into a scenario.
 
@@ -53,7 +56,7 @@ def import_recipe(
 
     source = recipe[0] if len(recipe) == 1 else shlex.join(recipe)
     request = Request(model, gpu, concurrency, recipes, log, decode_log, parse_settings(settings))
-    outcome = convert(source, request, out)
+    outcome = convert(source, request, out, overwrite)
     if len(outcome.imported) > 1:
         _list(outcome, out)
         return

@@ -1,7 +1,7 @@
 """Warnings about set-ups that run, but probably not as meant."""
 
 from kvsim._units import format_bytes, format_gib
-from kvsim.scenario._host import RoleHost, node_dram_bytes, size_key
+from kvsim.scenario._host import STORE_BACKENDS, RoleHost, count_stores, has_tier, node_dram_bytes, size_key
 from kvsim.scenario._notes import Notes
 from kvsim.scenario._pools import Pools
 from kvsim.scenario._scenario import Scenario
@@ -93,7 +93,8 @@ def warn_of_engine_faults(role: RoleSetup, pools: Pools, host: RoleHost) -> None
 
 def warn_of_store(role: RoleSetup, pools: Pools, store: Store, tokens: int) -> None:
     settings = role.settings
-    ranks = {"rank": 1, "worker": settings.dp, "cluster": settings.dp * settings.workers}[store.scope]
+    all_ranks = settings.dp * settings.workers
+    ranks = all_ranks // count_stores(store, settings.workers, all_ranks)
     _warn_if_small(role, tokens, ranks * pools.context_tokens, "")
 
 
@@ -118,6 +119,8 @@ def warn_of_total_dram(scenario: Scenario, notes: Notes, host_bytes: int) -> Non
 
 def warn_of_unmodelled(scenario: Scenario, notes: Notes) -> None:
     notes.warnings += scenario.warnings
+    if scenario.host.scope and has_tier(scenario) and scenario.host.backend not in STORE_BACKENDS:
+        notes.warn_inert("host.scope", f"only {', '.join(STORE_BACKENDS)} have it")
     if scenario.speculation.adaptive_verification:
         text = "adaptive verification is not modelled; every step verifies all draft tokens"
         notes.warn("speculation.adaptive_verification", text)

@@ -138,11 +138,28 @@ def _hicache(role: RoleSetup, pools: Pools, size_bytes: int | None, ratio: float
 
 
 def _as_stored(role: RoleSetup, group: CacheGroup) -> CacheGroup:
-    """Mooncake keeps one of any equal shards. The others do so only where all of a rank's GPUs are equal."""
-    all_equal = distinct_shards(role) == 1 and not role.model.recurrent
-    if role.scenario.host.backend == "mooncake" or all_equal:
+    """Mooncake keeps one of any equal shards. The others do so only for latent KV that every GPU holds whole."""
+    if role.scenario.host.backend == "mooncake" or _keeps_one_copy(role):
         return group
     return replace(group, store_bytes=group.block_bytes * role.settings.tp)
+
+
+def _keeps_one_copy(role: RoleSetup) -> bool:
+    model, gpu = role.model, role.scenario.gpu
+    if distinct_shards(role) > 1 or model.recurrent or not all(each.latent_dim for each in model.attention):
+        return False
+    if role.scenario.host.backend != "offloading":
+        return True
+    # The OffloadingConnector's one copy lies in memory that the GPUs of one node share.
+    is_plain = not (model.has_sparse_latent or role.window_tokens)
+    can_share = role.settings.tp <= gpu.gpus_per_node and not gpu.family.startswith("cdna")
+    return can_share and (is_plain or role.rules.since("0.31"))
+
+
+def count_stores(store: Store, workers: int, ranks: int) -> int:
+    return {"rank": ranks, "worker": workers, "node": -(-workers // store.workers_per_node), "cluster": 1}[
+        store.scope
+    ]
 
 
 def build_store(role: RoleSetup, pools: Pools, total_bytes: int, users: list[RoleSetup]) -> Store:
@@ -155,9 +172,13 @@ def build_store(role: RoleSetup, pools: Pools, total_bytes: int, users: list[Rol
         "mooncake": Store(
             "cluster", total_bytes, link, high_watermark=0.9, eviction_ratio=0.05, lease_s=10.0
         ),
-        "lmcache": Store("worker", total_bytes // workers, link, 256, 0.8, 0.2, tail_first=True),
-        "offloading": Store("rank", total_bytes // ranks, link, tail_first=True),
+        "lmcache": Store("worker", total_bytes, link, 256, 0.8, 0.2, tail_first=True),
+        "offloading": Store("rank", total_bytes, link, tail_first=True),
     }[host.backend]
+    store = replace(store, scope=notes.fill("host.scope", host.scope, store.scope))
+    if store.scope == "node":
+        store = replace(store, workers_per_node=max(role.scenario.gpu.gpus_per_node // role.worker_gpus, 1))
+    store = replace(store, capacity_bytes=total_bytes // count_stores(store, workers, ranks))
     block = pools.hit_tokens
     chunk = notes.fill("host.chunk_tokens", host.chunk_tokens, math.lcm(store.chunk_tokens or 1, block))
     if chunk % block:
@@ -171,16 +192,16 @@ def build_store(role: RoleSetup, pools: Pools, total_bytes: int, users: list[Rol
         lease_s=notes.fill("host.lease", host.lease, store.lease_s),
         stores_output=notes.fill("host.stores_output", host.stores_output, not role.is_vllm),
     )
-    if store.eviction_ratio >= store.high_watermark:
-        key = "host.eviction_ratio" if host.eviction_ratio else "host.high_watermark"
+    if store.eviction_ratio >= 1 or not store.high_watermark:
+        key = "host.eviction_ratio" if store.high_watermark else "host.high_watermark"
         reason = f"evicting {store.eviction_ratio:g} at a fill of {store.high_watermark:g} leaves nothing"
-        raise role.scenario.refusal(key, f"{reason}; keep the ratio below the watermark")
+        raise role.scenario.refusal(key, f"{reason}; keep the ratio below 1, and the watermark above 0")
     return store
 
 
 def store_tokens(role: RoleSetup, store: Store, full: CacheGroup) -> int:
     """The context that one store holds on average, as its use saws between two evictions."""
-    fill = store.high_watermark - store.eviction_ratio / 2
+    fill = store.high_watermark * (1 - store.eviction_ratio / 2)
     tokens = int(store.capacity_bytes * fill / full.store_bytes) * full.span_tokens
     working = (
         f"{format_bytes(store.capacity_bytes)} x {fill:.3g} full on average"

@@ -155,7 +155,8 @@ def _sglang_fraction(role: RoleSetup) -> float:
     if role.name != "decode":
         # 8 MiB for each size of prefill graph: 42 up to 2,048 tokens, then one for each 256, and from 4,096 on 512.
         sizes = 34 + min(role.chunk_tokens, 4096) / 256 + max(role.chunk_tokens - 4096, 0) / 512
-        reserve += 1536 if role.model.attention[0].latent_dim else 8 * sizes
+        is_mla = role.model.attention[0].latent_dim and role.model.family == "standard"
+        reserve += 1536 if is_mla else 8 * sizes
     if memory > 60 * GIB:
         reserve = max(reserve, 10_240)
     return round(max(1 - reserve * MIB / memory, 0.0), 3)

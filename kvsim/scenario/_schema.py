@@ -13,6 +13,7 @@ from kvsim._fields import (
     BytesPerSecond,
     Count,
     Fraction,
+    Label,
     Number,
     Seconds,
     Whole,
@@ -45,8 +46,8 @@ _Ranks = Annotated[int, partial(parse_whole, least=1, most=1024)]
 class TopSettings:
     """The keys outside any table, apart from `model` and `gpu`, which the catalog reads."""
 
-    name: str = "scenario"
-    description: str = ""
+    name: Label = "scenario"
+    description: Label = ""
     engine: Engine = "vllm"
     engine_version: Annotated[str, parse_version] | None = None
     precision: Annotated[str, choice(("fp4", *get_args(WeightDtype)), _DTYPE_ALIASES)] | None = None
@@ -130,6 +131,7 @@ class HostSettings:
     latency: Seconds = 0.0
     roles: tuple[Literal["prefill", "decode"], ...] | None = None
     decode_lookup: bool = False
+    scope: Literal["rank", "worker", "node", "cluster"] | None = None  # who shares one store
 
     chunk_tokens: Count | None = None
     high_watermark: Fraction | None = None

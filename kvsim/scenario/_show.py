@@ -8,6 +8,7 @@ from kvsim._errors import warn
 from kvsim._fields import plain
 from kvsim._units import format_bytes
 from kvsim.scenario._deploy import Deployed, deploy
+from kvsim.scenario._host import count_stores
 from kvsim.scenario._layers import Source
 from kvsim.scenario._notes import Step
 from kvsim.scenario._resolve import concurrencies, resolve
@@ -128,7 +129,7 @@ def _distinct_tokens(deployed: Deployed) -> tuple[int, str]:
     tokens *= ranks
     working += f", x {ranks} ranks" if ranks > 1 else ""
     if store:
-        stores = {"rank": ranks, "worker": role.workers, "cluster": 1}[store.scope]
+        stores = count_stores(store, role.workers, ranks)
         if stores * deployed.store_tokens > tokens:
             tokens, working = stores * deployed.store_tokens, "the store, which mirrors the pools above it"
     return tokens, working + ("; checkpoints take some of it" if len(role.groups) > 1 else "")

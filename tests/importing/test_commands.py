@@ -89,7 +89,7 @@ def connector(name, **extra):
         (
             f"MOONCAKE_GLOBAL_SEGMENT_SIZE=200gb {SGLANG}"
             " --enable-hicache --hicache-ratio 1.5 --hicache-storage-backend mooncake",
-            {"host.backend": "mooncake", "host.size_per_rank": 200 * GIB, "host.local_ratio": 1.5},
+            {"host.backend": "mooncake", "host.size_per_rank": 50 * GIB, "host.local_ratio": 1.5},
         ),
         (
             f"sglang serve {V4} --max-running-requests 8 --speculative-algorithm DSPARK"
@@ -102,7 +102,8 @@ def connector(name, **extra):
             {"speculation.method": "mtp", "speculation.acceptance_length": 2.2},
         ),
         (
-            f"{VLLM} -dp 2; vllm-router --policy cache_aware --cache-threshold 0.5",
+            f"{VLLM} -dp 2; vllm-router --policy cache_aware --cache-threshold 0.5"
+            " --intra-node-data-parallel-size 2",
             {"router.policy": "cache-aware", "router.cache_threshold": 0.5},
         ),
         (
@@ -165,7 +166,6 @@ def test_refusals(text, message):
     [
         (f"{VLLM} --scheduling-policy priority", "scheduling-policy"),
         (f"{VLLM} --enforce-eager", "enforce-eager"),
-        (f"{SGLANG} --radix-eviction-policy lfu", "radix-eviction-policy"),
         (f"{SGLANG} --schedule-policy dfs-weight", "schedule-policy"),
         (f"{SGLANG} --chunked-prefill-size -1", "chunked-prefill-size"),
     ],
@@ -185,13 +185,11 @@ def test_p_d_workers_that_are_not_told_apart_are_warned_of():
 
 
 @pytest.mark.parametrize(
-    ("tokens", "trace", "is_short"),
-    [("1M", "agentx", False), ("512K", "agentx-256k", False), ("64K", "agentx-256k", True)],
+    ("tokens", "trace"), [("1M", "agentx"), ("512K", "agentx-256k"), ("64K", "agentx-256k")]
 )
-def test_the_context_length_chooses_the_corpus(tokens, trace, is_short):
+def test_the_context_length_chooses_the_corpus(tokens, trace):
     scenario = command(f"{K3} --max-model-len {tokens}")
     assert settings_at(scenario).get("workload.trace", "agentx") == trace
-    assert is_warned(scenario, "will be rejected") == is_short
 
 
 def test_a_harmless_value_is_not_warned_of():

@@ -214,11 +214,13 @@ def test_only_an_earlier_import_is_overwritten(cli, tmp_path):
     first = cli("import", PD, "--out", out)
     assert (first.code, first.out) == (0, "")
     assert "HF_TOKEN" in first.err
-    assert cli("import", FAMILY, "--out", out).code == 0
+    assert cli("import", PD, "--out", out).code == 0
+    assert cli("import", FAMILY, "--out", out).code == 2
+    assert cli("import", FAMILY, "--out", out, "--overwrite").code == 0
     out.write_text("mine = true\n")
     assert cli("import", PD, "--out", out).code == 2
     assert cli("import", MASTER, "--out", tmp_path).code == 2
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine = true\n"]
+    assert [path.read_text() for path in tmp_path.glob("[!.]*")] == ["mine = true\n"]
 
 
 def test_set_changes_the_result():

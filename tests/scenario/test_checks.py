@@ -73,7 +73,7 @@ def test_presets_follow_their_recipes_along_the_sweep():
         (MOONCAKE, "decode.block_size=512", "differs from the prefill role's 256"),
         (MOONCAKE, "decode.chunk_tokens=2", r"3 \+ 1 tokens"),
         (MOONCAKE, "host.chunk_tokens=100", "not a multiple of the 256"),
-        (MOONCAKE, "host.eviction_ratio=0.95", "leaves nothing"),
+        (MOONCAKE, "host.eviction_ratio=1", "leaves nothing"),
     ],
 )
 def test_impossible_set_ups_are_refused_with_the_arithmetic(preset, assignments, message):

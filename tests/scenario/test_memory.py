@@ -262,10 +262,10 @@ def test_pools_and_weights_of_ordinary_models_are_near_the_logged_ones(data):
 @pytest.mark.parametrize(
     ("gpu", "engine", "version", "chunk", "fraction"),
     [
-        ("a10", "sglang", "0.5", 2048, 0.816),
+        ("a10", "sglang", "0.5", 2048, 0.819),
         ("a10", "sglang", "1.0", 4096, 0.671),
         ("a100-40gb", "sglang", "0.5", 4096, 0.821),
-        ("h100", "sglang", "0.5", 8192, 0.824),
+        ("h100", "sglang", "0.5", 8192, 0.829),
         ("a100", "vllm", "0.27", 2048, 0.92),
         ("h100", "vllm", "0.19", 8192, 0.9),
         ("b200", "vllm", "0.33", 16384, 0.92),

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import date
 from pathlib import Path
 
@@ -12,15 +12,27 @@ from kvsim.catalog._catalog import GPUS, MODELS
 from kvsim.catalog._gpu import Gpu
 from kvsim.catalog._model import Model
 from kvsim.scenario._import._launch import Launch
-from kvsim.scenario._import._options import as_list, parse_word
+from kvsim.scenario._import._options import Options, as_list, parse_count, parse_word
 from kvsim.scenario._import._translation import Translation
 from kvsim.scenario._versions import ENGINE_NAMES, VERSIONS, release_at, switches_of
 
-_PRECISIONS = {name: name for name in ("nvfp4", "mxfp4", "fp4", "fp8", "bf16", "int4")}
-_PRECISIONS |= {"mxfp8": "fp8"} | dict.fromkeys(("awq", "gptq", "w4a16"), "int4")
+_PRECISIONS = {name: name for name in ("nvfp4", "mxfp4", "fp4", "fp8", "bf16", "int4", "int8")}
+_PRECISIONS |= dict.fromkeys(("mxfp8", "fp8dq", "fp8wo"), "fp8") | {"nvfp4a16": "nvfp4", "fp16": "bf16"}
+_PRECISIONS |= dict.fromkeys(("w8a8", "w8a16", "8bit", "int8wo", "int8dq", "smoothquant"), "int8")
+_PRECISIONS |= dict.fromkeys(("w4a16", "w4a8", "w4afp8", "4bit", "nf4", "int4wo"), "int4")
+# Methods that can give several widths, and their usual one.
+_METHODS = dict.fromkeys(("awq", "gptq", "bitsandbytes", "bnb", "wna16", "autoround"), "int4") | {
+    "modelopt": "fp8"
+}
+_UNSIZED = re.compile(
+    r"(?<![a-z0-9])(gguf|exl\d|hqq|aqlm|mlx|i?q\d_[\dk]|[2356]-?bit|int[2356]|w[2356]a\d+)(?![a-z0-9])"
+)
+# Overrides of a config that leave its shape alone.
+_CONTEXT_OVERRIDES = re.compile(r"rope|max_position_embeddings|^architectures$")
 # The last part of a checkpoint's name, where it does not change the architecture.
 _EDITION = re.compile(
-    rf"[-_]({'|'.join(_PRECISIONS)}|\d{{4}}|v\d|a\d+b|code|chat|instruct|thinking|preview|dynamic)$"
+    rf"[-_.]({'|'.join(_PRECISIONS | _METHODS)}|quantized|static|block|kv"
+    r"|\d{4}|v\d|a\d+b|code|chat|instruct|thinking|preview|dynamic)$"
 )
 _REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+")
 _SIZE = re.compile(r"[-_](\d{1,5})b$")
@@ -30,13 +42,16 @@ _DATE = re.compile(r"(?<![\da-f])d?(20\d\d[01]\d[0-3]\d)(?![a-f])|dev(20\d{6})")
 
 def translate_model(launch: Launch, given: object, out: Translation) -> Model:
     """`given` is the user's own choice."""
-    loaded, served, quantization = None, [], None
+    loaded, served, quantization, is_fp32 = None, [], None, False
     for flags in (server.flags for server in launch.servers.values()):
         loaded = flags.take("model-path model") or loaded
         served += flags.take("served-model-name", lambda names: [*map(parse_word, as_list(names))], [])
-        quantization = (
-            _precision_in(str(flags.peek("quantization"))) and flags.take("quantization")
-        ) or quantization
+        methods = (flags.take(name) for name in ("quantization", "torchao-config", "modelopt-quant"))
+        loader = flags.peek("load-format")
+        quantization = next(
+            filter(None, methods), loader if loader in ("bitsandbytes", "gguf") else quantization
+        )
+        is_fp32 |= flags.take("dtype", default="auto").lower() in ("float", "float32")
     names = [name for name in (loaded, *launch.models, *served) if name]
     if given is not None:
         names.insert(0, str(given))
@@ -49,7 +64,18 @@ def translate_model(launch: Launch, given: object, out: Translation) -> Model:
             names[: len(names) - len(served)] if _REPOSITORY.fullmatch(loaded or "") else names
         )
     out.settings["model"] = model
-    precision = next(filter(None, map(_precision_in, (quantization or "", *names))), None)
+    precision = _precision(model, quantization, names, served)
+    if is_fp32:
+        if (precision or next(iter(model.precisions))) != "bf16":
+            raise InputError("dtype: float32 beside quantised weights is not modelled; remove it")
+        precision = "fp32"
+    if precision not in (None, *model.precisions) and not model.experts and any(map(_has_fp8_kv, names)):
+        for role in launch.servers:
+            out.guess(
+                f"{role}.kv_dtype", "fp8", "such checkpoints ask for FP8 KV; their config would settle it"
+            )
+    for server in launch.servers.values():
+        _read_overrides(server.flags, out)
     label = launch.labels.precision
     if not precision and label and label[-1:] != next(iter(model.precisions))[-1:]:
         if any(map(_REPOSITORY.fullmatch, names)):
@@ -58,6 +84,43 @@ def translate_model(launch: Launch, given: object, out: Translation) -> Model:
             precision = _precision_in(label)
     out.put("precision", precision)
     return model
+
+
+def _precision(model: Model, method: str | None, names: list[str], served: list[str]) -> str | None:
+    """From the checkpoint's own config, else a format in the flag or in a name, else a method's usual one."""
+    own = next(iter(model.precisions))
+    if not model.sources and own != "bf16":
+        return own
+    checkpoint = [name for name in names if name not in served] or names
+    for text in (method or "", *checkpoint):
+        if unsized := _UNSIZED.search(text.lower().rpartition("/")[2]):
+            raise InputError(f"weights in {unsized[1]} are not modelled; kvsim has 16, 8 and 4 bits")
+    for marks in (_PRECISIONS, _METHODS):
+        if found := next(filter(None, (_precision_in(text, marks) for text in (method or "", *names))), None):
+            return found
+    if method and method.lower() != "none" and own == "bf16":
+        raise InputError(
+            f"quantization: {method} does not say how wide the weights are; give its config.json to --model"
+        )
+    return None
+
+
+def _has_fp8_kv(name: str) -> bool:
+    """NVIDIA's quantised checkpoints do, and those that say so."""
+    return bool(re.search(r"(^|/|--)nvidia(/|--).*fp[48]|fp8-?kv\b", name.lower()))
+
+
+def _read_overrides(flags: Options, out: Translation) -> None:
+    for name in ("hf-overrides", "json-model-override-args"):
+        outer = flags.table(name)
+        for table in (outer.table("text_config"), outer):
+            out.put("max_context_tokens", table.take("max_position_embeddings", parse_count))
+        for place, key in outer.unused():
+            if not _CONTEXT_OVERRIDES.search(key):
+                raise InputError(
+                    f"{place}.{key}: a change to the model's config is not modelled;"
+                    " give --model a config.json that has it"
+                )
 
 
 def _find_model(names: list[str]) -> Model:
@@ -89,8 +152,11 @@ def _shortenings(name: str) -> Iterator[tuple[str, int]]:
         yield name[: size.start()], int(size[1])
 
 
-def _precision_in(name: str) -> str | None:
-    return next((_PRECISIONS[word] for word in re.split(r"[\W_]", name.lower()) if word in _PRECISIONS), None)
+def _precision_in(name: str, marks: Mapping[str, str] = _PRECISIONS) -> str | None:
+    """A KV format in a name, as in AWQ-kv-fp8, is not the weights'."""
+    words = re.split(r"[\W_]", re.sub(r"kv[-_]?(cache[-_]?)?(fp8|int8)", "", name.lower()))
+    found = [marks[word] for word in words if word in marks]
+    return "fp8" if found[:2] == ["int8", "fp8"] else next(iter(found), None)  # w8a8_fp8
 
 
 def translate_gpu(launch: Launch, given: object, out: Translation) -> Gpu:

@@ -2,22 +2,25 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from kvsim._errors import InputError
 from kvsim._fields import fold, located
+from kvsim._limits import MAX_NESTING
 from kvsim.scenario._import._launch import Launch, Server, engine_named
 from kvsim.scenario._import._options import Options
 from kvsim.scenario._import._shell import Command, parse_flags, split_commands
+from kvsim.scenario._import._spelling import spelled_out
 from kvsim.scenario._import._workload import parse_concurrencies, read_workload
 from kvsim.scenario._import._yaml import read_yaml
 
 # The last word of each pattern is the last before the program's own arguments.
 _SERVERS = {
-    "vllm": r"vllm serve|vllm\.entrypoints\.[\w.]*api_server|dynamo\.vllm|vllm-openai[\w-]*(:\S+)?(?= -)",
-    "sglang": r"sglang serve|sglang\.launch_server|dynamo\.sglang|sglang(?= --)",
+    "vllm": r"vllm serve|vllm\.entrypoints\.[\w.]*api_server|dynamo\.vllm"
+    r"|vllm-openai[\w-]*([:@]\S+)?( serve)?(?= (?!(\S*/)?(vllm|python[\d.]*|bash|sh|env|lmcache) |-m |serve )\S)",
+    "sglang": r"sglang serve|sglang(_router)?\.launch_server|dynamo\.sglang|sglang(?= --)",
     "trtllm": r"trtllm-serve|dynamo\.trtllm",
     "atom": r"atom\.entrypoints\.\w+",
 }
@@ -32,15 +35,11 @@ _PROGRAMS = {
     for kind, pattern in (_SERVERS | _ROUTERS | _COMPANIONS).items()
 }
 _NOT_STARTING = ("echo", "printf", "pip", "pkill", "grep")
-_SHORT_FLAGS = {
-    "q": "quantization",
-    "r": "node-rank",
-    "ep": "enable-expert-parallel",
-    "sc": "speculative-config",
-    "ac": "attention-config",
-}
+_DOCKER_CHORES = ("pull", "push", "tag", "build", "save", "inspect", "rmi")
+_SHELLS = ("sh", "bash", "zsh")
 # Flags in which the workers of one role differ.
 _ADDRESSES = re.compile(r"port$|host$|addr|endpoint|gpuid|eventsconfig|device$")
+_JSON_ADDRESS = re.compile(r'"[\w.]*(port|host|ip|engine_id)" *: *("[^"]*"|\d+)')
 _IMAGE = re.compile(r"[\w./-]+/(vllm|sglang)[\w-]*:\S+")
 _UNEXPANDED = re.compile(r"\$(\{\w+\[[@*]\]\}|\{?[@*]\}?)")
 
@@ -53,38 +52,70 @@ class _Program:
 
 
 def has_server(text: str) -> bool:
-    return any(_PROGRAMS[engine].search(text) for engine in _SERVERS)
+    unquoted = re.sub("['\"]", " ", text)
+    return any(_PROGRAMS[engine].search(unquoted) for engine in _SERVERS)
 
 
-def read_commands(text: str, folder: Path, beside: Mapping[Path, str]) -> Launch:
-    """`beside` holds the texts of other files of the same run, and `folder` is where relative paths start."""
-    programs = list(_programs(text, folder))
-    for path, other in beside.items():
-        with located(path.name):
-            programs += _programs(other, folder)
+def read_commands(text: str, folder: Path, beside: Mapping[str, str]) -> Launch:
+    """`beside` holds the texts of other files or containers of the same run, by name.
+
+    `folder` is where relative paths start.
+    """
+    programs = list(_programs(text, folder, {}))
+    for name, other in beside.items():
+        with located(name):
+            programs += _programs(other, folder, {})
     servers = [each for each in programs if each.kind in _SERVERS and not _is_further_node(each.flags)]
     engines = {engine_named(each.kind) for each in servers}
     if len(engines) != 1:
         raise InputError("expected the `vllm serve` or the `sglang` commands of one deployment")
-    launch = Launch(engines.pop())
+    launch = Launch(engines.pop(), folder=folder)
+    servers = [_without_router(each, launch) for each in servers]
     _read_servers(servers, launch)
     for program in programs:
         if program.kind not in _SERVERS:
             _read_companion(program, launch)
-    if path_text := servers[0].command.variables.get("MOONCAKE_CONFIG_PATH"):
-        if (path := folder / path_text).is_file():
-            launch.store = Options(read_yaml(path), path.name)
-            launch.sources.append(launch.store)
     return launch
 
 
-def _programs(text: str, folder: Path) -> Iterator[_Program]:
-    for command in split_commands(text):
+def _without_router(program: _Program, launch: Launch) -> _Program:
+    """`sglang_router.launch_server` starts a router too, whose flags begin with `router-`."""
+    if "sglang_router.launch_server" not in program.command.words:
+        return program
+    own = {
+        name[len("router-") :]: value
+        for name, value in program.flags.items()
+        if fold(name).startswith("router")
+    }
+    _read_companion(_Program("sglang-router", own, program.command), launch)
+    launch.is_colaunched = True
+    return replace(
+        program, flags={k: v for k, v in program.flags.items() if not fold(k).startswith("router")}
+    )
+
+
+def _shell_script(words: list[str]) -> str | None:
+    """The text that `bash -c` is given."""
+    shell = next((at for at, word in enumerate(words) if word.rpartition("/")[2] in _SHELLS), len(words))
+    option = next(
+        (at for at in range(shell + 1, len(words) - 1) if re.fullmatch("-[a-z]*c", words[at])), None
+    )
+    return None if option is None else words[option + 1]
+
+
+def _programs(text: str, folder: Path, inherited: Mapping[str, str], depth: int = 0) -> Iterator[_Program]:
+    for command in split_commands(text, inherited):
+        if depth < MAX_NESTING and (script := _shell_script(command.words)):
+            images = list(filter(_IMAGE.fullmatch, command.words))
+            for inner in _programs(script, folder, command.variables, depth + 1):
+                yield replace(inner, command=replace(inner.command, words=[*inner.command.words, *images]))
+            continue
         # One word stands for each, so that spaces inside quotes neither match nor shift the count.
         line = " ".join(re.sub(r"\s", "_", word) or "_" for word in command.words)
         found = ((kind, match) for kind, pattern in _PROGRAMS.items() if (match := pattern.search(line)))
         kind, match = next(found, ("", None))
-        if match and command.words[0] not in _NOT_STARTING:
+        is_chore = any(f"{tool} {verb} " in line for tool in ("docker", "podman") for verb in _DOCKER_CHORES)
+        if match and command.words[0] not in _NOT_STARTING and not is_chore:
             arguments = command.words[line.count(" ", 0, match.end()) + 1 :]
             with located(f"line {command.line}"):
                 flags = (
@@ -103,8 +134,8 @@ def _server_flags(engine: str, arguments: list[str], folder: Path) -> dict[str, 
         raise InputError(f"{hidden[0]} may hold flags, and its value is not known here; write it out")
     if leading[1:]:
         raise InputError(f"{leading[1]!r} is neither the model nor a flag; begin flags with --")
-    if engine == "vllm":
-        flags = {_long_name(name): value for name, value in flags.items()}
+    if engine in ("vllm", "sglang"):
+        flags = spelled_out(engine, flags)
     if leading:
         flags["model"] = leading[0]
     if "config" in flags:
@@ -112,11 +143,6 @@ def _server_flags(engine: str, arguments: list[str], folder: Path) -> dict[str, 
         config = read_yaml(folder / str(flags.pop("config")))
         flags |= {name: value for name, value in config.items() if fold(name) not in given}
     return flags
-
-
-def _long_name(flag: str) -> str:
-    name, dot, member = flag.partition(".")
-    return _SHORT_FLAGS.get(name, name) + dot + member
 
 
 def _is_further_node(flags: Mapping[str, Any]) -> bool:
@@ -165,7 +191,11 @@ def _read_servers(programs: list[_Program], launch: Launch) -> None:
 
 
 def _without_addresses(flags: Mapping[str, Any]) -> dict[str, Any]:
-    return {fold(name): value for name, value in flags.items() if not _ADDRESSES.search(fold(name))}
+    return {
+        fold(name): _JSON_ADDRESS.sub("", str(value))
+        for name, value in flags.items()
+        if not _ADDRESSES.search(fold(name))
+    }
 
 
 def _read_companion(program: _Program, launch: Launch) -> None:
@@ -177,6 +207,7 @@ def _read_companion(program: _Program, launch: Launch) -> None:
         )
     elif program.kind == "store":
         launch.store_flags = flags
+        launch.store_servers += 1
     else:
         launch.concurrencies += flags.take("concurrency", parse_concurrencies, ())
         read_workload(flags, launch)

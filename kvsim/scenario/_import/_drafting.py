@@ -6,7 +6,7 @@ from kvsim._errors import InputError
 from kvsim._units import parse_number, parse_whole
 from kvsim.catalog._model import Model
 from kvsim.scenario._import._launch import Launch, Server
-from kvsim.scenario._import._options import parse_count
+from kvsim.scenario._import._options import Options, parse_count
 from kvsim.scenario._import._translation import Translation, Unmodelled
 
 _SGLANG_DEFAULT_STEPS = 3
@@ -25,7 +25,10 @@ def translate_drafting(launch: Launch, model: Model, out: Translation) -> None:
 
 def _vllm(server: Server, model: Model, out: Translation) -> None:
     config = server.flags.table("speculative-config")
-    if not config:
+    short = {"method": "spec-method", "model": "spec-model", "num_speculative_tokens": "spec-tokens"}
+    if not config and not (
+        config := Options({k: server.flags.take(v) for k, v in short.items()}, "spec-tokens")
+    ):
         return
     drafter = config.take("model", default="")
     named = re.search(r"eagle3|eagle|dspark|dflash", drafter.lower())

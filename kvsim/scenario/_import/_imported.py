@@ -13,7 +13,7 @@ from kvsim.scenario._import._point import CONCURRENCY, Point
 from kvsim.scenario._keys import PARSERS, SHELVES
 from kvsim.scenario._schema import FORMAT_VERSION, ROLES
 
-HEADER = "# Written by `kvsim import`"
+_HEADER = "# Written by `kvsim import`"
 
 _SIZES = ("kv_pool", "size", "size_per_rank", "local_size_per_rank")
 _ORDER = {key: index for index, key in enumerate(dict.fromkeys(("name", *SHELVES, *PARSERS)))}
@@ -57,7 +57,7 @@ class Imported(dict[str, Any]):
             self["points"] = [_nested(table) for table in self._ranges]
 
     def __str__(self) -> str:
-        lines = [f"{HEADER} from {_one_line(self._source)}."]
+        lines = [f"{_HEADER} from {_one_line(self._source)}."]
         lines += (line for warning in self.warnings for line in _wrap(f"Warning: {warning}", "# "))
         lines += (f"{name} = {_toml(value)}" for name, value in self._top.head().items())
         for section, keys in groupby(self._top.settings, lambda key: key.rpartition(".")[0]):

@@ -1,12 +1,15 @@
 """What every kind of input is read into: how a deployment was started, still in the engine's own words."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from kvsim._errors import InputError
 from kvsim._fields import Parser, fold
 from kvsim.scenario._import._options import Options, parse_word
+from kvsim.scenario._import._yaml import read_yaml
 
 _OTHER_ENGINES = {"trt": "TensorRT-LLM (trtllm)", "trtllm": "TensorRT-LLM (trtllm)", "atom": "ATOM (atom)"}
 
@@ -19,6 +22,7 @@ class Server:
     environments: tuple[Options, ...] = ()  # the first that sets a variable counts
     workers: int = 1
     gpus: int | None = None  # of one worker, where a scheduler was told
+    publishes_events: bool = False  # of its cache, where a launcher adds the flag for that
 
     def variable(self, name: str, parse: Parser = parse_word) -> Any:
         values = [each.take(name, parse) for each in self.environments if name in each]
@@ -50,6 +54,9 @@ class Launch:
     router_options: Server = field(default_factory=lambda: Server(Options()))
     store: Options = field(default_factory=Options)  # Mooncake's client config
     store_flags: Options = field(default_factory=Options)  # of Mooncake's master, or of LMCache's server
+    store_servers: int = 0
+    is_colaunched: bool = False  # whether the router started the workers, and so knows each of them
+    folder: Path = field(default_factory=Path)  # where the relative paths of its variables start
     workload: dict[str, Any] = field(default_factory=dict)  # scenario keys
     concurrencies: tuple[int, ...] = ()
     named_concurrencies: tuple[int, ...] = ()  # as a name such as `1p1d-c64` suggests
@@ -58,6 +65,18 @@ class Launch:
     labels: Labels = field(default_factory=Labels)
     warnings: list[str] = field(default_factory=list)
     sources: list[Options] = field(default_factory=list)  # whose unread names are listed
+
+    def config_file(self, server: Server, variable: str) -> Options:
+        """The file that a variable names, or a copy of it beside the script. Empty if it names none."""
+        if not (name := server.variable(variable)):
+            return Options()
+        paths = (self.folder / name, self.folder / Path(name).name)
+        if not (path := next(filter(os.path.isfile, paths), None)):
+            raise InputError(
+                f"{variable}: {name} sizes the tier, and is not here; put a copy beside the script"
+            )
+        self.sources.append(options := Options(read_yaml(path), path.name))
+        return options
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ def parse_kv_dtype(value: object) -> str | None:
     name = parse_word(value).lower()
     if name.startswith("fp8"):
         return "fp8"
-    if name not in ("auto", "bf16", "bfloat16", "fp16", "float16"):
+    if name not in ("auto", "bf16", "bfloat16", "fp16", "float16", "half"):
         raise InputError(f"a KV cache in {name} is not modelled; kvsim has bf16 and fp8")
     return None if name == "auto" else "bf16"
 
@@ -85,6 +85,15 @@ class Options:
             self._opened[name] = [Options(table, self.place_of(name))]
         return self._opened[name][0]
 
+    def prefixed(self, prefix: str) -> "Options":
+        """The variables that start so, under the rest of their names."""
+        if prefix not in self._opened:
+            own = {name: value for name, value in self._values.items() if name.upper().startswith(prefix)}
+            self._read.update(own)
+            table = {name[len(prefix) :]: value for name, value in own.items()}
+            self._opened[prefix] = [Options(table, self.place_of(f"{prefix}*"))]
+        return self._opened[prefix][0]
+
     def tables(self, name: str) -> list["Options"]:
         if name not in self._opened:
             maps = self.take(name, lambda items: [_parse_map(item) for item in as_list(items)], [])
@@ -106,6 +115,6 @@ def _parse_map(value: object) -> Mapping[str, Any]:
     try:
         return parse_table(json.loads(value))
     except (json.JSONDecodeError, RecursionError):
-        raise expected("a map, or a JSON object in quotes", value) from None
+        raise InputError("expected a map, or a JSON object in quotes") from None  # which may hold a password
     except ValueError as error:
         raise InputError(str(error)[:120]) from None

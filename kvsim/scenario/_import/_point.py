@@ -16,9 +16,10 @@ from kvsim.scenario._import._labels import contradictions, translate_labels
 from kvsim.scenario._import._launch import Launch
 from kvsim.scenario._import._log import translate_log
 from kvsim.scenario._import._routers import translate_router
-from kvsim.scenario._import._sglang import translate_sglang
+from kvsim.scenario._import._sglang import check_prefill_cap, translate_sglang
 from kvsim.scenario._import._tiers import translate_tier
 from kvsim.scenario._import._translation import Translation
+from kvsim.scenario._import._unmodelled import check_unknown, check_unmodelled
 from kvsim.scenario._import._vllm import translate_vllm
 from kvsim.scenario._import._workload import translate_workload
 from kvsim.scenario._resolve import resolve
@@ -90,15 +91,20 @@ def _translate(launch: Launch, request: Request) -> Translation:
         if launch.engine == "vllm":
             translate_vllm(server, role, model, gpu, out)
         else:
-            translate_sglang(server, role, out)
+            translate_sglang(server, role, gpu, out)
+        check_unmodelled(launch.engine, server, role, model, out)
     if launch.servers:
-        translate_tier(launch, out)
+        translate_tier(launch, model, gpu, out)
         translate_drafting(launch, model, out)
     else:
         translate_labels(launch, model, gpu, out)
     translate_router(launch, out)
     translate_version(launch, model, out)
     translate_workload(launch, model, out)
+    for role, server in launch.servers.items():
+        if launch.engine == "sglang":
+            check_prefill_cap(server, role, out)
+        check_unknown(launch.engine, server, out)
     roles = list(launch.servers or launch.labels.layout)
     if request.decode_log and "decode" not in roles:
         raise InputError("has no decode role; give its log to --log, not --decode-log")

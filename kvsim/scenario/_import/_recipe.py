@@ -62,7 +62,9 @@ def _schema_1(recipe: Options) -> Launch:
         if workers:
             environments = (backend.table(f"{long_name}_environment"), recipe.table("environment"))
             gpus = resources.take(f"gpus_per_{role}", parse_count)
-            launch.servers[section] = Server(flags, environments, workers, gpus)
+            launch.servers[section] = Server(
+                flags, environments, workers, gpus, _is_on(backend, "kv_events_config")
+            )
     _read_mooncake(backend.table("mooncake_kv_store"), launch)
     return launch
 
@@ -78,7 +80,11 @@ def _schema_2(recipe: Options) -> Launch:
         if workers := role.take("workers", parse_whole, int(bool(role))):
             environments = (role.table("env"), recipe.table("environment"))
             launch.servers[section] = Server(
-                role.table("args"), environments, workers, role.take("gpus", parse_count)
+                role.table("args"),
+                environments,
+                workers,
+                role.take("gpus", parse_count),
+                _is_on(role, "kv_events"),
             )
             if "extra_args" in role:
                 raise InputError(f"{role.place_of('extra_args')} is not read; move its flags into args")
@@ -87,6 +93,10 @@ def _schema_2(recipe: Options) -> Launch:
             _read_mooncake(service.table("options"), launch)
             launch.store_flags = launch.store_flags or _flag_list(service, "args", launch)
     return launch
+
+
+def _is_on(table: Options, name: str) -> bool:
+    return table.take(name, lambda value: str(value).lower() != "false", False)
 
 
 def _read_mooncake(mooncake: Options, launch: Launch) -> None:

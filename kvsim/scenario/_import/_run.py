@@ -10,8 +10,9 @@ from typing import Any
 
 from kvsim._errors import InputError, KvsimWarning
 from kvsim._fields import located
-from kvsim._files import read_text, write_atomically
-from kvsim.scenario._import._imported import HEADER, Imported, can_join
+from kvsim._files import write_atomically
+from kvsim._outputs import claim_file, claim_folder
+from kvsim.scenario._import._imported import Imported, can_join
 from kvsim.scenario._import._launch import Launch
 from kvsim.scenario._import._point import CONCURRENCY, PathLike, Point, Request, to_point
 from kvsim.scenario._import._sources import Source, read_source
@@ -38,6 +39,7 @@ def import_recipe(
     decode_log: PathLike | None = None,
     settings: Mapping[str, Any] | None = None,
     out: PathLike | None = None,
+    overwrite: bool = False,
 ) -> list[Imported]:
     """Turn a recipe, a master config or a command line into scenarios.
 
@@ -45,13 +47,15 @@ def import_recipe(
     Each result goes to `run`, `sweep` or `show` as it is, and `str()` gives its TOML.
     What cannot be imported is warned of, or raises `InputError` if nothing else is left.
     """
-    outcome = convert(source, Request(model, gpu, concurrency, recipes, log, decode_log, settings or {}), out)
+    outcome = convert(
+        source, Request(model, gpu, concurrency, recipes, log, decode_log, settings or {}), out, overwrite
+    )
     for selector, reason in outcome.refused.items():
         warnings.warn(f"{selector} is left out: {reason}", KvsimWarning, stacklevel=2)
     return list(outcome.imported.values())
 
 
-def convert(source: PathLike, request: Request, out: PathLike | None) -> Outcome:
+def convert(source: PathLike, request: Request, out: PathLike | None, overwrite: bool = False) -> Outcome:
     recipes = Path(request.recipes).expanduser() if request.recipes else None
     if recipes and not os.path.exists(recipes):
         raise InputError(f"--recipes {recipes}: no such file or folder")
@@ -64,7 +68,7 @@ def convert(source: PathLike, request: Request, out: PathLike | None) -> Outcome
         for warning in next(iter(outcome.imported.values())).warnings:
             warnings.warn(warning, KvsimWarning, stacklevel=3)
     if out is not None:
-        _write(outcome.imported, out)
+        _write(outcome.imported, out, source, request, overwrite)
     return outcome
 
 
@@ -141,9 +145,26 @@ def _file_name(name: str) -> str:
     return re.sub(r"[^\w.]+", "-", name).strip("-.")[:120] or "imported"
 
 
-def _write(imported: Mapping[str, Imported], out: PathLike) -> None:
-    from kvsim.studies._folder import claim_folder
-
+def _write(
+    imported: Mapping[str, Imported], out: PathLike, source: PathLike, request: Request, overwrite: bool
+) -> None:
+    # A command line is no file, and stands in the question alone, of which only a digest is kept.
+    question = [
+        os.fspath(source),
+        request.concurrency,
+        dict(request.settings),
+        str(request.model),
+        str(request.gpu),
+    ]
+    inputs = [
+        os.fspath(source).rpartition(":")[0] or None,
+        source,
+        request.model,
+        request.gpu,
+        request.log,
+        request.decode_log,
+    ]
+    inputs = [each for each in inputs if isinstance(each, str | os.PathLike) and os.path.isfile(each)]
     path = Path(out)
     if len(imported) > 1 and path.suffix == ".toml":
         raise InputError(
@@ -151,14 +172,14 @@ def _write(imported: Mapping[str, Imported], out: PathLike) -> None:
             f" such as :{next(iter(imported))}"
         )
     if len(imported) > 1 or os.path.isdir(path) or os.fspath(out).endswith(("/", os.sep)):
-        files = {path / f"{scenario['name']}.toml": scenario for scenario in imported.values()}
-        if len(files) < len(imported):
+        texts = {f"{scenario['name']}.toml": str(scenario) for scenario in imported.values()}
+        if len(texts) < len(imported):
             raise InputError(f"--out {path}: two scenarios would get the same file name; import them apart")
-        claim_folder(path, "import")
+        folder = claim_folder(path, "import", question, inputs=inputs, overwrite=overwrite, names=texts)
+        for name, text in texts.items():
+            write_atomically(folder / name, text)
     else:
-        files = dict.fromkeys([path], *imported.values())
-    for file in filter(os.path.isfile, files):
-        if (text := read_text(file)) and not text.startswith(HEADER):
-            raise InputError(f"{file}: exists, and is not the output of `kvsim import`. Name another file.")
-    for file, scenario in files.items():
-        write_atomically(file, str(scenario))
+        (text,) = map(str, imported.values())
+        write_atomically(
+            claim_file(path, "import", question, inputs=inputs, overwrite=overwrite, content=text), text
+        )

@@ -2,9 +2,10 @@
 
 from kvsim._errors import InputError
 from kvsim._fields import choice, parse_boolean
+from kvsim.catalog._gpu import Gpu
 from kvsim.scenario._import._launch import Server
 from kvsim.scenario._import._options import parse_count, parse_kv_dtype
-from kvsim.scenario._import._translation import Translation, Unmodelled
+from kvsim.scenario._import._translation import Translation
 
 _SAME_MEANING = {
     "dcp": "dcp-size decode-context-parallel-size",
@@ -25,39 +26,9 @@ _SAME_MEANING = {
 }
 _QUEUES = ("fcfs", "lpm", "shortest-prefill-first")
 _LAYOUTS = {"v4": "packed", "v41": "fp4", "v41_new": "fp4"}
-_UNMODELLED = {
-    "allow-auto-truncate": Unmodelled("cutting prompts to the context length"),
-    "cpu-offload-gb": Unmodelled("offloading weights to DRAM", is_fatal=True),
-    "disable-hybrid-swa-memory": Unmodelled("keeping window layers' KV whole"),
-    "disable-overlap-schedule": Unmodelled("the cost of scheduling between steps"),
-    "disaggregation-decode-enable-offload-kvcache": Unmodelled("offloading from decode workers"),
-    "enable-hisparse": Unmodelled("HiSparse", is_fatal=True),
-    "enable-lmcache": Unmodelled("LMCache under SGLang", is_fatal=True),
-    "enable-lora": Unmodelled("LoRA"),
-    "enable-mixed-chunk": Unmodelled("decoding inside prefill batches"),
-    "enable-pdmux": Unmodelled("P/D multiplexing on one GPU", is_fatal=True),
-    "enable-priority-scheduling": Unmodelled("scheduling by priority"),
-    "enable-two-batch-overlap": Unmodelled("two-batch overlap"),
-    "ep-num-redundant-experts": Unmodelled("the memory of redundant experts"),
-    "json-model-override-args": Unmodelled("a change to the model's config", harmless="{}"),
-    "mamba-max-states-per-path": Unmodelled("a cap on the states kept along a path", harmless="-1"),
-    "mamba-radix-cache-strategy": Unmodelled("this way of keeping states", harmless="auto extra_buffer"),
-    "mamba-scheduler-strategy": Unmodelled("this way of keeping states", harmless="auto extra_buffer"),
-    "max-queued-requests": Unmodelled("a cap on the queue"),
-    "prefill-delayer-max-delay-passes": Unmodelled("another bound on the delay", harmless="30"),
-    "prefill-max-requests": Unmodelled("a cap on a prefill batch's requests"),
-    "radix-eviction-policy": Unmodelled("eviction other than LRU", harmless="lru"),
-    "schedule-conservativeness": Unmodelled("another reserve for outputs", harmless="1 1.0"),
-    "schedule-policy": Unmodelled("this queue order", harmless=" ".join(_QUEUES)),
-    "scheduler-recv-interval": Unmodelled("the wait of requests between two polls", harmless="1"),
-}
-_UNMODELLED_VARIABLES = {
-    "SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": Unmodelled("another reserve for outputs", harmless="4096"),
-    "SGLANG_OPT_SWA_RELEASE_LEAF_LOCK_AFTER_WINDOW": Unmodelled("the early release of a prompt's window"),
-}
 
 
-def translate_sglang(server: Server, role: str, out: Translation) -> None:
+def translate_sglang(server: Server, role: str, gpu: Gpu, out: Translation) -> None:
     flags = server.flags
     ranks = _layout(server, role, out)
     out.copy(flags, role, _SAME_MEANING)
@@ -71,12 +42,6 @@ def translate_sglang(server: Server, role: str, out: Translation) -> None:
     for key, name in shared.items():
         if total := flags.take(name, parse_count):
             out.put(f"{role}.{key}", max(total // ranks, 1))
-    if role != "decode" and flags.take("max-prefill-tokens", parse_count, 2**30) < out.settings.get(
-        f"{role}.chunk_tokens", 0
-    ):
-        out.warn(
-            "max-prefill-tokens: a cap on a prefill batch below the chunk is not modelled, and is left out"
-        )
     if flags.peek("schedule-policy") in _QUEUES:
         out.copy(flags, role, {"queue": "schedule-policy"})
     if flags.switch("disable-radix-cache"):
@@ -86,11 +51,26 @@ def translate_sglang(server: Server, role: str, out: Translation) -> None:
     flags.take("disaggregation-mode")
     _windows_and_tables(server, role, out)
     _cache_format(server, role, out)
-    out.check(flags, _UNMODELLED)
-    if role != "prefill":
-        out.check(flags, {"disable-cuda-graph": Unmodelled("the cost of decoding without CUDA graphs")})
-    for environment in server.environments:
-        out.check(environment, _UNMODELLED_VARIABLES)
+    if gpu.family.startswith("cdna"):
+        _aiter(server, role, out)
+
+
+def _aiter(server: Server, role: str, out: Translation) -> None:
+    """On AMD GPUs the default attention kernel lowers the memory fraction, unless it is told not to."""
+    if server.variable("SGLANG_AITER_HONOR_EXPLICIT_MEM_FRACTION", parse_boolean):
+        out.put(f"{role}.attention_kernel", "aiter-with-whole-fraction")
+    if (kernel := server.flags.take("attention-backend", default="aiter")) != "aiter":
+        out.put(f"{role}.attention_kernel", kernel)
+
+
+def check_prefill_cap(server: Server, role: str, out: Translation) -> None:
+    """SGLang 1.0 raises the cap to the chunk."""
+    cap = server.flags.take("max-prefill-tokens", parse_count, 2**30)
+    is_raised = not str(out.settings["engine_version"]).startswith("0.")
+    if role != "decode" and not is_raised and cap < out.settings.get(f"{role}.chunk_tokens", 0):
+        out.warn(
+            "max-prefill-tokens: a cap on a prefill batch below the chunk is not modelled, and is left out"
+        )
 
 
 def _layout(server: Server, role: str, out: Translation) -> int:
@@ -138,8 +118,11 @@ def _windows_and_tables(server: Server, role: str, out: Translation) -> None:
 def _cache_format(server: Server, role: str, out: Translation) -> None:
     flags = server.flags
     out.put(f"{role}.kv_dtype", flags.take("kv-cache-dtype", parse_kv_dtype))
-    if flags.switch("enable-deepseek-v4-fp4-indexer"):
+    if flags.switch("enable-deepseek-v4-fp4-indexer enable-dsa-fp4-indexer enable-fp4-indexer"):
         out.put(f"{role}.index_dtype", "fp4")
+    if flags.peek("indexer-kv-cache-dtype") != "auto":
+        index_dtype = flags.take("indexer-kv-cache-dtype")
+        out.put(f"{role}.index_dtype", index_dtype and index_dtype.partition("_")[0])
     kernel = flags.take("dsv4-attn-backend") or flags.take("dsa-decode-backend nsa-decode-backend")
     layout = server.variable("SGLANG_DSV4_KV_LAYOUT", choice(("packed", "fp4"), _LAYOUTS))
     by_kernel = {"trtllm": "plain", "flashmla_mega": "fp4"}.get(kernel)

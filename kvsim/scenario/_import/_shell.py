@@ -2,12 +2,13 @@
 
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from kvsim._errors import InputError
 from kvsim._limits import MAX_COMMAND_CHARACTERS
+from kvsim.scenario._import._secrets import without_secrets
 
 _WORD = r"""(?:[^\s'"\\;&|<>]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+"""
 _TOKEN = re.compile(
@@ -16,6 +17,7 @@ _TOKEN = re.compile(
     re.DOTALL,
 )
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_DOCKER_ASSIGNMENT = re.compile(rf"--env={_ASSIGNMENT.pattern}", re.DOTALL)
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?[-=]([^{}]*))?\})")
 _FLAG = re.compile(r"--?([A-Za-z][^=\s]*)(?:=(.*))?", re.DOTALL)
 
@@ -27,10 +29,10 @@ class Command:
     variables: dict[str, str]
 
 
-def split_commands(text: str) -> Iterator[Command]:
+def split_commands(text: str, inherited: Mapping[str, str]) -> Iterator[Command]:
     """Variables come from the text's own assignments, never from this process's environment."""
     _check_length(len(text))
-    variables: dict[str, str] = {}
+    variables = dict(inherited)
     words: list[str] = []
     line = start = 1
     length = 0
@@ -43,7 +45,9 @@ def split_commands(text: str) -> Iterator[Command]:
             _check_length(length := length + sum(map(len, added)))
             words += added
         elif token.lastgroup == "end" and words:
+            words = without_secrets(words)
             assigned = {match[1]: match[2] for match in map(_ASSIGNMENT.fullmatch, words) if match}
+            assigned |= {match[1]: match[2] for match in map(_DOCKER_ASSIGNMENT.fullmatch, words) if match}
             if words[0] == "export" or all(map(_ASSIGNMENT.fullmatch, words)):
                 variables = variables | assigned
             else:
@@ -75,7 +79,7 @@ def parse_flags(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     """The flags, of which a repeated one keeps its last value, and the words before the first."""
     values: dict[str, list[str]] = {}
     current = leading = list[str]()
-    for word in words:
+    for word in without_secrets(words):
         if flag := _FLAG.fullmatch(word):
             current = values[flag[1]] = [] if flag[2] is None else [flag[2]]
         else:

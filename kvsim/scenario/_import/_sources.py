@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,11 @@ from kvsim._fields import located
 from kvsim._files import read_text
 from kvsim.scenario._import._commands import has_server, read_commands
 from kvsim.scenario._import._launch import Choice, Launch
+from kvsim.scenario._import._manifests import as_script, is_manifest
 from kvsim.scenario._import._master import Master, is_master
 from kvsim.scenario._import._recipe import RECIPE_KEYS, read_recipe
 from kvsim.scenario._import._variants import variants
-from kvsim.scenario._import._yaml import read_yaml
+from kvsim.scenario._import._yaml import read_yaml, read_yaml_documents
 
 _YAML_SUFFIXES = (".yaml", ".yml", ".json")
 _COMMAND_FILES = "*_command.txt"  # as InferenceX keeps them beside a run's results
@@ -39,36 +40,47 @@ def read_source(source: str, recipes: Path | None) -> Source:
             return Source("the command line", "imported", _commands(source, Path(), {}))
         if ":" in source and os.path.exists(source.rpartition(":")[0]):
             file, _, selector = source.rpartition(":")
+        elif re.search(r"\s-|=", source):  # it may hold a key, so it is not shown
+            raise InputError(
+                "the command line: starts no server; give a `vllm serve` or a `sglang` command, or a file"
+            )
     path = Path(os.path.expanduser(file))
     if path.suffix.lower() not in _YAML_SUFFIXES and (found := _command_files(path)):
         if selector:
             raise InputError(f"{path}: holds commands, which have no variants; leave out :{selector}")
         return found
-    document = read_yaml(path)
+    documents = read_yaml_documents(path)
+    if all(map(is_manifest, documents)):
+        with located(str(path)):
+            texts = {f"container {number}": text for number, text in enumerate(as_script(documents), 1)}
+        return Source(str(path), path.stem, _commands("", path.parent, texts))
+    document = read_yaml(path) if documents[1:] else documents[0]
     with located(str(path)):
         if is_master(document):
             return Source(str(path), path.stem, Master(path, document, recipes).choices(selector))
         if document.keys().isdisjoint(RECIPE_KEYS):
-            raise InputError(f"{_what_else(document)}; give an srt-slurm recipe or a master config")
+            raise InputError(
+                f"{_what_else(document)}; give an srt-slurm recipe, a master config or a manifest"
+            )
         choices = [
-            Choice(name, partial(_recipe, variant, (name, path.stem)))
+            Choice(name, partial(_recipe, variant, (name, path.stem), path.parent))
             for name, variant in variants(document, selector).items()
         ]
     return Source(str(path), path.stem, {"": choices})
 
 
-def _recipe(document: Mapping[str, Any], names: tuple[str, ...]) -> list[Launch]:
-    return [read_recipe(document, names)]
+def _recipe(document: Mapping[str, Any], names: tuple[str, ...], folder: Path) -> list[Launch]:
+    return [replace(read_recipe(document, names), folder=folder)]
 
 
-def _commands(text: str, folder: Path, beside: Mapping[Path, str]) -> dict[str, list[Choice]]:
+def _commands(text: str, folder: Path, beside: Mapping[str, str]) -> dict[str, list[Choice]]:
     return {"": [Choice("", lambda: [read_commands(text, folder, beside)])]}
 
 
 def _command_files(path: Path) -> Source | None:
     """A run's folder gives all its commands and its log. One of its files brings those that start no server."""
     if os.path.isdir(path):
-        texts = {each: read_text(each) for each in sorted(path.glob(_COMMAND_FILES))}
+        texts = {each.name: read_text(each) for each in sorted(path.glob(_COMMAND_FILES))}
         if not texts:
             raise InputError(f"{path}: is a folder with no {_COMMAND_FILES}; give a file in it")
         log = min(path.glob("server.log*"), default=None)
@@ -76,7 +88,7 @@ def _command_files(path: Path) -> Source | None:
     if not has_server(text := read_text(path)):
         return None
     is_of_run = path.match(_COMMAND_FILES)
-    texts = {each: read_text(each) for each in sorted(path.parent.glob(_COMMAND_FILES)) if is_of_run}
+    texts = {each.name: read_text(each) for each in sorted(path.parent.glob(_COMMAND_FILES)) if is_of_run}
     beside = {each: other for each, other in texts.items() if not has_server(other)}
     name = path.resolve().parent.name if is_of_run else path.stem
     return Source(str(path), name, _commands(text, path.parent, beside))

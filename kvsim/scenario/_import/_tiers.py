@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from kvsim._errors import InputError
 from kvsim._fields import parse_boolean
 from kvsim._units import GIB, expected, parse_number, parse_whole
+from kvsim.catalog._gpu import Gpu
+from kvsim.catalog._model import Model
 from kvsim.scenario._import._launch import Launch, Server
-from kvsim.scenario._import._options import Options, parse_count, parse_word
+from kvsim.scenario._import._lmcache import translate_in_process, translate_server
+from kvsim.scenario._import._options import Options, parse_word
 from kvsim.scenario._import._translation import Translation, Unmodelled
 
 _BACKENDS = {
@@ -21,26 +24,34 @@ _TRANSFER_CONNECTORS = re.compile(r"Nixl\w*Connector|MooncakeConnector|MoRIIOCon
 _SIMPLE_CPU_DEFAULT_BYTES = 8 * GIB
 _UNMODELLED = {
     "bidirectional_kv_xfer": Unmodelled("sending generated KV back to prefill"),
-    "enable_offload": Unmodelled("Mooncake's disk tier"),
-    "eviction_policy": Unmodelled("eviction other than LRU", harmless="lru"),
+    "enable_offload": Unmodelled("Mooncake's disk tier"),  # a client's wish, which the master must grant
+    "enable_ssd_offload": Unmodelled("Mooncake's disk tier", is_fatal=True),
+    "eviction_policy": Unmodelled("eviction other than LRU", harmless="lru", is_fatal=True),
     "kv_offload_backend": Unmodelled("offloading to disk", harmless="cpu", is_fatal=True),
-    "l2-adapter": Unmodelled("LMCache's second level"),
+    "l2-adapter": Unmodelled("LMCache's second level", is_fatal=True),
     "mode": Unmodelled("a store on servers of its own", harmless="embedded"),
-    "num_cpu_blocks": Unmodelled("a tier sized in blocks"),
-    "secondary_tiers": Unmodelled("a tier below DRAM"),
-    "store_threshold": Unmodelled("storing only what is seen often", harmless="1"),
+    "num_cpu_blocks": Unmodelled("a tier sized in blocks", is_fatal=True),
+    "root_fs_dir": Unmodelled("Mooncake's disk tier", is_fatal=True),
+    "secondary_tiers": Unmodelled("a tier below DRAM", is_fatal=True),
+    "spec_name": Unmodelled(
+        "another offloading spec", harmless="CPUOffloadingSpec TieringOffloadingSpec", is_fatal=True
+    ),
+    "store_threshold": Unmodelled("storing only what is seen often", harmless="1", is_fatal=True),
 }
 
 
-def translate_tier(launch: Launch, out: Translation) -> None:
+def translate_tier(launch: Launch, model: Model, gpu: Gpu, out: Translation) -> None:
     tiers = {}
     for role, server in launch.servers.items():
-        gpus = out.settings.get(f"{role}.tp", 1)
-        tier = Translation(warnings=out.warnings)
-        if launch.engine == "vllm":
-            _vllm_tier(launch, server, gpus, gpus * out.settings.get(f"{role}.dp", 1), tier)
-        else:
-            _hicache(launch, server, tier)
+        tp, dp, workers = (out.settings.get(f"{role}.{name}", 1) for name in ("tp", "dp", "workers"))
+        tier = Translation(guesses=out.guesses, warnings=out.warnings)
+        if launch.engine != "vllm":
+            _hicache(launch, server, tp, tier)
+        elif (found := _vllm_tier(launch, server, tp, tier)) and found[0] == "LMCacheConnectorV1":
+            copies = tp if model.attention[0].latent_dim else 1
+            translate_in_process(launch, server, found[1], copies, tier)
+        elif tier.settings.get("host.backend") == "lmcache":
+            translate_server(launch, workers, tp * dp, gpu.gpus_per_node, tier)
         if tier.settings:
             tiers[role] = tier.settings
     if not tiers:
@@ -55,8 +66,7 @@ def translate_tier(launch: Launch, out: Translation) -> None:
     if "decode" in launch.servers:
         out.put("host.roles", list(tiers))
         out.put("host.decode_lookup", looks_up.get("decode"))
-    for options in (launch.store, launch.store_flags):
-        out.check(options, _UNMODELLED)
+    out.check(launch.store_flags, _UNMODELLED | {"enable_offload": _UNMODELLED["root_fs_dir"]})
 
 
 def _connectors(config: Options) -> Iterator[tuple[str, Options]]:
@@ -72,7 +82,10 @@ def _connectors(config: Options) -> Iterator[tuple[str, Options]]:
         raise InputError(f"{config.place}: {name} is not modelled; kvsim has {', '.join(_BACKENDS)}")
 
 
-def _vllm_tier(launch: Launch, server: Server, rank_gpus: int, worker_gpus: int, tier: Translation) -> None:
+def _vllm_tier(
+    launch: Launch, server: Server, rank_gpus: int, tier: Translation
+) -> tuple[str, Options] | None:
+    """Gives the connector that offloads, with its extra config."""
     flags = server.flags
     connectors = list(_connectors(flags.table("kv-transfer-config")))
     for _, extra in connectors:
@@ -82,10 +95,12 @@ def _vllm_tier(launch: Launch, server: Server, rank_gpus: int, worker_gpus: int,
             "a P/D connector is set, but no worker is marked as prefill or decode (kv_role kv_producer or"
             " kv_consumer), so each is taken to do both"
         )
-    offloaders = [(_BACKENDS[name], extra) for name, extra in connectors if name in _BACKENDS]
+    offloaders = [(name, extra) for name, extra in connectors if name in _BACKENDS]
     if offloaders[1:]:
-        raise InputError(f"{' beside '.join(name for name, _ in offloaders)} is not modelled; keep one tier")
-    backend, extra = offloaders[0] if offloaders else (None, Options())
+        raise InputError(
+            f"{' beside '.join(_BACKENDS[name] for name, _ in offloaders)} is not modelled; keep one tier"
+        )
+    backend, extra = (_BACKENDS[offloaders[0][0]], offloaders[0][1]) if offloaders else (None, Options())
     rank_bytes = extra.take("cpu_bytes_to_use", parse_whole)
     if size_gib := flags.take("kv-offloading-size", parse_number):
         is_simple = server.variable("VLLM_USE_SIMPLE_KV_OFFLOAD", parse_boolean)
@@ -104,24 +119,15 @@ def _vllm_tier(launch: Launch, server: Server, rank_gpus: int, worker_gpus: int,
         tier.put("host.stores_output", None if prompt_only is None else not prompt_only)
     elif backend == "mooncake":
         tier.put("host.decode_lookup", extra.switch("enable_lookup") is not False)
-        _mooncake(launch, launch.store, tier)
-    elif backend == "lmcache":
-        _lmcache(launch.store_flags, server, worker_gpus, tier)
+        _mooncake(launch, launch.store or launch.config_file(server, "MOONCAKE_CONFIG_PATH"), 1, tier)
+    return offloaders[0] if offloaders else None
 
 
-def _lmcache(daemon: Options, server: Server, worker_gpus: int, tier: Translation) -> None:
-    """Its own server holds one cache for a worker. Inside the engine, each GPU's process holds a part."""
-    size_gib = server.variable("LMCACHE_MAX_LOCAL_CPU_SIZE", parse_number)
-    size_gib = daemon.take("l1-size-gb", parse_number, 0) / worker_gpus or size_gib
-    tier.put("host.size_per_rank", size_gib and round(size_gib * GIB))
-    tier.put("host.chunk_tokens", server.variable("LMCACHE_CHUNK_SIZE", parse_count))
-    tier.put("host.stores_output", server.variable("LMCACHE_SAVE_DECODE_CACHE", parse_boolean))
-    names = {"chunk_tokens": "chunk-size", "high_watermark": "eviction-trigger-watermark"}
-    tier.copy(daemon, "host", names | {"eviction_ratio": "eviction-ratio"})
-
-
-def _mooncake(launch: Launch, client: Options, tier: Translation) -> None:
-    tier.put("host.size_per_rank", client.take("global_segment_size", _parse_segment))
+def _mooncake(launch: Launch, client: Options, sharers: int, tier: Translation) -> None:
+    """`sharers` are the GPUs among which the engine divides one segment."""
+    tier.check(client, _UNMODELLED)
+    if (segment_bytes := client.take("global_segment_size", _parse_segment)) is not None:
+        tier.put("host.size_per_rank", segment_bytes // sharers)
     names = {"high_watermark": "eviction_high_watermark_ratio", "eviction_ratio": "eviction_ratio"}
     tier.copy(launch.store_flags, "host", names)
     if lease_ms := launch.store_flags.take("default_kv_lease_ttl", parse_whole):
@@ -136,7 +142,7 @@ def _parse_segment(value: object) -> int:
     return round(float(size[1]) * 1024 ** " kmgt".index(size[2] or " "))
 
 
-def _hicache(launch: Launch, server: Server, tier: Translation) -> None:
+def _hicache(launch: Launch, server: Server, rank_gpus: int, tier: Translation) -> None:
     flags = server.flags
     if not flags.switch("enable-hierarchical-cache enable-hicache"):
         return
@@ -149,5 +155,10 @@ def _hicache(launch: Launch, server: Server, tier: Translation) -> None:
     tier.put(f"{level}ratio", flags.take("hicache-ratio", parse_number))
     tier.put(f"{level}size_per_rank", round(flags.take("hicache-size", parse_number, 0) * 1e9) or None)
     if storage:
-        tier.put("host.size_per_rank", server.variable("MOONCAKE_GLOBAL_SEGMENT_SIZE", _parse_segment))
-        _mooncake(launch, flags.table("hicache-storage-backend-extra-config") or launch.store, tier)
+        if (segment_bytes := server.variable("MOONCAKE_GLOBAL_SEGMENT_SIZE", _parse_segment)) is not None:
+            tier.put("host.size_per_rank", segment_bytes // rank_gpus)
+        client = flags.table("hicache-storage-backend-extra-config")
+        tier.check(client, _UNMODELLED)
+        if "global_segment_size" not in client:
+            client = launch.store or launch.config_file(server, "SGLANG_HICACHE_MOONCAKE_CONFIG_PATH")
+        _mooncake(launch, client, rank_gpus, tier)

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvsim._errors import InputError
-from kvsim._fields import fold, plain
+from kvsim._fields import plain
 from kvsim.scenario._import._options import Options
+from kvsim.scenario._import._spelling import dashed
 from kvsim.scenario._keys import PARSERS
 from kvsim.scenario._schema import SIZE_FORMS
 
-_OFF = ("false", "0", "0.0", "none", "off", "no", "")
+_OFF = ("false", "0", "0.0", "none", "off", "no", "", "[]", "{}")
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Unmodelled:
 
     feature: str
     harmless: str = ""  # values that leave it off, with spaces between them
-    is_fatal: bool = False  # no scenario would resemble the deployment
+    is_fatal: bool = False  # it changes what fits or what is cached
 
 
 @dataclass
@@ -53,7 +54,7 @@ class Translation:
     def check(self, options: Options, features: Mapping[str, Unmodelled]) -> None:
         for name, each in features.items():
             value = options.peek(name)
-            if value is None or fold(value) in (*_OFF, *map(fold, each.harmless.split())):
+            if value is None or dashed(str(value).strip()) in (*_OFF, *dashed(each.harmless).split()):
                 continue
             if each.is_fatal:
                 raise InputError(f"{options.place_of(name)}: {each.feature} is not modelled; remove it")

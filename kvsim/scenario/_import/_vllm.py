@@ -18,7 +18,7 @@ _SAME_MEANING = {
     "dcp": "decode-context-parallel-size dcp",
     "pp": "pipeline-parallel-size pp",
     "prefill_cp": "prefill-context-parallel-size pcp",
-    "memory_fraction": "gpu-memory-utilization",
+    "memory_fraction": "gpu-memory-utilization device-memory-utilization",
     "long_prefill_threshold": "long-prefill-token-threshold",
     "prefill_interval": "prefill-schedule-interval",
     "block_size": "block-size",
@@ -28,23 +28,6 @@ _SWITCHES = {
     "prefix_caching": "enable-prefix-caching",
     "async_scheduling": "async-scheduling",
     "encoder_replay": "swa-bounded-replay",
-}
-_UNMODELLED = {
-    "cpu-offload-gb": Unmodelled("offloading weights to DRAM", is_fatal=True),
-    "disable-hybrid-kv-cache-manager": Unmodelled("keeping window layers' KV whole"),
-    "disable-sliding-window": Unmodelled("attention without its window"),
-    "enable-dbo": Unmodelled("dual-batch overlap"),
-    "enable-eplb": Unmodelled("the memory of redundant experts"),
-    "enable-lora": Unmodelled("LoRA"),
-    "hf-overrides": Unmodelled("a change to the model's config"),
-    "kv-cache-dtype-skip-layers": Unmodelled("a KV type that differs by layer"),
-    "mamba-block-size": Unmodelled("a block size of its own for states"),
-    "mamba-cache-mode": Unmodelled("this way of keeping states", harmless="align"),
-    "no-enable-chunked-prefill": Unmodelled("prefill without chunks"),
-    "scheduler-cls": Unmodelled(
-        "another scheduler", harmless="vllm.v1.core.sched.async_scheduler.AsyncScheduler"
-    ),
-    "scheduling-policy": Unmodelled("scheduling by priority", harmless="fcfs"),
 }
 
 
@@ -60,6 +43,7 @@ def translate_vllm(server: Server, role: str, model: Model, gpu: Gpu, out: Trans
     out.put(f"{role}.max_running", flags.take("max-num-seqs", parse_count))
     out.put(f"{role}.max_running", flags.take("max-num-active-seqs", parse_count))
     out.put(f"{role}.chunk_tokens", flags.take("max-num-batched-tokens", _parse_scaled))
+    out.put(f"{role}.chunk_tokens", flags.take("max-num-scheduled-tokens", _parse_scaled))
     if str(flags.peek("max-model-len")) not in ("-1", "auto"):
         out.put("max_context_tokens", flags.take("max-model-len", _parse_scaled))
     out.put(
@@ -68,9 +52,6 @@ def translate_vllm(server: Server, role: str, model: Model, gpu: Gpu, out: Trans
     out.copy(flags, role, {"retention_interval": "prefix-cache-retention-interval"})
     _memory(server, role, out)
     _cache_format(server, role, model, gpu, out)
-    out.check(flags, _UNMODELLED)
-    if role != "prefill":
-        out.check(flags, {"enforce-eager": Unmodelled("the cost of decoding without CUDA graphs")})
 
 
 def _parse_scaled(value: object) -> int:
@@ -91,6 +72,13 @@ def _memory(server: Server, role: str, out: Translation) -> None:
         f"{role}.reserve_graph_memory",
         server.variable("VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS", parse_boolean),
     )
+    if flags.switch("enforce-eager"):
+        out.put(f"{role}.reserve_graph_memory", False)
+    is_fixed = flags.switch("enable-extensible-kv-cache") is False or "LMCacheMP" in str(
+        flags.peek("kv-transfer-config")
+    )
+    if is_fixed and out.settings.keys().isdisjoint((f"{role}.memory_fraction", f"{role}.kv_pool")):
+        out.guess(f"{role}.memory_fraction", 0.92, "the default where the pool cannot grow")
     if engram := flags.table("engram-config"):
         on_gpus = "gpu-shared" if engram.take("peer_group_size", parse_whole) else "gpu"
         out.put(f"{role}.engram", on_gpus if engram.switch("cpu_offload") is False else "host")
@@ -101,8 +89,9 @@ def _cache_format(server: Server, role: str, model: Model, gpu: Gpu, out: Transl
     flags, attention = server.flags, server.flags.table("attention-config")
     out.check(attention, {"hisparse_config": Unmodelled("HiSparse", is_fatal=True)})
     out.put(f"{role}.kv_dtype", flags.take("kv-cache-dtype", parse_kv_dtype))
-    if flags.peek("mamba-ssm-cache-dtype") != "auto":
-        out.copy(flags, role, {"state_dtype": "mamba-ssm-cache-dtype"})
+    for name in ("mamba-cache-dtype", "mamba-ssm-cache-dtype"):
+        if flags.peek(name) != "auto":
+            out.copy(flags, role, {"state_dtype": name})
     if not model.has_sparse_latent:
         return
     if attention.peek("indexer_kv_dtype") != "auto":

@@ -3,6 +3,7 @@
 The scenario's parsers know each value's type, so YAML's guesses (`1.10`, `4:00:00`, `no`) are not wanted.
 """
 
+import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +32,17 @@ class _Node:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    first, *others = _documents(path)
+    if others:
+        raise InputError(f"{path}: line {others[0].line}: a second document starts; keep one in a file")
+    return first.value
+
+
+def read_yaml_documents(path: Path) -> list[dict[str, Any]]:
+    return [document.value for document in _documents(path)]
+
+
+def _documents(path: Path) -> list[_Node]:
     text = read_text(path)
     with located(str(path)):
         try:
@@ -39,14 +51,12 @@ def read_yaml(path: Path) -> dict[str, Any]:
             raise InputError(_explain(error, text)) from None
         if not documents:
             raise InputError("is empty")
-        if len(documents) > 1:
-            raise InputError(f"line {documents[1].line}: a second document starts; keep one in a file")
         if not isinstance(documents[0].value, dict):
             raise InputError(
                 f"line {documents[0].line}: is neither a recipe, a master config nor a `vllm serve` or"
                 " `sglang` command. Is it the right file?"
             )
-        return documents[0].value
+        return documents
 
 
 def _build(text: str, path: Path) -> list[_Node]:
@@ -70,7 +80,9 @@ def _build(text: str, path: Path) -> list[_Node]:
             node.value = _as_map(node.value, path) if is_map else [item.value for item in node.value]
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchors:
-                raise InputError(f"line {line}: *{event.anchor} has no finished &{event.anchor} before it")
+                raise InputError(
+                    f"line {line}: an alias has no finished anchor before it; quote a value that starts with *"
+                )
             target = anchors[event.anchor]
             node = _Node(target.value, line, None, target.size, target.depth)
             aliases, nodes = aliases + 1, nodes + node.size
@@ -132,5 +144,7 @@ def _explain(error: yaml.YAMLError, text: str) -> str:
         problem = "it has a control character"
     line = lines[number - 1]
     has_tab = "\t" in line[: len(line) - len(line.lstrip())]
-    cure = "indent with spaces, not tabs" if has_tab else f"mend {line.strip()[:60]!r}"
+    # Neither the line nor any part of it is shown: it may hold a token.
+    problem = re.sub(r"""(['"]).{3,}\1""", "that", str(problem))
+    cure = "indent with spaces, not tabs" if has_tab else "check its indentation, quotes and brackets"
     return f"line {number}: is not valid YAML ({problem}); {cure}"
