@@ -7,7 +7,6 @@ measured mean TTFT and ITL. What differs from the measurements is then due to th
 """
 
 import argparse
-import heapq
 from collections.abc import Mapping
 
 import numpy as np
@@ -19,8 +18,9 @@ from kvsim.trace._stand_in import stand_in
 from kvsim.trace._trace import Trace
 from kvsim.validation._point import Point
 from kvsim.validation._read import shipped_points
-from kvsim_kernels._jit import Ints, entry
-from kvsim_kernels._sim.clock import NEVER, PS_PER_S
+from kvsim_kernels._jit import Ints, Table, entry
+from kvsim_kernels._sim import events
+from kvsim_kernels._sim.clock import PS_PER_S
 from kvsim_kernels._sim.drivers.driver import (
     DriverState,
     driver_complete,
@@ -28,37 +28,43 @@ from kvsim_kernels._sim.drivers.driver import (
     driver_next_ps,
     driver_window_ps,
 )
+from kvsim_kernels._sim.state import Core, Event
 
 _RATIOS = ("requests", "mean_input_tokens", "p50_input_tokens", "p90_input_tokens", "mean_output_tokens")
 _BANDS = (8, 16, 32, 64, 128, 384, 1024)
+_MOST_IN_FLIGHT = 2**16
+
+
+class _Server(DriverState, Core):
+    pass
 
 
 @entry
-def _serve(s: DriverState, ttft_ps: int, itl_ps: int, counts: Ints) -> None:
+def _serve(s: _Server, ttft_ps: int, itl_ps: int, counts: Ints) -> None:
     """Count, for each request of the trace, how often it is answered in the measured window."""
-    running = [(NEVER, 0, 0)]
     while True:
-        now_ps = min(running[0][0], driver_next_ps(s))
-        _, stop_ps = driver_window_ps(s)
-        if now_ps >= stop_ps:
+        reply_ps, _ = events.next_event(s)
+        now_ps = min(reply_ps, driver_next_ps(s))
+        if now_ps >= driver_window_ps(s)[1]:
             return
-        if running[0][0] == now_ps:
-            _, ticket, source = heapq.heappop(running)
+        if reply_ps == now_ps:
+            ticket, source = events.pop(s)
             driver_complete(s, ticket, now_ps, True)
             if source >= 0:
                 counts[source] += 1
         elif driver_fire(s, now_ps):
             end_ps = now_ps + ttft_ps + (s.send.output_tokens - 1) * itl_ps
-            heapq.heappush(running, (end_ps, s.send.ticket, -1 if s.send.warmup else s.send.source))
+            events.post(s, end_ps, 0, s.send.ticket, -1 if s.send.warmup else s.send.source)
 
 
 def offered_load(trace: Trace, point: Point) -> Mapping[str, float]:
     settings, measured = point.setup.columns, point.measured
-    spec = LoadSpec(**{key: settings[key] for key in ("concurrency", "duration_s", "pacing", "warmup")})
+    spec = LoadSpec("agentx", **{key: settings[key] for key in ("concurrency", "duration_s", "pacing", "warmup")})
     load = build_load(trace, spec)
     counts = np.zeros(len(trace), np.int64)
     ttft_ps, itl_ps = (round(measured[key] * PS_PER_S) for key in ("mean_ttft_s", "mean_itl_s"))
-    _serve(DriverState(**load.members()), ttft_ps, itl_ps, counts)
+    members = Core.blank_members() | load.members() | {"events": Table(Event, _MOST_IN_FLIGHT)}
+    _serve(_Server(**members), ttft_ps, itl_ps, counts)
     input_tokens = np.repeat(trace._requests.input_tokens, counts)
     return {
         "requests": counts.sum(),
