@@ -30,7 +30,7 @@ from kvsim_kernels._sim.drivers.driver import (
 )
 from kvsim_kernels._sim.state import Core, Event
 
-_RATIOS = ("requests", "mean_input_tokens", "p50_input_tokens", "p90_input_tokens", "mean_output_tokens")
+RATIOS = ("requests", "mean_input_tokens", "p50_input_tokens", "p90_input_tokens", "mean_output_tokens")
 _BANDS = (8, 16, 32, 64, 128, 384, 1024)
 _MOST_IN_FLIGHT = 2**16
 
@@ -59,7 +59,9 @@ def _serve(s: _Server, ttft_ps: int, itl_ps: int, counts: Ints) -> None:
 
 def offered_load(trace: Trace, point: Point) -> Mapping[str, float]:
     settings, measured = point.setup.columns, point.measured
-    spec = LoadSpec("agentx", **{key: settings[key] for key in ("concurrency", "duration_s", "pacing", "warmup")})
+    spec = LoadSpec(
+        "agentx", **{key: settings[key] for key in ("concurrency", "duration_s", "pacing", "warmup")}
+    )
     load = build_load(trace, spec)
     counts = np.zeros(len(trace), np.int64)
     ttft_ps, itl_ps = (round(measured[key] * PS_PER_S) for key in ("mean_ttft_s", "mean_itl_s"))
@@ -76,18 +78,21 @@ def offered_load(trace: Trace, point: Point) -> Mapping[str, float]:
     }
 
 
+def replayable_points() -> list[Point]:
+    needed = {*RATIOS, "theoretical_hit", "mean_ttft_s", "mean_itl_s"}
+    return [point for point in shipped_points() if needed <= point.measured.keys()]
+
+
 def errors(seeds: range) -> pl.DataFrame:
     """For each point and seed, the relative error of each figure; that of the hit rate is absolute."""
-    needed = {*_RATIOS, "theoretical_hit", "mean_ttft_s", "mean_itl_s"}
-    points = [point for point in shipped_points() if needed <= point.measured.keys()]
-    rows = []
+    points, rows = replayable_points(), []
     for seed in seeds:
         traces = {name: stand_in(name, seed) for name in {point.setup.columns["corpus"] for point in points}}
         for point in points:
             settings, measured = point.setup.columns, point.measured
             offered = offered_load(traces[settings["corpus"]], point)
             row = {"corpus": settings["corpus"], "concurrency": settings["concurrency"], "seed": seed}
-            row |= {key: offered[key] / measured[key] - 1 for key in _RATIOS}
+            row |= {key: offered[key] / measured[key] - 1 for key in RATIOS}
             rows.append(row | {"theoretical_hit": offered["theoretical_hit"] - measured["theoretical_hit"]})
     return pl.DataFrame(rows)
 
@@ -96,7 +101,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Compare replays of the stand-in with real runs.")
     parser.add_argument("--seeds", type=int, default=10, help="draws of the stand-in")
     table = errors(range(42, 42 + parser.parse_args().seeds))
-    figures = pl.col(*_RATIOS, "theoretical_hit")
+    figures = pl.col(*RATIOS, "theoretical_hit")
     band = pl.sum_horizontal(pl.col("concurrency") >= edge for edge in _BANDS).alias("band")
     by_seed = table.group_by("corpus", band, "seed").agg(
         pl.len().alias("points"), pl.col("concurrency").min(), figures.mean()

@@ -117,6 +117,18 @@ def test_the_256k_variant_matches_the_real_one(short):
     assert len(split_streams(short).session) == pytest.approx(9_602, rel=0.02)
 
 
+def test_lanes_start_at_the_turn_at_which_the_real_ones_did(short):
+    streams, start_s, misses = split_streams(short), short._requests.start_s, []
+    for lane, row in enumerate(read_table("lanes_seed42.csv")):
+        times_s, root = by_session(short, start_s)[lane], streams.first_stream[lane]
+        instant_s = times_s.min() + (0.25 + 0.5 * float(row["u_seed42"])) * np.ptp(times_s)
+        root_s = start_s[streams.request[streams.stream == root]]
+        turns = int(row["root_turns_256k"])
+        misses.append(np.mean(root_s < instant_s) - (int(row["root_next_turn_256k"]) or turns) / turns)
+    assert np.median(np.abs(misses)) < 0.04
+    assert abs(np.mean(misses)) < 0.05
+
+
 def test_the_seed_decides_the_draw(short):
     assert stand_in("agentx-256k", 42).fingerprint == short.fingerprint
     assert stand_in("agentx-256k", 43).fingerprint != short.fingerprint

@@ -22,6 +22,15 @@ class GroupFacts:
 
 
 @dataclass(frozen=True)
+class StartFacts:
+    """The instant at which the harness, with its seed of 42, starts a session on its lane."""
+
+    time_share: float  # of the time from the first request's start to the last's
+    root_share_256k: float  # of the root's turns in the 256k variant, those before it
+    request_share: float | None  # of all requests; inferred from measured runs, for a few large sessions
+
+
+@dataclass(frozen=True)
 class SessionFacts:
     id: str
     requests: int
@@ -50,6 +59,7 @@ class SessionFacts:
 
     known_groups: tuple[GroupFacts, ...]  # all of the session's groups, or none
     known_starts_s: tuple[tuple[int, float], ...]  # (root turn, its start)
+    lane_start: StartFacts | None
 
     @property
     def top_level(self) -> int:
@@ -70,10 +80,21 @@ def corpus_facts() -> tuple[SessionFacts, ...]:
     for row in read_table("request_sample.csv"):
         if row["kind"] == "parent":
             starts_s[row["session"]].append((int(row["turn"]), float(row["t_s"])))
+    inferred = {row["id"]: float(row["request_share"]) for row in read_table("inferred_starts.csv")}
+    lanes = {
+        row["trace_id"]: _start_facts(row, inferred.get(row["trace_id"]))
+        for row in read_table("lanes_seed42.csv")
+    }
     return tuple(
-        _session_facts(row, groups[row["id"][:8]], starts_s[row["id"][:8]])
+        _session_facts(row, groups[row["id"][:8]], starts_s[row["id"][:8]], lanes.get(row["id"]))
         for row in read_table("sessions.csv")
     )
+
+
+def _start_facts(row: dict[str, str], request_share: float | None) -> StartFacts:
+    turns = int(row["root_turns_256k"])
+    sent = int(row["root_next_turn_256k"]) or turns  # the log gives 0 for a root that has ended
+    return StartFacts(0.25 + 0.5 * float(row["u_seed42"]), sent / turns, request_share)
 
 
 def _group_facts(row: dict[str, str]) -> GroupFacts:
@@ -88,7 +109,10 @@ def _group_facts(row: dict[str, str]) -> GroupFacts:
 
 
 def _session_facts(
-    row: dict[str, str], groups: list[GroupFacts], starts_s: list[tuple[int, float]]
+    row: dict[str, str],
+    groups: list[GroupFacts],
+    starts_s: list[tuple[int, float]],
+    lane_start: StartFacts | None,
 ) -> SessionFacts:
     number = {column: float(text) for column, text in row.items() if column != "id"}
     count = {column: round(value) for column, value in number.items()}
@@ -119,4 +143,5 @@ def _session_facts(
         pauses=round(number["frac_arrival_gaps_gt_60s"] * (count["requests"] - 1)),
         known_groups=tuple(groups),
         known_starts_s=tuple(starts_s[:1] + starts_s[-1:]),
+        lane_start=lane_start,
     )

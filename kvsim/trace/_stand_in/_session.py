@@ -11,8 +11,11 @@ from kvsim.trace._stand_in._contexts import Contexts, draw_contexts
 from kvsim.trace._stand_in._facts import SessionFacts
 from kvsim.trace._stand_in._pauses import add_pauses
 from kvsim.trace._stand_in._sample import Floats, Ints, apportion
+from kvsim.trace._stand_in._starts import start_miss
 from kvsim.trace._stand_in._timeline import lay_out
 
+_PAUSE_ATTEMPTS = 32
+_CLOSE_SHARE = 0.03
 _LONGEST_OUTPUT_TOKENS = 59_903
 _TAIL_BLOCKS = (1, 1, 1, 1, 3, 3, 6, 7, 9, 9)  # as in the sample's seams
 _REQUEST = np.dtype(
@@ -48,8 +51,7 @@ def draw_session(facts: SessionFacts, rng: Generator) -> Session:
     requests["output_tokens"] = _outputs(facts, cast)
     contexts = draw_contexts(facts, cast, rng)
     compactions = contexts.founders[1 : np.searchsorted(contexts.founders, cast.main_turns)]
-    timeline = lay_out(facts, cast, contexts.blocks, rng)
-    requests["start_s"], requests["api_time_s"] = add_pauses(facts, cast, timeline, compactions, rng)
+    requests["start_s"], requests["api_time_s"] = _times(facts, cast, contexts.blocks, compactions, rng)
 
     gap_s = np.diff(requests["start_s"][: cast.main_turns])
     tail_blocks = _dropped_tails(facts, cast, contexts, facts.seams - len(compactions), gap_s, rng)
@@ -67,6 +69,21 @@ def draw_session(facts: SessionFacts, rng: Generator) -> Session:
         line_parent=np.concatenate([parent, line[tailed]]),
         line_shared_blocks=np.concatenate([contexts.shared_blocks, contexts.blocks[tailed]]),
     )
+
+
+def _times(
+    facts: SessionFacts, cast: Cast, blocks: Ints, compactions: Ints, rng: Generator
+) -> tuple[Floats, Floats]:
+    """Each request's start and duration. Pauses are drawn again until they agree with the lane's start."""
+    timeline = lay_out(facts, cast, blocks, rng)
+    attempts = []
+    for _ in range(_PAUSE_ATTEMPTS):
+        times = add_pauses(facts, cast, timeline, compactions, rng)
+        miss = start_miss(facts.lane_start, cast, blocks, times[0]) if facts.lane_start else 0.0
+        attempts.append((miss, times))
+        if miss < _CLOSE_SHARE:
+            break
+    return min(attempts, key=lambda attempt: attempt[0])[1]
 
 
 def _outputs(facts: SessionFacts, cast: Cast) -> Ints:

@@ -3,6 +3,7 @@
 import gzip
 import json
 import lzma
+import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import groupby, pairwise
@@ -26,11 +27,12 @@ _OPENERS: dict[str, Callable[[Path], Any]] = {
 }
 
 
-def write_weka(path: Path, listings: Iterable[Listing]) -> None:
+def write_weka(path: os.PathLike[str], listings: Iterable[Listing]) -> None:
     """One line for each session. No more than one request's text is ever in memory."""
-    if path.suffix.lower() not in _OPENERS:
-        raise InputError(f"{path}: give a name that ends in .jsonl, .jsonl.gz or .jsonl.xz")
-    with atomic_path(path) as unfinished, _OPENERS[path.suffix.lower()](unfinished) as file:
+    suffix = Path(path).suffix.lower()
+    if suffix not in _OPENERS:
+        raise InputError(f"{os.fspath(path)}: give a name that ends in .jsonl, .jsonl.gz or .jsonl.xz")
+    with atomic_path(path) as unfinished, _OPENERS[suffix](unfinished) as file:
         for listing in listings:
             _write_session(file, listing)
 

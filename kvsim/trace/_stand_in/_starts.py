@@ -1,0 +1,27 @@
+"""How far a session has got at the instant at which its lane starts it.
+
+A run with few lanes sees little else than what follows those instants, so a long pause on the wrong side of
+one changes its whole load.
+"""
+
+import numpy as np
+
+from kvsim.trace._stand_in._cast import Cast
+from kvsim.trace._stand_in._facts import BLOCK_TOKENS, StartFacts
+from kvsim.trace._stand_in._sample import Floats, Ints
+
+_SHORT_VARIANT_BLOCKS = 256_000 // BLOCK_TOKENS
+
+
+def start_miss(facts: StartFacts, cast: Cast, blocks: Ints, start_s: Floats) -> float:
+    """By what share of the turns these start times miss what is known."""
+    is_short = blocks <= _SHORT_VARIANT_BLOCKS
+    root_s = np.concatenate([start_s[: cast.root_turns][is_short[: cast.root_turns]], np.zeros(cast.openers)])
+    miss = abs(_share_before(root_s, start_s[is_short], facts.time_share) - facts.root_share_256k)
+    if facts.request_share is not None:
+        miss += abs(_share_before(start_s, start_s, facts.time_share) - facts.request_share)
+    return miss
+
+
+def _share_before(counted_s: Floats, all_s: Floats, time_share: float) -> float:
+    return float(np.mean(counted_s < all_s.min() + time_share * np.ptp(all_s)))
