@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from kvsim import _limits
 from kvsim._errors import InputError
 from kvsim.config.workload import IDLE_TIMEOUT_S, Driver, Overflow, Pacing, Warmup
-from kvsim.trace._sessions import has_one_clock, is_agentx, timeline
+from kvsim.trace._sessions import is_agentx, timeline
 from kvsim.trace._trace import Trace
 
 GRACE_S = 30
@@ -53,7 +53,7 @@ def _changed(spec: LoadSpec, names: tuple[str, ...]) -> list[str]:
 def _auto_driver(trace: Trace, spec: LoadSpec) -> Driver:
     if spec.concurrency is None:
         has_several = trace._sessions and len(trace._sessions.id) > 1
-        if has_several and not trace._global_ids and not has_one_clock(trace):
+        if has_several and not trace._global_ids:
             raise InputError(
                 f"{trace.name} does not say when its sessions start. Give --concurrency, the number of them at "
                 'a time, or set workload.driver = "open-loop" to start them all together.'

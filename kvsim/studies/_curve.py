@@ -161,7 +161,7 @@ def _settle_order(trace: Trace, order: str, lanes: int | None) -> tuple[str, int
     if order == "auto" and lanes is None and sessions < 2:
         order = "file"
     elif order == "auto":
-        is_log = lanes is None and trace._global_ids and has_one_clock(trace)
+        is_log = lanes is None and has_one_clock(trace)
         order = "start" if is_log else "interleaved"
     if order != "interleaved":
         if lanes:

@@ -101,7 +101,7 @@ class Workloads:
         if is_own and workload.driver == "auto" and scenario.is_from_preset("workload.concurrency"):
             with suppress(InputError):  # each point reports a trace that cannot be read
                 trace = self._trace(scenario, workload.seed)
-                if (trace._global_ids or not trace._sessions) and has_one_clock(trace):
+                if has_one_clock(trace):
                     return trace
         return None
 

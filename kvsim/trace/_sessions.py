@@ -76,6 +76,8 @@ def has_one_clock(trace: Trace) -> bool:
     start_s = trace._requests.start_s
     if not trace._sessions:
         return bool(np.ptp(start_s) > 0)
+    if not trace._global_ids:  # times are as local as ids, even where a session's first request is not at 0
+        return False
     opening_s = np.minimum.reduceat(start_s, run_starts(session_of_requests(trace))[:-1])
     return bool(np.median(opening_s) > opening_s.min())
 

@@ -57,7 +57,7 @@ def test_a_concurrency_without_sessions_is_explained():
 def test_sessions_with_a_clock_each_need_a_concurrency():
     assert build_load(trace_of(conversation([0])), LoadSpec()).driver == "open-loop"
     with pytest.raises(InputError, match="--concurrency"):
-        build_load(trace_of(conversation([0]), conversation([0])), LoadSpec())
+        build_load(trace_of(conversation([0]), conversation([3])), LoadSpec())
 
 
 @pytest.mark.parametrize(
