@@ -8,6 +8,7 @@ import argparse
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from statistics import mean, median
 
 import polars as pl
 
@@ -30,12 +31,12 @@ def markdown(lines: Sequence[Sequence[object]]) -> str:
 
 def summed_up(rows: pl.DataFrame) -> str:
     """The typical size of the errors, their lean and their number."""
-    errors = rows["error"].drop_nulls()
-    if errors.is_empty():
+    errors = rows["error"].drop_nulls().to_list()
+    if not errors:
         return ""
     if rows["metric"][0] == "hit_rate":
-        return f"{errors.abs().mean():.1f} pt, {errors.mean():+z.1f} ({len(errors)})"
-    return f"{errors.abs().median():.0f}%, {errors.median():+z.0f} ({len(errors)})"
+        return f"{mean(map(abs, errors)):.1f} pt, {mean(errors):+z.1f} ({len(errors)})"
+    return f"{median(map(abs, errors)):.0f}%, {median(errors):+z.0f} ({len(errors)})"
 
 
 def error_rows(results: Mapping[str, pl.DataFrame]) -> Iterator[list[str]]:
@@ -55,12 +56,12 @@ def gain_rows(results: Mapping[str, pl.DataFrame]) -> Iterator[list[str]]:
             yield [f"`{name}`", row["variant"], row["load"], row["metric"], *sizes]
 
 
-def left_out_rows(results: Mapping[str, pl.DataFrame]) -> Iterator[list[object]]:
+def left_out_rows(results: Mapping[str, pl.DataFrame]) -> Iterator[list[str]]:
     yield ["Not modelled, or not known", "Figures", "Variants"]
     left_out = pl.concat(results.values()).drop_nulls("left_out")
     for (reason,), rows in left_out.group_by("left_out", maintain_order=True):
         variants = rows.select("experiment", "variant").unique(maintain_order=True).rows()
-        yield [reason, len(rows), ", ".join(f"`{name}` {variant}" for name, variant in variants)]
+        yield [str(reason), str(len(rows)), ", ".join(f"`{name}` {variant}" for name, variant in variants)]
 
 
 def main() -> None:

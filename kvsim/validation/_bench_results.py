@@ -90,8 +90,8 @@ def _lengths(run: Mapping[str, Any], values: Values) -> Values:
         if prefix:
             tokens = min(prefix * (1 + ratio) / 2, values["mean_input_tokens"])
             found = {"prefix_tokens": round(tokens), "prefix_groups": run.get("gsp_num_groups")}
-    elif dataset in ("random", "random-ids") and (ratio := figure(run, "random_range_ratio")) is not None:
-        found["length_ratio"] = max(ratio, 0.001)
+    elif dataset in ("random", "random-ids") and (least := figure(run, "random_range_ratio")) is not None:
+        found["length_ratio"] = max(least, 0.001)
     elif inputs := _numbers(run, "input_lens"):
         spread = statistics.pstdev(inputs)
         found = uniform_lengths(values["mean_input_tokens"], spread, values["mean_output_tokens"])

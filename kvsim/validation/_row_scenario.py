@@ -86,8 +86,11 @@ def row_scenario(setup: Setup, context: Context) -> RowScenario:
             return resolve({"name": "row", **settings}, concurrency=concurrency, settings=context.overrides)
         return resolve(context.base, concurrency=concurrency, settings=settings, varied=context.overrides)
 
-    if context.base is None and not {"model", "gpu", "engine"} <= {*setup.columns, *context.overrides}:
-        raise InputError("it does not name its model, GPU and engine; add those columns, or give --scenario")
+    missing = [key for key in ("model", "gpu", "engine") if key not in {*setup.columns, *context.overrides}]
+    if context.base is None and missing:
+        raise InputError(
+            f"it does not name its {', '.join(missing)}; give --scenario, or --set {missing[0]}=NAME"
+        )
     is_disaggregated = context.base is not None and resolved({}).decode is not None
     essential = _essential_settings(setup, context, is_disaggregated)
     setup, derived = with_own_lengths(setup, resolved(essential), context.overrides, context.trace)

@@ -17,7 +17,6 @@ HEADLINE = {
     "p50_ttft_s": "Median TTFT",
 }
 TITLES = HEADLINE | {"mean_ttft_s": "Mean TTFT"}
-FIXED_LENGTH_METRICS = ("total_tokens_per_s", "mean_itl_s", "mean_ttft_s")
 CLIFF_DEPTH = 0.1  # below the theoretical hit rate
 
 _MANY_LANES = pl.col("concurrency") >= LEAST_SCORED_CONCURRENCY
@@ -43,7 +42,7 @@ def scores(table: pl.DataFrame, prefix: str = "predicted") -> pl.DataFrame:
     is_fixed = IS_FIXED_LENGTH if "workload" in table.columns else pl.lit(False)
     parts = [(group, table.filter(chosen & ~is_fixed), tuple(HEADLINE)) for group, chosen in GROUPS.items()]
     if len(fixed := table.filter(is_fixed)):
-        parts.append(("fixed_length", fixed, FIXED_LENGTH_METRICS))
+        parts.append(("fixed_length", fixed, tuple(shown_metrics(fixed))))
     rows = []
     for group, points, metrics in parts:
         for metric in metrics:
@@ -65,10 +64,13 @@ def _scored(table: pl.DataFrame) -> pl.DataFrame:
 
 
 def shown_metrics(table: pl.DataFrame) -> list[str]:
-    """The headline metrics, but those of fixed-length runs where the points are all of that kind."""
-    kinds = table.drop_nulls("workload")
-    is_fixed = len(kinds) and kinds.select(IS_FIXED_LENGTH.all()).item() and not table["gpu_hit"].count()
-    return list(FIXED_LENGTH_METRICS if is_fixed else HEADLINE)
+    """The headline metrics. Fixed-length runs seldom have hits, and some sources give only the mean TTFT."""
+    is_fixed = table.drop_nulls("workload").select(IS_FIXED_LENGTH.all()).item()
+    has_hits = not is_fixed or table.select((pl.col("gpu_hit") > 0).any()).item()
+    metrics = [metric for metric in HEADLINE if has_hits or metric not in SHARES]
+    if is_fixed or (table["mean_ttft_s"].count() and not table["p50_ttft_s"].count()):
+        metrics[metrics.index("p50_ttft_s")] = "mean_ttft_s"
+    return metrics
 
 
 def peer_scores(table: pl.DataFrame) -> pl.DataFrame:

@@ -56,7 +56,8 @@ def test_an_ordinary_variant_reads_as_the_clean_table(tmp_path, name):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "no header"),
+        ("", "is empty"),
+        ("a,b\n1,2\n", "no header"),
         (HEADER, "no points"),
         (CLEAN.replace("0.93", "93"), "line 2: gpu_hit: expected a fraction"),
         (CLEAN.replace("1024", "-4"), "line 3: concurrency"),
