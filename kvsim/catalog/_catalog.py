@@ -106,5 +106,9 @@ def merge_tables(base: Any, change: Any) -> Any:
     return change
 
 
-MODELS = Shelf(Model, Path(__file__).parent / "models", noise=r"^([^/.]+/)?(meta)?|a\d+b$|open$|instruct$")
+MODELS = Shelf(
+    Model,
+    Path(__file__).parent / "models",
+    noise=r"^([^/.]+/)?(meta)?|a\d+b$|a\d+b(instruct|thinking)(?=\d{4}$)|open$|instruct$",
+)
 GPUS = Shelf(Gpu, Path(__file__).parent / "gpus", noise=r"nvidia|amd|instinct|hgx|sxm\d?|nvl72|80gb(hbm3)?")

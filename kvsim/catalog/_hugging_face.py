@@ -333,9 +333,10 @@ def _indexer_parameters(config: Config, shape: Attention) -> int:
 def _kda_layer(config: Config) -> _Layer:
     linear = config.part("linear_attn_config")
     heads, dim = linear.number("num_heads"), linear.number("head_dim")
-    conv_values = 3 * heads * dim * (linear.number("short_conv_kernel_size") - 1)
+    rows = max(linear.number("short_conv_kernel_size") - 1, 1)
+    conv_values = 3 * heads * dim * rows
     projections = 5 if linear.values.get("use_full_rank_gate") else 4
-    shape = Recurrent(1, heads, dim, dim, conv_values, mid_chunk_checkpoint=True)
+    shape = Recurrent(1, heads, dim, dim, conv_values, mid_chunk_checkpoint=True, conv_rows=rows)
     return _Layer(shape, projections * config.number("hidden_size") * heads * dim)
 
 
@@ -343,7 +344,8 @@ def _gdn_layer(config: Config) -> _Layer:
     heads = config.number("linear_num_value_heads")
     key_dim, value_dim = config.number("linear_key_head_dim"), config.number("linear_value_head_dim")
     channels = 2 * config.number("linear_num_key_heads") * key_dim + heads * value_dim
-    shape = Recurrent(1, heads, key_dim, value_dim, channels * (config.number("linear_conv_kernel_dim") - 1))
+    rows = max(config.number("linear_conv_kernel_dim") - 1, 1)
+    shape = Recurrent(1, heads, key_dim, value_dim, channels * rows, conv_rows=rows)
     return _Layer(shape, config.number("hidden_size") * (channels + 2 * heads * value_dim))
 
 

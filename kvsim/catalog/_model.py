@@ -61,6 +61,7 @@ class Recurrent:
     value_dim: Count
     conv_values: Whole = 0  # BF16 values of the short convolution's state, in one layer
     mid_chunk_checkpoint: bool = False  # whether the kernel can leave a state inside a prefill chunk
+    conv_rows: Count = 3  # the tokens that conv_values are of
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,10 @@ def _standard_groups(role: RoleSetup) -> list[CacheGroup]:
 
     block = role.block_size
     if recurrent:
-        block = _raise_block(role, cache.state_bytes(recurrent, tp) / layer_bytes)
+        # The convolution's state has one more row for each draft token.
+        rows = recurrent.conv_rows + role.checkpoint.draft_tokens
+        drafting = replace(recurrent, conv_values=recurrent.conv_values * rows // recurrent.conv_rows)
+        block = _raise_block(role, cache.state_bytes(drafting, tp) / layer_bytes)
     block_bytes = round(block * layer_bytes * group_layers)
     role.step(
         "Block", f"{block_bytes:,} B", f"{block:,} tokens x {layer_bytes:,.5g} B x {group_layers} layers"

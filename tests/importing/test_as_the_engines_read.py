@@ -54,6 +54,8 @@ def script(tmp_path, *lines, name="serve.sh", **options):
         ("sglang serve --model-path Qwen/Qwen3-32B --quantization w8a8_fp8", {"precision": "fp8"}),
         ("sglang serve --model-path Qwen/Qwen3-32B --torchao-config int4wo-128", {"precision": "int4"}),
         (f"{QWEN}-GPTQ-Int8 -q gptq_marlin", {"precision": "int8", "model": "qwen3-32b"}),
+        ("vllm serve Qwen/Qwen3-235B-A22B-Instruct-2507-FP8 -tp 4", {"model": "qwen3-235b-2507"}),
+        (f"{QWEN} --no-enable-chunked-prefill", {"serving.chunk_tokens": 40960}),
         (f"{QWEN}-AWQ", {"precision": "int4"}),
         (f"{QWEN}-bnb-4bit", {"precision": "int4"}),
         (f"{QWEN}-quantized.w8a16", {"precision": "int8"}),

@@ -275,3 +275,9 @@ def test_defaults_follow_the_gpus_size_and_the_version(gpu, engine, version, chu
     scenario = {"model": "llama-3.1-8b", "gpu": gpu, "engine": engine, "engine_version": version}
     assumed = deploy(resolve(scenario | {"precision": "fp8"})).assumed
     assert (assumed["serving.chunk_tokens"], assumed["serving.memory_fraction"]) == (chunk, fraction)
+
+
+def test_drafts_widen_the_block_that_holds_a_state():
+    scenario = {"model": "qwen3.5-397b", "gpu": "b200", "serving": {"tp": 4, "kv_dtype": "fp8"}}
+    deployment = deploy(resolve(scenario | {"speculation": {"draft_tokens": 3}})).deployment
+    assert deployment.serving.groups[0].span_tokens == 2128  # as vLLM logged it

@@ -24,6 +24,7 @@ _REDUNDANT_EXPERTS = Unmodelled("the memory of redundant experts")
 _FLAGS = {
     "vllm": {
         "cache-aware-admission-window": Refused("admission by the cache's contents"),
+        "connector": Refused("a tier named this way (use kv-transfer-config)", harmless="nixl null"),
         "cpu-offload-gb": _WEIGHTS_IN_DRAM,
         "diffusion-config": _NO_GENERATION,
         "enable-dbo": Unmodelled("dual-batch overlap"),
@@ -40,7 +41,6 @@ _FLAGS = {
         "max-num-queued-tokens": _QUEUE_CAP,
         "mm-encoder-only": _NO_GENERATION,
         "mm-ipc-gpu-memory-gb": Refused("GPU memory for images"),
-        "no-enable-chunked-prefill": Unmodelled("prefill without chunks"),
         "no-scheduler-reserve-full-isl": Refused("admitting a prompt that does not fit whole"),
         "offload-group-size": _WEIGHTS_IN_DRAM,
         "quantization-config": Refused("a weight format by layer"),
@@ -132,7 +132,7 @@ _VARIABLES = {
     "SGLANG_OPT_USE_ONLINE_COMPRESS": Unmodelled("the smaller state of online compression"),
 }
 _NO_GRAPHS = Unmodelled("the cost of decoding without CUDA graphs")
-_DYNAMO_FLAGS = re.compile("kv-events|kv-indexer|embedding-cache")
+_DYNAMO_FLAGS = re.compile("kv-events|kv-indexer|store-kv|kv-state|kv-read|-samples$|embedding-cache")
 _MEMORY_WORDS = re.compile(
     r"(^|-)(kv|kvcache|mem|memory|offload\w*|evict\w*|radix|hicache|swa|prefix|quant\w*)(-|$)"
 )

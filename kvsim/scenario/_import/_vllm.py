@@ -46,6 +46,9 @@ def translate_vllm(server: Server, role: str, model: Model, gpu: Gpu, out: Trans
     out.put(f"{role}.chunk_tokens", flags.take("max-num-scheduled-tokens", _parse_scaled))
     if str(flags.peek("max-model-len")) not in ("-1", "auto"):
         out.put("max_context_tokens", flags.take("max-model-len", _parse_scaled))
+    if flags.switch("enable-chunked-prefill") is False and f"{role}.chunk_tokens" not in out.settings:
+        longest = out.settings.get("max_context_tokens", model.context_tokens)
+        out.guess(f"{role}.chunk_tokens", longest, "without chunks, a step holds the longest prompt")
     out.put(
         f"{role}.retention_interval", server.variable("VLLM_PREFIX_CACHE_RETENTION_INTERVAL", parse_retention)
     )

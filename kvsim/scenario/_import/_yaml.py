@@ -43,7 +43,7 @@ def read_yaml_documents(path: Path) -> list[dict[str, Any]]:
 
 
 def _documents(path: Path) -> list[_Node]:
-    text = read_text(path)
+    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")  # which web pages leave in pasted text
     with located(str(path)):
         try:
             documents = [each for each in _build(text, path) if each.value is not None]
@@ -147,4 +147,6 @@ def _explain(error: yaml.YAMLError, text: str) -> str:
     # Neither the line nor any part of it is shown: it may hold a token.
     problem = re.sub(r"""(['"]).{3,}\1""", "that", str(problem))
     cure = "indent with spaces, not tabs" if has_tab else "check its indentation, quotes and brackets"
+    if line.startswith("```"):
+        cure = "remove the Markdown fence"
     return f"line {number}: is not valid YAML ({problem}); {cure}"
