@@ -29,13 +29,12 @@ from kvsim.scenario._routing import build_router, transfer_link
 from kvsim.scenario._scenario import Scenario
 from kvsim.scenario._setup import RoleSetup
 from kvsim.scenario._sglang_pools import sglang_pools
+from kvsim.scenario._timing import Timing
 from kvsim.scenario._versions import engine_rules
 from kvsim.scenario._vllm_pools import vllm_pools
-from kvsim.simulation._calibration import Basis, Calibration, efficiencies_for
+from kvsim.simulation._calibration import Basis, Calibration, load_calibration
 from kvsim.simulation._deployment import Deployment, Role
-from kvsim.simulation._efficiencies import Efficiencies
 from kvsim.simulation._perturbation import Spread
-from kvsim.simulation._roofline import Layout, step_costs
 
 
 @dataclass(frozen=True)
@@ -54,11 +53,18 @@ class Deployed:
     deployment: Deployment
     roles: tuple[RoleMemory, ...]
     store_tokens: int  # of context, in one store
-    timing_basis: Basis
-    spread: Spread
+    timing: Timing
     warnings: tuple[str, ...]
     assumed: dict[str, Any]  # the defaults that were filled in, by key
     steps: tuple[Step, ...]
+
+    @property
+    def timing_basis(self) -> Basis:
+        return self.timing.basis
+
+    @property
+    def spread(self) -> Spread:
+        return self.timing.spread
 
     @property
     def host_bytes(self) -> int:
@@ -89,9 +95,8 @@ def deploy(scenario: Scenario, calibration: Calibration | None = None) -> Deploy
         stored_tokens = store_tokens(setup, store, host.groups[0])
         warn_of_store(setup, pools, store, stored_tokens)
 
-    source = calibration or scenario.timing.calibration
-    efficiencies, basis = efficiencies_for(source, scenario.model, scenario.gpu, scenario.engine)
-    roles = [_role(*part, efficiencies) for part in parts]
+    timing = Timing(tuple(setups), load_calibration(calibration or scenario.timing.calibration))
+    roles = [_role(*part, timing) for part in parts]
     deployment = Deployment(
         serving=roles[0],
         max_context_tokens=setups[0].max_context_tokens,
@@ -106,10 +111,7 @@ def deploy(scenario: Scenario, calibration: Calibration | None = None) -> Deploy
     memory = tuple(_memory(*part) for part in parts)
     warn_of_total_dram(scenario, notes, sum(role.gpus * role.host_bytes for role in memory))
     warnings = tuple(dict.fromkeys(notes.warnings))
-    spread = Spread(tuple(tuple(0.01 + 0.03 * (i == j) for j in range(7)) for i in range(7)), 0.08)
-    return Deployed(
-        deployment, memory, stored_tokens, basis, spread, warnings, notes.assumed, tuple(notes.steps)
-    )
+    return Deployed(deployment, memory, stored_tokens, timing, warnings, notes.assumed, tuple(notes.steps))
 
 
 def _size_pools(setup: RoleSetup) -> Pools:
@@ -123,24 +125,14 @@ def _size_pools(setup: RoleSetup) -> Pools:
     return pools
 
 
-def _role(setup: RoleSetup, pools: Pools, host: RoleHost, efficiencies: Efficiencies) -> Role:
-    settings, checkpoint = setup.settings, setup.checkpoint
-    layout = Layout(
-        precision=checkpoint.precision,
-        cache=setup.cache,
-        tp=settings.tp,
-        dp=settings.dp,
-        dcp=settings.dcp,
-        ep=setup.ep,
-        prefill_cp=settings.prefill_cp,
-        draft=checkpoint.draft,
-        draft_tokens=checkpoint.draft_tokens,
-        decoder_replay=setup.decoder_replay,
-    )
+def _role(setup: RoleSetup, pools: Pools, host: RoleHost, timing: Timing) -> Role:
+    settings = setup.settings
     return Role(
         engine=pools.options,
         groups=host.groups,
-        costs=step_costs(setup.model, setup.scenario.gpu, layout, efficiencies),
+        costs=timing.costs(setup),
+        front_end_processes=timing.front_end_processes(setup),
+        plans_ahead=settings.async_scheduling is not False,
         max_running=setup.max_running,
         chunk_tokens=setup.chunk_tokens,
         workers=settings.workers,

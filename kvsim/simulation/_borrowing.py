@@ -1,83 +1,109 @@
 """How alike two systems are expected to be, which decides what one borrows from the other.
 
-A system's log times are a sum of independent normal effects: one that all systems share, one for its engine,
-one for its GPU's family, and so on. Fitting and borrowing are both inference under that prior.
+The logarithm of each coefficient is a shared value plus independent normal effects: one for the GPU's maker, one for
+the engine, one for the build, and so on. Fits and ranges both rest on that prior.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
-from kvsim.simulation._efficiencies import NAMES, Vector
+from kvsim.catalog._gpu import Gpu
+from kvsim.catalog._model import Model
+from kvsim.simulation._efficiencies import COEFFICIENTS, FITTED
+from kvsim.simulation._roofline_attention import kernel_of
+from kvsim.simulation._step_costs import PARTS
 
-AttentionKind = Literal["gqa", "mla", "sparse"]
+STEPS = "steps"  # the name of a factor on every part but the front end
+Where = tuple[tuple[str, str], ...]  # the labels that a system must have for a factor to apply
 
 
 @dataclass(frozen=True, order=True)
 class System:
-    """What a set of efficiencies belongs to."""
+    """What a set of coefficients belongs to."""
 
     model: str
     gpu: str
     engine: str
-    attention: AttentionKind
+    architecture: str  # equal for models of one shape, whatever their names
     gpu_family: str
+    precision: str
+    release: str  # of the engine
+    age_years: float = 0.0  # of that release
 
     @property
-    def vendor(self) -> str:
-        return {"hopper": "nvidia", "blackwell": "nvidia", "cdna3": "amd", "cdna4": "amd"}.get(
-            self.gpu_family, self.gpu
-        )
+    def name(self) -> tuple[str, str, str]:
+        return self.model, self.gpu, self.engine
+
+    @property
+    def labels(self) -> dict[str, str]:
+        vendor = "amd" if self.gpu_family.startswith("cdna") else "nvidia"
+        names = {name: value for name, value in vars(self).items() if isinstance(value, str)}
+        return names | {"vendor": vendor}
 
 
-# The standard deviation of each effect, by the attributes that two systems must have in common to share it.
-_EFFECTS = {
-    (): 0.5,
-    ("engine",): 0.2,
-    ("vendor",): 0.15,
-    ("vendor", "gpu_family"): 0.2,
-    ("attention",): 0.15,
-    ("model",): 0.25,
-    ("model", "engine"): 0.15,
-    ("engine", "vendor", "gpu_family"): 0.2,
-    ("model", "engine", "vendor", "gpu_family"): 0.2,
-    ("model", "engine", "gpu"): 0.1,
+def system_of(model: Model, gpu: Gpu, engine: str, precision: str, release: str, age_years: float) -> System:
+    kernels = "+".join(sorted({kernel_of(layers) for layers in model.attention}))
+    architecture = f"{kernels}-{model.layers}x{model.hidden_size}-{model.experts}"
+    return System(model.name, gpu.name, engine, architecture, gpu.family, precision, release, age_years)
+
+
+@dataclass(frozen=True)
+class Effect:
+    """Systems that agree in `labels` share a factor on each name in `deviations`: a coefficient, a part or STEPS."""
+
+    labels: tuple[str, ...]
+    deviations: Mapping[str, float]
+    per_year: bool = False  # the factor is raised to the age of the engine's release
+
+    def where(self, labels: Mapping[str, str]) -> Where | None:
+        if not all(label in labels for label in self.labels):
+            return None
+        return (*((label, labels[label]) for label in self.labels), *([PER_YEAR] if self.per_year else []))
+
+
+PER_YEAR = ("per", "year")
+
+
+def _by_coefficient(scale: float) -> dict[str, float]:
+    return {name: scale * COEFFICIENTS[name].deviation for name in FITTED}
+
+
+def _by_part(steps: float, part: float) -> dict[str, float]:
+    """Front ends and launches differ most between builds, and reading weights least."""
+    scales = {
+        "weights": 0.7,
+        "launches": 2.0,
+        "front_end": 2.0,
+        "prefill_attention": 1.5,
+        "decode_attention": 1.5,
+    }
+    return {STEPS: steps} | {name: part * scales.get(name, 1.0) for name in PARTS}
+
+
+# Kernels differ by hardware and engine, one operation at a time.
+HARDWARE_EFFECTS = (
+    Effect(("vendor",), _by_coefficient(0.5)),
+    Effect(("gpu_family",), _by_coefficient(0.35)),
+    Effect(("gpu",), _by_coefficient(0.15)),
+    Effect(("engine",), _by_coefficient(0.35)),
+    Effect(("engine", "gpu_family"), _by_coefficient(0.25)),
+)
+AGE_EFFECT = Effect((), _by_part(0.15, 0.15), per_year=True)
+# What is particular to a model or a build is a small factor on whole parts of the time.
+BUILD_EFFECTS = (
+    Effect(("architecture",), _by_part(0.05, 0.1)),
+    Effect(("architecture", "engine", "vendor"), _by_part(0.05, 0.1)),
+    Effect(("architecture", "engine", "gpu_family", "precision"), _by_part(0.05, 0.1)),
+    Effect(("architecture", "engine", "gpu", "precision", "release"), _by_part(0.05, 0.1)),
+)
+SWEEP_EFFECT = Effect(("sweep",), _by_part(0.03, 0.07))  # layouts and flags differ within a build
+
+_PART_OF = np.array([COEFFICIENTS[name].part or "" for name in FITTED])
+# What a factor of each name adds to the log times.
+DIRECTIONS = {
+    STEPS: (~np.isin(_PART_OF, ("", "front_end"))).astype(float),
+    **{part: (part == _PART_OF).astype(float) for part in PARTS},
+    **dict(zip(FITTED, np.eye(len(FITTED)), strict=True)),
 }
-
-# Multiplies the effects, by efficiency. Front ends and sparse attention differ most between builds, and GQA least.
-_SPREADS = {
-    "gqa": np.array([1.0, 2.5, 1.0, 1.0, 0.6, 1.0, 0.6, 2.0]),
-    "mla": np.array([1.0, 2.5, 1.0, 1.0, 1.2, 1.0, 1.2, 2.0]),
-    "sparse": np.array([1.0, 2.5, 1.0, 1.0, 4.0, 1.0, 4.0, 2.0]),
-}
-# Each kind of attention runs on kernels of its own, so one says nothing of another.
-_IS_ATTENTION = np.array([name.endswith("_attention") for name in NAMES])
-
-
-def spreads(systems: Sequence[System]) -> Vector:
-    """By system and efficiency."""
-    return np.array([_SPREADS[system.attention] for system in systems])
-
-
-def covariance(rows: Sequence[System], columns: Sequence[System]) -> Vector:
-    """For each efficiency, between the log times of each pair of systems."""
-
-    def agree(attributes: tuple[str, ...]) -> NDArray[np.bool_]:
-        left, right = (
-            np.array([repr([getattr(system, name) for name in attributes]) for system in systems])
-            for systems in (rows, columns)
-        )
-        return left[:, None] == right
-
-    shared = sum(deviation**2 * agree(attributes) for attributes, deviation in _EFFECTS.items())
-    scale = np.einsum("re,ce->erc", spreads(rows), spreads(columns))
-    return scale * shared * (agree(("attention",)) | ~_IS_ATTENTION[:, None, None])
-
-
-def borrowed_departure(system: System, known: Sequence[System], departures: Vector) -> Vector:
-    """How far to expect `system` from its prior log times, given how far each known system is from its own."""
-    weights = np.linalg.solve(covariance(known, known), covariance(known, [system]))
-    return np.einsum("ek,ke->e", weights[:, :, 0], departures)

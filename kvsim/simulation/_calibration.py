@@ -1,88 +1,171 @@
-"""Fitted efficiencies by system: the file that holds them, and the look-up that borrows where it has none."""
+"""Fitted coefficients: the shared ones, the factors on them, and the look-up for one system."""
 
-import os
-import re
-import tomllib
-from collections.abc import Mapping
-from dataclasses import asdict, astuple, dataclass, field, fields
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
-from kvsim._errors import InputError
-from kvsim._fields import build, located, parse_list, parse_table, suggest
-from kvsim._files import read_text
-from kvsim._units import parse_number, parse_whole
-from kvsim.catalog._gpu import Gpu
-from kvsim.catalog._model import Model
-from kvsim.simulation._borrowing import AttentionKind, System, borrowed_departure
-from kvsim.simulation._efficiencies import BOUNDS, Efficiencies
+from kvsim.simulation._borrowing import (
+    AGE_EFFECT,
+    BUILD_EFFECTS,
+    DIRECTIONS,
+    HARDWARE_EFFECTS,
+    STEPS,
+    SWEEP_EFFECT,
+    Effect,
+    System,
+    Where,
+)
+from kvsim.simulation._efficiencies import GUESSES, Coefficients, from_log_times, log_times
+from kvsim.simulation._step_costs import PARTS, Vector
 
-VERSION = 1
-SHIPPED = Path(__file__).parent / "data" / "calibration.toml"
-_HEADER = "# Step-time efficiencies, written by `kvsim calibrate`. Name this file in [timing] calibration.\n"
-_DIGITS = 4
-_LABELS = tuple(label.name for label in fields(System))
+SHIPPED = Path(__file__).parent / "data" / "calibration.json"
+EFFECTS = (*HARDWARE_EFFECTS, AGE_EFFECT, *BUILD_EFFECTS)
+AGENT_PROMPT_TOKENS = 64_000  # what a workload's prompts are taken for, unless their length is set
+_REACH = 4  # runs speak for prompts up to this many times as long as their own
+_LEFT_AFTER_MEASURING = 0.4  # of an effect's deviation
+_NEW_HARDWARE = dict.fromkeys(
+    (STEPS, *PARTS), 0.08
+)  # for a GPU that was never timed, and again for its family
 
-# calibrated: this model, GPU and engine were measured. borrowed: the model was, elsewhere. roofline: never.
+# calibrated: this model, GPU and engine were measured, in prefill and decode, on prompts nearly as long.
+# borrowed: the model was measured, but otherwise. roofline: it never was.
 Basis = Literal["calibrated", "borrowed", "roofline"]
+Covariance = tuple[tuple[float, ...], ...]
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A system that a fit had runs of."""
+
+    model: str
+    gpu: str
+    engine: str
+    prompt_tokens: int  # the longest mean prompt of its runs; 0 unless they timed both prefill and decode
+    precision: str = ""
+    # A user's own are kept whole, so that they outlast a change in the shipped ones.
+    coefficients: Coefficients | None = None
+    covariance: Covariance | None = None  # of the log times of the `PARTS`
+    front_end_queues: bool = (
+        True  # False: its time for a token was fitted as a delay, with no limit on the rate
+    )
+
+    @property
+    def name(self) -> tuple[str, str, str]:
+        return self.model, self.gpu, self.engine
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """`fallback` gives the prior that `systems` were fitted from; without one it is the defaults."""
+    """A user's lies on top of the shipped one, its `base`, and has no `shared` coefficients."""
 
-    systems: Mapping[System, Efficiencies]
-    fallback: "Calibration | None" = None
-    _borrowed: dict[System, Efficiencies] = field(default_factory=dict, init=False, repr=False, compare=False)
+    shared: Coefficients = field(default_factory=lambda: GUESSES)
+    factors: Mapping[Where, Mapping[str, float]] = field(default_factory=dict)  # on times
+    systems: Sequence[Measured] = ()
+    base: "Calibration | None" = None
 
-    def efficiencies(self, system: System) -> Efficiencies:
-        if system in self.systems:
-            return self.systems[system]
-        if system not in self._borrowed:
-            self._borrowed[system] = self._borrow(system)
-        return self._borrowed[system]
+    def own(self, system: System) -> Measured | None:
+        """The entry that holds the system's coefficients; one of its own precision, if there are several."""
+        entries = [each for each in self.systems if each.name == system.name and each.coefficients]
+        return max(entries, key=lambda each: each.precision == system.precision, default=None)
 
-    def _borrow(self, system: System) -> Efficiencies:
-        log_times = self.prior(system).log_times()
-        if self.systems:
-            known = list(self.systems)
-            departures = [self.systems[each].log_times() - self.prior(each).log_times() for each in known]
-            log_times += borrowed_departure(system, known, np.array(departures))
-        return Efficiencies.from_log_times(log_times)
+    def coefficients(self, system: System) -> Coefficients:
+        entry = self.own(system)
+        return entry.coefficients if entry and entry.coefficients else from_log_times(self.log_times(system))
 
-    def prior(self, system: System) -> Efficiencies:
-        return self.fallback.efficiencies(system) if self.fallback else Efficiencies()
+    def log_times(self, system: System) -> Vector:
+        times, labels = self.base.log_times(system) if self.base else log_times(self.shared), system.labels
+        for effect in EFFECTS:
+            if factors := self.factors.get(effect.where(labels) or ()):
+                power = system.age_years if effect.per_year else 1.0
+                times = times + power * np.log(list(factors.values())) @ [
+                    DIRECTIONS[name] for name in factors
+                ]
+        return times
 
-    def basis(self, system: System) -> Basis:
-        measured = [*self.systems, *(self.fallback.systems if self.fallback else ())]
-        if system in measured:
+    def basis(self, system: System, prompt_tokens: int = AGENT_PROMPT_TOKENS) -> Basis:
+        measured = [each for each in self._measured() if each.model == system.model]
+        if any(
+            each.name == system.name and _REACH * each.prompt_tokens >= prompt_tokens for each in measured
+        ):
             return "calibrated"
-        return "borrowed" if any(each.model == system.model for each in measured) else "roofline"
+        return "borrowed" if measured else "roofline"
 
-    def to_toml(self) -> str:
-        import tomli_w
+    def _left_of(self, effect: Effect, system: System, prompt_tokens: int) -> dict[str, float]:
+        """What is still unknown of an effect. Runs on short prompts say nothing of attention."""
+        layers = (self, self.base) if self.base else (self,)
+        if not any(effect.where(system.labels) in layer.factors for layer in layers):
+            return dict(effect.deviations)
+        shared = slice(1 if effect.labels == ("architecture",) else 3)
+        longest = max(
+            (each.prompt_tokens for each in self._measured() if each.name[shared] == system.name[shared]),
+            default=0,
+        )
+        return {
+            name: deviation
+            * (1 if "attention" in name and _REACH * longest < prompt_tokens else _LEFT_AFTER_MEASURING)
+            for name, deviation in effect.deviations.items()
+        }
 
-        entries = [
-            asdict(system) | {name: float(f"{value:.{_DIGITS}g}") for name, value in asdict(found).items()}
-            for system, found in sorted(self.systems.items())
+    def unknown(self, system: System, prompt_tokens: int = AGENT_PROMPT_TOKENS) -> dict[str, float]:
+        """How far the system's log times may be from those of its coefficients: of all steps, and of each part."""
+        left = [
+            SWEEP_EFFECT.deviations,
+            *(self._left_of(each, system, prompt_tokens) for each in BUILD_EFFECTS),
         ]
-        tables = (f"\n[[systems]]\n{tomli_w.dumps(entry)}" for entry in entries)
-        return f"{_HEADER}version = {VERSION}\n{''.join(tables)}"
+        known = (self.base or self).factors
+        left += [
+            _NEW_HARDWARE
+            for labels in ("gpu_family", "gpu")
+            if ((labels, system.labels[labels]),) not in known
+        ]
+        return {name: math.hypot(*(each[name] for each in left)) for name in (STEPS, *PARTS)}
+
+    def covariance(self, system: System, prompt_tokens: int = AGENT_PROMPT_TOKENS) -> Vector:
+        """Of the log times of the `PARTS`."""
+        entry = self.own(system)
+        if entry and entry.covariance:
+            return np.array(entry.covariance)
+        return part_covariance(self.unknown(system, prompt_tokens))
+
+    def _measured(self) -> list[Measured]:
+        return [*self.systems, *(self.base.systems if self.base else ())]
+
+    def to_json(self) -> str:
+        """The form in which the shipped one is kept, since it reads some ten times faster than TOML."""
+        tables = {
+            "factors": [
+                {"where": dict(where), **rounded(each)} for where, each in sorted(self.factors.items())
+            ],
+            "systems": [[*each.name, each.prompt_tokens] for each in self.systems],
+        }
+        lines = (
+            f'"{name}": [\n' + ",\n".join(map(json.dumps, rows)) + "\n]" for name, rows in tables.items()
+        )
+        return f'{{"shared": {json.dumps(rounded(self.shared), indent=1)},\n' + ",\n".join(lines) + "}\n"
 
 
-def system_of(model: Model, gpu: Gpu, engine: str) -> System:
-    attention: AttentionKind = "mla" if any(layers.latent_dim for layers in model.attention) else "gqa"
-    if any(layers.top_k for layers in model.attention):
-        attention = "sparse"
-    return System(model.name, gpu.name, engine, attention, gpu.family)
+def part_covariance(deviations: Mapping[str, float]) -> Vector:
+    is_step = np.array([part != "front_end" for part in PARTS])
+    return deviations[STEPS] ** 2 * np.outer(is_step, is_step) + np.diag(
+        [deviations[part] ** 2 for part in PARTS]
+    )
+
+
+def rounded(values: Mapping[str, float]) -> dict[str, float]:
+    return {name: float(f"{value:.4g}") for name, value in values.items()}
 
 
 @cache
 def shipped_calibration() -> Calibration:
-    return Calibration(_read_systems(SHIPPED))
+    document = json.loads(SHIPPED.read_bytes())
+    factors = {tuple(each.pop("where").items()): each for each in document["factors"]}
+    return Calibration(document["shared"], factors, [Measured(*each) for each in document["systems"]])
 
 
 def load_calibration(source: Calibration | str | Path | None) -> Calibration:
@@ -91,68 +174,6 @@ def load_calibration(source: Calibration | str | Path | None) -> Calibration:
         return source
     if source is None:
         return shipped_calibration()
-    return Calibration(_read_systems(Path(source)), shipped_calibration())
+    from kvsim.simulation._calibration_file import read_calibration
 
-
-def efficiencies_for(
-    source: Calibration | str | Path | None, model: Model, gpu: Gpu, engine: str
-) -> tuple[Efficiencies, Basis]:
-    calibration, system = load_calibration(source), system_of(model, gpu, engine)
-    return calibration.efficiencies(system), calibration.basis(system)
-
-
-def check_replaceable(path: str | os.PathLike[str]) -> None:
-    """Refuses to write a calibration over anything but an earlier one."""
-    if os.path.isdir(path):
-        raise InputError(f"{path}: is a folder. Name a file, such as mine.toml.")
-    if (
-        os.path.isfile(path)
-        and os.path.getsize(path)
-        and not re.search(r"(?m)^\[*systems\b", read_text(path))
-    ):
-        raise InputError(f"{path}: holds something other than a calibration. Name another file.")
-
-
-def _read_systems(path: Path) -> dict[System, Efficiencies]:
-    text = read_text(path)
-    with located(str(path)):
-        try:
-            document = tomllib.loads(text)
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
-            raise InputError(f"not TOML ({error}); write it again with `kvsim calibrate`") from None
-        if "version" not in document or "systems" not in document:
-            raise InputError("not a calibration: it needs `version` and `systems`; see `kvsim calibrate`")
-        with located("version"):
-            version = parse_whole(document["version"], least=1)
-        if version > VERSION:
-            raise InputError(
-                f"calibration format {version} is newer than this kvsim's {VERSION}; upgrade kvsim"
-            )
-        _check_keys(document, ("version", "systems"))
-        systems: dict[System, Efficiencies] = {}
-        for number, entry in enumerate(parse_list(lambda entry: entry, document["systems"]), 1):
-            with located(f"system {number}"):
-                system, found = _read_entry(parse_table(entry))
-                if any(astuple(system)[:3] == astuple(each)[:3] for each in systems):
-                    raise InputError("repeats an earlier model, GPU and engine; keep one of them")
-                systems[system] = found
-        return systems
-
-
-def _read_entry(entry: Mapping[str, Any]) -> tuple[System, Efficiencies]:
-    _check_keys(entry, (*_LABELS, *BOUNDS))
-    values = {}
-    for name, (least, most) in BOUNDS.items():
-        with located(name):
-            values[name] = parse_number(entry[name])
-            if not least <= values[name] <= most:
-                raise InputError(f"expected {least:g} to {most:g}, not {values[name]:g}")
-    return build(System, {name: entry[name] for name in _LABELS}), Efficiencies(**values)
-
-
-def _check_keys(table: Mapping[str, Any], keys: tuple[str, ...]) -> None:
-    for key in table:
-        if key not in keys:
-            raise InputError(f"unknown key {key}; {suggest(key, keys)}")
-    if missing := [key for key in keys if key not in table]:
-        raise InputError(f"add {', '.join(missing)}")
+    return read_calibration(Path(source))

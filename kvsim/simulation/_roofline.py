@@ -1,33 +1,25 @@
-"""The step-time model: FLOPs and bytes against a GPU's peaks, each part scaled by one efficiency."""
+"""The step-time model: each operation's FLOPs and bytes against a GPU's peaks, and the delays of each layer."""
 
-import functools
 import math
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from statistics import NormalDist
+from typing import Literal
 
 import numpy as np
 
 from kvsim.catalog._cache_format import CacheFormat
 from kvsim.catalog._gpu import Gpu
 from kvsim.catalog._model import BYTES_PER_PARAMETER, Attention, Draft, Model, Precision
-from kvsim.simulation._efficiencies import Efficiencies
+from kvsim.simulation._efficiencies import Coefficients
 from kvsim.simulation._roofline_attention import AttentionRoofline, AttentionTime
-from kvsim.simulation._step_costs import StepCosts
-from kvsim_kernels._jit import Floats
+from kvsim.simulation._step_costs import StepCosts, Vector
 
-FRONT_END_S = 0.02  # HTTP, routing and the hand-over between processes, whatever the prompt
-_ACTIVATION_BYTES = 2
-_ACTIVATION_PASSES = 20  # over a token's hidden vector in each layer: norms, residuals, casts, routing
-_DISPATCH_BYTES = 3  # for each value of a token that visits an expert: FP8 out, BF16 back
-_ROUTING_EVENNESS = 1.0  # the shape of the gamma distribution of the experts' popularity; 1 is exponential
-_ALL_EXPERTS = 0.98  # the share of experts touched at which the table of weight reads ends
-
-# What a layer's collectives add to its fixed delay, as shares of it.
-_ALL_REDUCE_HOP = 0.05  # for each doubling of TP
-_EXPERT_EXCHANGE = 0.3  # DP attention: dispatch and combine
-_CONTEXT_EXCHANGE = 0.15  # DCP: gathering queries and merging partial results
-_BETWEEN_NODES = 0.5
+ACTIVATION_BYTES = 2
+DISPATCH_BYTES = 3  # for each value of a token that visits an expert: FP8 out, BF16 back
+ALL_REDUCE_GROWTH = 0.15  # of its delay, for each doubling of TP beyond two GPUs
+_TABLE_TOKENS = (0, *np.unique(np.rint(2 ** np.arange(0, 14.5, 0.5))).astype(int).tolist())
+_US = 1e-6
 
 
 @dataclass(frozen=True)
@@ -44,92 +36,128 @@ class Layout:
     draft: Draft | None = None
     draft_tokens: int = 0
     decoder_replay: bool = False
+    front_end: Literal["python", "rust"] = "python"
+    prompt_tokens: int | None = None  # where all prompts are about this long
 
     @property
     def gpus(self) -> int:
         return self.tp * self.dp
 
 
-def step_costs(model: Model, gpu: Gpu, layout: Layout, efficiencies: Efficiencies) -> StepCosts:
-    roofline = _Roofline(model, gpu, layout)
+def step_costs(model: Model, gpu: Gpu, layout: Layout, coefficients: Coefficients) -> StepCosts:
+    roofline = _Roofline(model, gpu, layout, coefficients)
     token, chunk = roofline.prefill_attention()
     request = roofline.decode_attention()
-    prefill_query_s = token.fixed_s / efficiencies.prefill_attention
-    decode_query_s = request.fixed_s / efficiencies.decode_attention
-    prefill_scale = roofline.prefill_share / efficiencies.prefill_tokens
+    step_s, weights_s = roofline.delays_s(), roofline.weights_s()
+    verified = (1 + layout.draft_tokens) * coefficients["decode_slowdown"]
     return StepCosts(
-        step_s=roofline.serial_layers() * efficiencies.layer_us * 1e-6,
-        prefill_step_s=model.layers * efficiencies.prefill_layer_us * 1e-6,
-        weights_s=tuple((roofline.weight_reads_s() / efficiencies.weight_read).tolist()),
-        shared_prefill_token_s=roofline.expert_token_s * prefill_scale,
-        shared_decode_request_s=(1 + layout.draft_tokens)
-        * roofline.expert_token_s
-        / efficiencies.decode_tokens,
-        prefill_token_s=roofline.own_token_s * prefill_scale + prefill_query_s,
-        prefill_chunk_s=(roofline.prefill_chunk_s() + chunk.fixed_s) / efficiencies.prefill_tokens,
-        prefill_context_s=chunk.context_s / efficiencies.prefill_attention,
-        prefill_pair_s=token.context_s / efficiencies.prefill_attention,
-        decode_request_s=roofline.decode_request_s() / efficiencies.decode_tokens + decode_query_s,
-        decode_context_s=request.context_s / efficiencies.decode_attention,
-        prefill_query_s=prefill_query_s,
-        decode_query_s=decode_query_s,
-        front_end_s=FRONT_END_S,
-        front_end_token_s=efficiencies.front_end_us * 1e-6,
+        step_s=step_s,
+        prefill_step_s=model.layers * coefficients["prefill_layer_us"] * _US,
+        launch_s=model.layers * coefficients["launch_layer_us"] * _US,
+        weights_s=tuple(weights_s.tolist()),
+        weights_tokens=_TABLE_TOKENS,
+        shared_prefill_token_s=roofline.expert_token_s * roofline.prefill_share,
+        shared_decode_request_s=roofline.expert_token_s * verified,
+        prefill_token_s=roofline.own_token_s * roofline.prefill_share + token.fixed_s,
+        prefill_chunk_s=roofline.prefill_chunk_s() + chunk.fixed_s,
+        prefill_context_s=chunk.context_s,
+        prefill_pair_s=token.context_s,
+        decode_request_s=roofline.decode_request_s() + request.fixed_s,
+        decode_context_s=request.context_s,
+        front_end_s=coefficients["front_end_ms"] / 1e3
+        + coefficients["front_end_steps"] * (step_s + weights_s[1]),
+        front_end_token_s=coefficients[f"{layout.front_end}_token_us"] * _US,
     )
 
 
-class _Roofline:
-    """Seconds of one GPU at its peaks."""
+def arithmetic_format(gpu: Gpu, dtype: str) -> str:
+    """A format that the GPU cannot multiply is widened to BF16."""
+    if gpu.flops_per_s(dtype) <= gpu.flops_per_s("bf16"):
+        return "bf16"
+    return "fp8" if dtype == "int8" else dtype
 
-    def __init__(self, model: Model, gpu: Gpu, layout: Layout) -> None:
-        self.model, self.gpu, self.layout = model, gpu, layout
-        self.attention = AttentionRoofline(gpu, layout.cache, layout.tp, layout.dcp, layout.prefill_cp)
+
+def dense_coefficient(gpu: Gpu, dtype: str) -> str:
+    name = arithmetic_format(gpu, dtype)
+    return "dense_fp4" if name.endswith("fp4") else f"dense_{name}"
+
+
+class _Roofline:
+    """Seconds of one GPU."""
+
+    def __init__(self, model: Model, gpu: Gpu, layout: Layout, coefficients: Coefficients) -> None:
+        self.model, self.gpu, self.layout, self.coefficients = model, gpu, layout, coefficients
+        self.attention = AttentionRoofline(
+            gpu, layout.cache, coefficients, layout.tp, layout.dcp, layout.prefill_cp, layout.prompt_tokens
+        )
         self.draft = layout.draft if layout.draft_tokens else None
         self.draft_passes = 1 if self.draft and self.draft.is_parallel else layout.draft_tokens
         self.prefill_layers = (model.prefill_layers if layout.decoder_replay else 0) or model.layers
         self.prefill_share = self.prefill_layers / model.layers
         self.replayed_tokens = max(layers.window_tokens for layers in model.attention)
+        self.hyper_layers = model.layers * (model.family != "standard")
+        self.pass_s = model.hidden_size * ACTIVATION_BYTES / gpu.memory_bandwidth
+        # Blom's expected maximum of `ep` normal draws, times the relative spread of a sum over one GPU's experts.
+        busiest = NormalDist().inv_cdf((layout.ep - 0.375) / (layout.ep + 0.25))
+        self.excess = busiest * math.sqrt(layout.ep / (model.experts or 1))
 
-        routed = model.active_parameters - model.dense_parameters
-        self.expert_token_s = 2 * routed / layout.gpus / gpu.flops_per_s(layout.precision.experts)
-        self.head_token_s = 2 * model.embedding_parameters / layout.tp / gpu.flops_per_s("bf16")
-        activations = _ACTIVATION_PASSES * model.hidden_size * _ACTIVATION_BYTES / gpu.memory_bandwidth
-        # All that a token costs its own rank, apart from attention and the output head.
-        self.own_token_s = self._dense_s(max(model.dense_parameters - model.embedding_parameters, 0))
-        self.own_token_s += model.layers * activations + self._collectives_s()
-
-    def serial_layers(self) -> float:
-        """The fixed delays of a step, in units of one layer's on a single GPU."""
-        layout = self.layout
-        layers = self.model.layers
-        if self.draft:
-            layers += self.draft_passes * (self.draft.layers + 1)  # the 1 is its head and sampling
-        return layers * (
-            1
-            + _ALL_REDUCE_HOP * math.log2(layout.tp)
-            + _EXPERT_EXCHANGE * (layout.dp > 1 and self.model.experts > 0)
-            + _CONTEXT_EXCHANGE * (layout.dcp > 1)
-            + _BETWEEN_NODES * (layout.gpus > self.gpu.scale_up_gpus)
+        body = max(model.dense_parameters - model.embedding_parameters, 1)
+        repeated = coefficients["replication"] * min(model.replicated_parameters / body, 1)
+        self.body_share = repeated + (1 - repeated) / layout.tp  # that one GPU holds
+        self.body_token_s = self._dense_s(body * self.body_share, layout.precision.dense)
+        self.head_token_s = self._dense_s(model.embedding_parameters / layout.tp, "bf16")
+        self.expert_products_s, moves_s = self._experts_s() if model.experts else (0.0, 0.0)
+        self.expert_token_s = self.expert_products_s + moves_s
+        passes = (
+            model.layers * coefficients["activation_passes"]
+            + self.hyper_layers * coefficients["hyper_passes"]
         )
+        # All that a token costs its own rank, apart from attention and the output head.
+        self.own_token_s = self.body_token_s + passes * self.pass_s + self._collectives_s()
 
-    def weight_reads_s(self) -> Floats:
-        """By the tokens in a step: the dense weights, and the experts that those tokens touch."""
-        model, precision = self.model, self.layout.precision
+    def delays_s(self) -> float:
+        """What a step takes however little it does. A drafter's layers count as average ones of the model."""
+        model, layout, coefficients = self.model, self.layout, self.coefficients
+        counts = {
+            "layer_us": model.layers,
+            "experts_layer_us": model.expert_layers,
+            "latent_layer_us": sum(each.layers for each in model.attention if each.latent_dim),
+            "indexer_layer_us": sum(each.indexers for each in model.attention),
+            "hyper_layer_us": self.hyper_layers,
+            "recurrent_layer_us": model.recurrent.layers if model.recurrent else 0,
+            "all_reduce_us": 2
+            * model.layers
+            * (layout.tp > 1)
+            * (1 + ALL_REDUCE_GROWTH * math.log2(layout.tp / 2)),
+            "exchange_us": model.expert_layers * (layout.dp > 1),
+            "context_exchange_us": model.layers * (layout.dcp > 1),
+            "network_us": model.layers * (layout.gpus > self.gpu.scale_up_gpus),
+        }
+        total_us = sum(count * coefficients[name] for name, count in counts.items() if count)
+        if self.draft:
+            pass_us = total_us * self.draft.layers / model.layers + coefficients["draft_pass_us"]
+            total_us += self.draft_passes * pass_us
+        return (total_us + coefficients["step_us"]) * _US
+
+    def weights_s(self) -> Vector:
+        """For each of `_TABLE_TOKENS` in a step: the reads of weights that its arithmetic does not hide."""
+        model, layout, coefficients = self.model, self.layout, self.coefficients
+        precision, tokens = layout.precision, np.array(_TABLE_TOKENS)
         head_bytes = model.embedding_parameters * BYTES_PER_PARAMETER["bf16"]
-        dense_bytes = max(model.dense_bytes(precision) - head_bytes, 0)  # the embedding is only looked up
+        # The embedding is only looked up.
+        dense_bytes = max(model.dense_bytes(precision) - 2 * head_bytes, 0) * self.body_share
+        dense_bytes += head_bytes / layout.tp
         expert_bytes = float(model.expert_bytes(precision))
         if self.draft:
             draft_bytes = self.draft.dense_parameters * BYTES_PER_PARAMETER[precision.dense]
-            dense_bytes += self.draft_passes * (draft_bytes + head_bytes)
-            expert_bytes += self.draft.expert_parameters * BYTES_PER_PARAMETER[precision.experts]
-        shares = (
-            _expert_shares(model.experts, model.experts_per_token, self.layout.ep)
-            if model.expert_parameters
-            else np.zeros(1)
-        )
-        return (
-            dense_bytes / self.layout.tp + shares * expert_bytes / self.layout.gpus
-        ) / self.gpu.memory_bandwidth
+            dense_bytes += self.draft_passes * (draft_bytes + head_bytes) / layout.tp
+            expert_bytes += self.draft.expert_parameters * BYTES_PER_PARAMETER[precision.draft_experts]
+        read_s = dense_bytes / self.gpu.memory_bandwidth / coefficients["dense_read"]
+        total_s = self._exposed_s(read_s, tokens / layout.dp * self.body_token_s)
+        if model.experts:
+            all_s = expert_bytes / layout.gpus / self.gpu.memory_bandwidth / coefficients["expert_read"]
+            total_s += self._exposed_s(all_s * self._touched(tokens), tokens * self.expert_products_s)
+        return total_s
 
     def prefill_chunk_s(self) -> float:
         """The output head, and under decoder replay the upper layers."""
@@ -155,9 +183,13 @@ class _Roofline:
 
     def decode_request_s(self) -> float:
         """A rank's own time for one request in one step, apart from attention: drafting and verifying."""
-        drafts = self.layout.draft_tokens
-        draft_token_s = self._dense_s(self.draft.dense_parameters) + self.head_token_s if self.draft else 0.0
-        return (1 + drafts) * (self.own_token_s + self.head_token_s) + drafts * draft_token_s
+        layout = self.layout
+        work_s = (1 + layout.draft_tokens) * (self.own_token_s + self.head_token_s)
+        if self.draft:
+            body_s = self._dense_s(self.draft.dense_parameters / layout.tp, layout.precision.dense)
+            work_s += layout.draft_tokens * (body_s + self.head_token_s)
+        host_s = (1 + layout.draft_tokens) * self.coefficients["request_us"] * _US
+        return work_s * self.coefficients["decode_slowdown"] + host_s
 
     def decode_attention(self) -> AttentionTime:
         model, drafts = self.model, self.layout.draft_tokens
@@ -167,8 +199,8 @@ class _Roofline:
         if model.recurrent:  # one read, and a state written for each token that may be the last accepted
             request += AttentionTime((2 + drafts) * self.attention.state_copy_s(model.recurrent))
         if self.draft:
-            for _ in range(self.draft_passes):
-                request += self.attention.decode(self._draft_layers(self.draft), drafts // self.draft_passes)
+            one_pass = self.attention.decode(self._draft_layers(self.draft), drafts // self.draft_passes)
+            request = sum([one_pass] * self.draft_passes, request)
         return request
 
     def _draft_layers(self, draft: Draft) -> Attention:
@@ -176,32 +208,52 @@ class _Roofline:
         indexers = draft.layers if last.indexers else 0
         return draft.attention or replace(last, layers=draft.layers, shares_kv=0, indexers=indexers)
 
-    def _dense_s(self, parameters: int) -> float:
-        return 2 * parameters / self.layout.tp / self.gpu.flops_per_s(self.layout.precision.dense)
+    def _dense_s(self, parameters: float, dtype: str) -> float:
+        return (
+            2
+            * parameters
+            / self.gpu.flops_per_s(dtype)
+            / self.coefficients[dense_coefficient(self.gpu, dtype)]
+        )
+
+    def _exposed_s(self, read_s: Vector | float, products_s: Vector) -> Vector:
+        return read_s - self.coefficients["overlap"] * (read_s + products_s - np.hypot(read_s, products_s))
+
+    def _experts_s(self) -> tuple[float, float]:
+        """A token's products and moves on the busiest GPU. TP splits the products, but not the moves."""
+        model, layout, coefficients = self.model, self.layout, self.coefficients
+        dtype = layout.precision.experts
+        products_s = 2 * (model.active_parameters - model.dense_parameters) / self.gpu.flops_per_s(dtype)
+        products_s /= layout.gpus * coefficients[f"experts_{arithmetic_format(self.gpu, dtype)}"]
+        visits = model.expert_layers * model.experts_per_token / layout.ep
+        load = 1 + coefficients["expert_imbalance"] * self.excess / math.sqrt(
+            coefficients["routing_evenness"]
+        )
+        return load * products_s, load * visits * coefficients["expert_passes"] * self.pass_s
+
+    def _touched(self, tokens: Vector) -> Vector:
+        """The share of its experts that the busiest GPU reads."""
+        one_token, evenness = (
+            self.model.experts_per_token / self.model.experts,
+            self.coefficients["routing_evenness"],
+        )
+        untouched = (1 - one_token) * (1 + np.maximum(tokens - 1, 0) * one_token / evenness) ** -evenness
+        touched = np.minimum(1 - untouched + self.excess * np.sqrt(untouched * (1 - untouched)), 1.0)
+        return touched * (tokens > 0)
 
     def _collectives_s(self) -> float:
         """For each token: two all-reduces a layer under TP, and the trip to its experts under DP."""
         model, gpu, layout = self.model, self.gpu, self.layout
-        link = gpu.scale_up_bandwidth
-        if layout.tp > gpu.scale_up_gpus:  # a node reduces first, then uses all its network cards
-            link = min(link, gpu.network_bandwidth * gpu.scale_up_gpus)
-        ring_bytes = 2 * (layout.tp - 1) / layout.tp * model.hidden_size * _ACTIVATION_BYTES
-        total_s = 2 * model.layers * ring_bytes / link
+        total_s = 0.0
+        if layout.tp > 1:
+            link = gpu.scale_up_bandwidth
+            if layout.tp > gpu.scale_up_gpus:  # a node reduces first, then uses all its network cards
+                link = min(link, gpu.network_bandwidth * gpu.scale_up_gpus)
+            ring_bytes = 2 * (layout.tp - 1) / layout.tp * model.hidden_size * ACTIVATION_BYTES
+            total_s += 2 * model.layers * ring_bytes / link / self.coefficients["all_reduce_link"]
         if layout.dp > 1:
             visits = min(model.experts_per_token, layout.gpus - 1) if layout.ep > 1 else layout.dp - 1
             link = gpu.network_bandwidth if layout.gpus > gpu.scale_up_gpus else gpu.scale_up_bandwidth
-            total_s += model.expert_layers * visits * model.hidden_size * _DISPATCH_BYTES / layout.tp / link
+            moved_bytes = model.expert_layers * visits * model.hidden_size * DISPATCH_BYTES / layout.tp
+            total_s += moved_bytes / link / self.coefficients["exchange_link"]
         return total_s
-
-
-@functools.lru_cache(maxsize=64)
-def _expert_shares(experts: int, experts_per_token: int, ep: int) -> Floats:
-    """The share of its experts that the busiest GPU reads for 0, 1, 2, ... tokens."""
-    # Blom's expected maximum of `ep` normal draws, over the binomial spread of a GPU's own experts.
-    spread = NormalDist().inv_cdf((ep - 0.375) / (ep + 0.25)) * math.sqrt(ep / experts)
-    shares, one_token = [0.0], experts_per_token / experts
-    while shares[-1] < _ALL_EXPERTS:
-        visits = (len(shares) - 1) * one_token
-        untouched = (1 - one_token) * (1 + visits / _ROUTING_EVENNESS) ** -_ROUTING_EVENNESS
-        shares.append(min(1 - untouched + spread * math.sqrt(untouched * (1 - untouched)), 1.0))
-    return np.array(shares)

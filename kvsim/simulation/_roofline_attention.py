@@ -1,17 +1,21 @@
-"""What attention costs one GPU at its peaks, for each kind of layer.
+"""What attention costs one GPU, for each kind of layer.
 
-Every cost is the longer of its arithmetic and its memory traffic. The work that a window or a top-k bounds is
-charged in full to each token, since an agent's context is far longer than either.
+Every cost is the longer of its arithmetic and its memory traffic, over the share of the peak that its kernel reaches.
+The work that a window or a top-k bounds is charged in full to each token, unless contexts are known to be shorter.
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 from kvsim.catalog._cache_format import CacheFormat
 from kvsim.catalog._gpu import Gpu
 from kvsim.catalog._model import Attention, Recurrent
+from kvsim.simulation._efficiencies import Coefficients
 
 _SCORE_BYTES = 8  # an indexer writes each FP32 score, and the top-k reads it back
 _STATE_FLOPS = 8  # for each value of a recurrent state and each token: decay, read, correct, write
+
+Phase = Literal["prefill", "decode"]
 
 
 @dataclass(frozen=True)
@@ -25,13 +29,22 @@ class AttentionTime:
         return AttentionTime(self.fixed_s + other.fixed_s, self.context_s + other.context_s)
 
 
+def kernel_of(layers: Attention) -> str:
+    """A latent window is gathered by the same kernel as a top-k."""
+    if layers.top_k or (layers.latent_dim and layers.window_tokens):
+        return "sparse"
+    return "mla" if layers.latent_dim else "gqa"
+
+
 @dataclass(frozen=True)
 class AttentionRoofline:
     gpu: Gpu
     cache: CacheFormat
-    tp: int
-    dcp: int
-    indexer_ranks: int  # GPUs that share out the queries; plain TP repeats the indexer on each
+    coefficients: Coefficients
+    tp: int = 1
+    dcp: int = 1
+    indexer_ranks: int = 1  # GPUs that share out the queries; plain TP repeats the indexer on each
+    prompt_tokens: int | None = None  # where all prompts are about this long
 
     def decode(self, layers: Attention, queries: int) -> AttentionTime:
         """`queries` tokens of one request, which read its dense rows together."""
@@ -39,51 +52,70 @@ class AttentionRoofline:
         row_s = max(queries * query_s, self._row_s(layers))
         window_s = max(queries * query_s, self._read_s(self.cache.window_row_bytes(layers, self.tp)))
         key_s = max(queries * self._score_s(layers), self._key_s(layers)) / self.dcp
-        return self._total(layers, queries, window_s, row_s, key_s)
+        return self._total(layers, "decode", queries, window_s, row_s, key_s)
 
     def prefill_token(self, layers: Attention) -> AttentionTime:
         """One token of a chunk long enough to be bound by arithmetic."""
         pair_s = self._pair_s(layers, absorbed=not _expands(layers))
-        return self._total(layers, 1, pair_s, pair_s, self._score_s(layers) / self.indexer_ranks)
+        return self._total(layers, "prefill", 1, pair_s, pair_s, self._score_s(layers) / self.indexer_ranks)
 
     def prefill_context_s(self, layers: Attention) -> float:
         """For each token before a chunk: reading it once, and expanding it from its latent."""
         row_s = self._row_s(layers)
         if _expands(layers):
-            row_s += layers.latent_dim * self._pair_s(layers, absorbed=False)
-        return self._total(layers, 0, 0.0, row_s, self._key_s(layers) / self.dcp).context_s
+            width = layers.head_dim + (layers.value_dim or layers.head_dim)
+            row_s += 2 * layers.latent_dim * width * layers.heads / self.tp / self.gpu.flops_per_s("bf16")
+        return self._total(layers, "prefill", 0, 0.0, row_s, self._key_s(layers) / self.dcp).context_s
 
     def recurrent_token_s(self, layers: Recurrent) -> float:
         values = layers.layers * layers.heads * layers.key_dim * layers.value_dim
-        return _STATE_FLOPS * values / self.tp / self.gpu.flops_per_s("bf16")
+        peak_s = _STATE_FLOPS * values / self.tp / self.gpu.flops_per_s("bf16")
+        return peak_s / self.coefficients["recurrent_prefill"]
 
     def state_copy_s(self, layers: Recurrent) -> float:
         """Reading, or writing, one request's states."""
-        return layers.layers * self._read_s(self.cache.state_bytes(layers, self.tp))
+        peak_s = layers.layers * self._read_s(self.cache.state_bytes(layers, self.tp))
+        return peak_s / self.coefficients["recurrent_decode"]
 
     def _total(
-        self, layers: Attention, queries: int, window_s: float, row_s: float, key_s: float
+        self, layers: Attention, phase: Phase, queries: int, window_s: float, row_s: float, key_s: float
     ) -> AttentionTime:
-        fixed_s = layers.layers * layers.window_tokens * window_s
+        passes = layers.layers / self.coefficients[f"{kernel_of(layers)}_{phase}"]
+        fixed_s = passes * self._reached(layers.window_tokens, 1, phase) * window_s
         if not layers.compression:
             return AttentionTime(fixed_s)
         if not layers.top_k:
-            return AttentionTime(fixed_s, layers.layers * row_s / layers.compression)
+            return AttentionTime(fixed_s, passes * row_s / layers.compression)
         # Each query gathers rows of its own, so no read is shared.
         gather_s = max(self._pair_s(layers, absorbed=True), self._row_s(layers))
-        fixed_s += layers.layers * queries * layers.top_k * gather_s
+        fixed_s += passes * queries * self._reached(layers.top_k, layers.compression, phase) * gather_s
+        keys_s = layers.indexers * key_s / self.coefficients[f"indexer_{phase}"]
+        compression = layers.compression * layers.index_compression
         if layers.index_candidates:
-            return AttentionTime(fixed_s + layers.indexers * layers.index_candidates * key_s)
-        return AttentionTime(
-            fixed_s, layers.indexers * key_s / (layers.compression * layers.index_compression)
-        )
+            return AttentionTime(
+                fixed_s + self._reached(layers.index_candidates, compression, phase) * keys_s
+            )
+        return AttentionTime(fixed_s, keys_s / compression)
+
+    def _reached(self, most_rows: int, compression: int, phase: Phase) -> float:
+        """The rows that a query reads on average, where it reads no more than `most_rows`."""
+        if self.prompt_tokens is None:
+            return most_rows
+        rows = self.prompt_tokens / compression
+        last = min(rows, most_rows)
+        return last if phase == "decode" else last * (1 - last / rows / 2)
 
     def _pair_s(self, layers: Attention, absorbed: bool) -> float:
         """One query against one row, over this GPU's heads."""
         width = layers.head_dim + (layers.value_dim or layers.head_dim)
         if absorbed and layers.latent_dim:
             width = 2 * layers.latent_dim
-        return 2 * width * layers.heads / self.tp / self.gpu.flops_per_s("bf16")
+        heads = layers.heads / self.tp
+        if kernel_of(layers) == "sparse":
+            heads = max(heads, self.coefficients["sparse_heads"] if layers.latent_dim else 0)
+        elif self.cache.kv_dtype == "fp8" and self.gpu.fp8_tflops:
+            heads *= self.coefficients["fp8_attention"]
+        return 2 * (width + self.coefficients["softmax_width"]) * heads / self.gpu.flops_per_s("bf16")
 
     def _score_s(self, layers: Attention) -> float:
         flops = 2 * layers.index_heads * layers.index_dim

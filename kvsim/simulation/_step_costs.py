@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Vector = NDArray[np.float64]
 
@@ -22,7 +22,7 @@ PARTS = {
     ),
     "prefill_attention": ("prefill_context_s", "prefill_pair_s"),
     "decode_attention": ("decode_context_s",),
-    "launches": ("prefill_step_s",),
+    "launches": ("prefill_step_s", "launch_s"),
     "front_end": ("front_end_s", "front_end_token_s"),
 }
 
@@ -36,7 +36,9 @@ class StepCosts:
 
     step_s: float
     prefill_step_s: float = 0.0  # more for a step with any prefill in it
+    launch_s: float = 0.0  # the host's time for such a step, which adds to the GPU's in quadrature
     weights_s: tuple[float, ...] = (0.0,)  # by prefill tokens + decoding requests x (1 + drafts); saturates
+    weights_tokens: tuple[int, ...] = ()  # the counts that `weights_s` is for, if not 0, 1, 2, ...
     shared_prefill_token_s: float = 0.0
     shared_decode_request_s: float = 0.0
 
@@ -47,12 +49,11 @@ class StepCosts:
     decode_request_s: float = 0.0
     decode_context_s: float = 0.0  # for each context token of each decoding request
 
-    # The parts of `prefill_token_s` and `decode_request_s` that are attention. Only the recorded terms use them.
-    prefill_query_s: float = 0.0
-    decode_query_s: float = 0.0
-
     front_end_s: float = 0.0  # from the send until the scheduler sees the request
     front_end_token_s: float = 0.0  # and for each prompt token
+
+    def weights_at(self, tokens: ArrayLike) -> Vector:
+        return np.interp(tokens, self.weights_tokens or range(len(self.weights_s)), self.weights_s)
 
     def scaled(self, factors: Mapping[str, float]) -> Self:
         """With the time of each of the `PARTS` multiplied by its factor."""

@@ -22,6 +22,7 @@ def timing_members(deployment: Deployment) -> dict[str, Any]:
     for role in deployment.roles:
         costs = role.costs
         context_ps = picoseconds(costs.decode_context_s)
+        most_tokens = costs.weights_tokens[-1] if costs.weights_tokens else len(costs.weights_s) - 1
         records.append(
             Costs(
                 step=picoseconds(costs.step_s),
@@ -30,7 +31,7 @@ def timing_members(deployment: Deployment) -> dict[str, Any]:
                 decode_context=context_ps,
                 decode_growth=round(context_ps * scaled_acceptance(deployment) / 2**ACCEPTANCE_BITS),
                 first_weight=sum(map(len, weights)),
-                weights=len(costs.weights_s),
+                weights=most_tokens + 1,
                 **{
                     name: getattr(costs, f"{name}_s") * PS_PER_S
                     for name, (dtype, *_) in (Costs.dtype.fields or {}).items()
@@ -38,5 +39,5 @@ def timing_members(deployment: Deployment) -> dict[str, Any]:
                 },
             )
         )
-        weights.append(np.rint(np.array(costs.weights_s) * PS_PER_S).astype(np.int64))
+        weights.append(np.rint(costs.weights_at(np.arange(most_tokens + 1)) * PS_PER_S).astype(np.int64))
     return {"costs": Table.of(Costs, records), "weights_ps": np.concatenate(weights)}

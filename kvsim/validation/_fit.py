@@ -1,78 +1,151 @@
-"""Finds the efficiencies under which recorded runs come closest to their measurements."""
+"""Finds the effects under which recorded runs come closest to their measurements, without simulating again."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy.optimize import minimize
+from scipy import sparse
+from scipy.sparse.linalg import LinearOperator, cg
 
-from kvsim.simulation._borrowing import covariance, spreads
-from kvsim.simulation._calibration import Calibration
-from kvsim.simulation._efficiencies import BOUNDS, Efficiencies, Vector
+from kvsim.simulation._borrowing import DIRECTIONS, Effect, Where
+from kvsim.simulation._efficiencies import FITTED, LEAST_LOG_TIMES
+from kvsim.simulation._step_costs import Vector
 from kvsim.validation._observations import Observation
 from kvsim.validation._work import Response
 
 _TAIL_DEGREES = 4  # errors are Student's t, so a point that misses for another reason has little pull
-_SWEEP_DEVIATION = 0.1  # between the log times of one system's sweeps, which differ in build and layout
 _SWEEP_CORRELATION = 0.2  # between the errors that are left in one sweep
+_PAST_PEAK_DEVIATION = 0.05  # of a log time below its bound
+_MOST_STEPS = 25
+_SETTLED = 3e-4  # of the cost
 
 
-def fit(
-    observations: Sequence[Observation], fallback: Calibration | None, restraint: float = 0.0
-) -> Calibration:
-    """The most probable efficiencies under the prior of `_borrowing`, without simulating again.
+@dataclass(frozen=True)
+class Group:
+    """Observations that share all their coefficients: a sweep, or the kernels of one GPU and engine."""
 
-    Each sweep gets log times of its own, and a system's are what its sweeps have in common. `restraint` holds them
-    near those that the runs were recorded under, where the re-weighting is accurate.
+    labels: Mapping[str, str]
+    age_years: float
+    log_times: Vector  # before any effect of this fit
+    observations: Sequence[Observation]
+
+
+class Fit:
+    """The most probable effects, by Gauss-Newton steps. `deviations` gives an effect's prior for a group.
+
+    `restraint` holds the coefficients near those that the runs were
+    recorded under, where the re-weighting is accurate.
     """
-    unfitted = Calibration({}, fallback)
-    if not observations:
-        return unfitted
-    sweeps = sorted({(each.system, each.sweep) for each in observations})
-    systems = [system for system, _ in sweeps]
-    prior = np.array([unfitted.prior(system).log_times() for system in systems])
-    shared = covariance(systems, systems)
-    spread = spreads(systems)
-    precision = np.linalg.inv(shared + (_SWEEP_DEVIATION * spread.T[:, :, None]) ** 2 * np.eye(len(sweeps)))
-    owner = np.array([sweeps.index((each.system, each.sweep)) for each in observations])
-    start = np.array([observations[at].log_times for at in np.unique(owner, return_index=True)[1]])
-    misfit, hold = _misfit(observations), restraint / spread**2
 
-    def cost(flat: Vector) -> tuple[float, Vector]:
-        log_times = flat.reshape(prior.shape)
-        total, slopes = misfit(log_times[owner])
-        pull, held = _apply(precision, log_times - prior), hold * (log_times - start)
-        total += float(np.vdot(log_times - prior, pull) + np.vdot(log_times - start, held)) / 2
-        gradient = pull + held
-        np.add.at(gradient, owner, slopes)
-        return total, gradient.ravel()
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        effects: Sequence[Effect],
+        deviations: Callable[[Effect, Group], Mapping[str, float]] = lambda effect, _: effect.deviations,
+        restraint: float = 0.0,
+    ) -> None:
+        self._unknowns: list[tuple[Where, str]] = []
+        self._groups, self._restraint = groups, restraint
+        self._design = self._lay_out(effects, deviations)
+        observations = [each for group in groups for each in group.observations]
+        self._owner = np.repeat(np.arange(len(groups)), [len(group.observations) for group in groups])
+        self._prior = np.array([group.log_times for group in groups])
+        self._recorded = np.array([each.log_times for each in observations])
+        self._response = Response.stack([each.response for each in observations])
+        self._error, self._noise = np.array([(each.log_error, each.noise) for each in observations]).T
+        alike = Counter((each.sweep, each.metric) for each in observations)
+        others = np.array([alike[each.sweep, each.metric] - 1 for each in observations])
+        self._weight = 1 / (1 + _SWEEP_CORRELATION * others)
+        self._solve()
 
-    ends = [Efficiencies(*end).log_times() for end in zip(*BOUNDS.values(), strict=True)]
-    bounds = np.tile(np.sort(ends, axis=0).T, (len(sweeps), 1))
-    best = minimize(cost, start.ravel(), jac=True, method="L-BFGS-B", bounds=bounds).x.reshape(prior.shape)
-    common = prior + _apply(shared @ precision, best - prior)
-    return Calibration(dict(zip(systems, map(Efficiencies.from_log_times, common), strict=True)), fallback)
+    def _lay_out(
+        self, effects: Sequence[Effect], deviations: Callable[[Effect, Group], Mapping[str, float]]
+    ) -> sparse.csr_array:
+        """From the unknowns, in units of their deviations, to each group's log times."""
+        blocks, scales = [], []
+        for effect in effects:
+            members: dict[Where, list[int]] = {}
+            for at, group in enumerate(self._groups):
+                if (where := effect.where(group.labels)) is not None:
+                    members.setdefault(where, []).append(at)
+            powers = np.zeros((len(self._groups), len(members)))
+            for level, (where, chosen) in enumerate(members.items()):
+                powers[chosen, level] = [
+                    self._groups[at].age_years if effect.per_year else 1 for at in chosen
+                ]
+                prior = deviations(effect, self._groups[chosen[0]])
+                self._unknowns += [(where, name) for name in prior]
+                scales += prior.values()
+            if members:
+                directions = np.array([DIRECTIONS[name] for name in prior]).T
+                blocks.append(sparse.kron(sparse.csr_array(powers), sparse.csr_array(directions), "csr"))
+        self._scales = np.array(scales)
+        return sparse.csr_array(sparse.hstack(blocks) @ sparse.diags_array(self._scales))
 
+    def _evaluate(self, unknowns: Vector, degrees: float) -> tuple[float, Vector, sparse.csr_array]:
+        """The negative log posterior and its gradient, and the curvature of its data's part by log time."""
+        times = self._prior + (self._design @ unknowns).reshape(self._prior.shape)
+        shift = np.maximum(times, LEAST_LOG_TIMES)[self._owner] - self._recorded
+        change, slopes = self._response.log_change(shift)
+        miss, moved = (self._error + change) / self._noise, change / self._noise
+        trust, hold = self._weight * (degrees + 1) / (degrees + miss**2), self._weight * self._restraint
+        slopes = slopes * (times >= LEAST_LOG_TIMES)[self._owner] / self._noise[:, None]
+        past = np.minimum(times - LEAST_LOG_TIMES, 0).ravel() / _PAST_PEAK_DEVIATION
+        cost = (degrees + 1) * self._weight @ np.log1p(miss**2 / degrees) + hold @ moved**2
+        cost += past @ past + unknowns @ unknowns
 
-def _apply(matrices: NDArray[np.floating], log_times: Vector) -> Vector:
-    """Each efficiency's matrix on that efficiency's column."""
-    return np.einsum("erc,ce->re", matrices, log_times)
+        at, name = np.nonzero(slopes)
+        jacobian = sparse.csr_array(
+            (slopes[at, name], (at, self._owner[at] * len(FITTED) + name)), shape=(len(miss), past.size)
+        )
+        pull = jacobian.T @ (trust * miss + hold * moved) + past / _PAST_PEAK_DEVIATION
+        bounds = sparse.eye_array(past.size, format="csr")[np.flatnonzero(past)] / _PAST_PEAK_DEVIATION
+        root = sparse.vstack([sparse.diags_array(np.sqrt(trust + hold)) @ jacobian, bounds], "csr")
+        return float(cost) / 2, self._design.T @ pull + unknowns, root
 
+    def _divide(self, vector: Vector, tolerance: float) -> Vector:
+        """By the curvature of the posterior."""
+        design, root, size = self._design, self._root, len(vector)
+        design_back, root_back = design.T, root.T
+        curvature = LinearOperator(
+            (size, size),
+            lambda each: each + design_back @ (root_back @ (root @ (design @ each))),
+            dtype=float,
+        )
+        return cg(curvature, vector, rtol=tolerance)[0]
 
-def _misfit(observations: Sequence[Observation]) -> Callable[[Vector], tuple[float, Vector]]:
-    """From log times for each observation to the negative log likelihood and its slopes."""
-    recorded = np.array([each.log_times for each in observations])
-    response = Response.stack([each.response for each in observations])
-    error, noise = np.array([(each.log_error, each.noise) for each in observations]).T
-    alike = Counter((each.sweep, each.metric) for each in observations)
-    others = np.array([alike[each.sweep, each.metric] - 1 for each in observations])
-    weight = (_TAIL_DEGREES + 1) / (1 + _SWEEP_CORRELATION * others)
+    def _solve(self) -> None:
+        unknowns = np.zeros(len(self._scales))
+        # Far from the answer every point looks like an outlier, so the first steps trust them all.
+        for degrees, steps in ((100, 2), (_TAIL_DEGREES, _MOST_STEPS)):
+            cost, gradient, self._root = self._evaluate(unknowns, degrees)
+            for _ in range(steps):
+                step, before = self._divide(gradient, 0.02), cost
+                for length in 0.5 ** np.arange(6):
+                    if (tried := self._evaluate(unknowns - length * step, degrees))[0] < cost:
+                        unknowns, (cost, gradient, self._root) = unknowns - length * step, tried
+                        break
+                if before - cost < _SETTLED * before:
+                    break
+        self._values = unknowns
 
-    def misfit(log_times: Vector) -> tuple[float, Vector]:
-        change, slopes = response.log_change(log_times - recorded)
-        miss = (error + change) / noise
-        pull = weight * miss / (_TAIL_DEGREES + miss**2) / noise
-        return float(weight @ np.log1p(miss**2 / _TAIL_DEGREES)) / 2, pull[:, None] * slopes
+    @property
+    def factors(self) -> dict[Where, dict[str, float]]:
+        """On times, for each effect that the observations bear on."""
+        found: dict[Where, dict[str, float]] = {}
+        for (where, name), value in zip(self._unknowns, np.exp(self._values * self._scales), strict=True):
+            if round(value, 3) != 1:
+                found.setdefault(where, {})[name] = float(value)
+        return found
 
-    return misfit
+    def log_times(self, group: int) -> Vector:
+        return self._prior[group] + self._rows(group) @ self._values
+
+    def covariance(self, group: int) -> Vector:
+        """Of a group's log times, after the fit."""
+        rows = self._rows(group)
+        return rows @ np.array([self._divide(row, 1e-10) for row in rows]).T
+
+    def _rows(self, group: int) -> Vector:
+        return self._design[group * len(FITTED) : (group + 1) * len(FITTED)].toarray()

@@ -9,13 +9,14 @@ from typing import Any
 from kvsim._errors import InputError
 from kvsim.report._console import progress_bar
 from kvsim.scenario._deploy import Deployed, deploy
-from kvsim.simulation._borrowing import System
-from kvsim.simulation._calibration import Calibration, load_calibration, system_of
-from kvsim.simulation._efficiencies import Efficiencies
+from kvsim.simulation._calibration import Calibration, load_calibration
+from kvsim.simulation._expected_errors import padding
 from kvsim.simulation._load import build_load
 from kvsim.simulation._metrics import Metrics, measure
+from kvsim.simulation._point import member_draws, member_jobs
 from kvsim.simulation._simulate import simulate
-from kvsim.simulation._uncertainty import combine_seeds
+from kvsim.simulation._step_costs import StepCosts
+from kvsim.simulation._uncertainty import ranged_metrics
 from kvsim.studies._grid import parse_seeds
 from kvsim.studies._threads import map_on_threads
 from kvsim.studies._workloads import scenario_trace, trace_key
@@ -23,7 +24,7 @@ from kvsim.trace._stand_in import STAND_INS
 from kvsim.trace._trace import Trace
 from kvsim.validation._point import Point, Setup
 from kvsim.validation._row_scenario import Context, RowScenario, row_scenario
-from kvsim.validation._work import Response, responses
+from kvsim.validation._work import Response, Sensitivity, responses
 
 # By default a point is repeated on stand-in draws until it has seen this many lanes, or this many draws.
 _ENOUGH_LANES = 512
@@ -34,9 +35,8 @@ _MOST_DRAWS = 5
 class Prediction:
     row: RowScenario
     deployed: Deployed
-    system: System
-    efficiencies: Efficiencies
     metrics: Metrics
+    members: Sequence[Metrics]
     responses: dict[str, Response]  # empty unless asked for
     seeds: int
     is_stand_in: bool
@@ -45,20 +45,23 @@ class Prediction:
 class Predictor:
     """Keeps the traces between points. It never sees a measurement: only a point's `Setup`."""
 
-    def __init__(self, context: Context, seeds: int | None = None) -> None:
+    def __init__(self, context: Context, seeds: int | None = None, ensemble: int = 0) -> None:
         self.context, self._seeds = context, None if seeds is None else parse_seeds(seeds)
+        self._ensemble = ensemble
         self._traces: dict[Hashable, Trace] = {}
+        self._by_costs: dict[StepCosts, Sensitivity] = {}
         self._lock = threading.Lock()
 
     def overriding(self, settings: Mapping[str, Any]) -> "Predictor":
-        """One that shares these traces."""
+        """One that shares these traces, and gives no ranges."""
         other = copy.copy(self)
         other.context = replace(self.context, overrides={**self.context.overrides, **settings})
+        other._ensemble = 0
         return other
 
     def with_one_seed(self) -> "Predictor":
         other = copy.copy(self)
-        other._seeds = 1
+        other._seeds, other._ensemble = 1, 0
         return other
 
     def predict(
@@ -86,14 +89,23 @@ class Predictor:
                 deployment, load, seed=seed, record_terms=record, on_progress=lambda _: check_stop()
             )
             runs.append(measure(outcome, load, deployment.gpus, row.hit_window))
-            recorded.append(responses(outcome, deployment, lanes))
-        system = system_of(scenario.model, scenario.gpu, scenario.engine)
+            if record:
+                first, *_, last = 2 * self._sensitivities(deployed)
+                recorded.append(
+                    responses(outcome, first, last, lanes, thinks=deployed.timing.prompt_tokens is None)
+                )
+        draws = [
+            self._trace(row, spec.seed + draw * is_drawn) for draw in range(member_draws(self._ensemble))
+        ]
+        members = [
+            measure(*job.replay(lambda _: check_stop()), deployment.gpus, row.hit_window)
+            for job in member_jobs(deployed, spec, draws, self._ensemble)
+        ]
         return Prediction(
             row=row,
             deployed=deployed,
-            system=system,
-            efficiencies=calibration.efficiencies(system),
-            metrics=combine_seeds(runs, deployed.timing_basis),
+            metrics=ranged_metrics(runs, members, padding(deployed.timing_basis)),
+            members=members,
             responses=_mean_responses([each for each in recorded if each]),
             seeds=seeds,
             is_stand_in=trace.stand_in,
@@ -123,6 +135,13 @@ class Predictor:
                 results[at] = future.result()
                 advance(lanes[at])
         return [results[at] for at in range(len(points))]
+
+    def _sensitivities(self, deployed: Deployed) -> list[Sensitivity]:
+        """By role. The points of a sweep mostly share them."""
+        for role, setup in zip(deployed.deployment.roles, deployed.timing.setups, strict=True):
+            if role.costs not in self._by_costs:
+                self._by_costs[role.costs] = Sensitivity(deployed.timing, setup)
+        return [self._by_costs[role.costs] for role in deployed.deployment.roles]
 
     def _trace(self, row: RowScenario, seed: int) -> Trace:
         key = trace_key(row.scenario, seed)

@@ -4,10 +4,31 @@ A step costs its fixed parts, the work that all ranks share, and the own work of
 the contexts grow, so step times form an arithmetic series of integers, whose sum is exact.
 """
 
+import math
+from enum import IntEnum
+
 from kvsim_kernels._jit import Ints, Record, Table, kernel
-from kvsim_kernels._sim.state import TERMS, Core, Rank, Term, Worker
+from kvsim_kernels._sim.state import TERMS, Core, Rank, Worker
 
 MAX_JUMP = 2**16  # keeps the series within int64
+
+
+class Term(IntEnum):
+    """The parts of a step's time that a run can record. Most are named for their field of `Costs`."""
+
+    STEP = 0
+    PREFILL_STEP = 1
+    LAUNCH = 2
+    DECODE_WEIGHTS = 3  # in a step with no prefill
+    PREFILL_WEIGHTS = 4
+    SHARED_PREFILL_TOKEN = 5
+    SHARED_DECODE_REQUEST = 6
+    PREFILL_TOKEN = 7
+    PREFILL_CHUNK = 8
+    PREFILL_CONTEXT = 9
+    PREFILL_PAIR = 10
+    DECODE_REQUEST = 11
+    DECODE_CONTEXT = 12
 
 
 class Costs(Record):
@@ -21,10 +42,9 @@ class Costs(Record):
     first_weight: int
     weights: int
     prefill_step: float
+    launch: float
     shared_prefill_token: float
     prefill_token: float
-    prefill_query: float
-    decode_query: float
     prefill_chunk: float
     prefill_context: float
     prefill_pair: float
@@ -44,19 +64,11 @@ def clear_step(rank: Rank) -> None:
 
 
 @kernel
-def _prefill_ps(costs: Costs, rank: Rank) -> tuple[float, float]:
-    """A rank's own prefill work: for its tokens, and for attention over what comes before them."""
-    return (
-        costs.prefill_token * rank.prefill_tokens + costs.prefill_chunk * rank.prefill_chunks,
-        costs.prefill_context * rank.prefill_context + costs.prefill_pair * rank.prefill_pairs,
-    )
-
-
-@kernel
 def _own_ps(costs: Costs, rank: Rank) -> int:
     own_ps = costs.decode_request * rank.decodes + rank.decode_context_ps + rank.blocked_ps
     if rank.prefill_tokens > 0:
-        tokens_ps, attention_ps = _prefill_ps(costs, rank)
+        tokens_ps = costs.prefill_token * rank.prefill_tokens + costs.prefill_chunk * rank.prefill_chunks
+        attention_ps = costs.prefill_context * rank.prefill_context + costs.prefill_pair * rank.prefill_pairs
         own_ps += round(tokens_ps + attention_ps)
     return own_ps
 
@@ -88,8 +100,11 @@ def time_steps(s: Timing, at: int, steps: int) -> None:
     tokens = prefill_tokens + decodes * (1 + s.roles[worker.role].drafts)
     weights_ps = int(s.weights_ps[costs.first_weight + min(tokens, costs.weights - 1)])
     step_ps = costs.step + weights_ps + costs.shared_decode_request * decodes + slowest_ps
+    gpu_share = 1.0
     if prefill_tokens > 0:
-        step_ps += round(costs.prefill_step + costs.shared_prefill_token * prefill_tokens)
+        gpu_ps = float(step_ps + round(costs.prefill_step + costs.shared_prefill_token * prefill_tokens))
+        step_ps = round(math.sqrt(gpu_ps * gpu_ps + costs.launch * costs.launch))
+        gpu_share = gpu_ps / max(step_ps, 1)
     worker.first_step_ps = max(step_ps, stall_ps, 1)
     if prefill_tokens + stall_ps + slowest.blocked_ps == 0:
         worker.growth_ps = costs.decode_growth * slowest.decodes
@@ -102,21 +117,23 @@ def time_steps(s: Timing, at: int, steps: int) -> None:
         worker.steps = steps
 
     if len(s.term_rates) > 0:
-        tokens_ps, attention_ps = _prefill_ps(costs, slowest)
-        rates, share = at * TERMS, worker.steps / jump_ps(worker, worker.steps)
+        # Each term gets its share of a small change in the step's time, so the shares of a step sum to 1.
+        rates, per_step = at * TERMS, worker.steps / jump_ps(worker, worker.steps)
+        share, prefills = per_step * gpu_share, prefill_tokens > 0
         mean_context_ps = slowest.decode_context_ps + worker.growth_ps * (worker.steps - 1) / 2
-        decode_ps = costs.shared_decode_request * decodes + costs.decode_request * slowest.decodes
-        tokens_ps += costs.shared_prefill_token * prefill_tokens
-        prefill_query_ps = costs.prefill_query * slowest.prefill_tokens
-        decode_query_ps = costs.decode_query * slowest.decodes
         s.term_rates[rates + Term.STEP] = share * costs.step
-        s.term_rates[rates + Term.PREFILL_STEP] = share * costs.prefill_step * (prefill_tokens > 0)
-        s.term_rates[rates + Term.WEIGHTS] = share * weights_ps
-        s.term_rates[rates + Term.PREFILL_TOKENS] = share * (tokens_ps - prefill_query_ps)
-        s.term_rates[rates + Term.PREFILL_ATTENTION] = share * (attention_ps + prefill_query_ps)
-        s.term_rates[rates + Term.DECODE_TOKENS] = share * (decode_ps - decode_query_ps)
-        s.term_rates[rates + Term.DECODE_CONTEXT] = share * (mean_context_ps + decode_query_ps)
-        s.term_rates[rates + Term.STALL] = share * (worker.first_step_ps - step_ps + slowest.blocked_ps)
+        s.term_rates[rates + Term.PREFILL_STEP] = share * costs.prefill_step * prefills
+        s.term_rates[rates + Term.LAUNCH] = per_step * step_ps * (1 - gpu_share * gpu_share)
+        s.term_rates[rates + Term.DECODE_WEIGHTS] = share * weights_ps * (not prefills)
+        s.term_rates[rates + Term.PREFILL_WEIGHTS] = share * weights_ps * prefills
+        s.term_rates[rates + Term.SHARED_PREFILL_TOKEN] = share * costs.shared_prefill_token * prefill_tokens
+        s.term_rates[rates + Term.SHARED_DECODE_REQUEST] = share * costs.shared_decode_request * decodes
+        s.term_rates[rates + Term.PREFILL_TOKEN] = share * costs.prefill_token * slowest.prefill_tokens
+        s.term_rates[rates + Term.PREFILL_CHUNK] = share * costs.prefill_chunk * slowest.prefill_chunks
+        s.term_rates[rates + Term.PREFILL_CONTEXT] = share * costs.prefill_context * slowest.prefill_context
+        s.term_rates[rates + Term.PREFILL_PAIR] = share * costs.prefill_pair * slowest.prefill_pairs
+        s.term_rates[rates + Term.DECODE_REQUEST] = share * costs.decode_request * slowest.decodes
+        s.term_rates[rates + Term.DECODE_CONTEXT] = share * mean_context_ps
 
 
 @kernel

@@ -1,0 +1,120 @@
+"""A scenario's step costs, its front end, and how far to trust them."""
+
+from dataclasses import dataclass
+from datetime import date
+from functools import cached_property
+
+import numpy as np
+
+from kvsim.config.workload import FIXED
+from kvsim.scenario._setup import RoleSetup
+from kvsim.scenario._versions import RELEASES, VERSIONS
+from kvsim.simulation._borrowing import System, system_of
+from kvsim.simulation._calibration import AGENT_PROMPT_TOKENS, Basis, Calibration
+from kvsim.simulation._efficiencies import Coefficients
+from kvsim.simulation._perturbation import Spread
+from kvsim.simulation._roofline import Layout, step_costs
+from kvsim.simulation._step_costs import StepCosts
+
+# Releases before those whose cache rules are known, each with the month in which it came out.
+EARLY_RELEASES = {
+    "vllm": {
+        "0.10": date(2025, 8, 15),
+        "0.15": date(2026, 2, 1),
+        "0.19": date(2026, 4, 1),
+        "0.24": date(2026, 7, 1),
+    },
+    "sglang": {
+        "0.5.3": date(2025, 10, 1),
+        "0.5.6": date(2025, 12, 1),
+        "0.5.9": date(2026, 2, 15),
+        "0.5.12": date(2026, 5, 15),
+        "0.5.16": date(2026, 7, 25),
+    },
+}
+_LAST_MEASURED = date(2026, 11, 21)  # later releases are not taken to be any faster
+_RUST_THREADS = 16
+_UNLIMITED_PROCESSES = 256
+# Of a pool against what a workload needs of it: the workload's own share, and with the memory arithmetic's.
+_GIVEN_POOL_DEVIATION, _DERIVED_POOL_DEVIATION = 0.06, 0.08
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Of all roles."""
+
+    setups: tuple[RoleSetup, ...]
+    calibration: Calibration
+
+    @cached_property
+    def system(self) -> System:
+        scenario, precision = self.setups[0].scenario, self.setups[0].checkpoint.precision
+        engine = scenario.engine
+        release = scenario.engine_version or VERSIONS[engine][1]
+        return system_of(
+            scenario.model, scenario.gpu, engine, precision.experts, release, _age_years(engine, release)
+        )
+
+    @cached_property
+    def coefficients(self) -> Coefficients:
+        return self.calibration.coefficients(self.system)
+
+    @cached_property
+    def prompt_tokens(self) -> int | None:
+        """Their mean, where the scenario sets it."""
+        scenario = self.setups[0].scenario
+        if scenario.workload.trace != FIXED:
+            return None
+        return round(scenario.fixed.input_tokens * (1 + scenario.fixed.length_ratio) / 2)
+
+    @property
+    def basis(self) -> Basis:
+        return self.calibration.basis(self.system, self.prompt_tokens or AGENT_PROMPT_TOKENS)
+
+    @property
+    def spread(self) -> Spread:
+        covariance = self.calibration.covariance(self.system, self.prompt_tokens or AGENT_PROMPT_TOKENS)
+        pool = _GIVEN_POOL_DEVIATION if self.setups[0].settings.kv_pool else _DERIVED_POOL_DEVIATION
+        return Spread(tuple(map(tuple, covariance.tolist())), pool)
+
+    def costs(self, setup: RoleSetup, coefficients: Coefficients | None = None) -> StepCosts:
+        settings, checkpoint = setup.settings, setup.checkpoint
+        layout = Layout(
+            precision=checkpoint.precision,
+            cache=setup.cache,
+            tp=settings.tp,
+            dp=settings.dp,
+            dcp=settings.dcp,
+            ep=setup.ep,
+            prefill_cp=settings.prefill_cp,
+            draft=checkpoint.draft,
+            draft_tokens=checkpoint.draft_tokens,
+            decoder_replay=setup.decoder_replay,
+            front_end=setup.scenario.timing.front_end,
+            prompt_tokens=self.prompt_tokens,
+        )
+        return step_costs(setup.model, setup.scenario.gpu, layout, coefficients or self.coefficients)
+
+    def front_end_processes(self, setup: RoleSetup) -> int:
+        """Of one worker. vLLM starts an API server for each DP rank, and SGLang one tokenizer in all."""
+        asked, entry = setup.scenario.timing, self.calibration.own(self.system)
+        if entry and not entry.front_end_queues:
+            default = _UNLIMITED_PROCESSES
+        elif asked.front_end == "rust":
+            default = _RUST_THREADS
+        else:
+            default = setup.settings.dp if setup.is_vllm else 1
+        return setup.notes.fill("timing.front_end_processes", asked.front_end_processes, default)
+
+
+def _age_years(engine: str, release: str) -> float:
+    def number(version: str) -> float:
+        return sum(int(part) / 100**at for at, part in enumerate(version.split(".")))
+
+    days = RELEASES[engine] | EARLY_RELEASES[engine]
+    if release not in days:
+        known = sorted(
+            (number(version), day.toordinal()) for version, day in days.items() if version != "0.5"
+        )
+        days[release] = date.fromordinal(round(float(np.interp(number(release), *zip(*known, strict=True)))))
+    return max((_LAST_MEASURED - days[release]).days, 0) / 365
