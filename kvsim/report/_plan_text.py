@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 
 from kvsim.report._columns import Column, print_columns
-from kvsim.report._format import compact, count, dollars, dram, number, seconds
+from kvsim.report._format import MISSING, compact, count, dollars, dram, number, seconds
 from kvsim.report._notes import basis_notes
 from kvsim.report._rows_text import label_columns, metric_column, print_paragraphs, range_columns
 
@@ -43,7 +43,7 @@ def print_plan(console: Console, plan: "Plan") -> None:
         metric_column(rows, "a million\noutput", "dollars_per_million_output_tokens", dollars, spare=5),
     ]
     if any(row["meets_targets"] for row in rows):
-        print_columns(console, columns)
+        print_columns(console, [column for column in columns if set(column.cells) != {MISSING}])
         if any(advised_concurrency(row) != row["concurrency"] for row in rows):
             console.print("Figures and prices are those at the sessions to plan for.", style="dim")
     print_paragraphs(console, plan.verdict)

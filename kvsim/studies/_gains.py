@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import stdev
 from typing import Any
 
 from kvsim.simulation._metrics import Metrics
@@ -24,6 +24,7 @@ _LEAST_NOISE = {THROUGHPUT: 0.03, "tokens_per_s_per_gpu": 0.03, WAIT: 0.15}
 _CLIFF_FACTOR = 2.5
 _SEEDS_THAT_SHOW_NOISE = 3
 _CHANCE_WORTH_A_WORD = 0.2
+_CLEAR_WAIT = 0.5  # among many members, a smaller fall in the wait turns up by luck
 
 
 @dataclass(frozen=True)
@@ -77,24 +78,24 @@ def pays(tiered: Result, bare: Result) -> bool:
 
 
 def may_be_better(new: Result, old: Result) -> bool:
-    """Whether the figures themselves, or enough of the members, are better, if only by luck."""
-    return _helps(new.metrics, old.metrics) or (chance_of_help(new, old) or 0) >= _CHANCE_WORTH_A_WORD
+    """Whether the prediction is better, if only by luck, or enough of the members are much better."""
+    clear = sum(_helps(*pair, _CLEAR_WAIT) for pair in zip(new._members, old._members, strict=True))
+    return seems_better(new, old) or 0 < clear >= _CHANCE_WORTH_A_WORD * len(new._members)
 
 
-def chance_of_help(new: Result, old: Result) -> float | None:
-    """The share of the paired members in which `new` is better."""
-    return fmean(map(_helps, new._members, old._members)) if new._members else None
+def seems_better(new: Result, old: Result) -> bool:
+    return _helps(new.metrics, old.metrics)
 
 
-def _helps(new: Metrics, old: Metrics) -> bool:
+def members_helped(new: Result, old: Result) -> int:
+    return sum(map(_helps, new._members, old._members))
+
+
+def _helps(new: Metrics, old: Metrics, wait_noise: float = _LEAST_NOISE[WAIT]) -> bool:
     if not (new["requests"] and old["requests"]):
         return bool(new["requests"])
-    more, less = (
-        (1 + _LEAST_NOISE[THROUGHPUT]) * old[THROUGHPUT],
-        old[THROUGHPUT] / (1 + _LEAST_NOISE[THROUGHPUT]),
-    )
-    is_quicker = new[WAIT] * (1 + _LEAST_NOISE[WAIT]) < old[WAIT]
-    return bool(new[THROUGHPUT] > more or (new[THROUGHPUT] >= less and is_quicker))
+    ratio, level = new[THROUGHPUT] / old[THROUGHPUT], 1 + _LEAST_NOISE[THROUGHPUT]
+    return bool(ratio > level or (ratio >= 1 / level and new[WAIT] * (1 + wait_noise) < old[WAIT]))
 
 
 def extra_prefill_avoided(new: Result, old: Result) -> float:

@@ -16,13 +16,14 @@ from kvsim.studies._gains import (
     THROUGHPUT,
     WAIT,
     baselines,
-    chance_of_help,
     change,
     extra_prefill_avoided,
     is_better,
     is_overloaded,
     may_be_better,
+    members_helped,
     pays,
+    seems_better,
 )
 from kvsim.studies._grid import describe_varied
 
@@ -32,6 +33,7 @@ _ByLoad = dict[int | None, list[Result]]  # for each concurrency, from the lowes
 
 _SIZE_KEYS = SIZE_FORMS[0]
 _PER_GPU = "tokens_per_s_per_gpu"
+_LITTLE_LOST_SHARE = 0.03  # of the prefill work, which is then all that more DRAM could save
 
 
 def verdict(results: Sequence[Result]) -> list[str]:
@@ -95,7 +97,7 @@ def _payoff(setup: Sequence[Result], without: dict[Result, Result]) -> Iterator[
         for load in dict.fromkeys((onward[0] if is_open_ended else paying[0], paying[-1])):
             yield f"{_at([load]).capitalize()}, {_benefit(*best[load])}."
     for load in loads.get("may pay", ()):
-        yield f"The tier may pay {_at([load])}, but {_doubt(*best[load])}: {_benefit(*best[load])}."
+        yield f"The tier may pay {_at([load])}{_doubt(*best[load], _benefit(*best[load]))}."
     if hurt := loads.get("hurts"):
         if slower := [load for load in hurt if change(*best[load], THROUGHPUT).falls]:
             worst = min(change(*best[load], THROUGHPUT).ratio for load in slower)
@@ -125,14 +127,14 @@ def _benefit(result: Result, baseline: Result) -> str:
     )
 
 
-def _doubt(new: Result, old: Result) -> str:
-    if (chance := chance_of_help(new, old)) is None:
-        return "the difference is within the noise"
-    runs = len(new._members)
-    helped = f"it helps in {round(chance * runs)} of {runs} perturbed runs"
+def _doubt(new: Result, old: Result, predicted: str) -> str:
+    """How a sentence on an unsure gain goes on."""
+    if not new._members:
+        return f", but the difference is within the noise: {predicted}"
+    helped = f"it helps in {members_helped(new, old)} of {len(new._members)} perturbed runs"
     if may_collapse(old.metrics):
-        return f"{helped}, and without it the chance of collapse is {old.metrics['collapse_chance']:.0%}"
-    return helped
+        helped += f", and without it the chance of collapse is {old.metrics['collapse_chance']:.0%}"
+    return f", but {helped}: {predicted}" if seems_better(new, old) else f": not as modelled, but {helped}"
 
 
 def _enough(tiers: _ByLoad, without: dict[Result, Result]) -> Iterator[str]:
@@ -146,18 +148,28 @@ def _enough(tiers: _ByLoad, without: dict[Result, Result]) -> Iterator[str]:
         least = _least_enough(sizes)
         if more := [r for r in sizes[sizes.index(least) + 1 :] if may_be_better(r, least)]:
             larger = _least_enough(more)
-            yield (
-                f"{_at([load]).capitalize()}, {_size(larger)} may beat {_size(least)}, but {_doubt(larger, least)}: "
+            predicted = (
                 f"it gives {times(change(larger, least, THROUGHPUT).ratio)} the throughput, "
-                f"and takes p90 TTFT from {_ttft(least)} to {_ttft(larger)}."
+                f"and takes p90 TTFT from {_ttft(least)} to {_ttft(larger)}"
             )
+            yield f"{_size(larger)} may beat {_size(least)} {_at([load])}{_doubt(larger, least, predicted)}."
         else:
-            settled[load] = _size(least), None if least is not sizes[-1] else _size(sizes[-2])
-    for (size, beaten), loads in _group(settled, settled.__getitem__).items():
+            beaten = _size(sizes[-2]) if least is sizes[-1] else None
+            settled[load] = _size(least), beaten, bool(beaten) and _has_more_to_gain(least)
+    for (size, beaten, has_more), loads in _group(settled, settled.__getitem__).items():
         if beaten:
-            yield f"The largest size tried, {size}, still beats {beaten} {_at(loads)}, so try a larger one."
+            advice = (
+                "so try a larger one" if has_more else "but it loses too little for a larger one to gain much"
+            )
+            yield f"The largest size tried, {size}, still beats {beaten} {_at(loads)}, {advice}."
         else:
             yield f"Past {size}, more DRAM adds nothing {_at(loads)}."
+
+
+def _has_more_to_gain(result: Result) -> bool:
+    metrics = result.metrics
+    lost = metrics["evicted_miss_tokens"] + metrics["checkpoint_miss_tokens"]
+    return bool(lost > _LITTLE_LOST_SHARE * metrics["computed_tokens"] or metrics["collapse_chance"])
 
 
 def _overloads(setup: Sequence[Result]) -> Iterator[str]:

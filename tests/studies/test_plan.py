@@ -115,6 +115,16 @@ def test_misses_at_low_loads_do_not_end_the_search(shared_toy, monkeypatch, hold
     assert row_of(shared_toy, ensemble=0, settings={"host.size": 0})["concurrency"] == max(holding)
 
 
+def test_the_answer_on_real_sessions_is_steady_across_seeds(data):
+    loaded = kvsim.load_trace(data / "traces" / "kv-cache-tester.tar.xz")
+    plan = kvsim.plan(
+        "minimax-m2.5-h100", trace=loaded, vary={"workload.seed": [1, 2, 3], "host.size": "1.5TB"}
+    )
+    for name in ("concurrency", "safe_concurrency"):
+        assert plan.table[name].max() <= 1.2 * plan.table[name].min()
+    assert (plan.table["rejected"].sum(), plan.table["sessions_played"].min() > 500) == (0, True)
+
+
 def test_a_tier_that_was_not_tried_is_not_called_needless(shared_toy):
     untried = kvsim.plan(shared_toy, **TARGET, settings={"host.backend": "none"}, concurrency=2)
     assert "No DRAM tier was tried" in untried.verdict

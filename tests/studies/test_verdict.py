@@ -33,7 +33,9 @@ def test_it_says_from_where_the_tier_pays_and_what_is_enough(shared_toy):
 def test_it_does_not_call_the_largest_size_enough(shared_toy):
     said = kvsim.sweep(shared_toy, concurrency=20, vary={"host.size": [0, "40GB", "400GB"]}).verdict
     assert "The largest size tried, 400 GB, still beats 40 GB" in said
-    assert "adds nothing" not in said
+    assert ("adds nothing" in said, "try a larger" in said) == (False, False)
+    said = kvsim.sweep(shared_toy, concurrency=20, vary={"host.size": ["10GB", "70GB"]}).verdict
+    assert "70 GB, still beats 10 GB at 20 sessions, so try a larger one" in said
 
 
 def test_a_tier_on_a_slow_link_is_said_to_hurt(shared_toy):
@@ -120,7 +122,12 @@ def test_a_longer_wait_is_not_no_gain(made_up):
     [
         (200, [150, 180, 220, 250], "The tier pays", True),
         (200, [100, 100, 220, 250], "may pay at 2 sessions, but it helps in 2 of 4 perturbed runs", False),
-        (100, [100, 100, 100, 250], "may pay at 2 sessions, but it helps in 1 of 4 perturbed runs", False),
+        (
+            100,
+            [100, 100, 100, 250],
+            "may pay at 2 sessions: not as modelled, but it helps in 1 of 4 perturbed runs",
+            False,
+        ),
         (100, [100, 100, 100, 100], "no gain", False),
     ],
 )
