@@ -38,6 +38,7 @@ def compare(
     trace: options.TraceOption = None,
     settings: options.SetOption = None,
     seeds: SeedsOption = None,
+    ensemble: options.EnsembleOption = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Save the tables and a report here.")
     ] = None,
@@ -56,6 +57,7 @@ def compare(
         trace=trace,
         settings=options.parse_settings(settings),
         seeds=seeds,
+        ensemble=ensemble,
         out=out,
         overwrite=overwrite,
         skip_bad=skip_bad,
@@ -77,13 +79,14 @@ def calibrate(
     trace: options.TraceOption = None,
     settings: options.SetOption = None,
     seeds: SeedsOption = None,
+    overwrite: options.OverwriteOption = False,
     as_json: options.JsonOption = False,
     skip_bad: SkipBadOption = False,
 ) -> None:
-    """Fit step-time efficiencies to measured points."""
+    """Fit step times to measured points."""
     import kvsim
     from kvsim.report._console import console
-    from kvsim.validation._text import print_efficiencies
+    from kvsim.validation._calibration_text import print_calibration
 
     table = kvsim.calibrate(
         points,
@@ -92,10 +95,11 @@ def calibrate(
         trace=trace,
         settings=options.parse_settings(settings),
         seeds=seeds,
+        overwrite=overwrite,
         skip_bad=skip_bad,
     )
     if as_json:
         print(to_json(table.to_dicts()))
     else:
-        print_efficiencies(console(), table)
+        print_calibration(console(), table)
     print(f"Saved. Use it with --set timing.calibration={out}", file=sys.stderr)

@@ -154,5 +154,6 @@ def _server(info: object) -> tuple[Values, Values, list[str]]:
     other = {
         "prefix_caching": not info.get("disable_radix_cache"),
         "schedule_policy": info.get("schedule_policy"),
+        "tokenizer_worker_num": info.get("tokenizer_worker_num"),
     }
     return values, other, ["pool_per_rank"]

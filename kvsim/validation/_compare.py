@@ -1,20 +1,24 @@
 """Sets predictions beside measurements."""
 
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kvsim._errors import InputError
 from kvsim._outputs import claim_folder
 from kvsim.report._csv import write_csv
 from kvsim.scenario._layers import Source
+from kvsim.studies._grid import parse_ensemble
 from kvsim.validation._audit import audit
 from kvsim.validation._comparison import Comparison, comparison_table
-from kvsim.validation._predict import Predictor
+from kvsim.validation._point import Point
+from kvsim.validation._predict import Prediction, Predictor
 from kvsim.validation._read import CREDIT, SHIPPED_PATHS, Sources, listed, read_points, shipped_points
 from kvsim.validation._row_scenario import table_context
 
 _KEYS_OF_FILES = ("model", "gpu", "workload.trace", "timing.calibration")
+_MOST_RANGED_LANES = 1024
 _OUTPUTS = ("points.csv", "scores.csv", "report.html")
 
 
@@ -25,6 +29,7 @@ def compare(
     trace: str | os.PathLike[str] | None = None,
     settings: Mapping[str, Any] | None = None,
     seeds: int | None = None,
+    ensemble: int | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     skip_bad: bool = False,
@@ -38,6 +43,8 @@ def compare(
         trace: A workload in place of each point's `corpus`.
         settings: Scenario keys that win over every point's, such as `{"timing.calibration": "mine.toml"}`.
         seeds: Runs of each point. By default, 1 to 5 draws of the stand-in: more where there are few sessions.
+        ensemble: The perturbed runs behind each range; 0 gives no ranges. By default 8, and none above
+            concurrency 1,024, where they would take most of the time.
         out: A folder for `points.csv`, `scores.csv` and `report.html`.
         overwrite: Replace files in `out` that were edited, or that answer another question.
         skip_bad: Drop rows that cannot be read, instead of stopping at the first.
@@ -47,14 +54,14 @@ def compare(
             its reason in the table's `error`.
     """
     found = read_points(points, skip_bad=skip_bad)
-    predictor = Predictor(table_context(found, scenario, trace, settings), seeds)
+    predictor = Predictor(table_context(found, scenario, trace, settings), seeds, parse_ensemble(ensemble))
     folder = None
     if out is not None:
         overrides = predictor.context.overrides
-        question = [scenario if isinstance(scenario, Mapping) else None, overrides, seeds, skip_bad]
+        question = [scenario if isinstance(scenario, Mapping) else None, overrides, seeds, ensemble, skip_bad]
         inputs = [*listed(points), scenario, *(overrides.get(key) for key in _KEYS_OF_FILES)]
         folder = claim_folder(out, "compare", question, inputs=inputs, overwrite=overwrite, names=_OUTPUTS)
-    predictions = predictor.predict_all(found, "Predicting")
+    predictions = _predict(found, predictor, _MOST_RANGED_LANES if ensemble is None else math.inf)
     if all(isinstance(each, InputError) for each in predictions):
         raise InputError(f"{found[0].place}: {predictions[0]}")
     audits = [
@@ -71,3 +78,13 @@ def compare(
         write_csv(comparison.scores, folder / "scores.csv")
         write_report_folder(comparison._page(), folder)
     return comparison
+
+
+def _predict(
+    points: Sequence[Point], predictor: Predictor, most_ranged_lanes: float
+) -> list[Prediction | InputError]:
+    large = [point for point in points if point.lanes > most_ranged_lanes]
+    small = [point for point in points if point.lanes <= most_ranged_lanes]
+    ranged = iter(predictor.predict_all(small, "Predicting") if small else ())
+    plain = iter(predictor.overriding({}).predict_all(large, "Predicting the largest") if large else ())
+    return [next(plain if point.lanes > most_ranged_lanes else ranged) for point in points]

@@ -9,11 +9,12 @@ from kvsim._errors import InputError
 from kvsim.config.workload import FIXED
 from kvsim.report._page import Page
 from kvsim.report._reportable import Reportable
-from kvsim.simulation._expected_errors import RATIOS, SHARES
+from kvsim.simulation._expected_errors import RATIOS, SHARES, padding
+from kvsim.simulation._ranges import gain_range
 from kvsim.validation._audit import length_conflict
 from kvsim.validation._point import MEASURED, PEER, Point
 from kvsim.validation._predict import Prediction
-from kvsim.validation._scores import cliff_positions, scores, tier_gains
+from kvsim.validation._scores import GAIN_RANGE, cliff_positions, scores, tier_gains
 
 _METRICS = ("gpu_hit", "host_hit", "prefill_avoided", *(name for name in MEASURED if name not in SHARES))
 _RANGES = [f"{name}_{end}" for name in (*SHARES, *RATIOS) for end in ("std", "low", "high")]
@@ -22,6 +23,7 @@ _SCHEMA: dict[str, Any] = {
     "concurrency": pl.Int64,
     **{f"{prefix}{name}": pl.Float64 for name in _METRICS for prefix in ("", "predicted_")},
     **{f"predicted_{name}": pl.Float64 for name in _RANGES},
+    **dict.fromkeys(GAIN_RANGE, pl.Float64),
     **{f"peer_{name}": pl.Float64 for name in PEER.values()},
     **dict.fromkeys(("under_pressure", "hits_scored", "scored", "near_cliff", "valid"), pl.Boolean),
     "seeds": pl.Int64,
@@ -75,7 +77,24 @@ def comparison_table(
     points: Sequence[Point], predictions: Sequence[Prediction | InputError], audits: Sequence[Sequence[str]]
 ) -> pl.DataFrame:
     rows = [_row(*each) for each in zip(points, predictions, audits, strict=True)]
+    predicted = [
+        (row, each) for row, each in zip(rows, predictions, strict=True) if isinstance(each, Prediction)
+    ]
+    without_tier = {row["pair"]: prediction for row, prediction in predicted if row["host_backend"] == "none"}
+    for row, prediction in predicted:
+        if row["host_backend"] != "none" and row["pair"] in without_tier:
+            row |= _gain_range(prediction, without_tier[row["pair"]])
     return pl.DataFrame(rows, _SCHEMA)
+
+
+def _gain_range(tiered: Prediction, bare: Prediction) -> dict[str, float]:
+    with_tier, without = (each.metrics["total_tokens_per_s"] for each in (tiered, bare))
+    if not (with_tier and without and tiered.members and bare.members):
+        return {}
+    ends = gain_range(
+        with_tier / without, tiered.members, bare.members, padding(tiered.deployed.timing_basis)
+    )
+    return dict(zip(GAIN_RANGE, ends, strict=True))
 
 
 def _row(point: Point, prediction: Prediction | InputError, findings: Sequence[str]) -> dict[str, Any]:

@@ -59,6 +59,7 @@ OTHER = {
         {"trtllm": "plain", "flashinfer": "plain", "flashmla": "packed", "flashmla_mega": "fp4"},
     ),
     "kv_layout": Rule("ROLES.kv_layout", {"v4": "packed", "v41": "fp4", "v41_new": "fp4"}),
+    "api_server_count": Rule("timing.front_end_processes"),
     "async_scheduling": Rule("ROLE.async_scheduling"),
     "decode_balance": Rule("router.decode_policy"),
     "decode_choice": Rule("router.decode_policy"),
@@ -71,6 +72,7 @@ OTHER = {
     "encoder_swa_bounded_replay": Rule("ROLE.encoder_replay"),
     "engram": Rule("ROLE.engram", _ENGRAM),
     "ep": Rule("ROLE.ep"),
+    "front_end": Rule("timing.front_end"),
     "indexer_kv_dtype": Rule("ROLES.index_dtype"),
     "lmcache_chunk_tokens": Rule("host.chunk_tokens"),
     "logged_block_tokens": Rule("ROLES.block_size"),
@@ -93,6 +95,8 @@ OTHER = {
     "schedule_policy": Rule("ROLE.queue"),
     "session_affinity_s": Rule("router.affinity"),
     "swa_prefix_tails": Rule("ROLE.window_tails"),
+    "tokenizer_worker_num": Rule("timing.front_end_processes"),
+    "tokenizer_workers": Rule("timing.front_end_processes"),
 }
 TRANSLATED = (
     "decode_pool_tokens",

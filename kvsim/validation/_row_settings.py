@@ -10,7 +10,8 @@ from kvsim._units import GIB, format_bytes, parse_number
 from kvsim.scenario._host import has_tier
 from kvsim.scenario._keys import plain_setting
 from kvsim.scenario._scenario import Scenario
-from kvsim.scenario._versions import release_at
+from kvsim.scenario._timing import EARLY_RELEASES
+from kvsim.scenario._versions import RELEASES, VERSIONS, release_at
 from kvsim.trace._stand_in import STAND_INS
 from kvsim.validation._point import Setup
 from kvsim.validation._row_keys import (
@@ -28,6 +29,7 @@ _ROUTER_DEFAULTS = {"dynamo": "kv-cost", "sglang-router": "cache-aware", "vllm-r
 _DECODE_TOKENS_PER_REQUEST = 10  # the step budget that InferenceX's vLLM recipes give a decode worker
 _SMALLEST_PAGE = 64
 _USUAL_DRAM_SHARE = 0.75
+_TUNED_FRONT_END_PROCESSES = 8
 # Dynamo scales the workers' costs to a range of 1 and draws by softmax, so from here the odds are even within 10%.
 _RANDOM_TEMPERATURE = 10
 
@@ -106,7 +108,7 @@ def row_settings(setup: Setup, layout: Scenario) -> RowSettings:
     if "precision" in setup.columns:
         row.put("precision", setup.columns["precision"], f"precision={setup.columns['precision']}")
     row.ignored += [f"{key}={value}" for key, value in setup.other.items() if not is_known(key, value)]
-    for translate in (_corpus, _version, _pool, _host, _router, _implied):
+    for translate in (_corpus, _version, _pool, _host, _router, _front_end, _implied):
         translate(row, setup, layout)
     return row
 
@@ -139,10 +141,20 @@ def _version(row: RowSettings, setup: Setup, layout: Scenario) -> None:
     elif "engine_version" in layout.settings and not built:
         return
     elif day := built or run_date(setup):
-        nearest = release_at(layout.engine, day, layout.model.family)
+        nearest = _release_at(layout, day)
         row.assume("engine_version", nearest, f"{'built' if built else 'run'} on {day}")
     elif "date" in columns:
         row.ignored.append(f"date={columns['date']} (write it as 2026-11-21)")
+
+
+def _release_at(layout: Scenario, day: date) -> str:
+    """A release from before those whose cache rules are known still tells how fast its kernels were."""
+    engine = layout.engine
+    nearest = release_at(engine, day, layout.model.family)
+    days = {nearest: RELEASES[engine][nearest]} | (
+        EARLY_RELEASES[engine] if nearest == VERSIONS[engine][0] else {}
+    )
+    return min(days, key=lambda release: abs(days[release] - day))
 
 
 def _build_date(image: str) -> date | None:
@@ -237,6 +249,21 @@ def _router(row: RowSettings, setup: Setup, layout: Scenario) -> None:
                 row.ignored.append(f"{cell} (the cheapest worker is always taken)")
         except InputError as error:
             row.ignored.append(f"{cell} ({error})")
+
+
+def _front_end(row: RowSettings, setup: Setup, layout: Scenario) -> None:
+    kind, processes = "timing.front_end", "timing.front_end_processes"
+    given = layout.settings | row.values
+    is_dynamo = any(setup.columns.get(name, "").startswith("dynamo") for name in ("router", "engine"))
+    if is_dynamo and kind not in given:
+        row.assume(kind, "rust", "Dynamo's own")
+    elif (
+        "settings_basis" in setup.columns
+        and not setup.is_fixed_length
+        and not {kind, processes} & given.keys()
+    ):
+        count = max(_TUNED_FRONT_END_PROCESSES, layout.serving.dp)
+        row.assume(processes, count, "the table does not record it, and the runs were tuned")
 
 
 def _implied(row: RowSettings, setup: Setup, layout: Scenario) -> None:

@@ -17,6 +17,7 @@ HEADLINE = {
     "p50_ttft_s": "Median TTFT",
 }
 TITLES = HEADLINE | {"mean_ttft_s": "Mean TTFT"}
+GAIN_RANGE = ("predicted_throughput_gain_low", "predicted_throughput_gain_high")
 CLIFF_DEPTH = 0.1  # below the theoretical hit rate
 
 _MANY_LANES = pl.col("concurrency") >= LEAST_SCORED_CONCURRENCY
@@ -106,7 +107,9 @@ def tier_gains(table: pl.DataFrame) -> pl.DataFrame:
         .otherwise(ratio(f"{prefix}output_tokens_per_s"))
         for prefix in ("", "predicted_")
     }
-    pairs = pairs.select("id", "id_without", "concurrency", **gains)
+    pairs = pairs.select(
+        "id", "id_without", "concurrency", *(name for name in GAIN_RANGE if name in table.columns), **gains
+    )
     return pairs.with_columns(error=error("gain")).drop_nulls("error")
 
 

@@ -10,7 +10,6 @@ from rich.console import Console
 
 from kvsim.report import _format as formats
 from kvsim.report._columns import Column, print_columns
-from kvsim.simulation._efficiencies import NAMES
 from kvsim.validation._comparison import Comparison
 from kvsim.validation._scores import (
     LEAST_SCORED_CONCURRENCY,
@@ -108,16 +107,6 @@ def comparison_notes(comparison: Comparison) -> list[str]:
         *notes,
         "Timing: " + ", ".join(f"{basis} for {count}" for basis, count in sorted(bases.items())) + ".",
     ]
-
-
-def print_efficiencies(console: Console, table: pl.DataFrame) -> None:
-    systems = [" ".join(names) for names in table.select("model", "gpu", "engine").iter_rows()]
-    columns = [
-        Column("System", systems, is_label=True),
-        Column("points", list(map(str, table["points"])), spare=2),
-    ]
-    columns += [Column(name.replace("_", "\n"), list(map(formats.number, table[name]))) for name in NAMES]
-    print_columns(console, columns)
 
 
 def _print_points(console: Console, table: pl.DataFrame) -> None:

@@ -148,3 +148,18 @@ def test_a_row_sets_recurrent_states_and_any_key_of_the_deployment_but_opens_no_
     scenario = row.scenario
     assert (scenario.serving.state_dtype, scenario.host.bandwidth) == ("bf16", 20e9)
     assert (scenario.max_context_tokens, row.ignored) == (200_000, ("timing.calibration=mine.toml",))
+
+
+def test_the_front_end_is_the_rows_own_or_dynamos_or_that_of_a_tuned_run():
+    def front_end(name, **other):
+        timing = built(name, **other).scenario.timing
+        return timing.front_end, timing.front_end_processes
+
+    assert front_end("glm5.2-h200-sglang-2p2d-c8") == ("rust", None)
+    assert front_end("qwen3.5-b200-vllm-tp4-c24") == ("python", 8)
+    assert front_end("qwen3.5-b200-vllm-tp4-c24", api_server_count="2") == ("python", 2)
+
+
+def test_an_old_build_takes_the_release_of_its_time():
+    image = "lmsysorg/sglang:nightly-dev-20260216-d3bae71e"
+    assert built("glm5.2-b200-sglang-tp8-c4", {"image": image}).scenario.engine_version == "0.5.9"

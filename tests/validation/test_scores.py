@@ -90,3 +90,25 @@ def test_fixed_length_points_are_scored_at_any_concurrency_and_get_a_report(tmp_
         2,
         2,
     ]
+
+
+def test_a_pair_gets_a_range_for_its_gain_unless_the_ensemble_is_off(write_points):
+    row = {"model": "qwen3-32b", "gpu": "h100", "engine": "vllm", "concurrency": 2, "pool_gib_per_rank": 4}
+    row |= {
+        "input_tokens": 4096,
+        "output_tokens": 2,
+        "prefix_tokens": 4000,
+        "prefix_groups": 10,
+        "prompts": 60,
+    }
+    tiered = row | {"host_backend": "offloading", "host_gb_total": 100, "total_tokens_per_s": 3}
+    path = write_points(row | {"host_backend": "none", "total_tokens_per_s": 1}, tiered)
+    (pair,) = kvsim.compare(path).gains.to_dicts()
+    assert pair["gain"] == 3
+    assert (
+        1
+        < pair["predicted_throughput_gain_low"]
+        < pair["predicted_gain"]
+        < pair["predicted_throughput_gain_high"]
+    )
+    assert kvsim.compare(path, ensemble=0).gains["predicted_throughput_gain_low"].item() is None
