@@ -226,6 +226,26 @@ def test_manifests_give_their_containers(tmp_path):
     )
 
 
+def test_a_dynamo_graph_has_a_frontend_without_a_command(tmp_path):
+    scenario = script(
+        tmp_path,
+        "apiVersion: nvidia.com/v1alpha1\nkind: DynamoGraphDeployment\nspec:\n  services:",
+        "    Frontend: {componentType: frontend, envs: [{name: DYN_ROUTER_MODE, value: random}]}",
+        "    Worker:\n      replicas: 2\n      extraPodSpec:\n        mainContainer:",
+        "          command: [python3, -m, dynamo.vllm]\n          args: [--model, Qwen/Qwen3-8B]",
+        name="graph.yaml",
+    )
+    assert (scenario["router"]["policy"], scenario["serving"]["workers"]) == ("random", 2)
+
+
+def test_a_recipe_may_shorten_a_flag_too(tmp_path):
+    lines = (
+        "schema: 2\nengine: vllm\nmodel: {path: Qwen/Qwen3-32B}",
+        "roles: {agg: {args: {tensor-parallel: 2}}}",
+    )
+    assert script(tmp_path, *lines, name="recipe.yaml")["serving"]["tp"] == 2
+
+
 def test_out_keeps_a_scenario_that_was_edited(tmp_path):
     out = tmp_path / "mine.toml"
     for _ in range(2):

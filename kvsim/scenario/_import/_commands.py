@@ -141,6 +141,7 @@ def _server_flags(engine: str, arguments: list[str], folder: Path) -> dict[str, 
     if "config" in flags:
         given = set(map(fold, flags))
         config = read_yaml(folder / str(flags.pop("config")))
+        config = spelled_out(engine, config) if engine in ("vllm", "sglang") else config
         flags |= {name: value for name, value in config.items() if fold(name) not in given}
     return flags
 

@@ -40,8 +40,11 @@ def _containers(node: object, replicas: int, outer: dict[str, str], is_kubernete
     if node.keys().isdisjoint(("command", "args", "entrypoint")):
         # In a LeaderWorkerSet with a leader, the workers are further nodes of its server.
         skipped = (*_PASSED_OVER, *["workerTemplate"] * ("leaderTemplate" in node))
-        for item in (item for key, item in node.items() if key not in skipped):
-            yield from _containers(item, replicas, variables, is_kubernetes)
+        inner = [item for key, item in node.items() if key not in skipped]
+        texts = list(_containers(inner, replicas, variables, is_kubernetes))
+        if not texts and node.get("componentType") == "frontend":  # which Dynamo's operator starts by itself
+            texts = [_script({"command": "dynamo.frontend"}, variables, is_kubernetes)]
+        yield from texts
     else:
         yield from [_script(node, variables, is_kubernetes)] * replicas
 
@@ -71,6 +74,10 @@ def _script(container: Mapping[str, Any], variables: dict[str, str], is_kubernet
 
 def _words(value: object, key: str) -> list[str]:
     try:
-        return shlex.split(value) if isinstance(value, str) else [str(word) for word in as_list(value or [])]
+        return (
+            shlex.split(re.sub(r"\\\s", " ", value))
+            if isinstance(value, str)
+            else [str(word) for word in as_list(value or [])]
+        )
     except ValueError:
         raise InputError(f"{key}: a quote is not closed") from None

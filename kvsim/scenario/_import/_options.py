@@ -1,7 +1,7 @@
 """Flags, environment variables and recipe fields, with a record of which were read."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -38,10 +38,15 @@ class Options:
         self.place = place
         self._values = {name: value for name, value in (table or {}).items() if value is not None}
         self._spellings: dict[str, list[str]] = {}
-        for name in self._values:
-            self._spellings.setdefault(fold(name), []).append(name)
+        self.respell(lambda name: name)
         self._read: set[str] = set()
         self._opened: dict[str, list[Options]] = {}
+
+    def respell(self, meaning: Callable[[str], str]) -> None:
+        """Find each name under the one that it stands for."""
+        self._spellings = {}
+        for name in self._values:
+            self._spellings.setdefault(fold(meaning(name)), []).append(name)
 
     def __bool__(self) -> bool:
         return bool(self._values)

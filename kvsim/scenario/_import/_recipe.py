@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from kvsim._errors import InputError
@@ -9,6 +10,7 @@ from kvsim._units import parse_number, parse_whole
 from kvsim.scenario._import._launch import Labels, Launch, Server, engine_named
 from kvsim.scenario._import._options import Options, as_list, parse_count, parse_word
 from kvsim.scenario._import._shell import parse_flags
+from kvsim.scenario._import._spelling import full_name
 from kvsim.scenario._import._workload import parse_concurrencies, read_workload
 
 RECIPE_KEYS = ("base", "backend", "roles", "engine", "resources")
@@ -29,6 +31,8 @@ def read_recipe(document: Mapping[str, Any], names: tuple[str, ...]) -> Launch:
     if set(launch.servers) not in ({"serving"}, {"prefill", "decode"}):
         found = " and ".join(launch.servers).replace("serving", "aggregated") or "no"
         raise InputError(f"has {found} workers; a recipe needs aggregated ones, or both prefill and decode")
+    for server in launch.servers.values():
+        server.flags.respell(partial(full_name, launch.engine))
     model, identity = recipe.table("model"), recipe.table("identity")
     frontend, benchmark = recipe.table("frontend"), recipe.table("benchmark")
     launch.models = [identity.table("model").take("repo"), model.take("path")]

@@ -35,10 +35,10 @@ def dashed(flag: str) -> str:
 
 
 def spelled_out(engine: str, flags: Mapping[str, Any]) -> dict[str, Any]:
-    return {_full_name(engine, name): value for name, value in flags.items()}
+    return {full_name(engine, name): value for name, value in flags.items()}
 
 
-def _full_name(engine: str, flag: str) -> str:
+def full_name(engine: str, flag: str) -> str:
     name, dot, member = flag.partition(".")
     if engine == "vllm" and name in SHORT_FLAGS:
         return SHORT_FLAGS[name] + dot + member
