@@ -12,6 +12,7 @@ from kvsim._errors import InputError
 from kvsim.scenario._deploy import Deployed, deploy
 from kvsim.scenario._import._checkpoint import translate_gpu, translate_model, translate_version
 from kvsim.scenario._import._drafting import translate_drafting
+from kvsim.scenario._import._front_end import translate_front_end
 from kvsim.scenario._import._labels import contradictions, translate_labels
 from kvsim.scenario._import._launch import Launch
 from kvsim.scenario._import._log import translate_log
@@ -99,6 +100,7 @@ def _translate(launch: Launch, request: Request) -> Translation:
     else:
         translate_labels(launch, model, gpu, out)
     translate_router(launch, out)
+    translate_front_end(launch, out)
     translate_version(launch, model, out)
     translate_workload(launch, model, out)
     for role, server in launch.servers.items():

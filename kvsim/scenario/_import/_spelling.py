@@ -17,6 +17,7 @@ SHORT_FLAGS = {
     "ep": "enable-expert-parallel",
     "sc": "speculative-config",
     "ac": "attention-config",
+    "asc": "api-server-count",
     "cc": "compilation-config",
     "dpl": "data-parallel-size-local",
     "dpr": "data-parallel-start-rank",
