@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
-from kvsim.simulation._calibration import Basis
 from kvsim.simulation._causes import CAUSES
 from kvsim.simulation._metrics import Metrics
 from kvsim.simulation._ranges import RANGED, Padding, figure_ranges
@@ -33,10 +32,6 @@ def ranged_metrics(runs: Sequence[Metrics], members: Sequence[Metrics], padding:
         spread = stdev(values) if len(values) > 1 else None
         metrics |= {f"{name}_std": spread, f"{name}_low": low, f"{name}_high": high}
     return metrics
-
-
-def combine_seeds(runs: Sequence[Metrics], basis: Basis) -> Metrics:
-    return ranged_metrics(runs, (), {})
 
 
 def has_collapsed(metrics: Mapping[str, Any]) -> bool:

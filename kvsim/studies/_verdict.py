@@ -1,217 +1,41 @@
 """What a sweep found, in plain words."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import takewhile
-from typing import TypeVar
 
-from kvsim._units import format_bytes
-from kvsim.report._format import number, percent, seconds, sessions, span, times
+from kvsim.report._format import number, times
 from kvsim.scenario._schema import SIZE_FORMS
-from kvsim.simulation._expected_errors import COVERAGE
-from kvsim.simulation._metrics import hides_waits
 from kvsim.simulation._result import Result
-from kvsim.simulation._uncertainty import has_collapsed, may_collapse
 from kvsim.studies._gains import (
-    THROUGHPUT,
-    WAIT,
     baselines,
     change,
-    extra_prefill_avoided,
-    is_better,
     is_overloaded,
-    may_be_better,
-    members_helped,
-    pays,
-    seems_better,
 )
 from kvsim.studies._grid import describe_varied
-
-Item = TypeVar("Item")
-Key = TypeVar("Key")
-_ByLoad = dict[int | None, list[Result]]  # for each concurrency, from the lowest
+from kvsim.studies._tier_verdict import tier_paragraphs
+from kvsim.studies._wording import at_loads, by_load, group, ttft_text
 
 _SIZE_KEYS = SIZE_FORMS[0]
 _PER_GPU = "tokens_per_s_per_gpu"
-_LITTLE_LOST_SHARE = 0.03  # of the prefill work, which is then all that more DRAM could save
 
 
 def verdict(results: Sequence[Result]) -> list[str]:
     """Paragraphs on each set-up with a tier, and one for each group of set-ups that can be compared."""
     valid = [result for result in results if result.metrics["valid"]]
-    setups, without = _group(valid, _namer(valid)), baselines(valid)
+    setups, without = group(valid, _namer(valid)), baselines(valid)
     paragraphs = []
     for name, members in setups.items():
-        tiers = _by_load(r for r in members if r.metrics["host_bytes"] and not is_overloaded(r.metrics))
-        parts = [
-            _payoff(members, without),
-            _enough(tiers, without),
-            _overloads(members),
-            _cost(tiers, without),
-        ]
-        answers = [text for sentences in parts if (text := " ".join(sentences))]
+        answers = tier_paragraphs(members, without)
         if len(setups) == 1:
             paragraphs += answers
         elif answers:
             paragraphs.append(" ".join([f"{name}:", *answers]))
-    for size, members in _group(valid, _size_setting).items():
-        sentences = list(_side_by_side(_group(members, _namer(valid))))
+    for size, members in group(valid, _size_setting).items():
+        sentences = list(_side_by_side(group(members, _namer(valid))))
         if sentences:
             paragraphs.append(" ".join([f"With {size}:", *sentences] if size else sentences))
     if left_out := len(results) - len(valid):
         paragraphs.append(f"Left out as not valid: {left_out} of the {len(results)} points.")
     return paragraphs
-
-
-def _payoff(setup: Sequence[Result], without: dict[Result, Result]) -> Iterator[str]:
-    def is_carried(result: Result) -> bool:
-        return not is_overloaded(result.metrics)
-
-    tiered = (result for result in setup if result.metrics["host_bytes"] and result in without)
-    paired = _by_load(result for result in tiered if is_carried(result) or is_carried(without[result]))
-
-    def choose(sizes: list[Result]) -> Result:
-        better = (
-            [r for r in sizes if is_carried(r) and test(r, without[r])] for test in (pays, may_be_better)
-        )
-        return _least_enough(next(filter(None, better), sizes))
-
-    def outcome(load: int | None) -> str:
-        tiered, bare = best[load]
-        if pays(tiered, bare):
-            return "pays"
-        if is_better(bare, tiered) or not is_carried(tiered):
-            return "hurts"
-        return "may pay" if may_be_better(tiered, bare) else "idle"
-
-    best = {load: (result := choose(sizes), without[result]) for load, sizes in paired.items()}
-    loads = _group(best, outcome)
-    if paying := loads.get("pays"):
-        onward = list(takewhile(paying.__contains__, reversed(best)))[::-1]
-        is_open_ended = len(onward) > 1 and onward[-1] == list(_by_load(setup))[-1]
-        if is_open_ended:
-            earlier = paying[: -len(onward)]
-            yield f"The tier pays from {sessions(onward[0])} up{f', and {_at(earlier)}' if earlier else ''}."
-        else:
-            yield f"The tier pays {_at(paying)}."
-        for load in dict.fromkeys((onward[0] if is_open_ended else paying[0], paying[-1])):
-            yield f"{_at([load]).capitalize()}, {_benefit(*best[load])}."
-    for load in loads.get("may pay", ()):
-        yield f"The tier may pay {_at([load])}{_doubt(*best[load], _benefit(*best[load]))}."
-    if hurt := loads.get("hurts"):
-        if slower := [load for load in hurt if change(*best[load], THROUGHPUT).falls]:
-            worst = min(change(*best[load], THROUGHPUT).ratio for load in slower)
-            yield f"The tier lowers throughput {_at(slower)}, by up to {1 - worst:.0%}."
-        for load in (load for load in hurt if load not in slower):
-            tiered, bare = best[load]
-            yield f"The tier raises p90 TTFT {_at([load])}, from {_ttft(bare)} to {_ttft(tiered)}."
-    if idle := loads.get("idle"):
-        pairs = [(result, without[result]) for load in idle for result in paired[load]]
-        most = max(change(*pair, THROUGHPUT).ratio for pair in pairs)
-        extra = max(extra_prefill_avoided(*pair) for pair in pairs)
-        yield (
-            f"The tier gives no gain {_at(idle)}: at best {times(most)} the throughput, "
-            f"and {percent(extra)} extra prefill avoided."
-        )
-
-
-def _benefit(result: Result, baseline: Result) -> str:
-    metrics, throughput = result.metrics, change(result, baseline, THROUGHPUT)
-    is_more = throughput.rises or (metrics["throughput_gain_high"] or throughput.ratio) > 1 + throughput.noise
-    rate = f"{times(throughput.ratio)} the throughput" if is_more else "no more throughput"
-    if is_more and metrics["throughput_gain_low"]:
-        rate += f" ({COVERAGE:.0%} range {span(metrics, 'throughput_gain', times)})"
-    return (
-        f"{_size(result)} avoids {percent(extra_prefill_avoided(result, baseline))} extra prefill, "
-        f"gives {rate} and takes p90 TTFT from {_ttft(baseline)} to {_ttft(result)}"
-    )
-
-
-def _doubt(new: Result, old: Result, predicted: str) -> str:
-    """How a sentence on an unsure gain goes on."""
-    if not new._members:
-        return f", but the difference is within the noise: {predicted}"
-    helped = f"it helps in {members_helped(new, old)} of {len(new._members)} perturbed runs"
-    if may_collapse(old.metrics):
-        helped += f", and without it the chance of collapse is {old.metrics['collapse_chance']:.0%}"
-    return f", but {helped}: {predicted}" if seems_better(new, old) else f": not as modelled, but {helped}"
-
-
-def _enough(tiers: _ByLoad, without: dict[Result, Result]) -> Iterator[str]:
-    useful = {
-        load: sizes
-        for load, sizes in tiers.items()
-        if len(sizes) > 1 and any(r not in without or may_be_better(r, without[r]) for r in sizes)
-    }
-    settled = {}
-    for load, sizes in useful.items():
-        least = _least_enough(sizes)
-        if more := [r for r in sizes[sizes.index(least) + 1 :] if may_be_better(r, least)]:
-            larger = _least_enough(more)
-            predicted = (
-                f"it gives {times(change(larger, least, THROUGHPUT).ratio)} the throughput, "
-                f"and takes p90 TTFT from {_ttft(least)} to {_ttft(larger)}"
-            )
-            yield f"{_size(larger)} may beat {_size(least)} {_at([load])}{_doubt(larger, least, predicted)}."
-        else:
-            beaten = _size(sizes[-2]) if least is sizes[-1] else None
-            settled[load] = _size(least), beaten, bool(beaten) and _has_more_to_gain(least)
-    for (size, beaten, has_more), loads in _group(settled, settled.__getitem__).items():
-        if beaten:
-            advice = (
-                "so try a larger one" if has_more else "but it loses too little for a larger one to gain much"
-            )
-            yield f"The largest size tried, {size}, still beats {beaten} {_at(loads)}, {advice}."
-        else:
-            yield f"Past {size}, more DRAM adds nothing {_at(loads)}."
-
-
-def _has_more_to_gain(result: Result) -> bool:
-    metrics = result.metrics
-    lost = metrics["evicted_miss_tokens"] + metrics["checkpoint_miss_tokens"]
-    return bool(lost > _LITTLE_LOST_SHARE * metrics["computed_tokens"] or metrics["collapse_chance"])
-
-
-def _overloads(setup: Sequence[Result]) -> Iterator[str]:
-    """Loads that no size carries, and sizes that are too small for a load which a larger one carries."""
-    lost = {}
-    for load, sizes in _by_load(setup).items():
-        carried = [result for result in sizes if not is_overloaded(result.metrics)]
-        if not carried:
-            lost[load] = sizes
-        elif too_small := [r for r in sizes[: sizes.index(carried[0])] if r.metrics["host_bytes"]]:
-            yield (
-                f"{_at([load]).capitalize()}, {_size(too_small[-1])} is too small: p90 TTFT is "
-                f"{_ttft(too_small[-1])}, against {_ttft(carried[0])} with {_size(carried[0])}."
-            )
-    if not lost:
-        return
-    sizes = next(iter(lost.values()))
-    best = min(sizes, key=lambda result: result.metrics[WAIT])
-    cure = "Lower the load, or add GPUs" + " or DRAM" * has_collapsed(sizes[-1].metrics)
-    every = " with every size tried" * (len(sizes) > 1)
-    yield f"The deployment is overloaded {_at(list(lost))}{every}: p90 TTFT is {_ttft(best)} or more. {cure}."
-
-
-def _cost(tiers: _ByLoad, without: dict[Result, Result]) -> Iterator[str]:
-    if not any(len(sizes) > 1 or sizes[0] in without for sizes in tiers.values()):
-        return
-    ratios = {load: _least_enough(sizes).metrics["writes_per_read"] for load, sizes in tiers.items()}
-    read = [load for load, ratio in ratios.items() if ratio is not None]
-    if read:
-        costs = [f"{number(ratios[load])} {_at([load])}" for load in dict.fromkeys((read[0], read[-1]))]
-        yield f"Bytes written for each byte read back: {_listed(costs)}."
-    if unread := [load for load in ratios if load not in read]:
-        yield f"Nothing is read back {_at(unread)}."
-
-
-def _least_enough(sizes: Sequence[Result]) -> Result:
-    """The smallest tier that no larger one beats by more than the noise."""
-    return next(
-        result
-        for at, result in enumerate(sizes)
-        if not any(is_better(more, result) for more in sizes[at + 1 :])
-    )
 
 
 def _side_by_side(setups: dict[str, list[Result]]) -> Iterator[str]:
@@ -222,7 +46,7 @@ def _side_by_side(setups: dict[str, list[Result]]) -> Iterator[str]:
     def rank(results: Iterable[Result]) -> list[Result]:
         return sorted(results, key=lambda result: -result.metrics[_PER_GPU])
 
-    shared = {load: results for load, results in _by_load(names).items() if len(results) > 1}
+    shared = {load: results for load, results in by_load(names).items() if len(results) > 1}
     able = {load: [r for r in results if not is_overloaded(r.metrics)] for load, results in shared.items()}
     contests = {load: rank(results) for load, results in able.items() if len(results) > 1}
     leads = {load: change(first, second, _PER_GPU) for load, (first, second, *_) in contests.items()}
@@ -232,25 +56,26 @@ def _side_by_side(setups: dict[str, list[Result]]) -> Iterator[str]:
         first, second = pair if leads[load].rises else sorted(pair, key=list(setups).index)
         return leads[load].rises, first, second
 
-    for (is_clear, first, second), loads in _group(contests, outcome).items():
+    for (is_clear, first, second), loads in group(contests, outcome).items():
         if not is_clear:
-            yield f"{first} and {second} are level in throughput per GPU {_at(loads)}, within the noise."
+            yield f"{first} and {second} are level in throughput per GPU {at_loads(loads)}, within the noise."
             continue
-        yield f"{first} leads {second} in throughput per GPU {_at(loads)}."
+        yield f"{first} leads {second} in throughput per GPU {at_loads(loads)}."
         # Both ends, since a lead at high load is often bought with a long wait.
         for load in dict.fromkeys((loads[0], loads[-1])):
-            waits = " against ".join(map(_ttft, contests[load][:2]))
-            yield f"{_at([load]).capitalize()} it gives {times(leads[load].ratio)} as much, at a p90 TTFT of {waits}."
+            waits = " against ".join(map(ttft_text, contests[load][:2]))
+            lead = times(leads[load].ratio)
+            yield f"{at_loads([load]).capitalize()} it gives {lead} as much, at a p90 TTFT of {waits}."
     sole = {load: results[0] for load, results in able.items() if len(results) == 1}
-    for name, loads in _group(sole, lambda load: names[sole[load]]).items():
-        yield f"Only {name} is not overloaded {_at(loads)}."
+    for name, loads in group(sole, lambda load: names[sole[load]]).items():
+        yield f"Only {name} is not overloaded {at_loads(loads)}."
     carried = [
         kept for each in setups.values() if (kept := [r for r in each if not is_overloaded(r.metrics)])
     ]
     if carried and not shared:
         peaks = [
-            f"{names[peak]}, {number(peak.metrics[_PER_GPU])} {_at([peak.metrics['concurrency']])} "
-            f"(p90 TTFT {_ttft(peak)})"
+            f"{names[peak]}, {number(peak.metrics[_PER_GPU])} {at_loads([peak.metrics['concurrency']])} "
+            f"(p90 TTFT {ttft_text(peak)})"
             for peak in rank(rank(members)[0] for members in carried)
         ]
         yield f"The set-ups share no concurrency. Their best tokens/s per GPU: {'; '.join(peaks)}."
@@ -269,34 +94,3 @@ def _namer(results: Sequence[Result]) -> Callable[[Result], str]:
 
 def _size_setting(result: Result) -> str:
     return ", ".join(describe_varied({k: v for k, v in result._point.varied.items() if k in _SIZE_KEYS}))
-
-
-def _ttft(result: Result) -> str:
-    metrics = result.metrics
-    return f"over {seconds(metrics[WAIT])}" if hides_waits(metrics) else seconds(metrics["p90_ttft_s"])
-
-
-def _size(result: Result) -> str:
-    return format_bytes(result.metrics["host_bytes"])
-
-
-def _by_load(results: Iterable[Result]) -> _ByLoad:
-    ordered = sorted(results, key=lambda r: (r.metrics["concurrency"] or 0, r.metrics["host_bytes"]))
-    return _group(ordered, lambda result: result.metrics["concurrency"])
-
-
-def _group(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)
-
-
-def _at(loads: Sequence[int | None]) -> str:
-    if None in loads:
-        return "at the trace's own pace"
-    return f"at {_listed([str(load) for load in loads])} session{'s' * (list(loads) != [1])}"
-
-
-def _listed(words: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
