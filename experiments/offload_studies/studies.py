@@ -139,7 +139,8 @@ def multi_turn(
     yield None, whole | {"mean_ttft": ttft_share * whole["mean_ttft"]}
 
 
-_LLAMA_8B = _vllm("llama-3.1-8b", memory_fraction=0.9)
+_UNTOKENIZED = {"timing.front_end": "rust"}  # the nearest to a benchmark that sends token ids
+_LLAMA_8B = {**_vllm("llama-3.1-8b", memory_fraction=0.9), **_UNTOKENIZED}
 _LLAMA_70B = _vllm("llama-3.1-70b", tp=4, memory_fraction=0.9)
 _GPT_OSS = _vllm("gpt-oss-120b", tp=4, memory_fraction=0.9)
 _AMPLE_DRAM = _tier("offloading", size="2TB")
@@ -151,7 +152,7 @@ STUDIES = {
         _LLAMA_8B, lone_prompt, {"recompute": NO_TIER, "dram": _tier("offloading", size="500GB")}
     ),
     "vllm_throughput": Study(
-        _vllm("llama-3.1-8b", memory_fraction=0.9, chunk_tokens=16_384),
+        {**_LLAMA_8B, "serving.chunk_tokens": 16_384},
         batch_with_hits,
         {"dram": _AMPLE_DRAM},
     ),

@@ -19,7 +19,9 @@ KIMI = {"model": "kimi-k2.7", "gpu": "mi355x", "serving.tp": 4, "workload.trace"
 
 
 def predictions(path, **options):
-    return kvsim.compare(path, seeds=1, **options).table.select("^predicted_.*$", "assumed", "ignored")
+    return kvsim.compare(path, seeds=1, ensemble=0, **options).table.select(
+        "^predicted_.*$", "assumed", "ignored"
+    )
 
 
 def test_measured_columns_never_feed_a_prediction(write_points, shipped_rows):
@@ -70,10 +72,13 @@ def test_result_files_need_a_scenario_and_are_checked_against_it(data, cli):
     refused = cli("compare", path)
     assert refused.code == 2 and "--scenario" in refused.err
     tiered = KIMI | {"host.backend": "lmcache", "host.size": "1199GiB", "workload.pacing": "gap-cut"}
-    (row,) = kvsim.compare(path, scenario=tiered, seeds=1).table.to_dicts()
+    (row,) = kvsim.compare(path, scenario=tiered, seeds=1, ensemble=0).table.to_dicts()
     assert (row["concurrency"], row["audit"]) == (16, None)
     assert row["predicted_host_hit"] == pytest.approx(row["host_hit"], abs=0.2)
-    assert "offload is labelled dram" in kvsim.compare(path, scenario=KIMI, seeds=1).table["audit"].item()
+    assert (
+        "offload is labelled dram"
+        in kvsim.compare(path, scenario=KIMI, seeds=1, ensemble=0).table["audit"].item()
+    )
 
 
 def test_scores_follow_their_definitions():
@@ -107,7 +112,7 @@ def mislabelled_rows():
 
 
 def test_offloaded_runs_shown_as_gpu_only_are_flagged(cli):
-    result = cli("compare", MISLABELLED, "--seeds", 1, "--json")
+    result = cli("compare", MISLABELLED, "--seeds", 1, "--ensemble", 0, "--json")
     audits = {row["concurrency"]: row["audit"] for row in json.loads(result.out)}
     assert audits.pop(4) is None and list(audits) == [128, 256, 512]
     assert all("copied hit rates" in audit and "host tier mooncake" in audit for audit in audits.values())
@@ -120,7 +125,8 @@ def test_offloaded_runs_shown_as_gpu_only_are_flagged(cli):
 def test_host_hits_without_a_tier_are_flagged(write_points, mislabelled_rows):
     row = mislabelled_rows[1] | {"gpu_hit": "0.2", "host_hit": "0.75"}
     assert (
-        "host hits of 75.0% with no tier" in kvsim.compare(write_points(row), seeds=1).table["audit"].item()
+        "host hits of 75.0% with no tier"
+        in kvsim.compare(write_points(row), seeds=1, ensemble=0).table["audit"].item()
     )
 
 
@@ -132,7 +138,7 @@ def test_dram_that_differs_from_what_the_ranks_allocate_is_flagged(write_points,
         row | {"other_settings": "host_budget_gb=2249"},
         row | {"gpus": "4"},
     )
-    fine, total, budget, gpus = kvsim.compare(write_points(*rows), seeds=1).table["audit"]
+    fine, total, budget, gpus = kvsim.compare(write_points(*rows), seeds=1, ensemble=0).table["audit"]
     assert fine is None
     assert "reported DRAM is 1499 GB" in total and "fits is 2414 GB" in total
     assert "larger than its budget" in budget and "fits is 2414 GB" in budget
