@@ -114,6 +114,7 @@ class Case:
             drop_last_block=drafting and switches["drop_last_block"],
             lookahead_tokens=int(drafting and switches["key_covers_next_token"]),
             mid_chunk_checkpoint=bool(self.count("mid_chunk_checkpoint")),
+            async_scheduling=bool(self.count("async_scheduling")),
             store_continues_hit=self.uses_store,
             store_renews_at_finish=self.uses_store,
             **release_switches("vllm", version),

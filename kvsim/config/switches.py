@@ -9,6 +9,7 @@ class Switches:
 
     # vLLM
     drop_last_block: bool | None = None
+    checkpoints_before_drop: bool | None = None
     key_covers_next_token: bool | None = None
     dcp_sub_block_hits: bool | None = None
     dcp_implies_match_unit: bool | None = None

@@ -48,6 +48,7 @@ class Change:
 SWITCHES = {
     "vllm": {
         "drop_last_block": Change(False, "0.33"),
+        "checkpoints_before_drop": Change(True, "0.30"),
         "key_covers_next_token": Change(True, "0.33"),
         "dcp_sub_block_hits": Change(True, "0.29"),
         "dcp_implies_match_unit": Change(True, "0.29"),

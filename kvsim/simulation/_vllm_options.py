@@ -13,6 +13,7 @@ class VllmOptions:
     retention_interval: int | None = 0  # None: keep every window block and state
     replay_tokens: int = 0  # bounded window replay: tokens before the end of a hit that are run again
     drop_last_block: bool = False  # drafting takes one block, or match unit, off each hit
+    checkpoints_before_drop: bool = True  # and retention keeps the checkpoint that such a hit ends on
     lookahead_tokens: int = 0  # drafting: a block's key also covers this many tokens after it
     mid_chunk_checkpoint: bool = False  # the state kernel can leave a checkpoint inside a chunk
     async_scheduling: bool = False  # window blocks are released one step later, which doubles the scratch

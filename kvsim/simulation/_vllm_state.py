@@ -79,7 +79,7 @@ def _rules(deployment: Deployment, role: Role, options: VllmOptions) -> Rules:
         threshold=options.long_prefill_threshold,
         scheduler_block=block,
         alignment=alignment,
-        keep_alignment=alignment if options.keeps_aligned_end else block,
+        checkpoints_before_drop=options.checkpoints_before_drop and options.drop_last_block,
         end_margin=max(1, options.lookahead_tokens) if options.keeps_aligned_end else 0,
         state_span=state_span,
         retention=DENSE if options.retention_interval is None else options.retention_interval,

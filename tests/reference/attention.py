@@ -104,8 +104,11 @@ class Table:
         """Where a later request is likely to resume: retention keeps a window or a state at each."""
         request = self.request
         ends = [request.prompt - max(1, self.options.lookahead_tokens)]
-        ends += [request.fork] * bool(request.fork)
         ends += [request.prompt] * self.options.keeps_aligned_end
+        if self.cache.backs_off:
+            whole = self.cache.whole
+            ends = [floor_to(end, whole) - whole for end in (request.prompt - 1, request.prompt)]
+        ends += [request.fork] * bool(request.fork)
         return [floor_to(end, self.cache.alignment) for end in ends]
 
 

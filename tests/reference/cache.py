@@ -45,10 +45,18 @@ class Cache:
         """The one position that gets a key even if it is inside a block."""
         return floor_to(self.reusable(request.prompt), self.unit)
 
+    @property
+    def backs_off(self):
+        """Whether checkpoints lie where a hit ends once drafting has taken its last block or unit."""
+        return self.options.drop_last_block and self.options.checkpoints_before_drop
+
+    def state_position(self, tokens, unit):
+        return max(0, floor_to(self.reusable(tokens), unit) - unit * self.backs_off)
+
     def mid_chunk_position(self, start, end):
         if not self.options.mid_chunk_checkpoint:
             return 0
-        position = floor_to(self.reusable(end), self.alignment)
+        position = self.state_position(end, self.alignment)
         two_blocks = ceil_div(end, self.state_span) - start // self.state_span >= 2
         return position if two_blocks and start % self.unit == 0 and position >= start + self.unit else 0
 

@@ -101,8 +101,9 @@ class Scheduler:
         if end < request.prefill_end or not cache.mid_chunk_position(start, request.prefill_end):
             last = floor_to(cache.reusable(request.length), span) - span * self.options.drop_last_block
             stops += [ceil_div(start, span) * span, last]
-            if cache.unit < cache.whole and last < cache.prompt_tail(request) < request.prompt:
-                stops.append(cache.prompt_tail(request))
+            tail = cache.state_position(request.prompt, cache.unit)
+            if cache.unit < cache.whole and last < tail < request.prompt:
+                stops.append(tail)
         if end < request.prefill_end:
             largest = min(self.role.chunk_tokens, self.options.long_prefill_threshold or span)
             if floor_to(end, span) > start or span <= largest:

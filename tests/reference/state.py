@@ -1,6 +1,6 @@
 """A request's block table in a recurrent-state group. A block holds the state where a step ended in it."""
 
-from tests.reference.attention import Table, ceil_div, floor_to, idle
+from tests.reference.attention import Table, ceil_div, idle
 
 FALLBACK = object()  # in a lineage: one later turn has resumed from this state
 
@@ -86,7 +86,7 @@ class StateTable(Table):
 
     def give_keys(self, tokens):
         full = super().give_keys(tokens)
-        tail = self.cache.prompt_tail(self.request)
+        tail = self.cache.state_position(self.request.prompt, self.cache.unit)
         if self.checkpoint:
             self.key_checkpoint()
         elif tail == tokens and tail % self.span:
@@ -106,7 +106,7 @@ class StateTable(Table):
     def key_checkpoint(self):
         index, position = self.checkpoint
         block, request = self.blocks[index], self.request
-        prompt_end = floor_to(self.cache.reusable(request.prompt), self.cache.alignment)
+        prompt_end = self.cache.state_position(request.prompt, self.cache.alignment)
         if position not in (prompt_end, request.fork) and not self.periodic(position):
             self.pool.erase_keys(block)
         elif not block.keys or block.keys[0].end != position:

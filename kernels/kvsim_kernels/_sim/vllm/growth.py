@@ -5,7 +5,7 @@ from kvsim_kernels._sim.paths import ENDLESS
 from kvsim_kernels._sim.pool import take
 from kvsim_kernels._sim.state import NIL, GroupKind
 from kvsim_kernels._sim.vllm.blocks import allocate, blocks_needed, decode_state, release_passed
-from kvsim_kernels._sim.vllm.keys import key_blocks, next_kept, prompt_checkpoint
+from kvsim_kernels._sim.vllm.keys import key_blocks, next_kept, prompt_checkpoint, state_checkpoint
 from kvsim_kernels._sim.vllm.state import Rules, Tier, VllmState, ceil_div, holding, length
 
 
@@ -15,7 +15,7 @@ def checkpoint_inside(rules: Rules, start: int, end: int) -> int:
     span = rules.state_span
     if not rules.mid_chunk_checkpoint or span == 0 or ceil_div(end, span) - start // span < 2:
         return 0
-    position = prompt_checkpoint(rules, end, rules.alignment)
+    position = state_checkpoint(rules, end, rules.alignment)
     # The chunk has to start on a hashed boundary, and under DCP those are finer than hits.
     return position if start % min(rules.alignment, span) == 0 and start < position else 0
 
@@ -38,7 +38,7 @@ def chunk_end(s: VllmState, slot: int, start: int, end: int) -> tuple[int, int]:
         next_whole = ceil_div(start, span) * span
         last_whole = prompt_checkpoint(rules, length(request), span) - span * rules.drop_last_block
         unit = min(rules.alignment, span)
-        tail = prompt_checkpoint(rules, request.prompt, unit) if unit < rules.scheduler_block else 0
+        tail = state_checkpoint(rules, request.prompt, unit) if unit < rules.scheduler_block else 0
     fork = s.paged[slot].fork // span * span
     for stop in (next_whole, last_whole, tail if last_whole < tail < request.prompt else 0, fork):
         if start < stop < end:

@@ -19,6 +19,12 @@ def prompt_checkpoint(rules: Rules, prompt: int, alignment: int) -> int:
 
 
 @kernel
+def state_checkpoint(rules: Rules, prompt: int, alignment: int) -> int:
+    """Where the prompt's state is kept: a unit earlier if a hit will lose its last one."""
+    return max(0, prompt_checkpoint(rules, prompt, alignment) - alignment * rules.checkpoints_before_drop)
+
+
+@kernel
 def next_kept(
     s: VllmState, slot: int, rules: Rules, group: GroupRules, span: int, block: int
 ) -> tuple[int, int]:
@@ -29,8 +35,12 @@ def next_kept(
     if group.period > 0:
         end = (max(0, block - group.shift) // group.period + 1) * group.period + group.shift
     prompt = s.requests[slot].prompt
-    for position in (prompt - max(1, rules.end_margin), prompt * rules.keeps_aligned_end, s.paged[slot].fork):
-        boundary = position // rules.keep_alignment * rules.keep_alignment // span + group.shift
+    resent, extended = prompt - max(1, rules.end_margin), prompt * rules.keeps_aligned_end
+    if rules.checkpoints_before_drop:
+        whole = rules.scheduler_block
+        resent, extended = ((prompt - 1) // whole - 1) * whole, (prompt // whole - 1) * whole
+    for position in (resent, extended, s.paged[slot].fork):
+        boundary = position // rules.alignment * rules.alignment // span + group.shift
         if position > 0 and boundary > block:
             end = min(end, boundary)
     return max(block, end - group.need), end
@@ -143,7 +153,7 @@ def _key_states(s: VllmState, slot: int, at: int, tokens: int, checkpoint: int) 
         kept = kept and next_kept(s, slot, rules, group, span, block)[0] == block
         if checkpoint > 0 and s.holds[hold].next == table.tail:
             wanted = checkpoint in (
-                prompt_checkpoint(rules, request.prompt, rules.alignment),
+                state_checkpoint(rules, request.prompt, rules.alignment),
                 s.paged[slot].fork,
             )
             position = checkpoint if wanted or (kept and checkpoint % span == 0) else 0
@@ -156,7 +166,7 @@ def _key_states(s: VllmState, slot: int, at: int, tokens: int, checkpoint: int) 
     if (
         checkpoint == 0
         and tokens % span != 0
-        and tokens == prompt_checkpoint(rules, request.prompt, rules.alignment)
+        and tokens == state_checkpoint(rules, request.prompt, rules.alignment)
     ):
         if key_state(s, slot, at, tokens // span, tokens):
             table.copy_on_write = True

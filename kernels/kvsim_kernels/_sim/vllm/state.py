@@ -22,12 +22,12 @@ class Rules(Record):
     threshold: int
     scheduler_block: int  # the least common multiple of the spans
     alignment: int  # hits end on its multiples: the match unit, or the scheduler block
-    keep_alignment: int  # and the checkpoints that retention keeps, on these
     end_margin: int  # the prompt's checkpoint lies at least this far before its end
     state_span: int  # 0 without a cached state group
     retention: int
     replay: int
     drop_last_block: bool
+    checkpoints_before_drop: bool
     mid_chunk_checkpoint: bool
     async_scheduling: bool
     threshold_spares_lone_request: bool
