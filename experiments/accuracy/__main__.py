@@ -1,63 +1,98 @@
-"""Fit the shipped calibration, cross-validate it, and write the error bars and the tables of docs/accuracy.md.
+"""Fit the shipped calibration, cross-validate it, and write the ranges' padding and the tables of docs/accuracy.md.
 
-    python -m experiments.accuracy [--figures-only]
+    python -m experiments.accuracy [--kernel-tables FOLDER] [--fit-only | --figures-only]
 
-The fit is that of `kvsim calibrate inferencex`. The held-out predictions are kept in experiments/accuracy/results.
+The held-out predictions are kept in experiments/accuracy/results, and the worst of them are printed.
 """
 
 import argparse
+from functools import cache
 from pathlib import Path
 
 import polars as pl
 import tomli_w
 
-from experiments.accuracy.cross_validation import by_model, error_table, held_out
-from experiments.accuracy.figures import PAGE, fill_page, sections
+from experiments.accuracy.cross_validation import by_label, by_sweep, held_out, paddings, results_table
+from experiments.accuracy.figures import PAGE, coefficient_table, fill_page, sections, worst_misses
+from experiments.accuracy.kernels import fit_kernels
+from experiments.accuracy.shipped import KERNELS, fit_points
 from kvsim._files import write_atomically
 from kvsim.simulation._calibration import SHIPPED
-from kvsim.simulation._expected_errors import ERRORS
-from kvsim.validation._calibrate import cheap_points, fit_points
+from kvsim.simulation._expected_errors import PADDING
+from kvsim.simulation._point import DEFAULT_MEMBERS
 from kvsim.validation._comparison import Comparison
+from kvsim.validation._observations import cheap_points
 from kvsim.validation._predict import Predictor
-from kvsim.validation._read import CREDIT, shipped_points
+from kvsim.validation._read import CREDIT, FIXED_LENGTH, shipped_points
 from kvsim.validation._row_scenario import table_context
-from kvsim.validation._scores import LEAST_SCORED_CONCURRENCY
+from kvsim.validation._scores import IS_FIXED_LENGTH, LEAST_SCORED_CONCURRENCY
 
 RESULTS = Path(__file__).parent / "results"
-_NAMES = ("sweeps_held_out.csv", "models_held_out.csv")
+_LEFT_OUT = ("sweeps", "models", "gpus")
 _NOTES = ("assumed", "ignored", "warnings", "audit")
-_ERRORS_HEADER = "# Half-widths of the error bars, written by `python -m experiments.accuracy`.\n"
+_PADDING_HEADER = "# The padding of the ranges, written by `python -m experiments.accuracy`.\n"
 
 
-def simulate() -> None:
-    points = shipped_points()
-    predictor = Predictor(table_context(points))
-    calibration, recorded = fit_points(points, predictor, None)
-    write_atomically(SHIPPED, calibration.to_toml())
-    observations = [each for point in recorded for each in point]
-    scored = [point for point in cheap_points(points) if point.lanes >= LEAST_SCORED_CONCURRENCY]
-    tables = held_out(points, observations, predictor), held_out(scored, observations, predictor, by_model)
-    for name, table in zip(_NAMES, tables, strict=True):
-        kept = table.drop(*_NOTES, "^.*_(std|low|high)$")
-        write_atomically(RESULTS / name, kept.with_columns(pl.col(pl.Float64).round_sig_figs(5)).write_csv())
+def simulate(fit_only: bool) -> None:
+    points = [*shipped_points(), *shipped_points(FIXED_LENGTH)]
+    predictor = Predictor(table_context(points), ensemble=DEFAULT_MEMBERS)
+    calibration, recorded = fit_points(points, predictor.overriding({}))
+    write_atomically(SHIPPED, calibration.to_json())
+    if fit_only:
+        return
+    fewer = [
+        point
+        for point in cheap_points(points)
+        if point.lanes >= LEAST_SCORED_CONCURRENCY and not point.setup.is_fixed_length
+    ]
+    fewer += [point for point in points if point.setup.is_fixed_length]
+    folds = by_sweep(points, predictor)
+    sweeps = held_out(points, recorded, predictor, folds)
+    models = held_out(fewer, recorded, predictor, by_label(recorded, "architecture"))
+    gpus = held_out(fewer, recorded, predictor.overriding({}), by_label(recorded, "gpu"))
+
+    padding = paddings([*sweeps, *models])
+    write_atomically(PADDING, _PADDING_HEADER + tomli_w.dumps(padding(lambda _: True)))
+    without = cache(lambda fold: padding(lambda point: folds[point.sweep] != fold))
+    for name, results in zip(_LEFT_OUT, (sweeps, models, gpus), strict=True):
+        table = results_table(results, lambda point: without(folds[point.sweep])).drop(*_NOTES, "^.*_std$")
+        write_atomically(
+            _result_file(name), table.with_columns(pl.col(pl.Float64).round_sig_figs(4)).write_csv()
+        )
+
+
+def _result_file(left_out: str) -> Path:
+    return RESULTS / f"{left_out}_held_out.csv"
 
 
 def publish() -> None:
-    sweeps_out, models_out = (pl.read_csv(RESULTS / name, infer_schema_length=None) for name in _NAMES)
-    models_out = models_out.cast(dict(sweeps_out.schema))
-    write_atomically(ERRORS, _ERRORS_HEADER + tomli_w.dumps(error_table(sweeps_out, models_out)))
-    filled = sections(shipped_points(), sweeps_out, models_out)
+    sweeps = pl.read_csv(_result_file("sweeps"), infer_schema_length=None)
+    tables = {name: pl.read_csv(_result_file(name), schema=sweeps.schema) for name in _LEFT_OUT}
+    filled = sections(**tables)
     fill_page(filled)
-    unnoted = sweeps_out.with_columns(pl.lit(None, pl.String).alias(name) for name in _NOTES)
-    Comparison(unnoted, CREDIT).figure("accuracy", PAGE.parent / "figures" / "accuracy.png")
-    print(filled["headline"])
+    fill_page({"coefficients": coefficient_table()}, PAGE.with_name("timing.md"))
+    unnoted = sweeps.filter(~IS_FIXED_LENGTH).with_columns(
+        pl.lit(None, pl.String).alias(name) for name in _NOTES
+    )
+    Comparison(unnoted, CREDIT).figure("accuracy", PAGE.parent / "figures" / "accuracy.png", overwrite=True)
+    print(*filled.values(), worst_misses(sweeps), sep="\n")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.add_argument(
+        "--kernel-tables",
+        type=Path,
+        help="renew kernels.csv from aisimulate_core/systems/data, unpacked here",
+    )
+    parser.add_argument("--fit-only", action="store_true", help="do not cross-validate")
     parser.add_argument("--figures-only", action="store_true", help="reuse the saved held-out predictions")
-    if not parser.parse_args().figures_only:
-        simulate()
-    publish()
+    arguments = parser.parse_args()
+    if arguments.kernel_tables:
+        write_atomically(KERNELS, fit_kernels(arguments.kernel_tables).write_csv())
+    if not arguments.figures_only:
+        simulate(arguments.fit_only)
+    if not arguments.fit_only:
+        publish()

@@ -1,60 +1,133 @@
-"""Predicts each measured point with efficiencies that were fitted without it."""
+"""Predicts each measured point with coefficients that were fitted without it."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
 
+from experiments.accuracy.shipped import fit_recorded
 from kvsim.simulation._expected_errors import COVERAGE, RATIOS, SHARES
+from kvsim.simulation._ranges import figure_ranges
 from kvsim.validation._comparison import comparison_table
-from kvsim.validation._fit import fit
-from kvsim.validation._observations import Observation
+from kvsim.validation._observations import Recorded
 from kvsim.validation._point import Point
-from kvsim.validation._predict import Predictor
-from kvsim.validation._scores import GROUPS, HEADLINE
+from kvsim.validation._predict import Prediction, Predictor
+from kvsim.validation._row_scenario import row_scenario
+from kvsim.validation._scores import HEADLINE, LEAST_SCORED_CONCURRENCY
 
 BASES = ("calibrated", "borrowed", "roofline")
-_FEWEST_ERRORS = 10  # fewer give no percentile, so such a class takes the errors of every basis
+_FEWEST_ERRORS = 25  # fewer give no percentile, so such a basis takes the errors of all
+_MOST_RANGED_LANES = 700  # larger runs take minutes with their members
 
-ErrorTable = dict[str, dict[str, dict[str, float]]]
+Folds = Mapping[str, Hashable]  # by sweep
+HeldOut = list[tuple[Point, Prediction]]
+Paddings = dict[str, dict[str, float]]
 
 
-def by_sweep(point: Point) -> str:
-    return point.sweep
+def by_sweep(points: Sequence[Point], predictor: Predictor) -> Folds:
+    """Each AgentX sweep alone, or with those that hold the other sides of its pairs.
+
+    The fixed-length sweeps, which are many, are dealt over the same folds.
+    """
+    folds = {point.sweep: point.sweep for point in points if not point.setup.is_fixed_length}
+    first_of_pair: dict[str, str] = {}
+    for point in points:
+        if point.sweep in folds:
+            other = first_of_pair.setdefault(row_scenario(point.setup, predictor.context).pair, point.sweep)
+            joined = folds[point.sweep]
+            folds = {sweep: folds[other] if fold == joined else fold for sweep, fold in folds.items()}
+    fixed = sorted({point.sweep for point in points} - set(folds))
+    names = sorted(set(folds.values())) or fixed
+    return folds | {sweep: names[at % len(names)] for at, sweep in enumerate(fixed)}
 
 
-def by_model(point: Point) -> str:
-    return point.setup.columns["model"]
+def by_label(recorded: Sequence[Recorded], label: str) -> Folds:
+    return {run.point.sweep: run.system.labels[label] for run in recorded}
 
 
 def held_out(
-    points: Sequence[Point],
-    observations: Sequence[Observation],
-    predictor: Predictor,
-    fold_of: Callable[[Point], Hashable] = by_sweep,
-) -> pl.DataFrame:
-    """A comparison's table. Each point is simulated anew, under a fit from the bare roofline to the other folds."""
-    folds = {point.sweep: fold_of(point) for point in points}
+    points: Sequence[Point], recorded: Sequence[Recorded], predictor: Predictor, folds: Folds
+) -> HeldOut:
+    """Each point is simulated anew, under a fit that saw nothing of its fold. Kernel timings stay in."""
+    points = [point for point in points if point.sweep in folds]
     fits = {
-        fold: fit([each for each in observations if folds.get(each.sweep) != fold], None)
-        for fold in set(folds.values())
+        fold: fit_recorded([run for run in recorded if folds[run.point.sweep] != fold])
+        for fold in {folds[point.sweep] for point in points}
     }
-    predictions = predictor.predict_all(points, "Held out", lambda point: fits[fold_of(point)])
+    found = []
+    for ranged, each_predictor in ((True, predictor), (False, predictor.overriding({}))):
+        chosen = [point for point in points if _is_ranged(point) == ranged]
+        predictions = each_predictor.predict_all(chosen, "Held out", lambda point: fits[folds[point.sweep]])
+        for point, prediction in zip(chosen, predictions, strict=True):
+            if not isinstance(prediction, Prediction):
+                raise prediction
+            found.append((point, prediction))
+    return found
+
+
+def _is_ranged(point: Point) -> bool:
+    return not point.setup.is_fixed_length and LEAST_SCORED_CONCURRENCY <= point.lanes <= _MOST_RANGED_LANES
+
+
+def _needed_padding(point: Point, prediction: Prediction) -> dict[str, float]:
+    """By metric, the least padding with which the point's range holds its measurement."""
+    measured = {**point.measured, "prefill_avoided": point.prefill_avoided}
+    needed = {}
+    for name, ends in figure_ranges(prediction.metrics, prediction.members, {}).items():
+        real, value = measured.get(name), prediction.metrics[name]
+        if real and ((name in SHARES and point.has_tier_split) or (name in RATIOS and all(ends))):
+            scale: Callable[[float], float] = float if name in SHARES else math.log
+            miss, reach = (scale(each) - scale(value) for each in (real, ends[real > value]))
+            needed[name] = math.sqrt(max(miss**2 - reach**2, 0))
+    return needed
+
+
+def paddings(results: HeldOut) -> Callable[[Callable[[Point], bool]], Paddings]:
+    """From a choice of points to the padding, by basis and metric, that makes `COVERAGE` of their ranges hold."""
+    needed = [(point, each.deployed.timing_basis, _needed_padding(point, each)) for point, each in results]
+
+    def table(is_chosen: Callable[[Point], bool]) -> Paddings:
+        found: Paddings = {basis: {} for basis in BASES}
+        for metric in (*SHARES, *RATIOS):
+            pads = [
+                (basis, each[metric]) for point, basis, each in needed if metric in each and is_chosen(point)
+            ]
+            width = 0.0
+            for basis in BASES:  # a weaker basis never gets less
+                own = [pad for each, pad in pads if each == basis]
+                chosen = own if len(own) >= _FEWEST_ERRORS else [pad for _, pad in pads]
+                width = max(width, float(np.quantile(chosen or [0], COVERAGE)))
+                found[basis][metric] = round(width, 4)
+        return found
+
+    return table
+
+
+def results_table(results: HeldOut, padding_of: Callable[[Point], Paddings]) -> pl.DataFrame:
+    """A comparison's table, with ranges under each point's own padding, and the baseline."""
+    points, predictions = [point for point, _ in results], []
+    for point, prediction in results:
+        pads = padding_of(point)[prediction.deployed.timing_basis] if prediction.members else {}
+        ends = {
+            f"{name}_{side}": end
+            for name, both in figure_ranges(prediction.metrics, prediction.members, pads).items()
+            for side, end in zip(("low", "high"), both, strict=True)
+        }
+        predictions.append(replace(prediction, metrics=prediction.metrics | ends))
     table = comparison_table(points, predictions, [()] * len(points))
-    return table.with_columns(
-        settings_basis=pl.Series([point.setup.columns.get("settings_basis") for point in points]),
-        **{
-            f"baseline_{metric}": pl.Series(_nearest(points, metric), dtype=pl.Float64) for metric in HEADLINE
-        },
-    )
+    baseline = {
+        f"baseline_{metric}": pl.Series(_nearest(points, metric), dtype=pl.Float64) for metric in HEADLINE
+    }
+    return table.with_columns(**baseline).sort("id")
 
 
 def _nearest(points: Sequence[Point], metric: str) -> list[float | None]:
-    """The baseline: for each point, the figure of the most similar point of another sweep."""
+    """The baseline of the AgentX points: the figure of the most similar point of another sweep."""
 
     def figure(point: Point) -> float | None:
-        if metric in SHARES and not point.has_tier_split:
+        if point.setup.is_fixed_length or (metric in SHARES and not point.has_tier_split):
             return None
         return point.prefill_avoided if metric == "prefill_avoided" else point.measured.get(metric)
 
@@ -68,52 +141,12 @@ def _nearest(points: Sequence[Point], metric: str) -> list[float | None]:
             + abs(math.log2(left["gpus"] / right["gpus"]))
         )
 
+    known = [point for point in points if figure(point) is not None]
+
     def copied(point: Point) -> float | None:
-        others = [other for other in points if other.sweep != point.sweep and figure(other) is not None]
-        return figure(min(others, key=lambda other: distance(point, other))) if others else None
+        others = [other for other in known if other.sweep != point.sweep]
+        if point.setup.is_fixed_length or not others:
+            return None
+        return figure(min(others, key=lambda other: distance(point, other)))
 
     return list(map(copied, points))
-
-
-def _miss(metric: str) -> pl.Expr:
-    predicted, measured = pl.col(f"predicted_{metric}"), pl.col(metric)
-    if metric in SHARES:
-        return pl.when("hits_scored").then((predicted - measured).abs())
-    return (predicted / measured).log().abs()
-
-
-def _classified(table: pl.DataFrame) -> pl.DataFrame:
-    """Error bars go by the pressure that a prediction shows, since a user has no measurement."""
-    shortfall = pl.col("predicted_theoretical_hit") - pl.col("predicted_gpu_hit")
-    is_pressed = (pl.col("predicted_host_hit") > 0.01) | (shortfall > 0.03)
-    pressure = pl.when(is_pressed).then(pl.lit("under_pressure")).otherwise(pl.lit("roomy"))
-    return table.filter(GROUPS["all"]).with_columns(pressure=pressure)
-
-
-def error_table(sweeps_out: pl.DataFrame, models_out: pl.DataFrame) -> ErrorTable:
-    """The half-width of the error bars by basis, pressure and metric. A weaker basis never gets a narrower one."""
-    both = _classified(pl.concat([sweeps_out.filter(pl.col("timing") != "roofline"), models_out]))
-    widths: ErrorTable = {basis: {"roomy": {}, "under_pressure": {}} for basis in BASES}
-    for pressure in ("roomy", "under_pressure"):
-        rows = both.filter(pressure=pressure)
-        for metric in (*SHARES, *RATIOS):
-            width = 0.0
-            for basis in BASES:
-                misses = rows.filter(timing=basis).select(_miss(metric)).to_series().drop_nulls()
-                if len(misses) < _FEWEST_ERRORS:
-                    misses = rows.select(_miss(metric)).to_series().drop_nulls()
-                width = max(width, float(np.quantile(misses.to_numpy(), COVERAGE)))
-                widths[basis][pressure][metric] = round(width, 4)
-    return widths
-
-
-def inside_bars(sweeps_out: pl.DataFrame, models_out: pl.DataFrame) -> dict[str, list[bool]]:
-    """By metric, whether each point is inside bars that were sized without its sweep, before the seeds' spread."""
-    inside: dict[str, list[bool]] = {metric: [] for metric in HEADLINE}
-    for (sweep,), rows in _classified(sweeps_out).group_by("sweep"):
-        others = pl.col("sweep") != sweep
-        widths = error_table(sweeps_out.filter(others), models_out.filter(others))
-        for metric, found in inside.items():
-            misses = rows.select("timing", "pressure", miss=_miss(metric)).drop_nulls()
-            found += [miss <= widths[basis][pressure][metric] for basis, pressure, miss in misses.iter_rows()]
-    return inside

@@ -9,7 +9,7 @@ import numpy as np
 from kvsim.config.workload import FIXED
 from kvsim.scenario._setup import RoleSetup
 from kvsim.scenario._versions import RELEASES, VERSIONS
-from kvsim.simulation._borrowing import System, system_of
+from kvsim.simulation._borrowing import System, architecture_of
 from kvsim.simulation._calibration import AGENT_PROMPT_TOKENS, Basis, Calibration
 from kvsim.simulation._efficiencies import Coefficients
 from kvsim.simulation._perturbation import Spread
@@ -51,8 +51,17 @@ class Timing:
         scenario, precision = self.setups[0].scenario, self.setups[0].checkpoint.precision
         engine = scenario.engine
         release = scenario.engine_version or VERSIONS[engine][1]
-        return system_of(
-            scenario.model, scenario.gpu, engine, precision.experts, release, _age_years(engine, release)
+        return System(
+            model=scenario.model.name,
+            gpu=scenario.gpu.name,
+            engine=engine,
+            architecture=architecture_of(scenario.model),
+            gpu_family=scenario.gpu.family,
+            precision=precision.experts,
+            release=release,
+            age_years=_age_years(engine, release),
+            parallelism="dp" if any(setup.settings.dp > 1 for setup in self.setups) else "tp",
+            workload="fixed" if self.prompt_tokens else "sessions",
         )
 
     @cached_property

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvsim.catalog._gpu import Gpu
 from kvsim.catalog._model import Model
 from kvsim.simulation._efficiencies import COEFFICIENTS, FITTED
 from kvsim.simulation._roofline_attention import kernel_of
@@ -31,6 +30,8 @@ class System:
     precision: str
     release: str  # of the engine
     age_years: float = 0.0  # of that release
+    parallelism: str = "tp"  # or "dp", for DP attention in any role
+    workload: str = "sessions"  # or "fixed"
 
     @property
     def name(self) -> tuple[str, str, str]:
@@ -43,10 +44,9 @@ class System:
         return names | {"vendor": vendor}
 
 
-def system_of(model: Model, gpu: Gpu, engine: str, precision: str, release: str, age_years: float) -> System:
+def architecture_of(model: Model) -> str:
     kernels = "+".join(sorted({kernel_of(layers) for layers in model.attention}))
-    architecture = f"{kernels}-{model.layers}x{model.hidden_size}-{model.experts}"
-    return System(model.name, gpu.name, engine, architecture, gpu.family, precision, release, age_years)
+    return f"{kernels}-{model.layers}x{model.hidden_size}-{model.experts}"
 
 
 @dataclass(frozen=True)
@@ -90,11 +90,19 @@ HARDWARE_EFFECTS = (
     Effect(("engine",), _by_coefficient(0.35)),
     Effect(("engine", "gpu_family"), _by_coefficient(0.25)),
 )
+# Random tokens route otherwise than text, and a fixed-length run's TTFT includes a cold start.
+_BY_WORKLOAD = {"front_end_ms": 0.6, "front_end_steps": 0.4, "routing_evenness": 0.4, "launch_layer_us": 0.2}
+USE_EFFECTS = (
+    Effect(("workload",), _BY_WORKLOAD),
+    Effect(("workload", "engine"), _BY_WORKLOAD),
+    Effect(("engine", "parallelism"), _by_part(0.05, 0.1)),
+)
 AGE_EFFECT = Effect((), _by_part(0.15, 0.15), per_year=True)
 # What is particular to a model or a build is a small factor on whole parts of the time.
 BUILD_EFFECTS = (
     Effect(("architecture",), _by_part(0.05, 0.1)),
     Effect(("architecture", "engine", "vendor"), _by_part(0.05, 0.1)),
+    Effect(("architecture", "engine", "parallelism"), _by_part(0.05, 0.1)),
     Effect(("architecture", "engine", "gpu_family", "precision"), _by_part(0.05, 0.1)),
     Effect(("architecture", "engine", "gpu", "precision", "release"), _by_part(0.05, 0.1)),
 )

@@ -17,6 +17,7 @@ from kvsim.simulation._borrowing import (
     HARDWARE_EFFECTS,
     STEPS,
     SWEEP_EFFECT,
+    USE_EFFECTS,
     Effect,
     System,
     Where,
@@ -25,7 +26,7 @@ from kvsim.simulation._efficiencies import GUESSES, Coefficients, from_log_times
 from kvsim.simulation._step_costs import PARTS, Vector
 
 SHIPPED = Path(__file__).parent / "data" / "calibration.json"
-EFFECTS = (*HARDWARE_EFFECTS, AGE_EFFECT, *BUILD_EFFECTS)
+EFFECTS = (*HARDWARE_EFFECTS, *USE_EFFECTS, AGE_EFFECT, *BUILD_EFFECTS)
 AGENT_PROMPT_TOKENS = 64_000  # what a workload's prompts are taken for, unless their length is set
 _REACH = 4  # runs speak for prompts up to this many times as long as their own
 _LEFT_AFTER_MEASURING = 0.4  # of an effect's deviation

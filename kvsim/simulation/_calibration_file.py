@@ -164,6 +164,7 @@ def _migrated(entry: Mapping[str, Any]) -> Measured:
         "python_token_us": old["front_end_us"],
         "rust_token_us": old["front_end_us"],
         "routing_evenness": 1.0,
+        "draft_novelty": 1.0,
         "fp8_attention": 1.0,
     }
     model, gpu, engine = (parse_text(entry[label]) for label in _LABELS)

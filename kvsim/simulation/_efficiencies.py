@@ -71,17 +71,17 @@ COEFFICIENTS = {
     "request_us": _delay("tokens", 8, "The host's time and sampling, for each token that a step verifies"),
     "gqa_prefill": _share("prefill_attention", 0.7, "GQA in prefill, of the BF16 peak"),
     "mla_prefill": _share("prefill_attention", 0.65, "Dense MLA in prefill"),
-    "sparse_prefill": _share("prefill_attention", 0.45, "Attention over gathered rows, in prefill"),
+    "sparse_prefill": _share("prefill_attention", 0.45, "Attention over gathered rows, in prefill", 0.8),
     "indexer_prefill": _share(
-        "prefill_attention", 0.3, "Scoring the context and choosing the top k, in prefill"
+        "prefill_attention", 0.3, "Scoring the context and choosing the top k, in prefill", 0.8
     ),
-    "recurrent_prefill": _share("prefill_attention", 0.03, "A recurrent layer's chunked scan"),
+    "recurrent_prefill": _share("prefill_attention", 0.03, "A recurrent layer's chunked scan", 0.8),
     "gqa_decode": _share(
         "decode_attention", 0.75, "GQA in decode, of the bandwidth or the peak that binds it"
     ),
     "mla_decode": _share("decode_attention", 0.6, "Dense MLA in decode"),
-    "sparse_decode": _share("decode_attention", 0.4, "Attention over gathered rows, in decode"),
-    "indexer_decode": _share("decode_attention", 0.3, "The indexer in decode"),
+    "sparse_decode": _share("decode_attention", 0.4, "Attention over gathered rows, in decode", 0.8),
+    "indexer_decode": _share("decode_attention", 0.3, "The indexer in decode", 0.8),
     "recurrent_decode": _share("decode_attention", 0.7, "Reading and writing recurrent states"),
     "front_end_ms": _delay("front_end", 12, "HTTP, routing and the hand-over between processes"),
     "front_end_steps": _delay("front_end", 1, "Steps that are already scheduled when a request arrives", 0.4),
@@ -90,6 +90,7 @@ COEFFICIENTS = {
     "rust_token_us": _delay("front_end", 0.5, "The same for a Rust one"),
     "decode_slowdown": _shape(1, 0.01, 100, "A decoded token's work against a prefilled one's", 0.2),
     "routing_evenness": _shape(1, 0.2, 20, "The shape of the gamma distribution of experts' popularity", 0.5),
+    "draft_novelty": _shape(0.7, 0.05, 1, "How far a draft token's experts differ from those before it", 0.4),
     "expert_imbalance": _shape(
         1, 0, 1, "Under EP, how much of its excess tokens the busiest GPU's peers wait for"
     ),

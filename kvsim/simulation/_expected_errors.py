@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kvsim.simulation._calibration import Basis
 
-ERRORS = Path(__file__).parent / "data" / "errors.toml"
+PADDING = Path(__file__).parent / "data" / "padding.toml"
 COVERAGE = 0.8
 
 # What puts a point under pressure, whether measured or predicted.
@@ -18,15 +18,10 @@ RATIOS = ("total_tokens_per_s", "p50_ttft_s", "p90_ttft_s", "mean_itl_s")  # err
 
 
 @cache
-def _table() -> dict[str, dict[str, dict[str, float]]]:
-    return tomllib.loads(ERRORS.read_text(encoding="utf-8"))
-
-
-def expected_errors(basis: Basis, *, under_pressure: bool) -> dict[str, float]:
-    """By metric, the error that `COVERAGE` of the held-out points of this kind stayed within."""
-    return dict(_table()[basis]["under_pressure" if under_pressure else "roomy"])
+def _table() -> dict[str, dict[str, float]]:
+    return tomllib.loads(PADDING.read_text(encoding="utf-8"))
 
 
 def padding(basis: Basis) -> dict[str, float]:
     """By metric, the half-width that is added in quadrature to the members', for what no input explains."""
-    return {metric: error / 4 for metric, error in _table()[basis]["roomy"].items()}
+    return dict(_table()[basis])

@@ -156,7 +156,9 @@ class _Roofline:
         total_s = self._exposed_s(read_s, tokens / layout.dp * self.body_token_s)
         if model.experts:
             all_s = expert_bytes / layout.gpus / self.gpu.memory_bandwidth / coefficients["expert_read"]
-            total_s += self._exposed_s(all_s * self._touched(tokens), tokens * self.expert_products_s)
+            drafts = layout.draft_tokens
+            distinct = tokens * (1 + drafts * coefficients["draft_novelty"]) / (1 + drafts)
+            total_s += self._exposed_s(all_s * self._touched(distinct), tokens * self.expert_products_s)
         return total_s
 
     def prefill_chunk_s(self) -> float:

@@ -28,6 +28,7 @@ from kvsim.validation._read import Sources, listed, read_points
 from kvsim.validation._row_scenario import table_context
 
 ERROR_KINDS = {"throughput": "tokens_per_s", "itl": "itl_s", "ttft": "ttft_s"}
+_TITLES = {"throughput": "throughput", "itl": "ITL", "ttft": "TTFT"}
 _MOST_ERRORS = {"throughput": 0.3, "itl": 0.3, "ttft": 1.0}  # that a fit may be left with
 _MOST_FACTOR = 10.0
 _PASSES = 4
@@ -194,7 +195,7 @@ def _refuse_if_far_off(
 ) -> None:
     before, after = errors
     reasons = [
-        f"{kind if kind == 'throughput' else kind.upper()} is still {error:.0%} off ({before[kind] or 0:.0%} before the fit)"
+        f"{_TITLES[kind]} is still {error:.0%} off ({before[kind] or 0:.0%} before the fit)"
         for kind, error in after.items()
         if error and error > _MOST_ERRORS[kind]
     ]
@@ -205,7 +206,8 @@ def _refuse_if_far_off(
     ]
     if reasons:
         raise InputError(
-            f"{runs.recorded[0].point.place}: no plausible step times explain the runs of {' '.join(runs.system.name)}: "
+            f"{runs.recorded[0].point.place}: no plausible step times explain "
+            f"the runs of {' '.join(runs.system.name)}: "
             f"{'; '.join(reasons)}. Nothing was saved. Check that times are in seconds, and that the workload, "
             "layout and pool are those of the runs; `kvsim compare` shows each point."
         )

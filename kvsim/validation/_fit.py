@@ -15,6 +15,7 @@ from kvsim.validation._observations import Observation
 from kvsim.validation._work import Response
 
 _TAIL_DEGREES = 4  # errors are Student's t, so a point that misses for another reason has little pull
+_EFFECT_DEGREES = 1000
 _SWEEP_CORRELATION = 0.2  # between the errors that are left in one sweep
 _PAST_PEAK_DEVIATION = 0.05  # of a log time below its bound
 _MOST_STEPS = 25
@@ -93,7 +94,7 @@ class Fit:
         slopes = slopes * (times >= LEAST_LOG_TIMES)[self._owner] / self._noise[:, None]
         past = np.minimum(times - LEAST_LOG_TIMES, 0).ravel() / _PAST_PEAK_DEVIATION
         cost = (degrees + 1) * self._weight @ np.log1p(miss**2 / degrees) + hold @ moved**2
-        cost += past @ past + unknowns @ unknowns
+        cost += past @ past + (_EFFECT_DEGREES + 1) * np.log1p(unknowns**2 / _EFFECT_DEGREES).sum()
 
         at, name = np.nonzero(slopes)
         jacobian = sparse.csr_array(
@@ -102,21 +103,21 @@ class Fit:
         pull = jacobian.T @ (trust * miss + hold * moved) + past / _PAST_PEAK_DEVIATION
         bounds = sparse.eye_array(past.size, format="csr")[np.flatnonzero(past)] / _PAST_PEAK_DEVIATION
         root = sparse.vstack([sparse.diags_array(np.sqrt(trust + hold)) @ jacobian, bounds], "csr")
-        return float(cost) / 2, self._design.T @ pull + unknowns, root
+        return float(cost) / 2, self._design.T @ pull + _stiffness(unknowns) * unknowns, root
 
     def _divide(self, vector: Vector, tolerance: float) -> Vector:
         """By the curvature of the posterior."""
         design, root, size = self._design, self._root, len(vector)
-        design_back, root_back = design.T, root.T
+        design_back, root_back, stiffness = design.T, root.T, _stiffness(self._values)
         curvature = LinearOperator(
             (size, size),
-            lambda each: each + design_back @ (root_back @ (root @ (design @ each))),
+            lambda each: stiffness * each + design_back @ (root_back @ (root @ (design @ each))),
             dtype=float,
         )
         return cg(curvature, vector, rtol=tolerance)[0]
 
     def _solve(self) -> None:
-        unknowns = np.zeros(len(self._scales))
+        unknowns = self._values = np.zeros(len(self._scales))
         # Far from the answer every point looks like an outlier, so the first steps trust them all.
         for degrees, steps in ((100, 2), (_TAIL_DEGREES, _MOST_STEPS)):
             cost, gradient, self._root = self._evaluate(unknowns, degrees)
@@ -125,10 +126,10 @@ class Fit:
                 for length in 0.5 ** np.arange(6):
                     if (tried := self._evaluate(unknowns - length * step, degrees))[0] < cost:
                         unknowns, (cost, gradient, self._root) = unknowns - length * step, tried
+                        self._values = unknowns
                         break
                 if before - cost < _SETTLED * before:
                     break
-        self._values = unknowns
 
     @property
     def factors(self) -> dict[Where, dict[str, float]]:
@@ -149,3 +150,7 @@ class Fit:
 
     def _rows(self, group: int) -> Vector:
         return self._design[group * len(FITTED) : (group + 1) * len(FITTED)].toarray()
+
+
+def _stiffness(unknowns: Vector) -> Vector:
+    return (_EFFECT_DEGREES + 1) / (_EFFECT_DEGREES + unknowns**2)
