@@ -21,7 +21,7 @@ AZURE = """TIMESTAMP,ContextTokens,GeneratedTokens
     "content",
     [
         AZURE,
-        gzip.compress(AZURE.encode()),
+        gzip.compress(AZURE.encode(), mtime=0),
         AZURE.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
         ("Größe\n\n" + AZURE.replace("\n", "\r\r")).encode("cp1252"),
         AZURE.replace("2024-02-21 13", "2/21/2024 1").replace("0000,", " PM,").replace("3000", '"3,000"'),
