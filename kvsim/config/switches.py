@@ -30,6 +30,7 @@ class Switches:
     decode_spare_page: bool | None = None
     frees_window_in_prefill: bool | None = None
     keeps_window_at_forks: bool | None = None
+    inserts_past_fork: bool | None = None
     keeps_state_every_chunk: bool | None = None
     refreshes_waiting: bool | None = None
     looks_up_when_spent: bool | None = None

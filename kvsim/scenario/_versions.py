@@ -70,6 +70,7 @@ SWITCHES = {
         "decode_spare_page": Change(True),
         "frees_window_in_prefill": Change(True, "0.5.18"),
         "keeps_window_at_forks": Change(True, "0.5.20"),
+        "inserts_past_fork": Change(True, "1.0"),
         "keeps_state_every_chunk": Change(False, "1.0"),
         "refreshes_waiting": Change(True, "0.5.22"),
         "looks_up_when_spent": Change(False, "0.5.23"),

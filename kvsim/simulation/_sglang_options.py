@@ -20,6 +20,7 @@ class SglangOptions:
     write_back_reclaims_copies: bool = True  # host copies of GPU-resident data go first
     frees_window_in_prefill: bool = True  # False: a chunk leaves all its window KV in the tree
     keeps_window_at_forks: bool = True  # a hit that lacked its window leaves one there
+    inserts_past_fork: bool = True  # a last chunk that holds the fork leaves a window at its own end too
     keeps_state_every_chunk: bool = False  # False: at forks and request ends, and one on a path
     refreshes_waiting: bool = True  # queued requests keep their prefixes fresh under any queue policy
     looks_up_when_spent: bool = False  # the queue's head is refreshed in a pass that a chunk fills

@@ -69,6 +69,7 @@ def _rules(role: Role, only_decodes: bool) -> state.Rules:
         window_lag=math.ceil(pools[WINDOW].reach / page) * page + replayed + has_state * state_interval,
         retires_in_prefill=options.frees_window_in_prefill or not role.prefix_caching,
         keeps_forks=has_state or options.keeps_window_at_forks,
+        inserts_past_fork=options.inserts_past_fork,
         unmatched_tail=max(1, replayed),
         replay=max(group.window_tokens for group in role.groups) if options.encoder_replay else 0,
         state_grid=state_grid,

@@ -131,7 +131,8 @@ class Rank:
             if retires:
                 self.retire(request, hold.fork - 1)
             queued += self.publish(request, hold.fork)
-            publishes = hold.fork < end and (self.has_state or request.computed >= request.prompt)
+            goes_on = self.options.inserts_past_fork and request.computed >= request.prompt
+            publishes = hold.fork < end and (self.has_state or goes_on)
             hold.fork = 0
         if self.has_state:
             prefilled = min(request.computed, hold.prefill_end)
@@ -182,7 +183,7 @@ class Rank:
         if tokens > 0:
             request.computed -= replay
             self.batch[request] = replay + tokens
-            self.new_pages += self.up(tokens) // self.page + self.options.spare_page
+            self.wanted += tokens + self.page if self.options.spare_page else self.up(tokens)
             self.window_taken += self.window_need(request, tokens, budget)
             self.budget -= self.up(tokens) + replay
 
@@ -245,7 +246,7 @@ class Rank:
         return self.has_slot() and self.admit(self.waiting[0], commit)
 
     def open_batch(self, step):
-        self.new_pages = 0
+        self.wanted = 0
         self.budget, self.window_taken, self.short_of_window = self.role.chunk_tokens, 0, False
         if self.has_slot():
             self.order_queue(step)
@@ -286,7 +287,7 @@ class Rank:
             self.stalled = True
             self.short_of_window |= self.chunked() is not None
         for kind in (FULL, WINDOW):
-            self.tree.make_room(kind, self.new_pages)
+            self.tree.make_room(kind, self.up(self.wanted) // self.page)
         for request in (request for request in self.holds if not request.decoding):
             self.allocate(request, request.computed + self.batch.get(request, 0))
             self.tree.end_load(self.tree.locks[request][0])

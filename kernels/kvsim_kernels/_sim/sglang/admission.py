@@ -69,9 +69,10 @@ def _add_chunk(s: SglangState, slot: int, budget: int, replay: int) -> bool:
         return False
     request.computed -= replay
     add_prefill(s, slot, replay + tokens)
-    paged = round_up(tokens, nodes.rules_of(s, request.rank).page)
+    rules = nodes.rules_of(s, request.rank)
+    paged = round_up(tokens, rules.page)
     scheduler.batch += 1
-    scheduler.batch_tokens += paged
+    scheduler.batch_tokens += max(paged, tokens + rules.prefill_spare)
     scheduler.batch_window += _window_need(s, slot, tokens, budget)
     scheduler.chunk_left -= paged + replay
     return True
@@ -221,7 +222,7 @@ def form_batch(s: SglangState, rank: int, admits: bool) -> int:
         scheduler.stalled = True
         scheduler.short_of_window |= scheduler.chunked != NIL
     for kind in range(FULL, WINDOW + 1):
-        evict.make_room(s, rank, kind, scheduler.batch_tokens + scheduler.batch * rules.prefill_spare)
+        evict.make_room(s, rank, kind, scheduler.batch_tokens)
     slot = first_prefilling(s, rank)
     while slot != NIL:
         tenants.allocate(s, slot, s.requests[slot].computed + s.requests[slot].scheduled)

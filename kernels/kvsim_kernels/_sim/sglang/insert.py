@@ -121,7 +121,7 @@ def checkpoint(s: SglangState, request: int, finished: bool) -> None:
         if retires:
             retire(s, request, tenant.fork - 1)
         _publish(s, request, tenant.fork)
-        publishes = tenant.fork < end and (computed >= prompt or has_state)
+        publishes = tenant.fork < end and (has_state or (rules.inserts_past_fork and computed >= prompt))
         tenant.fork = 0
     if has_state:
         end = _last_state(s, request, computed)

@@ -118,6 +118,7 @@ class Rules(Record):
     window_lag: int  # a request keeps window KV this far behind its position
     retires_in_prefill: bool
     keeps_forks: bool
+    inserts_past_fork: bool
     unmatched_tail: int  # tokens at the end of a prompt that a hit never covers
     replay: int  # tokens before the end of a hit that are run again
     state_grid: int  # prefill can leave a state at multiples of this
@@ -173,7 +174,7 @@ class Scheduler(Record):
     refreshed_step: int
     # The prefill batch being formed.
     batch: int
-    batch_tokens: int
+    batch_tokens: int  # that it evicts for
     batch_window: int
     chunk_left: int
 

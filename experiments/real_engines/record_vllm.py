@@ -1,0 +1,226 @@
+"""Record the cases of a folder on vLLM's scheduler, on a CPU. Only the model runner and the clock are ours.
+
+PYTHONPATH=UNZIPPED_WHEEL python -m experiments.real_engines.record_vllm CASES_DIR
+"""
+
+import os
+import sys
+import traceback
+from collections import Counter, deque
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from experiments.real_engines.recording import Recording, recordings
+
+_BLOCK_BYTES = 4096  # the host tier rounds a block up to a page of memory
+_NO_GRAMMAR = SimpleNamespace(
+    should_advance=lambda *_, **__: False,
+    accept_tokens=lambda *_, **__: True,
+    validate_tokens=lambda _, tokens: tokens,
+    trim_spec_tokens=lambda _, tokens: tokens,
+)
+
+
+class _Featureless(SimpleNamespace):
+    """A configuration in which whatever is not given is off."""
+
+    def __getattr__(self, name: str) -> None:
+        if name.startswith("_"):
+            raise AttributeError(name)
+
+
+def _pool(case: Recording) -> Any:
+    import torch
+    from vllm.v1 import kv_cache_interface as interface
+    from vllm.v1.core import single_type_kv_cache_manager as managers
+
+    block, blocks, window = case.count("block_size"), case.count("gpu_blocks"), case.count("window")
+    attention = {
+        "block_size": block,
+        "num_kv_heads": 1,
+        "head_size": _BLOCK_BYTES // 4 // block,
+        "dtype": torch.float16,
+    }
+    state = {"block_size": block, "shapes": ((_BLOCK_BYTES // 4,),), "dtypes": (torch.float32,)}
+    drafts = {"num_speculative_blocks": case.count("draft_tokens")}
+    if has_layers := hasattr(interface, "KVCacheGroup"):  # from 0.35
+        spec = interface.AttentionSpec(**attention)
+        kinds = (
+            managers.FullAttentionManager.layer_config(spec),
+            managers.SlidingWindowManager.layer_config(spec, sliding_window=max(1, window)),
+            managers.MambaManager.layer_config(
+                interface.MambaSpec(**state), enable_prefix_caching=True, **drafts
+            ),
+        )
+    else:
+        kinds = (
+            interface.FullAttentionSpec(**attention),
+            interface.SlidingWindowSpec(**attention, sliding_window=max(1, window)),
+            interface.MambaSpec(**state, **drafts, mamba_cache_mode="align"),
+        )
+    layers = [kinds[0], *[kinds[1]] * case.count("window_groups"), *[kinds[2]] * case.count("state_groups")]
+    named = {f"layer{number}": layer for number, layer in enumerate(layers)}
+    groups = [
+        interface.KVCacheGroup.from_layers({name: layer})
+        if has_layers
+        else interface.KVCacheGroupSpec([name], layer)
+        for name, layer in named.items()
+    ]
+    memory = interface.KVCacheTensor(_BLOCK_BYTES * blocks, list(named), 0, _BLOCK_BYTES)
+    retention = None if case.cells.get("retention") == "dense" else case.count("retention")
+    return interface.KVCacheConfig(blocks, [memory], groups, prefix_cache_retention_interval=retention)
+
+
+def _config(case: Recording) -> Any:
+    from vllm import config as configs
+
+    limit, drafts = case.count("max_model_len"), case.count("draft_tokens")
+    config = configs.VllmConfig(device_config=configs.DeviceConfig("cpu"))
+    config.model_config = _Featureless(
+        max_model_len=limit, runner_type="generate", get_total_num_kv_heads=lambda: 1
+    )
+    config.scheduler_config = configs.SchedulerConfig(
+        max_model_len=limit,
+        is_encoder_decoder=False,
+        max_num_batched_tokens=case.count("chunk"),
+        max_num_seqs=case.count("max_num_seqs"),
+        async_scheduling=bool(case.count("async_scheduling")),
+        disable_hybrid_kv_cache_manager=False,
+    )
+    config.cache_config = configs.CacheConfig(block_size=case.count("block_size"), enable_prefix_caching=True)
+    config.cache_config.prefix_match_unit = case.count("match_unit") or None
+    config.parallel_config.decode_context_parallel_size = case.count("dcp") or 1
+    config.cache_config.num_gpu_blocks = case.count("gpu_blocks")
+    if case.count("state_groups") and hasattr(config.cache_config, "mamba_cache_mode"):
+        config.cache_config.mamba_cache_mode = "align"
+    if case.cells.get("offload") == "offloading":
+        size = {"cpu_bytes_to_use": _BLOCK_BYTES * case.count("cpu_blocks")}
+        config.kv_transfer_config = configs.KVTransferConfig(
+            kv_connector="OffloadingConnector", kv_role="kv_both", kv_connector_extra_config=size
+        )
+    if drafts:  # its own constructor would load a model
+        config.speculative_config = object.__new__(configs.SpeculativeConfig)
+        config.speculative_config.__dict__.update(method="eagle", num_speculative_tokens=drafts)
+    return config
+
+
+def _ended_copies(jobs: Any) -> Any:
+    """The OffloadingConnector's copies end with the step that starts them."""
+    from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
+    from vllm.v1.outputs import KVConnectorOutput
+
+    return jobs and KVConnectorOutput(
+        finished_recving=[job.req_id for job in jobs.load_jobs.values()],
+        kv_connector_worker_meta=OffloadingWorkerMetadata(
+            dict.fromkeys([*jobs.load_jobs, *jobs.store_jobs], 1)
+        ),
+    )
+
+
+class _Engine:
+    def __init__(self, case: Recording) -> None:
+        from vllm.utils.hashing import sha256
+        from vllm.v1.core import kv_cache_utils
+        from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+        from vllm.v1.core.sched.scheduler import Scheduler
+
+        config, pool = _config(case), _pool(case)
+        block, hash_block = kv_cache_utils.resolve_kv_cache_block_sizes(pool, config)
+        kv_cache_utils.init_none_hash(sha256)
+        lookahead = [config.num_hash_lookahead_tokens] if hasattr(config, "num_hash_lookahead_tokens") else []
+        self.hasher = kv_cache_utils.get_request_block_hasher(hash_block, sha256, *lookahead)
+        self.scheduler = (AsyncScheduler if case.count("async_scheduling") else Scheduler)(
+            config,
+            pool,
+            _NO_GRAMMAR,
+            block,
+            hash_block,
+            mm_registry=SimpleNamespace(supports_multimodal_inputs=lambda _: False),
+        )
+        self.case = case
+        self.live: dict[str, tuple[Any, Any]] = {}
+        self.decoding: set[str] = set()
+        self.carry: dict[str, float] = {}
+
+    def receive(self) -> None:
+        from vllm.sampling_params import SamplingParams
+        from vllm.v1.request import Request
+
+        for sent in self.case.arrivals():
+            sampling = SamplingParams(max_tokens=sent.output, ignore_eos=True)
+            request = Request(str(sent.number), sent.prompt, sampling, None, block_hasher=self.hasher)
+            self.live[request.request_id] = request, request.prefill_stats
+            self.scheduler.add_request(request)
+
+    def plan(self) -> tuple[Any, list[list[int]], float]:
+        """The next step, the tokens that it will sample, and how long it will take."""
+        step = self.scheduler.schedule()
+        self.decoding -= step.preempted_req_ids or set()
+        sampled, work = [], Counter[bool]()
+        for name, tokens in step.num_scheduled_tokens.items():
+            request, decodes = self.live[name][0], name in self.decoding
+            work[decodes] += 1 if decodes else tokens
+            count = int(not request.is_prefill_chunk)
+            if decodes and tokens > 1:
+                whole, self.carry[name] = divmod(
+                    self.carry.get(name, 0) + self.case.number("acceptance_length"), 1
+                )
+                count = min(int(whole), tokens)
+            if count:
+                self.decoding.add(name)
+            sampled.append([self.case.requests[int(name)].reply_token] * count)
+        return step, sampled, self.case.step_ms(work[False], work[True]) if sampled else 0.0
+
+    def run(self, step: Any, sampled: list[list[int]], duration_ms: float) -> None:
+        from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+
+        self.case.now_ms += duration_ms
+        names = list(step.num_scheduled_tokens)
+        places = {name: at for at, name in enumerate(names)}
+        older = {"req_id_to_index": places} if "req_id_to_index" in ModelRunnerOutput.__annotations__ else {}
+        output = ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled, **older)
+        output.kv_connector_output = _ended_copies(step.kv_connector_metadata)
+        self.scheduler.update_from_output(step, output)
+        if self.case.count("draft_tokens") and not self.case.count("async_scheduling"):
+            drafts = [tokens[:1] * self.case.count("draft_tokens") for tokens in sampled]
+            self.scheduler.update_draft_token_ids(DraftTokenIds(names, drafts))
+        for name in names:
+            (request, hits), record = self.live[name], self.case.requests[int(name)]
+            if request.num_output_tokens and record.first_token_ms is None:
+                record.first_token_ms = self.case.now_ms
+                record.hits = hits.num_local_cached_tokens, hits.num_external_cached_tokens
+            if request.is_finished() and record.finish_ms is None:
+                record.finish_ms, record.preemptions = self.case.now_ms, request.num_preemptions
+
+
+def record(case: Recording) -> None:
+    """Asynchronous scheduling plans a step while the one before it runs."""
+    engine, planned = _Engine(case), deque[Any]()
+    while not case.is_done:
+        engine.receive()
+        step, sampled, duration_ms = engine.plan()
+        planned.append((step, sampled, duration_ms))
+        jobs = step.kv_connector_metadata
+        changes = step.preempted_req_ids or (jobs and (jobs.load_jobs or jobs.store_jobs))
+        is_idle = not changes and not any(each[1] for each in planned)
+        while len(planned) > (case.count("async_scheduling") if sampled else 0):
+            engine.run(*planned.popleft())
+        if is_idle:
+            case.idle()
+    case.write()
+    print(case.path)
+
+
+if __name__ == "__main__":
+    os.environ.update(
+        VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1", VLLM_HOST_IP="127.0.0.1", VLLM_USE_V2_MODEL_RUNNER="0"
+    )
+    import vllm
+
+    for each in recordings(Path(sys.argv[1]), "vllm", vllm.__version__):
+        if not each.path.exists():
+            try:
+                record(each)
+            except Exception:  # the engines fail on some settings, and the other cases still count
+                traceback.print_exc()
