@@ -63,7 +63,7 @@ def fraction_table() -> str:
 
 
 def match_unit_table() -> str:
-    """The one rule that the recipe leaves open: whether DCP gives hits finer than a whole scheduler block."""
+    """The preset has the stock rule, 1,536 tokens. A note in its recipe suggests a build with the other."""
     key = "switches.dcp_implies_match_unit"
     return _gain_table(key, {False: "Hits on 12,288 tokens", True: "Hits on 1,536 tokens"})
 

@@ -102,6 +102,8 @@ def _config(case: Recording) -> Any:
     if drafts:  # its own constructor would load a model
         config.speculative_config = object.__new__(configs.SpeculativeConfig)
         config.speculative_config.__dict__.update(method="eagle", num_speculative_tokens=drafts)
+        if "num_hash_lookahead_tokens" in config.__dataclass_fields__:  # set before there was a drafter
+            config.num_hash_lookahead_tokens = 1
     return config
 
 
@@ -218,9 +220,12 @@ if __name__ == "__main__":
     )
     import vllm
 
+    failed = False
     for each in recordings(Path(sys.argv[1]), "vllm", vllm.__version__):
         if not each.path.exists():
             try:
                 record(each)
             except Exception:  # the engines fail on some settings, and the other cases still count
                 traceback.print_exc()
+                failed = True
+    sys.exit(failed)

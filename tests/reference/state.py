@@ -42,7 +42,7 @@ class StateTable(Table):
         copy = self.ends_inside(hit) or self.borrowed is not None
         fresh = max(0, ceil_div(end, self.span) + self.spares - len(blocks) - len(self.blocks)) + copy
         most = 1 + copy + bool(self.checkpoint_in(start, end)) + self.spares * (not self.started)
-        if fresh and not self.options.keeps_aligned_end:
+        if fresh and not self.options.checkpoints_before_drop:  # the releases up to 0.29
             fresh = most
         return min(fresh, most) + idle(blocks)
 
