@@ -178,7 +178,7 @@ STUDIES = {
     "lmcache": Study(
         _vllm("qwen3-8b", memory_fraction=0.9),
         documents_twice,
-        {"gpu": NO_TIER, "dram": _tier("lmcache", size="66GiB")},
+        {"gpu": NO_TIER, "dram": _tier("lmcache", size="66GiB", scope="rank")},
     ),
     "llmd_vllm": Study(
         {**_vllm("qwen3-32b", workers=8, tp=2, kv_pool="298000 tokens"), **_LLM_D},

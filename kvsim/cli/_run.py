@@ -41,7 +41,7 @@ def run(
         from kvsim.scenario._resolve import resolve
 
         resolved = resolve(scenario, trace=trace, settings=changes)
-        inputs = [scenario, resolved.workload.trace, resolved.timing.calibration]
+        inputs = [scenario, resolved.workload.trace, *resolved.files]
         question = [concurrency, changes, seeds, block_size, skip_bad]
         file = claim_file(requests, "run", question, inputs=inputs, overwrite=overwrite)
     result = kvsim.run(

@@ -23,7 +23,7 @@ def metrics_frame(rows: Sequence[Mapping[str, Any]]) -> pl.DataFrame:
 
 def _column(name: str, values: list[Any]) -> pl.Series:
     if name == _WARNINGS:
-        return pl.Series(name, values, pl.List(pl.String))
+        return pl.Series(name, ["\n".join(texts or ()) or None for texts in values], pl.String)
     kinds = {type(value) for value in values if value is not None}
     if not kinds:
         return pl.Series(name, values, _EMPTY_TYPES.get(name, pl.Float64))
@@ -41,7 +41,7 @@ def write_table(table: pl.DataFrame, path: str | os.PathLike[str]) -> None:
     """In the format that the suffix names: .csv, .json, .jsonl, or else Parquet."""
     suffix = Path(path).suffix.lower()
     if suffix == ".csv":
-        write_csv(table.with_columns(pl.col(pl.List(pl.String)).list.join("\n")), path)
+        write_csv(table, path)
     elif suffix in (".json", ".jsonl"):
         write_atomically(path, table.write_json() if suffix == ".json" else table.write_ndjson())
     else:

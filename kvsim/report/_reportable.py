@@ -1,6 +1,7 @@
 """What results can do besides print: figures, an HTML report, and display in a notebook."""
 
 import os
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from kvsim._outputs import claim_file
@@ -29,7 +30,8 @@ class Reportable:
         """
         chart = self._page().chart(name)
         if path is not None:
-            path = claim_file(path, "figure", [name, self._question()], overwrite=overwrite)
+            question = [name, self._question()]
+            path = claim_file(path, "figure", question, inputs=self._inputs(), overwrite=overwrite)
         return chart.draw(path)
 
     def report(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -39,7 +41,12 @@ class Reportable:
         """
         from kvsim.report._html import write_report
 
-        write_report(self._page(), claim_file(path, "report", self._question(), overwrite=overwrite))
+        file = claim_file(path, "report", self._question(), inputs=self._inputs(), overwrite=overwrite)
+        write_report(self._page(), file)
+
+    def _inputs(self) -> Iterable[object]:
+        """The files that were read, which no output may replace."""
+        raise NotImplementedError
 
     def _question(self) -> object:
         """Plain data that tells what was asked from other questions. Failing better, the answer does."""

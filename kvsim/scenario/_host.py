@@ -176,6 +176,9 @@ def build_store(role: RoleSetup, pools: Pools, total_bytes: int, users: list[Rol
         "offloading": Store("rank", total_bytes, link, tail_first=True),
     }[host.backend]
     store = replace(store, scope=notes.fill("host.scope", host.scope, store.scope))
+    if host.backend == "lmcache" and store.scope == "rank":
+        # Inside the engine's process it has no watermark, and evicts only when an allocation fails.
+        store = replace(store, high_watermark=1.0, eviction_ratio=0.0)
     if store.scope == "node":
         store = replace(store, workers_per_node=max(role.scenario.gpu.gpus_per_node // role.worker_gpus, 1))
     store = replace(store, capacity_bytes=total_bytes // count_stores(store, workers, ranks))

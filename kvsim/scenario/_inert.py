@@ -140,7 +140,7 @@ def _switch_rules(roles: list[RoleSetup]) -> Rules:
     scenario, model, draft = roles[0].scenario, roles[0].model, roles[0].checkpoint.draft
     for engine, own in SWITCHES.items():
         yield " ".join(own), engine != scenario.engine, f"only {ENGINE_NAMES[engine]} has it"
-    yield "drop_last_block key_covers_next_token", not draft, _NO_DRAFTS
+    yield "drop_last_block checkpoints_before_drop key_covers_next_token", not draft, _NO_DRAFTS
     yield "key_covers_next_token", draft and draft.is_parallel, "only MTP and EAGLE read the next token"
     of_states = "dcp_sub_block_hits mid_chunk_checkpoint retires_old_states host_continues_attention_hit"
     yield f"{of_states} dcp_implies_match_unit keeps_state_every_chunk", not model.recurrent, _NO_STATES
@@ -152,7 +152,11 @@ def _switch_rules(roles: list[RoleSetup]) -> Rules:
     has_kernel = model.recurrent and model.recurrent.mid_chunk_checkpoint
     yield "mid_chunk_checkpoint", not has_kernel, f"the kernel of {model.name} cannot leave one"
     caches_windows = any(role.window_tokens and not role.encoder_replay for role in roles)
-    yield "frees_window_in_prefill keeps_window_at_forks", not caches_windows, "no window KV is cached"
+    yield (
+        "frees_window_in_prefill keeps_window_at_forks inserts_past_fork",
+        not caches_windows,
+        "no window KV is cached",
+    )
     is_hybrid = model.recurrent or roles[0].window_tokens
     yield "keeps_aligned_end", not is_hybrid, f"{model.name} keeps no windows or states"
     for names, (key, off) in _SWITCH_SUBJECTS.items():
@@ -162,5 +166,6 @@ def _switch_rules(roles: list[RoleSetup]) -> Rules:
     host = scenario.host
     simple = "host_refresh_on_hit host_evicts_tail_first host_stores_last_step lazy_scans_from_front"
     yield simple, host.backend != "simple-cpu", "host.backend is not simple-cpu"
+    yield "lmcache_skips_retried", host.backend != "lmcache", "host.backend is not lmcache"
     yield "lazy_scans_from_front", host.policy != "lazy", "host.policy is not lazy"
     yield "write_back_reclaims_copies", host.policy != "write_back", "host.policy is not write_back"

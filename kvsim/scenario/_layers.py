@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ class Layer:
     folder: Path  # where its relative paths start
     points: PointRange | None = None
     estimated: tuple[str, ...] = ()  # the keys whose values are estimates
+    file: str | None = None  # its real path
 
 
 def preset_names() -> tuple[str, ...]:
@@ -54,7 +55,8 @@ def read_layers(source: Source, folder: Path = Path(), above: tuple[str, ...] = 
         raise InputError(f"the files extend each other in a circle ({circle}); remove one `extends`")
     if len(above) >= MAX_EXTENDS_DEPTH:
         raise InputError(f"more than the limit of {MAX_EXTENDS_DEPTH} files extend each other")
-    return _split({"name": path.stem, **read_document(path)}, str(path), path.parent, (*above, real))
+    layers = _split({"name": path.stem, **read_document(path)}, str(path), path.parent, (*above, real))
+    return tuple(replace(layer, file=real) if layer.label == str(path) else layer for layer in layers)
 
 
 def option_layer(label: str, settings: Mapping[str, Any] | None) -> Layer:

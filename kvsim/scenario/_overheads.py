@@ -75,6 +75,11 @@ def _vllm(role: RoleSetup) -> Allowance:
     margin = max((3 if gpu.family.startswith("cdna") else 1) * GIB, 0.75 * peak)
     if (lacking := _CONTEXT_BYTES + margin - (1 - fraction) * gpu.memory) > 0:
         overheads["margin"] = lacking
+        if fraction < 1:
+            highest = fraction - lacking / gpu.memory
+            role.warn(
+                "memory_fraction", f"{fraction:g} acts as {highest:.3f}, since vLLM keeps a margin free"
+            )
     return Allowance(fraction, gpu.memory, overheads, 0)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from kvsim._errors import InputError
 from kvsim._fields import located
 from kvsim.catalog._catalog import merge_tables
-from kvsim.scenario._keys import SHELVES
+from kvsim.scenario._keys import BUILT_IN_TRACES, SHELVES
 from kvsim.scenario._layers import Layer, Source, option_layer, read_layers
 from kvsim.scenario._outdated import FIGURES, changes_under
 from kvsim.scenario._scenario import Origin, Scenario
@@ -55,7 +55,29 @@ def resolve(
     label = next(layer.label for layer in reversed(own) if layer.points is None)
     if missing := [key for key in SHELVES if key not in values]:
         raise InputError(f"{label}: add {' and '.join(missing)}, or `extends`; `kvsim list` shows the names")
-    return replace(_assemble(values, {key: origins[key] for key in values}), warnings=tuple(warnings))
+    return replace(
+        _assemble(values, {key: origins[key] for key in values}),
+        warnings=tuple(warnings),
+        files=tuple(dict.fromkeys(_files(layers, values))),
+        has_built_in_load=_has_built_in_load(own, layers),
+    )
+
+
+def _files(layers: tuple[Layer, ...], values: Mapping[str, Any]) -> Iterable[str]:
+    names = [layer.file for layer in layers] + [values.get("timing.calibration")]
+    names += [trace for trace in [values.get("workload.trace")] if trace not in BUILT_IN_TRACES]
+    for layer in layers:
+        shelved = (each for key in SHELVES for each in layer.settings.get(key, ()))
+        names += [layer.folder / each for each in shelved if isinstance(each, str | os.PathLike)]
+    return (os.path.realpath(name) for name in names if name and os.path.exists(name))
+
+
+def _has_built_in_load(own: tuple[Layer, ...], layers: tuple[Layer, ...]) -> bool:
+    """Whether the concurrency was chosen for a built-in trace: by a preset, or by a file that names one beside it."""
+    layer = next((layer for layer in reversed(layers) if _CONCURRENCY in layer.settings), None)
+    if layer is None or layer not in own:
+        return False
+    return layer.label.startswith("preset ") or layer.settings.get("workload.trace") in BUILT_IN_TRACES
 
 
 def _join(layers: list[Layer]) -> tuple[dict[str, Any], dict[str, Origin], list[dict[str, Any]]]:

@@ -39,6 +39,10 @@ class Scenario(schema.TopSettings):
     settings: dict[str, Any] = field(repr=False)  # those that some source set, by dotted key
     origins: dict[str, Origin] = field(repr=False, compare=False)
     warnings: tuple[str, ...] = field(default=(), repr=False, compare=False)  # of joining the sources
+    files: tuple[str, ...] = field(default=(), repr=False, compare=False)  # all that it reads
+    has_built_in_load: bool = field(
+        default=False, repr=False, compare=False
+    )  # its concurrency is for another trace
 
     @property
     def concurrency(self) -> int | None:
@@ -48,9 +52,6 @@ class Scenario(schema.TopSettings):
     def roles(self) -> dict[str, schema.RoleSettings]:
         return {"prefill": self.serving, "decode": self.decode} if self.decode else {"serving": self.serving}
 
-    def is_from_preset(self, key: str) -> bool:
-        return key in self.origins and self.origins[key].label.startswith("preset ")
-
     def refusal(self, key: str, reason: str) -> InputError:
         source = self.origins.get(key, self.origins["model"]).label
         return InputError(f"{source}: {key}: {reason}")
@@ -59,7 +60,7 @@ class Scenario(schema.TopSettings):
         from kvsim.simulation._load import LoadSpec
 
         workload = self.workload
-        is_unused = workload.driver == "open-loop" and self.is_from_preset("workload.concurrency")
+        is_unused = workload.driver == "open-loop" and self.has_built_in_load
         return LoadSpec(
             driver=workload.driver,
             concurrency=None if is_unused else self.concurrency,

@@ -75,6 +75,9 @@ class Result(Reportable):
 
         return pl.DataFrame(self._runs[0].timeline)
 
+    def _inputs(self) -> Sequence[str]:
+        return self._point.scenario.files
+
     def _question(self) -> object:
         return self._point.question
 

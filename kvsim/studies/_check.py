@@ -91,11 +91,13 @@ def check(
         inputs = dict.fromkeys([folder, *sources, *read])
         junit = claim_file(junit, "check", "junit", inputs=inputs, overwrite=overwrite)
     points = prepare_all(cells, workloads, parse_seeds(manifest.seeds), ensemble=0)
+    of_format = []
     if manifest.format_version == 1:
-        warn(
+        of_format.append(
             f"{folder} is checked as it was saved, with the harness's pacing of sessions and no compaction. "
             "Save the sweep anew for today's defaults."
         )
+    warn(*of_format)
     # The sweep gave the other warnings when it was saved.
     warn(*(text for text in setup_warnings(points) if text.startswith(tuple(settings or ()))))
     rows = Study(cells, execute(points, threads=threads))._rows
@@ -107,7 +109,8 @@ def check(
         faults = [*_source_faults(saved, source), *_faults(saved, point, old, new)]
         figures = {name: value for name, value in old.items() if name not in saved.varied}
         drifts = [] if old.get("error") or new["error"] else tolerances.drifts(figures, new)
-        checked.append(CheckedPoint(cell, tuple(changes), tuple(faults), tuple(drifts)))
+        warnings = (*of_format, *new["warnings"])
+        checked.append(CheckedPoint(cell, tuple(changes), tuple(faults), tuple(drifts), warnings))
     made = Check(checked, tolerances, manifest.kvsim_version)
     if junit is not None:
         from kvsim.report._junit import junit_xml
@@ -161,6 +164,8 @@ def _revive(
         now = resolve(source, concurrency=then.concurrency, settings=relocated(saved.options))
         paths = {key: now.settings.get(key) for key in PATH_KEYS}
         data = now.plain_settings() if settings_digest(now) != saved.digest else data | paths
+    # As an option, the saved concurrency never yields to the timestamps of a trace.
+    settings = {"workload.concurrency": then.concurrency, **(settings or {})}
     changes = list(_changes(then, workloads.resolve(data, None, settings)))
     data |= {key: value for key, value in defaults.items() if data.get(key, "auto") == "auto"}
     return Cell(saved.name, data, workloads.resolve(data, None, settings), saved.varied), changes

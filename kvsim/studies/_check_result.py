@@ -17,6 +17,7 @@ class CheckedPoint:
     changes: tuple[str, ...]  # of settings, which explain a drift and are none in themselves
     faults: tuple[str, ...]
     drifts: tuple[Drift, ...]
+    warnings: tuple[str, ...] = ()
 
     @property
     def passed(self) -> bool:
@@ -28,11 +29,13 @@ class Check:
 
     Attributes:
         passed: Whether every point still runs, on the same trace, with all figures within their tolerances.
+        warnings: Those of the new runs, each once.
     """
 
     def __init__(self, points: Sequence[CheckedPoint], tolerances: Tolerances, saved_version: str) -> None:
         self._points, self._tolerances, self._saved_version = tuple(points), tolerances, saved_version
         self.passed = all(point.passed for point in points)
+        self.warnings = list(dict.fromkeys(text for point in points for text in point.warnings))
 
     @property
     def table(self) -> "pl.DataFrame":
@@ -41,15 +44,16 @@ class Check:
 
         figures = dict.fromkeys(("saved", "now", "tolerance"), pl.Float64)
         schema = {"point": pl.String, "metric": pl.String, **figures, "fault": pl.String}
-        return pl.DataFrame(self._rows, schema=schema)
+        return pl.DataFrame([{name: row[name] for name in schema} for row in self._rows], schema=schema)
 
     @property
     def _rows(self) -> list[dict[str, Any]]:
         rows = []
         for point in self._points:
-            blank = {"point": str(point.cell)} | dict.fromkeys(
+            blank: dict[str, Any] = {"point": str(point.cell)} | dict.fromkeys(
                 ("metric", "saved", "now", "tolerance", "fault")
             )
+            blank["warnings"] = list(point.warnings)
             rows += [blank | {"fault": fault} for fault in point.faults]
             for drift in point.drifts:
                 is_numeric = is_figure(drift.saved) and is_figure(drift.now)

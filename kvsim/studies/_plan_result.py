@@ -82,6 +82,10 @@ class Plan(Reportable):
             )
         return "\n".join(paragraphs)
 
+    def _inputs(self) -> Sequence[str]:
+        firsts = [planner.any_result for planner, _ in self._searches]
+        return sorted({file for first in firsts if first for file in first._inputs()})
+
     def _question(self) -> object:
         firsts = [planner.any_result for planner, _ in self._searches]
         choices = [[planner.concurrencies, planner.sizes] for planner, _ in self._searches]

@@ -28,6 +28,7 @@ class Study(Reportable):
         self.results = tuple(outcome for outcome in outcomes if isinstance(outcome, Result))
         fill_gains(self.results)
         self._warnings = list(run_warnings(cells, outcomes))
+        self._files = sorted({file for cell in cells for file in cell.scenario.files})
         self._varied_keys = tuple(cells[0].varied)
         names = dict.fromkeys(self.results[0].metrics if self.results else ())
         self._rows: list[dict[str, Any]] = [names | _row(*pair) for pair in zip(cells, outcomes, strict=True)]
@@ -43,6 +44,9 @@ class Study(Reportable):
     def verdict(self) -> str:
         """Where the tier pays, how much of it is enough, and which set-up leads. One paragraph a line."""
         return "\n".join(verdict(self.results))
+
+    def _inputs(self) -> Sequence[str]:
+        return self._files
 
     def _question(self) -> object:
         return [result._point.question for result in self.results]

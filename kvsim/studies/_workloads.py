@@ -64,7 +64,7 @@ class Workloads:
         settings: Mapping[str, Any] | None,
         varied: Mapping[str, Any] | None = None,
     ) -> Scenario:
-        """A preset's concurrency was chosen for another trace, so it yields to this one's timestamps."""
+        """A concurrency that was chosen for a built-in trace yields to this one's timestamps."""
         settings = {**parse_table(settings or {}), **self._settings}
         scenario = resolve(source, concurrency=concurrency, trace=self.path, settings=settings, varied=varied)
         if not self._trace_sent_by_time(scenario):
@@ -95,10 +95,10 @@ class Workloads:
         return tuple(self._trace(scenario, scenario.workload.seed + index) for index in range(seeds))
 
     def _trace_sent_by_time(self, scenario: Scenario) -> Trace | None:
-        """The trace, if it is a server's log and only a preset says to play it in a closed loop."""
+        """The trace, if it is a server's log and the concurrency was chosen for a built-in one."""
         workload = scenario.workload
         is_own = self.given is not None or workload.trace not in BUILT_IN_TRACES
-        if is_own and workload.driver == "auto" and scenario.is_from_preset("workload.concurrency"):
+        if is_own and workload.driver == "auto" and scenario.has_built_in_load:
             with suppress(InputError):  # each point reports a trace that cannot be read
                 trace = self._trace(scenario, workload.seed)
                 if has_one_clock(trace):

@@ -56,10 +56,10 @@ def compare(
     found = read_points(points, skip_bad=skip_bad)
     predictor = Predictor(table_context(found, scenario, trace, settings), seeds, parse_ensemble(ensemble))
     folder = None
+    overrides = predictor.context.overrides
+    inputs = [*listed(points), scenario, *(overrides.get(key) for key in _KEYS_OF_FILES)]
     if out is not None:
-        overrides = predictor.context.overrides
         question = [scenario if isinstance(scenario, Mapping) else None, overrides, seeds, ensemble, skip_bad]
-        inputs = [*listed(points), scenario, *(overrides.get(key) for key in _KEYS_OF_FILES)]
         folder = claim_folder(out, "compare", question, inputs=inputs, overwrite=overwrite, names=_OUTPUTS)
     predictions = _predict(found, predictor, _MOST_RANGED_LANES if ensemble is None else math.inf)
     if all(isinstance(each, InputError) for each in predictions):
@@ -70,7 +70,9 @@ def compare(
     ]
     shipped = {point.id for name in SHIPPED_PATHS for point in shipped_points(name)}
     is_shipped = any(point.id in shipped for point in found)
-    comparison = Comparison(comparison_table(found, predictions, audits), CREDIT if is_shipped else "")
+    comparison = Comparison(
+        comparison_table(found, predictions, audits), CREDIT if is_shipped else "", inputs
+    )
     if folder:
         from kvsim.report._html import write_report_folder
 

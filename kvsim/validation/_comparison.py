@@ -39,9 +39,12 @@ class Comparison(Reportable):
             `ignored`, `warnings`, `audit` and `error`, which are null where there is nothing to say.
     """
 
-    def __init__(self, table: pl.DataFrame, credit: str = "") -> None:
+    def __init__(self, table: pl.DataFrame, credit: str = "", inputs: Sequence[object] = ()) -> None:
         self.table = table
-        self._credit = credit
+        self._credit, self._read = credit, inputs
+
+    def _inputs(self) -> Sequence[object]:
+        return self._read
 
     @property
     def scores(self) -> pl.DataFrame:

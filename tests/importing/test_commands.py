@@ -167,13 +167,55 @@ def test_refusals(text, message):
         (f"{VLLM} --scheduling-policy priority", "scheduling-policy"),
         (f"{VLLM} --enforce-eager", "enforce-eager"),
         (f"{SGLANG} --schedule-policy dfs-weight", "schedule-policy"),
-        (f"{SGLANG} --chunked-prefill-size -1", "chunked-prefill-size"),
+        (f"{VLLM} --enable-eplb", "enable-eplb"),
     ],
 )
 def test_what_is_not_modelled_is_warned_of_by_name(text, name):
     with pytest.warns(kvsim.KvsimWarning) as caught:
         kvsim.import_recipe(text, gpu="b200")
     assert any(str(each.message).startswith(name) and "not modelled" in str(each.message) for each in caught)
+
+
+HYBRID = "python3 -m sglang.launch_server --model-path Qwen/Qwen3.5-397B-A17B-FP8 --tp 8"
+DISK_CLIENT = (
+    f"{SGLANG} --enable-hierarchical-cache --hicache-storage-backend mooncake"
+    """ --hicache-storage-backend-extra-config '{"global_segment_size": "400gb", "enable_offload": true}'"""
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "feature"),
+    [
+        (f"{SGLANG} --chunked-prefill-size -1", "prefill without chunks"),
+        (f"{SGLANG} --ep-num-redundant-experts 32", "redundant experts"),
+        (f"""{VLLM} --enable-eplb --eplb-config '{{"num_redundant_experts": 32}}'""", "redundant experts"),
+        (f"{VLLM} --enable-eplb --eplb-config.num_redundant_experts 32", "redundant experts"),
+        (f"{HYBRID} --mamba-scheduler-strategy no_buffer", "keeping states"),
+        (f"{HYBRID} --hybrid-cache-checkpoints-level 1", "keeping states"),
+        (f"{HYBRID} --mamba-max-states-per-path 16", "states of a path"),
+        (f"{HYBRID} --enable-linear-replayssm", "replayed states"),
+        (DISK_CLIENT, "disk tier"),
+    ],
+)
+def test_what_changes_memory_or_caching_and_is_not_modelled_is_refused(text, feature):
+    with pytest.raises(kvsim.InputError, match=f"{feature} is not modelled"):
+        command(text)
+
+
+@pytest.mark.parametrize(
+    ("flag", "keeps_all"),
+    [
+        ("--mamba-max-states-per-path 1", False),
+        ("--hybrid-cache-checkpoints-level 2", False),
+        ("--hybrid-cache-checkpoints-level 3", True),
+    ],
+)
+def test_the_states_that_a_path_keeps(flag, keeps_all):
+    assert command(f"{HYBRID} {flag}")["switches"]["keeps_state_every_chunk"] is keeps_all
+
+
+def test_a_client_cannot_offload_to_disk_without_its_master():
+    assert is_warned(command(f"mooncake_master &\n{DISK_CLIENT}"), "enable_offload: has no effect")
 
 
 def test_a_variable_that_may_be_a_value_or_more_flags_is_warned_of():

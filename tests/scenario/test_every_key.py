@@ -15,10 +15,11 @@ from kvsim.scenario._keys import FILE_KEYS, PARSERS
 from kvsim.scenario._layers import preset_names
 from kvsim.scenario._resolve import concurrencies, resolve
 from kvsim.scenario._schema import ROLES, SECTIONS, PointRange
-from kvsim.simulation._calibration import Calibration, system_of
-from kvsim.simulation._efficiencies import Efficiencies
+from kvsim.scenario._versions import SWITCHES
+from kvsim.studies._workloads import trace_key
 
 DOCS = Path(__file__).parents[2] / "docs"
+CALIBRATION = Path(__file__).parents[1] / "fixtures" / "formats" / "calibration-v1.toml"
 FLAG = ("true", "false")
 VALUES = {
     "engine": ("vllm", "sglang"),
@@ -72,6 +73,19 @@ VALUES = {
     **dict.fromkeys(
         ("speculation.thinking", "speculation.adaptive_verification", "workload.fork_effect"), FLAG
     ),
+    "host.scope": ("worker", "cluster"),
+    "router.dp_aware": FLAG,
+    "router.affinity_from": ("end", "send"),
+    "router.host_credit": (0.75, 0.25),
+    "timing.front_end": ("python", "rust"),
+    "timing.front_end_processes": (2, 3),
+    "workload.overflow": ("compact", "reject"),
+    "workload.idle_timeout": ("30m", "2h"),
+    "workload.output_tokens": (100, 200),
+    **{f"workload.fixed.{name}_tokens": (128, 256) for name in ("input", "output", "prefix")},
+    "workload.fixed.length_ratio": (0.5, 0.8),
+    "workload.fixed.requests": ("2x", 100),
+    "workload.fixed.prefix_groups": (2, 4),
     "workload.trace": ("agentx", "agentx-256k"),
     **{f"workload.{name}": (32, 64) for name in ("concurrency", "seed", "trace_block_size")},
     "workload.driver": ("agentx", "sequential"),
@@ -100,6 +114,13 @@ BASES = [
     {"model": "llama-3.1-70b", "gpu": "b200", "serving.tp": 4, "workload.concurrency": 8},
     {"extends": "kimi-k3-b300", "host.policy": "lazy", "serving.prefill_interval": 4},
     {"model": "kimi-k3", "gpu": "b300", "serving": {"tp": 8, "dcp": 8}, "workload.concurrency": 8},
+    {
+        "extends": "minimax-m2.5-h100",
+        "serving.workers": 2,
+        "host.backend": "lmcache",
+        "workload": {"trace": "fixed", "fixed.prefix_tokens": 64},
+    },
+    {"extends": "kimi-k3-b300", "engine_version": "0.31"},
 ]
 
 
@@ -110,8 +131,7 @@ def simulated(base, key, value):
         deployed = deploy(scenario)
     except InputError:
         return None, True
-    workload = scenario.workload
-    inputs = deployed.deployment, scenario.load_spec(), workload.trace, workload.trace_block_size
+    inputs = deployed.deployment, scenario.load_spec(), trace_key(scenario, 0)
     return inputs, any(warning.startswith(f"{key}: ") for warning in deployed.warnings)
 
 
@@ -135,12 +155,11 @@ def test_a_key_has_an_effect_somewhere_and_is_never_dropped_in_silence(key):
 
 
 def test_a_calibration_changes_the_costs(tmp_path):
-    scenario, path = resolve("kimi-k3-b300"), tmp_path / "mine.toml"
-    system = system_of(scenario.model, scenario.gpu, scenario.engine)
     step_s = []
-    for layer_us in (50, 100):
-        path.write_text(Calibration({system: Efficiencies(layer_us=layer_us)}).to_toml())
-        deployed = deploy(resolve("kimi-k3-b300", settings={"timing.calibration": path}))
+    for layer_us in (400, 800):
+        path = tmp_path / f"{layer_us}.toml"
+        path.write_text(CALIBRATION.read_text().replace("\nlayer_us = 400.0", f"\nlayer_us = {layer_us}"))
+        deployed = deploy(resolve("minimax-m2.5-h100", settings={"timing.calibration": path}))
         step_s.append(deployed.deployment.serving.costs.step_s)
     assert step_s[1] == pytest.approx(2 * step_s[0])
 
@@ -156,6 +175,15 @@ def documented_keys(page, heading):
 @pytest.mark.parametrize("section", SECTIONS)
 def test_the_docs_list_exactly_the_keys_of_each_table(section):
     assert documented_keys("scenarios.md", f"`[{section}]`") == set(parsers(SECTIONS[section]))
+
+
+def test_the_docs_give_the_releases_of_each_switch():
+    documented = dict(
+        re.findall(r"^\| `(\w+)` \|.*\| ([^|]+) \|$", (DOCS / "scenarios.md").read_text(), re.M)
+    )
+    for name, change in (SWITCHES["vllm"] | SWITCHES["sglang"]).items():
+        releases = f"{'from' if change.value else 'before'} {change.release}"
+        assert documented[name] == ("all" if change.release == "0" else releases)
 
 
 def test_the_docs_list_the_other_keys():

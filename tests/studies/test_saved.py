@@ -101,8 +101,37 @@ def test_another_sweep_is_replaced_only_on_request(shared_toy, out):
 def test_saved_results_hold_the_warnings(shared_toy, out):
     kvsim.sweep(shared_toy, concurrency=2, settings={"serving.moe_kernel": "deepgemm"}, out=out, ensemble=0)
     (saved,) = pl.read_parquet(out / "results.parquet")["warnings"].to_list()
-    assert "not modelled" in saved[0]
-    assert pl.read_csv(out / "results.csv")["warnings"].item().splitlines() == saved
+    assert "not modelled" in saved
+    assert pl.read_csv(out / "results.csv")["warnings"].item() == saved
+
+
+def test_a_table_with_warnings_can_be_written_as_csv(shared_toy):
+    settings = {"serving.moe_kernel": "a", "serving.attention_kernel": "b"}
+    study = kvsim.sweep(shared_toy, concurrency=2, settings=settings, ensemble=0)
+    listed = study.results[0].metrics["warnings"]
+    assert len(listed) >= 2
+    assert pl.read_csv(study.table.write_csv().encode())["warnings"].item().splitlines() == listed
+
+
+def test_a_check_keeps_the_warnings_of_its_runs(cli, shared_toy, out):
+    kvsim.sweep(shared_toy, concurrency=2, settings={"serving.moe_kernel": "a"}, out=out, ensemble=0)
+    assert any("not modelled" in text for text in kvsim.check(out).warnings)
+    rows = json.loads(cli("check", out, "--set", "serving.max_running=1", "--json").out)
+    assert rows
+    assert all(any("not modelled" in text for text in row["warnings"]) for row in rows)
+
+
+def test_a_report_never_replaces_a_file_that_was_read(tmp_path):
+    base, mine, log = (tmp_path / name for name in ("base.toml", "mine.toml", "log.jsonl"))
+    base.write_text('extends = "minimax-m2.5-h100"')
+    mine.write_text('extends = "base.toml"')
+    log.write_text('{"timestamp": 0, "input_length": 512, "output_length": 4, "hash_ids": [1]}\n')
+    before = contents(tmp_path)
+    for made in (verb(mine, trace=log, block_size=512, ensemble=0) for verb in (kvsim.run, kvsim.sweep)):
+        for path in (base, mine, log):
+            with pytest.raises(kvsim.InputError, match="is an input"):
+                made.report(path, overwrite=True)
+    assert contents(tmp_path) == before
 
 
 @pytest.mark.parametrize("other", ["trace", "table", "scenario", "dict", "ensemble"])

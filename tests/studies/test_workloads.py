@@ -64,6 +64,37 @@ def test_timestamps_yield_to_the_users_concurrency_and_not_to_a_presets():
         assert kvsim.run(PRESET, trace=log, concurrency=3).requests["sent_s"].max() == 0
 
 
+@pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")
+def test_an_imported_concurrency_yields_to_timestamps(tmp_path):
+    log = prompts([1], [2], [3], gap_s=100)
+    (imported,) = kvsim.import_recipe("vllm serve MiniMaxAI/MiniMax-M2.5 -tp 8", gpu="h100", concurrency=3)
+    (file := tmp_path / "imported.toml").write_text(str(imported))
+    for scenario in (imported, file):
+        assert kvsim.run(scenario, trace=log).requests["sent_s"].to_list() == [0, 100, 200]
+    (closed,) = kvsim.sweep(imported, trace=log, concurrency=3, out=tmp_path / "out").results
+    assert closed.requests["sent_s"].max() == 0
+    assert kvsim.check(tmp_path / "out", trace=log).passed
+
+
+@pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")
+def test_lmcache_inside_the_engine_fills_completely():
+    """Forty documents, read twice, take 96% of the store. The stand-alone server evicts at 80%."""
+    documents = [list(range(start, start + 20)) for start in range(0, 800, 20)] * 2
+    log = pl.DataFrame({"timestamp": range(0, 800_000, 10_000), "hash_ids": documents})
+    log = log.with_columns(input_length=20 * 512, output_length=1)
+    size_gib = 40 * 20 * 512 * 147_456 / 0.96 / 2**30
+    (imported,) = kvsim.import_recipe(
+        f"LMCACHE_MAX_LOCAL_CPU_SIZE={size_gib} vllm serve Qwen/Qwen3-8B --kv-cache-memory-bytes 8G"
+        """ --kv-transfer-config '{"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"}'""",
+        gpu="h100",
+    )
+    hits = [
+        kvsim.run(imported, trace=log, settings={"host.scope": scope}, ensemble=0).metrics["host_hit"]
+        for scope in (imported["host"]["scope"], "worker")
+    ]
+    assert hits == pytest.approx([0.5, 0], abs=0.02)
+
+
 @pytest.mark.filterwarnings("ignore:.*output_length")
 def test_a_trace_without_output_lengths_needs_a_stated_one():
     log = prompts([1], [2]).drop("output_length")

@@ -69,5 +69,4 @@ def translate_in_process(
         tier.put("host.size_per_rank", round(size_gib * GIB / copies))
     tier.put("host.chunk_tokens", config.variable("chunk_size", parse_count))
     tier.put("host.stores_output", config.variable("save_decode_cache", parse_boolean))
-    # It evicts only when an allocation fails, and each DP rank has its own.
-    tier.settings |= {"host.high_watermark": 1.0, "host.eviction_ratio": 0.0, "host.scope": "rank"}
+    tier.put("host.scope", "rank")

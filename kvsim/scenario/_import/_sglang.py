@@ -35,9 +35,10 @@ def translate_sglang(server: Server, role: str, gpu: Gpu, out: Translation) -> N
     out.put("max_context_tokens", flags.take("context-length", parse_count))
     # These flags count for the whole worker, and a scenario's keys for one rank.
     shared = {"max_running": "max-running-requests", "state_slots": "max-mamba-cache-size"}
-    if str(flags.peek("chunked-prefill-size")) == "-1":
-        out.warn("chunked-prefill-size: prefill without chunks is not modelled; the default chunk is used")
-    elif role != "decode":
+    if role != "decode":
+        if str(flags.peek("chunked-prefill-size")) == "-1":
+            place = flags.place_of("chunked-prefill-size")
+            raise InputError(f"{place}: prefill without chunks is not modelled; give a size, or remove it")
         shared["chunk_tokens"] = "chunked-prefill-size"
     for key, name in shared.items():
         if total := flags.take(name, parse_count):
@@ -51,8 +52,23 @@ def translate_sglang(server: Server, role: str, gpu: Gpu, out: Translation) -> N
     flags.take("disaggregation-mode")
     _windows_and_tables(server, role, out)
     _cache_format(server, role, out)
+    if role != "decode" and not flags.switch("disable-radix-cache"):
+        _kept_states(server, out)
     if gpu.family.startswith("cdna"):
         _aiter(server, role, out)
+
+
+def _kept_states(server: Server, out: Translation) -> None:
+    """A path keeps a recurrent state for each chunk, or about one in all."""
+    key = "switches.keeps_state_every_chunk"
+    level = server.flags.take("hybrid-cache-checkpoints-level", parse_count)
+    out.put(key, None if level is None else level >= 3)
+    cap = server.flags.take("mamba-max-states-per-path", str, "-1")
+    if cap == "1":
+        out.put(key, False)
+    elif cap != "-1":
+        out.guess(key, False, f"about one state on a path, for the cap of {cap}")
+        out.warn(f"mamba-max-states-per-path: a cap of {cap} is run as about one state on a path")
 
 
 def _aiter(server: Server, role: str, out: Translation) -> None:

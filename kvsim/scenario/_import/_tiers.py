@@ -24,7 +24,7 @@ _TRANSFER_CONNECTORS = re.compile(r"Nixl\w*Connector|MooncakeConnector|MoRIIOCon
 _SIMPLE_CPU_DEFAULT_BYTES = 8 * GIB
 _UNMODELLED = {
     "bidirectional_kv_xfer": Unmodelled("sending generated KV back to prefill"),
-    "enable_offload": Unmodelled("Mooncake's disk tier"),  # a client's wish, which the master must grant
+    "enable_offload": Unmodelled("Mooncake's disk tier", is_fatal=True),
     "enable_ssd_offload": Unmodelled("Mooncake's disk tier", is_fatal=True),
     "eviction_policy": Unmodelled("eviction other than LRU", harmless="lru", is_fatal=True),
     "kv_offload_backend": Unmodelled("offloading to disk", harmless="cpu", is_fatal=True),
@@ -66,7 +66,17 @@ def translate_tier(launch: Launch, model: Model, gpu: Gpu, out: Translation) -> 
     if "decode" in launch.servers:
         out.put("host.roles", list(tiers))
         out.put("host.decode_lookup", looks_up.get("decode"))
-    out.check(launch.store_flags, _UNMODELLED | {"enable_offload": _UNMODELLED["root_fs_dir"]})
+    out.check(launch.store_flags, _UNMODELLED)
+
+
+def _check_client(launch: Launch, client: Options, tier: Translation) -> None:
+    """A client offloads to disk only if its master does too, so a master that is in sight settles that."""
+    features = dict(_UNMODELLED)
+    if launch.store or launch.store_servers:
+        del features["enable_offload"]
+        if client.switch("enable_offload"):
+            tier.warn("enable_offload: has no effect, as the master is not started with it")
+    tier.check(client, features)
 
 
 def _connectors(config: Options) -> Iterator[tuple[str, Options]]:
@@ -89,7 +99,7 @@ def _vllm_tier(
     flags = server.flags
     connectors = list(_connectors(flags.table("kv-transfer-config")))
     for _, extra in connectors:
-        tier.check(extra, _UNMODELLED)
+        _check_client(launch, extra, tier)
     if "serving" in launch.servers and any(name not in _BACKENDS for name, _ in connectors):
         tier.warn(
             "a P/D connector is set, but no worker is marked as prefill or decode (kv_role kv_producer or"
@@ -125,7 +135,7 @@ def _vllm_tier(
 
 def _mooncake(launch: Launch, client: Options, sharers: int, tier: Translation) -> None:
     """`sharers` are the GPUs among which the engine divides one segment."""
-    tier.check(client, _UNMODELLED)
+    _check_client(launch, client, tier)
     if (segment_bytes := client.take("global_segment_size", _parse_segment)) is not None:
         tier.put("host.size_per_rank", segment_bytes // sharers)
     names = {"high_watermark": "eviction_high_watermark_ratio", "eviction_ratio": "eviction_ratio"}
@@ -158,7 +168,7 @@ def _hicache(launch: Launch, server: Server, rank_gpus: int, tier: Translation) 
         if (segment_bytes := server.variable("MOONCAKE_GLOBAL_SEGMENT_SIZE", _parse_segment)) is not None:
             tier.put("host.size_per_rank", segment_bytes // rank_gpus)
         client = flags.table("hicache-storage-backend-extra-config")
-        tier.check(client, _UNMODELLED)
+        _check_client(launch, client, tier)
         if "global_segment_size" not in client:
             client = launch.store or launch.config_file(server, "SGLANG_HICACHE_MOONCAKE_CONFIG_PATH")
         _mooncake(launch, client, rank_gpus, tier)

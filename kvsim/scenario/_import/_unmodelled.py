@@ -20,7 +20,8 @@ _OTHER_CACHE = Refused("another prefix cache")
 _NO_GENERATION = Refused("a server that does not generate token by token", harmless="auto generate")
 _QUEUE_CAP = Unmodelled("a cap on the queue")
 _LOAD_CAP = Unmodelled("a cap on loads from the tier")
-_REDUNDANT_EXPERTS = Unmodelled("the memory of redundant experts")
+_REDUNDANT_EXPERTS = Refused("the memory of redundant experts")
+_BALANCING = Unmodelled("balancing the experts' load")
 _FLAGS = {
     "vllm": {
         "cache-aware-admission-window": Refused("admission by the cache's contents"),
@@ -29,7 +30,7 @@ _FLAGS = {
         "diffusion-config": _NO_GENERATION,
         "enable-dbo": Unmodelled("dual-batch overlap"),
         "enable-elastic-ep": Refused("elastic expert parallelism"),
-        "enable-eplb": _REDUNDANT_EXPERTS,
+        "enable-eplb": _BALANCING,
         "enable-lora": _LORA,
         "hf-config-path": Refused("a config apart from the checkpoint (give it to --model)"),
         "kv-cache-dtype-skip-layers": Refused("a KV type that differs by layer"),
@@ -42,6 +43,7 @@ _FLAGS = {
         "mm-encoder-only": _NO_GENERATION,
         "mm-ipc-gpu-memory-gb": Refused("GPU memory for images"),
         "no-scheduler-reserve-full-isl": Refused("admitting a prompt that does not fit whole"),
+        "num-redundant-experts": _REDUNDANT_EXPERTS,
         "offload-group-size": _WEIGHTS_IN_DRAM,
         "quantization-config": Refused("a weight format by layer"),
         "runner": _NO_GENERATION,
@@ -112,24 +114,26 @@ _OF_WINDOWS = {
     "disable-sliding-window": Refused("attention without its window"),
     "hybrid-kvcache-ratio": Refused("this way of sizing the window pool"),
 }
-_OF_STATES = {
+_OF_STATES = dict.fromkeys(
+    ("enable-linear-replayssm", "enable-linear-replayssm-spec", "use-replayssm"),
+    Refused("the memory of replayed states"),
+)
+_OF_CACHED_STATES = {
     "disable-mamba-decode-tracking": Refused("keeping no states while decoding"),
     "enable-int8-mamba-checkpoint": Refused("states kept in INT8"),
-    "enable-linear-replayssm": Unmodelled("the memory of replayed states"),
     "enable-mamba-shared-prefix-checkpoint": Refused("this way of keeping states"),
-    "hybrid-cache-checkpoints-level": Unmodelled("this way of keeping states"),
+    "hybrid-cache-checkpoints-level": Refused("this way of keeping states", harmless="2 3"),
     "mamba-block-size": Refused("a block size of its own for states"),
     "mamba-cache-mode": Refused("this way of keeping states", harmless="align"),
-    "mamba-max-states-per-path": Unmodelled("a cap on the states kept along a path", harmless="-1"),
-    "mamba-radix-cache-strategy": Unmodelled("this way of keeping states", harmless="auto extra_buffer"),
-    "mamba-scheduler-strategy": Unmodelled("this way of keeping states", harmless="auto extra_buffer"),
-    "use-replayssm": Unmodelled("the memory of replayed states"),
+    "mamba-max-states-per-path": Refused("so high a cap on the states of a path", harmless="-1 1 2 3"),
+    "mamba-radix-cache-strategy": Refused("this way of keeping states", harmless="auto extra_buffer"),
+    "mamba-scheduler-strategy": Refused("this way of keeping states", harmless="auto extra_buffer"),
 }
 _VARIABLES = {
     "SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": Unmodelled("another reserve for outputs", harmless="4096"),
     "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING": Refused("a pool sized after the graphs are captured"),
     "SGLANG_OPT_SWA_RELEASE_LEAF_LOCK_AFTER_WINDOW": Unmodelled("the early release of a prompt's window"),
-    "SGLANG_OPT_USE_ONLINE_COMPRESS": Unmodelled("the smaller state of online compression"),
+    "SGLANG_OPT_USE_ONLINE_COMPRESS": Refused("the smaller state of online compression"),
 }
 _NO_GRAPHS = Unmodelled("the cost of decoding without CUDA graphs")
 _DYNAMO_FLAGS = re.compile("kv-events|kv-indexer|store-kv|kv-state|kv-read|-samples$|embedding-cache")
@@ -143,6 +147,10 @@ def check_unmodelled(engine: str, server: Server, role: str, model: Model, out: 
     tables = (_FLAGS[engine], _OF_WINDOWS if has_windows else {}, _OF_STATES if model.recurrent else {})
     for table in tables:
         out.check(server.flags, table)
+    if model.recurrent and out.settings.get(f"{role}.prefix_caching", (engine, role) != ("sglang", "decode")):
+        out.check(server.flags, _OF_CACHED_STATES)
+    if engine == "vllm":
+        out.check(server.flags.table("eplb-config"), {"num_redundant_experts": _REDUNDANT_EXPERTS})
     if role != "prefill":
         out.check(server.flags, dict.fromkeys(("enforce-eager", "disable-cuda-graph"), _NO_GRAPHS))
     for environment in server.environments:
