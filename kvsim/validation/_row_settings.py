@@ -10,8 +10,7 @@ from kvsim._units import GIB, format_bytes, parse_number
 from kvsim.scenario._host import has_tier
 from kvsim.scenario._keys import plain_setting
 from kvsim.scenario._scenario import Scenario
-from kvsim.scenario._timing import EARLY_RELEASES
-from kvsim.scenario._versions import RELEASES, VERSIONS, release_at
+from kvsim.scenario._versions import release_at
 from kvsim.trace._stand_in import STAND_INS
 from kvsim.validation._point import Setup
 from kvsim.validation._row_keys import (
@@ -141,20 +140,10 @@ def _version(row: RowSettings, setup: Setup, layout: Scenario) -> None:
     elif "engine_version" in layout.settings and not built:
         return
     elif day := built or run_date(setup):
-        nearest = _release_at(layout, day)
+        nearest = release_at(layout.engine, day, layout.model.family)
         row.assume("engine_version", nearest, f"{'built' if built else 'run'} on {day}")
     elif "date" in columns:
         row.ignored.append(f"date={columns['date']} (write it as 2026-11-21)")
-
-
-def _release_at(layout: Scenario, day: date) -> str:
-    """A release from before those whose cache rules are known still tells how fast its kernels were."""
-    engine = layout.engine
-    nearest = release_at(engine, day, layout.model.family)
-    days = {nearest: RELEASES[engine][nearest]} | (
-        EARLY_RELEASES[engine] if nearest == VERSIONS[engine][0] else {}
-    )
-    return min(days, key=lambda release: abs(days[release] - day))
 
 
 def _build_date(image: str) -> date | None:

@@ -193,7 +193,7 @@ def test_junit_has_a_case_for_each_point(toy, cli, tmp_path):
     suite = ElementTree.parse(tmp_path / "junit.xml").find("testsuite")
     assert (suite.get("tests"), suite.get("failures")) == ("2", "1")
     passed, failed = suite
-    assert (len(passed), passed.get("name")) == (0, "<a> & ? at concurrency 2")
+    assert (len(passed), passed.get("name")) == (0, "<a> & \\u0001 at concurrency 2")
     assert failed.find("failure").get("message").startswith("gpu_hit: 100.0% -> ")
 
 
