@@ -18,6 +18,7 @@ MAX_TOKENS = 640  # of a prompt and its output
 COSTS = StepCosts(
     step_s=5e-3,
     prefill_step_s=1e-3,
+    launch_s=4e-3,
     weights_s=(0.0, 1e-3, 2e-3, 2.5e-3, 3e-3),
     shared_prefill_token_s=2e-5,
     shared_decode_request_s=1e-4,

@@ -73,5 +73,5 @@ def test_more_sessions_raise_throughput_until_they_crowd_each_other_out():
         return [metric(PLAIN, NO_TIER, name, concurrency) for concurrency in concurrencies]
 
     assert rising(along("total_tokens_per_s", (1, 4, 12)))
-    assert rising(along("gpu_hit", (32, 16, 4)))
+    assert rising(along("gpu_hit", (48, 32, 16)))
     assert rising(along("p90_ttft_s", (8, 32, 96)))

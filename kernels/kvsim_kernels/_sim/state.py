@@ -9,6 +9,7 @@ from kvsim_kernels._jit import Floats, Int32, Ints, Record, State, Table
 
 NIL = 0
 ACCEPTANCE_BITS = 10  # acceptance lengths are fixed-point, with this many binary places
+TERMS = 14  # room for the parts of a step's time that a run records
 
 
 class OutOfRoom(Exception):
@@ -37,22 +38,6 @@ class Status(IntEnum):
     DONE = 1
     OVER_CONTEXT = 2
     OVER_POOL = 3
-
-
-class Term(IntEnum):
-    """The parts of a step's time."""
-
-    STEP = 0
-    PREFILL_STEP = 1
-    WEIGHTS = 2
-    PREFILL_TOKENS = 3
-    PREFILL_ATTENTION = 4
-    DECODE_TOKENS = 5
-    DECODE_CONTEXT = 6
-    STALL = 7
-
-
-TERMS = 14  # room for the parts of a step's time that a run records
 
 
 class Row(Record):
