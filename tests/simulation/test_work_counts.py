@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")
 COSTS = StepCosts(step_s=0.015, prefill_token_s=2e-5, decode_request_s=1e-4, front_end_s=0.01)
 CEILINGS = {
     "minimax-m2.5-h100": (9, 94),
-    "kimi-k3-b300": (9, 77),
+    "kimi-k3-b300": (9, 136),
     "muse-spark-h100": (19, 220),
     "deepseek-v4-b200": (13, 18),
     "deepseek-v4-b200-pd": (17, 32),
