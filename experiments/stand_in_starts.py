@@ -3,7 +3,7 @@
 That is published only for the 256k variant. But every real run replays the same sessions from the same
 instants, so its request count and prompt and output lengths tell. This searches for the shares that agree
 best with them, from the largest session down, and writes the stand-in's `inferred_starts.csv`. It sees no cache
-hit, and only the concurrencies that are powers of two, so the others test it.
+hit, and only the concurrencies 4, 8, 16 and 32, so the others test it.
 
     python -m experiments.stand_in_starts
 """
@@ -23,14 +23,14 @@ from kvsim.trace._stand_in._listing import Listing, list_session
 from kvsim.trace._stand_in._session import draw_session
 from kvsim.validation._point import Point
 
-_CONCURRENCIES = (1, 2, 4, 8, 16, 32)
-_POINTS_EACH = 4
+_CONCURRENCIES = (4, 8, 16, 32)
+_POINTS_EACH = 3
 _SLOWEST_TTFT_S = 5.0  # a run with a long queue is unlike the replay's server
 _SESSIONS = 110  # more than an hour on 32 lanes reaches
 _LARGE_BLOCKS = 1_000_000  # of input
-_SHARES = (0.4, 0.6, 0.8, 0.9, 1.0)
+_SHARES = (0.5, 0.7, 0.85, 1.0)
 _LEAST_GAIN = 0.003  # in the root mean square error; with less, a session is left as drawn
-_SEEDS = range(4)  # not those that results are drawn with
+_SEEDS = range(6)  # not those that results are drawn with
 
 
 @cache
@@ -55,13 +55,15 @@ def _points() -> list[Point]:
 
 
 def _loss(shares: dict[int, float | None], points: list[Point]) -> float:
+    """The error of the mean over draws, in each figure and in the input tokens."""
     errors = []
     for seed in _SEEDS:
         trace = compile_listings("trial", [_listing(at, shares.get(at), seed) for at in range(_SESSIONS)])
         for point in points:
             offered = offered_load(trace, point)
-            errors += [np.log(offered[key] / point.measured[key]) for key in RATIOS]
-    return float(np.sqrt(np.mean(np.square(errors))))
+            ratios = {key: np.log(offered[key] / point.measured[key]) for key in RATIOS}
+            errors += [*ratios.values(), ratios["requests"] + ratios["mean_input_tokens"]]
+    return float(np.sqrt(np.mean(np.square(np.reshape(errors, (len(_SEEDS), -1)).mean(axis=0)))))
 
 
 def _reached(index: int, share: float | None) -> float:

@@ -74,12 +74,12 @@ def draw_session(facts: SessionFacts, rng: Generator) -> Session:
 def _times(
     facts: SessionFacts, cast: Cast, blocks: Ints, compactions: Ints, rng: Generator
 ) -> tuple[Floats, Floats]:
-    """Each request's start and duration. Pauses are drawn again until they agree with the lane's start."""
-    timeline = lay_out(facts, cast, blocks, rng)
+    """Each request's start and duration. They are drawn again until they agree with the lane's start."""
     attempts = []
     for _ in range(_PAUSE_ATTEMPTS):
+        timeline = lay_out(facts, cast, blocks, rng)
         times = add_pauses(facts, cast, timeline, compactions, rng)
-        miss = start_miss(facts.lane_start, cast, blocks, times[0]) if facts.lane_start else 0.0
+        miss = start_miss(facts.lane_start, cast, blocks, times[0], timeline) if facts.lane_start else 0.0
         attempts.append((miss, times))
         if miss < _CLOSE_SHARE:
             break

@@ -14,6 +14,7 @@ _STAGGER_S = 6.0  # mean time between the subagents of a burst, as the parent wr
 _SIDE_CALL_STAGGER_S = 1.0
 _EARLINESS = 1.8  # the known bursts come early: half of them in the first 30% of the turns
 _TURNS_BY_TIME_POWER = 0.6  # long pauses come late, so the turns run ahead of the clock
+_POWER_SIGMA = 1.0  # of its logarithm, between sessions
 _OPENER_LEAD_S = 0.02
 _WAITED_FOR_SHARE = 0.75  # of groups that join, those that the very next turn waits for
 
@@ -40,7 +41,9 @@ def lay_out(facts: SessionFacts, cast: Cast, blocks: Ints, rng: Generator) -> Ti
         _fit_duration(start_s, api_time_s, rows, known.duration_s)
     duration_s = [(start_s[rows] + api_time_s[rows]).max() for rows in members]
 
-    spawns = _known_spawns(facts, cast) if facts.known_groups else _draw_spawns(facts, cast, duration_s, rng)
+    spawns = (
+        _known_spawns(facts, cast, rng) if facts.known_groups else _draw_spawns(facts, cast, duration_s, rng)
+    )
     main_s = start_s[: cast.main_turns].copy()
     joins = [(spawn.join_turn, group) for group, spawn in enumerate(spawns) if spawn.join_turn is not None]
     for join_turn, group in sorted(joins):
@@ -93,7 +96,8 @@ def _fit_duration(start_s: Floats, api_time_s: Floats, rows: Ints, duration_s: f
         api_time_s[rows] *= duration_s / drawn_s
 
 
-def _known_spawns(facts: SessionFacts, cast: Cast) -> list[_Spawn]:
+def _known_spawns(facts: SessionFacts, cast: Cast, rng: Generator) -> list[_Spawn]:
+    power = _TURNS_BY_TIME_POWER * rng.lognormal(0, _POWER_SIGMA)
     spawns: list[_Spawn] = []
     turn, turn_s = -1, 0.0
     for known in facts.known_groups:
@@ -102,7 +106,7 @@ def _known_spawns(facts: SessionFacts, cast: Cast) -> list[_Spawn]:
             # The root has ended, and the turns of split-off agents are not published: go by the clock.
             after = max(after, turn)
             time_share = (known.spawn_s - turn_s) / (facts.span_s - turn_s)
-            after += int((cast.main_turns - 1 - after) * time_share**_TURNS_BY_TIME_POWER)
+            after += int((cast.main_turns - 1 - after) * time_share**power)
         if after != turn:
             turn, turn_s = after, known.spawn_s
         join_turn = None if known.join_root_turn is None else known.join_root_turn - cast.openers
