@@ -168,7 +168,8 @@ def _cliffs(table: pl.DataFrame) -> str:
     ]
     errors = found["error"]
     return (
-        f"{markdown(('Sweep', 'Measured', 'Predicted', 'Error'), rows)}\nThe median error is {errors.abs().median():.0%}, "
+        f"{markdown(('Sweep', 'Measured', 'Predicted', 'Error'), rows)}\nThe median error is "
+        f"{errors.abs().median():.0%}, "
         f"and the median lean {errors.median():+.0%}; above 0 is too late.\n"
     )
 

@@ -19,7 +19,6 @@ from kvsim.validation._work import Response
 
 KERNELS = Path(__file__).parent / "kernels.csv"
 _KERNEL_NOISE = 0.2  # between a table's mix of kernels and shapes, and a server's
-_KERNEL_AGE_YEARS = 0.35
 _SHARED = Effect((), {name: COEFFICIENTS[name].deviation for name in FITTED})
 # A kernel in a server runs beside others, on other data and at other clocks than alone in a loop.
 _IN_SERVER = Effect(("server",), {name: 0.5 * COEFFICIENTS[name].deviation for name in FITTED})
@@ -42,7 +41,7 @@ def _kernel_groups() -> Iterator[Group]:
             for name, value in rows.select("coefficient", "value").iter_rows()
         ]
         hardware = {label: labels[label] for label in ("vendor", "gpu_family", "gpu", "engine")}
-        yield Group(hardware, _KERNEL_AGE_YEARS, log_times(GUESSES), observations)
+        yield Group(hardware, log_times(GUESSES), observations)
 
 
 def _grouped(recorded: Iterable[Recorded], key) -> dict:
@@ -57,7 +56,7 @@ def fit_recorded(recorded: Sequence[Recorded], restraint: float = 0.0) -> Calibr
     for (system, sweep), runs in _grouped(recorded, lambda run: (run.system, run.point.sweep)).items():
         labels = system.labels | {"server": "", "sweep": sweep}
         observations = [each for run in runs for each in run.observations]
-        groups.append(Group(labels, system.age_years, log_times(GUESSES), observations))
+        groups.append(Group(labels, log_times(GUESSES), observations))
     factors = Fit(groups, (_SHARED, _IN_SERVER, *EFFECTS, SWEEP_EFFECT), restraint=restraint).factors
     shared = log_times(GUESSES)
     for where in ((), (("server", ""),)):

@@ -1,14 +1,11 @@
 """A scenario's step costs, its front end, and how far to trust them."""
 
 from dataclasses import dataclass
-from datetime import date
 from functools import cached_property
-
-import numpy as np
 
 from kvsim.config.workload import FIXED
 from kvsim.scenario._setup import RoleSetup
-from kvsim.scenario._versions import RELEASES, VERSIONS
+from kvsim.scenario._versions import VERSIONS
 from kvsim.simulation._borrowing import System, architecture_of
 from kvsim.simulation._calibration import AGENT_PROMPT_TOKENS, Basis, Calibration
 from kvsim.simulation._efficiencies import Coefficients
@@ -16,23 +13,6 @@ from kvsim.simulation._perturbation import Spread
 from kvsim.simulation._roofline import Layout, step_costs
 from kvsim.simulation._step_costs import StepCosts
 
-# Releases before those whose cache rules are known, each with the month in which it came out.
-EARLY_RELEASES = {
-    "vllm": {
-        "0.10": date(2025, 8, 15),
-        "0.15": date(2026, 2, 1),
-        "0.19": date(2026, 4, 1),
-        "0.24": date(2026, 7, 1),
-    },
-    "sglang": {
-        "0.5.3": date(2025, 10, 1),
-        "0.5.6": date(2025, 12, 1),
-        "0.5.9": date(2026, 2, 15),
-        "0.5.12": date(2026, 5, 15),
-        "0.5.16": date(2026, 7, 25),
-    },
-}
-_LAST_MEASURED = date(2026, 11, 21)  # later releases are not taken to be any faster
 _RUST_THREADS = 16
 _UNLIMITED_PROCESSES = 256
 # Of a pool against what a workload needs of it: the workload's own share, and with the memory arithmetic's.
@@ -59,7 +39,6 @@ class Timing:
             gpu_family=scenario.gpu.family,
             precision=precision.experts,
             release=release,
-            age_years=_age_years(engine, release),
             parallelism="dp" if any(setup.settings.dp > 1 for setup in self.setups) else "tp",
             workload="fixed" if self.prompt_tokens else "sessions",
         )
@@ -114,16 +93,3 @@ class Timing:
         else:
             default = setup.settings.dp if setup.is_vllm else 1
         return setup.notes.fill("timing.front_end_processes", asked.front_end_processes, default)
-
-
-def _age_years(engine: str, release: str) -> float:
-    def number(version: str) -> float:
-        return sum(int(part) / 100**at for at, part in enumerate(version.split(".")))
-
-    days = RELEASES[engine] | EARLY_RELEASES[engine]
-    if release not in days:
-        known = sorted(
-            (number(version), day.toordinal()) for version, day in days.items() if version != "0.5"
-        )
-        days[release] = date.fromordinal(round(float(np.interp(number(release), *zip(*known, strict=True)))))
-    return max((_LAST_MEASURED - days[release]).days, 0) / 365

@@ -29,7 +29,6 @@ class System:
     gpu_family: str
     precision: str
     release: str  # of the engine
-    age_years: float = 0.0  # of that release
     parallelism: str = "tp"  # or "dp", for DP attention in any role
     workload: str = "sessions"  # or "fixed"
 
@@ -40,8 +39,7 @@ class System:
     @property
     def labels(self) -> dict[str, str]:
         vendor = "amd" if self.gpu_family.startswith("cdna") else "nvidia"
-        names = {name: value for name, value in vars(self).items() if isinstance(value, str)}
-        return names | {"vendor": vendor}
+        return vars(self) | {"vendor": vendor}
 
 
 def architecture_of(model: Model) -> str:
@@ -55,15 +53,11 @@ class Effect:
 
     labels: tuple[str, ...]
     deviations: Mapping[str, float]
-    per_year: bool = False  # the factor is raised to the age of the engine's release
 
     def where(self, labels: Mapping[str, str]) -> Where | None:
         if not all(label in labels for label in self.labels):
             return None
-        return (*((label, labels[label]) for label in self.labels), *([PER_YEAR] if self.per_year else []))
-
-
-PER_YEAR = ("per", "year")
+        return tuple((label, labels[label]) for label in self.labels)
 
 
 def _by_coefficient(scale: float) -> dict[str, float]:
@@ -74,8 +68,8 @@ def _by_part(steps: float, part: float) -> dict[str, float]:
     """Front ends and launches differ most between builds, and reading weights least."""
     scales = {
         "weights": 0.7,
-        "launches": 2.0,
-        "front_end": 2.0,
+        "launches": 3.0,
+        "front_end": 4.0,
         "prefill_attention": 1.5,
         "decode_attention": 1.5,
     }
@@ -97,7 +91,6 @@ USE_EFFECTS = (
     Effect(("workload", "engine"), _BY_WORKLOAD),
     Effect(("engine", "parallelism"), _by_part(0.05, 0.1)),
 )
-AGE_EFFECT = Effect((), _by_part(0.15, 0.15), per_year=True)
 # What is particular to a model or a build is a small factor on whole parts of the time.
 BUILD_EFFECTS = (
     Effect(("architecture",), _by_part(0.05, 0.1)),

@@ -11,7 +11,6 @@ from typing import Literal
 import numpy as np
 
 from kvsim.simulation._borrowing import (
-    AGE_EFFECT,
     BUILD_EFFECTS,
     DIRECTIONS,
     HARDWARE_EFFECTS,
@@ -26,7 +25,7 @@ from kvsim.simulation._efficiencies import GUESSES, Coefficients, from_log_times
 from kvsim.simulation._step_costs import PARTS, Vector
 
 SHIPPED = Path(__file__).parent / "data" / "calibration.json"
-EFFECTS = (*HARDWARE_EFFECTS, *USE_EFFECTS, AGE_EFFECT, *BUILD_EFFECTS)
+EFFECTS = (*HARDWARE_EFFECTS, *USE_EFFECTS, *BUILD_EFFECTS)
 AGENT_PROMPT_TOKENS = 64_000  # what a workload's prompts are taken for, unless their length is set
 _REACH = 4  # runs speak for prompts up to this many times as long as their own
 _LEFT_AFTER_MEASURING = 0.4  # of an effect's deviation
@@ -83,10 +82,7 @@ class Calibration:
         times, labels = self.base.log_times(system) if self.base else log_times(self.shared), system.labels
         for effect in EFFECTS:
             if factors := self.factors.get(effect.where(labels) or ()):
-                power = system.age_years if effect.per_year else 1.0
-                times = times + power * np.log(list(factors.values())) @ [
-                    DIRECTIONS[name] for name in factors
-                ]
+                times = times + np.log(list(factors.values())) @ [DIRECTIONS[name] for name in factors]
         return times
 
     def basis(self, system: System, prompt_tokens: int = AGENT_PROMPT_TOKENS) -> Basis:

@@ -160,6 +160,7 @@ def _migrated(entry: Mapping[str, Any]) -> Measured:
         "prefill_layer_us": old["prefill_layer_us"],
         "activation_passes": 20 / old["prefill_tokens"],
         "decode_slowdown": old["prefill_tokens"] / old["decode_tokens"],
+        "dense_decode_slowdown": old["prefill_tokens"] / old["decode_tokens"],
         "front_end_ms": 20.0,
         "python_token_us": old["front_end_us"],
         "rust_token_us": old["front_end_us"],

@@ -39,6 +39,8 @@ COEFFICIENTS = {
     "step_us": _delay("delays", 400, "The host's time in a step that the GPU does not hide, with sampling"),
     "layer_us": _delay("delays", 40, "The kernels of one layer, whatever their work"),
     "experts_layer_us": _delay("delays", 25, "More for a layer with experts: routing, sorting, combining"),
+    "quantised_layer_us": _delay("delays", 8, "More where dense products take quantised activations"),
+    "fp8_experts_layer_us": _delay("delays", 12, "More where experts do, with a scale for each block"),
     "latent_layer_us": _delay("delays", 20, "More for a layer with latent attention"),
     "indexer_layer_us": _delay("delays", 35, "More for a layer with an indexer"),
     "hyper_layer_us": _delay("delays", 30, "More for a layer with hyper-connections and compressors"),
@@ -50,8 +52,11 @@ COEFFICIENTS = {
     "network_us": _delay("delays", 50, "More for a layer whose collectives leave the scale-up domain"),
     "prefill_layer_us": _delay("launches", 60, "More for each layer in a step with prefill"),
     "launch_layer_us": _delay(
-        "launches", 700, "The host launching a layer of such a step, beside the GPU's work"
+        "launches", 400, "The host launching a layer of such a step, beside the GPU's work"
     ),
+    "launch_experts_us": _delay("launches", 300, "More for a layer with experts"),
+    "launch_latent_us": _delay("launches", 300, "More for a layer with latent attention"),
+    "launch_recurrent_us": _delay("launches", 700, "More for a recurrent layer"),
     "dense_read": _share("weights", 0.8, "Reading dense weights, of the memory bandwidth", 0.2),
     "expert_read": _share("weights", 0.7, "Reading the experts that a step touches", 0.25),
     "dense_bf16": _share("tokens", 0.7, "Dense matrix products in BF16, of that format's peak"),
@@ -64,7 +69,7 @@ COEFFICIENTS = {
     "activation_passes": _delay(
         "tokens", 25, "Passes over a token's hidden vector in a layer, at full bandwidth"
     ),
-    "hyper_passes": _delay("tokens", 50, "More in a layer with hyper-connections and compressors"),
+    "hyper_passes": _delay("tokens", 120, "More in a layer with hyper-connections and compressors"),
     "expert_passes": _delay("tokens", 4, "More for each expert that the token visits on a GPU"),
     "all_reduce_link": _share("tokens", 0.6, "All-reduce, of the link's bandwidth"),
     "exchange_link": _share("tokens", 0.5, "Dispatch and combine, of the link's bandwidth"),
@@ -88,7 +93,8 @@ COEFFICIENTS = {
     # Published stock servers level off at 400,000 to 490,000 cached prompt tokens a second.
     "python_token_us": _delay("front_end", 2.2, "A Python front end's time for each prompt token", 0.1),
     "rust_token_us": _delay("front_end", 0.5, "The same for a Rust one"),
-    "decode_slowdown": _shape(1, 0.01, 100, "A decoded token's work against a prefilled one's", 0.2),
+    "decode_slowdown": _shape(1, 0.01, 100, "A decoded token's work against a prefilled one's", 0.3),
+    "dense_decode_slowdown": _shape(1, 0.01, 100, "The same for its dense products", 0.1),
     "routing_evenness": _shape(1, 0.2, 20, "The shape of the gamma distribution of experts' popularity", 0.5),
     "draft_novelty": _shape(0.7, 0.05, 1, "How far a draft token's experts differ from those before it", 0.4),
     "expert_imbalance": _shape(

@@ -53,7 +53,7 @@ def step_costs(model: Model, gpu: Gpu, layout: Layout, coefficients: Coefficient
     return StepCosts(
         step_s=step_s,
         prefill_step_s=model.layers * coefficients["prefill_layer_us"] * _US,
-        launch_s=model.layers * coefficients["launch_layer_us"] * _US,
+        launch_s=roofline.launch_s(),
         weights_s=tuple(weights_s.tolist()),
         weights_tokens=_TABLE_TOKENS,
         shared_prefill_token_s=roofline.expert_token_s * roofline.prefill_share,
@@ -96,6 +96,8 @@ class _Roofline:
         self.prefill_share = self.prefill_layers / model.layers
         self.replayed_tokens = max(layers.window_tokens for layers in model.attention)
         self.hyper_layers = model.layers * (model.family != "standard")
+        self.latent_layers = sum(each.layers for each in model.attention if each.latent_dim)
+        self.recurrent_layers = model.recurrent.layers if model.recurrent else 0
         self.pass_s = model.hidden_size * ACTIVATION_BYTES / gpu.memory_bandwidth
         # Blom's expected maximum of `ep` normal draws, times the relative spread of a sum over one GPU's experts.
         busiest = NormalDist().inv_cdf((layout.ep - 0.375) / (layout.ep + 0.25))
@@ -121,10 +123,14 @@ class _Roofline:
         counts = {
             "layer_us": model.layers,
             "experts_layer_us": model.expert_layers,
-            "latent_layer_us": sum(each.layers for each in model.attention if each.latent_dim),
+            "quantised_layer_us": model.layers
+            * (arithmetic_format(self.gpu, layout.precision.dense) != "bf16"),
+            "fp8_experts_layer_us": model.expert_layers
+            * (arithmetic_format(self.gpu, layout.precision.experts) == "fp8"),
+            "latent_layer_us": self.latent_layers,
             "indexer_layer_us": sum(each.indexers for each in model.attention),
             "hyper_layer_us": self.hyper_layers,
-            "recurrent_layer_us": model.recurrent.layers if model.recurrent else 0,
+            "recurrent_layer_us": self.recurrent_layers,
             "all_reduce_us": 2
             * model.layers
             * (layout.tp > 1)
@@ -138,6 +144,16 @@ class _Roofline:
             pass_us = total_us * self.draft.layers / model.layers + coefficients["draft_pass_us"]
             total_us += self.draft_passes * pass_us
         return (total_us + coefficients["step_us"]) * _US
+
+    def launch_s(self) -> float:
+        """A step with prefill runs outside the captured graphs, so the host launches its kernels one by one."""
+        counts = {
+            "launch_layer_us": self.model.layers,
+            "launch_experts_us": self.model.expert_layers,
+            "launch_latent_us": self.latent_layers,
+            "launch_recurrent_us": self.recurrent_layers,
+        }
+        return sum(count * self.coefficients[name] for name, count in counts.items()) * _US
 
     def weights_s(self) -> Vector:
         """For each of `_TABLE_TOKENS` in a step: the reads of weights that its arithmetic does not hide."""
@@ -185,13 +201,16 @@ class _Roofline:
 
     def decode_request_s(self) -> float:
         """A rank's own time for one request in one step, apart from attention: drafting and verifying."""
-        layout = self.layout
-        work_s = (1 + layout.draft_tokens) * (self.own_token_s + self.head_token_s)
+        layout, coefficients = self.layout, self.coefficients
+        verified = 1 + layout.draft_tokens
+        products_s = verified * (self.body_token_s + self.head_token_s)
         if self.draft:
             body_s = self._dense_s(self.draft.dense_parameters / layout.tp, layout.precision.dense)
-            work_s += layout.draft_tokens * (body_s + self.head_token_s)
-        host_s = (1 + layout.draft_tokens) * self.coefficients["request_us"] * _US
-        return work_s * self.coefficients["decode_slowdown"] + host_s
+            products_s += layout.draft_tokens * (body_s + self.head_token_s)
+        moves_s = (self.own_token_s - self.body_token_s) * coefficients["decode_slowdown"]
+        return products_s * coefficients["dense_decode_slowdown"] + verified * (
+            moves_s + coefficients["request_us"] * _US
+        )
 
     def decode_attention(self) -> AttentionTime:
         model, drafts = self.model, self.layout.draft_tokens

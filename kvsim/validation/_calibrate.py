@@ -111,10 +111,7 @@ def _by_system(recorded: Sequence[Recorded]) -> dict[tuple[str, ...], _Runs]:
     found = defaultdict(list)
     for run in recorded:
         found[*run.system.name, run.system.precision].append(run)
-    return {
-        key: _Runs(max(runs, key=lambda run: -run.system.age_years).system, runs)
-        for key, runs in found.items()
-    }
+    return {key: _Runs(runs[-1].system, runs) for key, runs in found.items()}
 
 
 def _room(runs: _Runs) -> float:
@@ -129,7 +126,7 @@ def _fit(systems: Mapping[tuple[str, ...], _Runs], room: Mapping[tuple[str, ...]
     for key, runs in systems.items():
         observations = [each for run in runs.recorded for each in run.observations]
         groups.append(
-            Group(runs.system.labels | {"system": repr(key)}, 0.0, base.log_times(runs.system), observations)
+            Group(runs.system.labels | {"system": repr(key)}, base.log_times(runs.system), observations)
         )
         unknown[repr(key)] = {name: room[key] * each for name, each in base.unknown(runs.system).items()}
 

@@ -15,8 +15,8 @@ from kvsim.validation._observations import Observation
 from kvsim.validation._work import Response
 
 _TAIL_DEGREES = 4  # errors are Student's t, so a point that misses for another reason has little pull
-_EFFECT_DEGREES = 1000
-_SWEEP_CORRELATION = 0.2  # between the errors that are left in one sweep
+_EFFECT_DEGREES = 4  # so are effects: most builds are near their relatives, and a few are far off
+_SWEEP_CORRELATION = 0.1  # between the errors that are left in one sweep
 _PAST_PEAK_DEVIATION = 0.05  # of a log time below its bound
 _MOST_STEPS = 25
 _SETTLED = 3e-4  # of the cost
@@ -27,7 +27,6 @@ class Group:
     """Observations that share all their coefficients: a sweep, or the kernels of one GPU and engine."""
 
     labels: Mapping[str, str]
-    age_years: float
     log_times: Vector  # before any effect of this fit
     observations: Sequence[Observation]
 
@@ -70,17 +69,15 @@ class Fit:
             for at, group in enumerate(self._groups):
                 if (where := effect.where(group.labels)) is not None:
                     members.setdefault(where, []).append(at)
-            powers = np.zeros((len(self._groups), len(members)))
+            belongs = np.zeros((len(self._groups), len(members)))
             for level, (where, chosen) in enumerate(members.items()):
-                powers[chosen, level] = [
-                    self._groups[at].age_years if effect.per_year else 1 for at in chosen
-                ]
+                belongs[chosen, level] = 1
                 prior = deviations(effect, self._groups[chosen[0]])
                 self._unknowns += [(where, name) for name in prior]
                 scales += prior.values()
             if members:
                 directions = np.array([DIRECTIONS[name] for name in prior]).T
-                blocks.append(sparse.kron(sparse.csr_array(powers), sparse.csr_array(directions), "csr"))
+                blocks.append(sparse.kron(sparse.csr_array(belongs), sparse.csr_array(directions), "csr"))
         self._scales = np.array(scales)
         return sparse.csr_array(sparse.hstack(blocks) @ sparse.diags_array(self._scales))
 

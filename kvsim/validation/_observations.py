@@ -25,6 +25,7 @@ NOISE = {
     "p90_ttft_s": 0.35,
 }
 _FEW_LANES = 8  # at this concurrency, which sessions were drawn doubles the variance
+_PACING_NOISE = 0.15
 _GUESSED_SETTINGS = 1.5
 _USUAL_COMPUTED_ERROR = 0.5  # as a log ratio
 _LEAST_COMPUTED = 0.01
@@ -107,11 +108,14 @@ def _observations(point: Point, prediction: Prediction) -> Iterator[Observation]
         ):
             continue  # it follows from those two
         if (measured := point.measured.get(metric)) and (predicted := prediction.metrics[metric]):
+            noise = math.hypot(NOISE[metric] * doubt, workload_error / (1 if "tokens" in metric else 2))
+            if "tokens" in metric:  # the more of their time the clients think, the more the workload sets it
+                noise = math.hypot(noise, _PACING_NOISE * (1 + response.power))
             yield Observation(
                 sweep=point.sweep,
                 metric=metric,
                 log_error=math.log(predicted / measured),
-                noise=math.hypot(NOISE[metric] * doubt, workload_error / (1 if "tokens" in metric else 2)),
+                noise=noise,
                 log_times=log_times(prediction.deployed.timing.coefficients),
                 response=response,
             )
