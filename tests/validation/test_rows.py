@@ -57,7 +57,7 @@ def test_pacing_warmup_and_hit_window_come_from_the_row():
     row = built("kimik2.7-mi355x-vllm-tp4-lmcache-c16")
     workload = row.scenario.workload
     assert (workload.trace, workload.pacing, workload.warmup) == ("agentx-256k", "gap-cut", "primers")
-    assert (row.hit_window, row.scenario.engine_version) == ("profile", "0.27")
+    assert (row.hit_window, row.scenario.engine_version) == ("profile", "0.24")
     assert built("dsv41flash-b200-sglang-tp4-c16").hit_window == "with-warmup"
 
 
@@ -160,6 +160,6 @@ def test_the_front_end_is_the_rows_own_or_dynamos_or_that_of_a_tuned_run():
     assert front_end("qwen3.5-b200-vllm-tp4-c24", api_server_count="2") == ("python", 2)
 
 
-def test_an_old_build_takes_the_release_of_its_time():
+def test_an_old_build_takes_the_oldest_known_release():
     image = "lmsysorg/sglang:nightly-dev-20260216-d3bae71e"
     assert built("glm5.2-b200-sglang-tp8-c4", {"image": image}).scenario.engine_version == "0.5"

@@ -145,7 +145,9 @@ def _explain(error: yaml.YAMLError, text: str) -> str:
     line = lines[number - 1]
     has_tab = "\t" in line[: len(line) - len(line.lstrip())]
     # Neither the line nor any part of it is shown: it may hold a token.
-    problem = re.sub(r"""(['"]).{3,}\1""", "that", str(problem))
+    problem = re.sub(
+        r"""(['"]).\1|((['"]).{3,}\3)""", lambda found: "that" if found[2] else found[0], str(problem)
+    )
     cure = "indent with spaces, not tabs" if has_tab else "check its indentation, quotes and brackets"
     if line.startswith("```"):
         cure = "remove the Markdown fence"
