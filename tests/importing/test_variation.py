@@ -77,7 +77,7 @@ def test_a_repeated_key_is_warned_of(tmp_path):
         ("# only a comment\n", "is empty"),
         ("a: 1\nb: 'cut\n  short", "line 2: is not valid YAML"),
         ("a: 1\nb: [1, 2\nc: 3\n", "line 2: is not valid YAML"),
-        ("a: [1, 2\nc: 3\n", "expected ',' or ']'"),
+        ("a: [1, 2\nc: 3\n", "line 1: is not valid YAML (did not find expected ',' or ']')"),
         ("a:\n  b: 1\n c: 2\n", "line 3: is not valid YAML"),
         ("a:\n\tb: 1\n", "line 2: is not valid YAML (found character that cannot start any token); indent"),
         ("a: 1\nb: \x07\n", "line 2: is not valid YAML (it has a control character)"),
