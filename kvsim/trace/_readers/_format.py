@@ -90,7 +90,7 @@ def settle_outputs(columns: Columns, key: str, reading: Reading) -> None:
     known, tokens = columns["has_output"], columns["output_tokens"]
     if 2 * known.sum() < len(known):
         tokens[:] = 0
-        reading.tally(f"it cannot be timed, since these many requests have no {key}", (~known).sum())
+        reading.tally(f"it cannot be timed. Requests with no {key}", (~known).sum())
     elif not known.all():
         tokens[~known] = mean = round(tokens[known].mean())
         reading.tally(f"requests with no {key}, which get the others' mean of {mean:,}", (~known).sum())
