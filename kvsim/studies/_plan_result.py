@@ -190,7 +190,9 @@ def _advice(name: str, planner: Planner, answer: Answer, metrics: Mapping[str, A
         yield f"The chance that the cache collapses at {sessions(advised)} is {metrics['collapse_chance']:.0%}."
     if answer.limit and size == largest != 0:
         yield "That is the largest tier tried, and a larger host.size may hold more."
-    if answer.without_dram and size and not advised:
+    if answer.is_tier_spare:
+        yield f"At {sessions(advised)} it needs no tier: the DRAM only buys the headroom up to {answer.most}."
+    elif answer.without_dram and size and not advised:
         yield "With no tier it holds as modelled, but with no margin."
     elif answer.without_dram and size:
         yield f"With no tier it holds {answer.without_dram.metrics['concurrency']} as modelled."

@@ -37,6 +37,7 @@ class Answer:
     is_safe: bool = False  # whether `result` holds in the trials too. If nothing does, it is the edge itself
     without_dram: Result | None = None
     largest_host_bytes: int | None = None  # 0 if no tier was tried
+    is_tier_spare: bool = False  # whether the advised load is as safe without it
 
 
 @dataclass
@@ -88,6 +89,7 @@ class Planner:
             safe is not None,
             None if bare is None else self._result(bare, 0),
             self._tried_bytes(rung),
+            size != 0 and safe is not None and bare is not None and safe <= bare and self._is_safe(safe, 0),
         )
 
     @property

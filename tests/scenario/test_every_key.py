@@ -174,15 +174,14 @@ def documented_keys(page, heading):
 
 @pytest.mark.parametrize("section", SECTIONS)
 def test_the_docs_list_exactly_the_keys_of_each_table(section):
-    assert documented_keys("scenarios.md", f"`[{section}]`") == set(parsers(SECTIONS[section]))
+    place = ("engines.md", "Releases") if section == "switches" else ("scenarios.md", f"`[{section}]`")
+    assert documented_keys(*place) == set(parsers(SECTIONS[section]))
 
 
 def test_the_docs_give_the_releases_of_each_switch():
-    documented = dict(
-        re.findall(r"^\| `(\w+)` \|.*\| ([^|]+) \|$", (DOCS / "scenarios.md").read_text(), re.M)
-    )
+    documented = dict(re.findall(r"^\| `(\w+)` \|.*\| ([^|]+) \|$", (DOCS / "engines.md").read_text(), re.M))
     for name, change in (SWITCHES["vllm"] | SWITCHES["sglang"]).items():
-        releases = f"{'from' if change.value else 'before'} {change.release}"
+        releases = f"{change.release} and later" if change.value else f"before {change.release}"
         assert documented[name] == ("all" if change.release == "0" else releases)
 
 

@@ -64,6 +64,14 @@ def row_of(*scenarios, **options):
     return kvsim.plan(*scenarios, **TARGET | options).table.row(0, named=True)
 
 
+def test_it_says_when_only_the_edge_needs_the_tier(shared_toy):
+    row = row_of(shared_toy)
+    assert row["safe_concurrency"] < row["concurrency"]
+    plan = kvsim.plan(shared_toy, concurrency=[1, row["concurrency"]], **TARGET)
+    assert (plan.table["safe_concurrency"].item(), plan.table["host_bytes"].item() > 0) == (1, True)
+    assert "At 1 session it needs no tier" in plan.verdict
+
+
 def test_the_answer_holds_and_a_tier_raises_it(shared_toy):
     row = row_of(shared_toy)
     assert 0 < row["host_bytes"] <= 200e9
