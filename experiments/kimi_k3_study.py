@@ -20,7 +20,7 @@ NEAR_THE_CLIFF = [40, 48, 56, 64]
 
 
 def recipe_table() -> str:
-    table = kvsim.sweep(PRESET, vary={"host.size": [0, "1.5TB", "3TB"]}, seeds=SEEDS).table
+    table = kvsim.sweep(PRESET, vary={"host.size": [0, "1.5TB", "3TB"]}, seeds=SEEDS, ensemble=0).table
     rows = []
     for (concurrency,), runs in table.sort("concurrency", "host.size").group_by(
         "concurrency", maintain_order=True
@@ -49,7 +49,7 @@ def recipe_table() -> str:
 def _gain_table(key: str, titles: dict[Any, str]) -> str:
     """Extra prefill avoided with 1.5 TB, by concurrency and by the value of one setting."""
     varied = {key: list(titles), "host.size": [0, "1.5TB"]}
-    table = kvsim.sweep(PRESET, concurrency=NEAR_THE_CLIFF, vary=varied, seeds=SEEDS).table
+    table = kvsim.sweep(PRESET, concurrency=NEAR_THE_CLIFF, vary=varied, seeds=SEEDS, ensemble=0).table
     tiered = table.filter(pl.col("host.size") > 0).select("concurrency", key, "extra_prefill_avoided")
     gains = {(concurrency, value): gain for concurrency, value, gain in tiered.iter_rows()}
     rows = ((each, *(percent(gains[each, value]) for value in titles)) for each in NEAR_THE_CLIFF)

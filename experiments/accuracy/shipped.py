@@ -1,8 +1,9 @@
 """The one fit behind the shipped calibration: kernel timings, fixed-length points and AgentX points together."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -44,7 +45,7 @@ def _kernel_groups() -> Iterator[Group]:
         yield Group(hardware, log_times(GUESSES), observations)
 
 
-def _grouped(recorded: Iterable[Recorded], key) -> dict:
+def _grouped(recorded: Iterable[Recorded], key: Callable[[Recorded], Any]) -> dict[Any, list[Recorded]]:
     groups = defaultdict(list)
     for run in recorded:
         groups[key(run)].append(run)

@@ -105,6 +105,6 @@ _PART_OF = np.array([COEFFICIENTS[name].part or "" for name in FITTED])
 # What a factor of each name adds to the log times.
 DIRECTIONS = {
     STEPS: (~np.isin(_PART_OF, ("", "front_end"))).astype(float),
-    **{part: (part == _PART_OF).astype(float) for part in PARTS},
+    **{part: np.isin(_PART_OF, part).astype(float) for part in PARTS},
     **dict(zip(FITTED, np.eye(len(FITTED)), strict=True)),
 }

@@ -135,7 +135,7 @@ class Calibration:
 
     def to_json(self) -> str:
         """The form in which the shipped one is kept, since it reads some ten times faster than TOML."""
-        tables = {
+        tables: dict[str, list[object]] = {
             "factors": [
                 {"where": dict(where), **rounded(each)} for where, each in sorted(self.factors.items())
             ],

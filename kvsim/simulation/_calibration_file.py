@@ -121,7 +121,7 @@ def _covariance(value: Any) -> Covariance:
         matrix = np.array(value, dtype=float).reshape(size, size)
         np.linalg.cholesky(matrix)
     except (TypeError, ValueError):
-        matrix = np.full(1, np.nan)
+        matrix = np.full((size, size), np.nan)
     if not abs(matrix).max() < 10:
         raise InputError(
             f"expected the {size} by {size} covariance that `kvsim calibrate` wrote; or delete it"

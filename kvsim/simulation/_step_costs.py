@@ -53,7 +53,9 @@ class StepCosts:
     front_end_token_s: float = 0.0  # and for each prompt token
 
     def weights_at(self, tokens: ArrayLike) -> Vector:
-        return np.interp(tokens, self.weights_tokens or range(len(self.weights_s)), self.weights_s)
+        return np.interp(
+            np.asarray(tokens, float), self.weights_tokens or range(len(self.weights_s)), self.weights_s
+        )
 
     def scaled(self, factors: Mapping[str, float]) -> Self:
         """With the time of each of the `PARTS` multiplied by its factor."""

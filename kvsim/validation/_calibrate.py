@@ -4,7 +4,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
@@ -19,7 +19,7 @@ from kvsim.simulation._borrowing import DIRECTIONS, STEPS, SWEEP_EFFECT, Effect,
 from kvsim.simulation._calibration import Calibration, Measured, part_covariance, shipped_calibration
 from kvsim.simulation._calibration_file import calibration_text
 from kvsim.simulation._efficiencies import from_log_times, log_times
-from kvsim.simulation._step_costs import PARTS
+from kvsim.simulation._step_costs import PARTS, Vector
 from kvsim.validation._fit import Fit, Group
 from kvsim.validation._next_runs import next_runs
 from kvsim.validation._observations import NOISE, Recorded, cheap_points, longest_prompt, record
@@ -30,6 +30,7 @@ from kvsim.validation._row_scenario import table_context
 ERROR_KINDS = {"throughput": "tokens_per_s", "itl": "itl_s", "ttft": "ttft_s"}
 _TITLES = {"throughput": "throughput", "itl": "ITL", "ttft": "TTFT"}
 _MOST_ERRORS = {"throughput": 0.3, "itl": 0.3, "ttft": 1.0}  # that a fit may be left with
+_MOST_NOISES = 3.5  # or this many times the points' own noise, up to 3 times those errors
 _MOST_FACTOR = 10.0
 _PASSES = 4
 _RESTRAINT = 0.1
@@ -57,6 +58,11 @@ class _Runs:
             for kind, ending in ERROR_KINDS.items()
         }
         return {kind: math.expm1(median(each)) if each else None for kind, each in misses.items()}
+
+    def most_error(self, kind: str) -> float:
+        found = (each for run in self.recorded for each in run.observations)
+        noise = median(each.noise for each in found if each.metric.endswith(ERROR_KINDS[kind]))
+        return min(max(math.expm1(_MOST_NOISES * noise), _MOST_ERRORS[kind]), 3 * _MOST_ERRORS[kind])
 
 
 def calibrate(
@@ -100,6 +106,8 @@ def calibrate(
         recorded, _ = record(chosen, predictor, calibration, f"Pass {number} of {_PASSES}")
         calibration = _fit(_by_system(recorded), room)
     after = _by_system(record(used, predictor, calibration, "After")[0])
+    entries = (_checked(*each) for each in zip(calibration.systems, after.values(), strict=True))
+    calibration = replace(calibration, systems=list(entries))
     rows = [_row(before[system], runs, calibration, predictor) for system, runs in after.items()]
     write_atomically(file, calibration_text(calibration))
     errors = {f"{kind}_error_{when}": pl.Float64 for kind in ERROR_KINDS for when in ("before", "after")}
@@ -122,21 +130,27 @@ def _room(runs: _Runs) -> float:
 
 
 def _fit(systems: Mapping[tuple[str, ...], _Runs], room: Mapping[tuple[str, ...], float]) -> Calibration:
-    base, groups, unknown = shipped_calibration(), [], {}
-    for key, runs in systems.items():
-        observations = [each for run in runs.recorded for each in run.observations]
-        groups.append(
-            Group(runs.system.labels | {"system": repr(key)}, base.log_times(runs.system), observations)
-        )
-        unknown[repr(key)] = {name: room[key] * each for name, each in base.unknown(runs.system).items()}
+    base = shipped_calibration()
 
-    def deviations(effect: Effect, group: Group) -> dict[str, float]:
-        return {name: _SHARES[effect.labels] * each for name, each in unknown[group.labels["system"]].items()}
+    def fit_from(starts: Sequence[Vector], scales: Sequence[float]) -> Fit:
+        groups, unknown = [], {}
+        for (key, runs), start, scale in zip(systems.items(), starts, scales, strict=True):
+            observations = [each for run in runs.recorded for each in run.observations]
+            groups.append(Group(runs.system.labels | {"system": repr(key)}, start, observations))
+            unknown[repr(key)] = {name: scale * each for name, each in base.unknown(runs.system).items()}
 
-    fit = Fit(groups, [Effect(labels, {}) for labels in _SHARES], deviations, _RESTRAINT)
+        def deviations(effect: Effect, group: Group) -> dict[str, float]:
+            own = unknown[group.labels["system"]]
+            return {name: _SHARES[effect.labels] * each for name, each in own.items()}
+
+        return Fit(groups, [Effect(labels, {}) for labels in _SHARES], deviations, _RESTRAINT)
+
+    fit = fit_from([base.log_times(runs.system) for runs in systems.values()], [room[key] for key in systems])
+    # The room was for finding the system. Around it, the parts are as uncertain as any build's, less what was seen.
+    around = fit_from(list(map(fit.log_times, range(len(systems)))), [1.0] * len(systems))
     entries = []
     for at, runs in enumerate(systems.values()):
-        covariance = fit.covariance(at)[np.ix_(_ONE_OF_PART, _ONE_OF_PART)]
+        covariance = around.covariance(at, _ONE_OF_PART)
         covariance += _OTHER_LAYOUTS * part_covariance(SWEEP_EFFECT.deviations)
         entries.append(
             Measured(
@@ -149,6 +163,18 @@ def _fit(systems: Mapping[tuple[str, ...], _Runs], room: Mapping[tuple[str, ...]
         )
     factors = {where: each for where, each in fit.factors.items() if where[0][0] != "system"}
     return Calibration(factors=factors, systems=entries, base=base)
+
+
+def _checked(entry: Measured, runs: _Runs) -> Measured:
+    """A system whose runs the fit explains only in part is not called calibrated."""
+    for kind, error in runs.errors().items():
+        if error and _MOST_ERRORS[kind] < error <= runs.most_error(kind):
+            warn(
+                f"{' '.join(entry.name)}: {_TITLES[kind]} is still {error:.0%} off, so results will not be called "
+                "calibrated. The runs' workload may differ from the one replayed; `kvsim compare` shows each point."
+            )
+            return replace(entry, prompt_tokens=0)
+    return entry
 
 
 def _row(before: _Runs, after: _Runs, calibration: Calibration, predictor: Predictor) -> dict[str, Any]:
@@ -194,7 +220,7 @@ def _refuse_if_far_off(
     reasons = [
         f"{_TITLES[kind]} is still {error:.0%} off ({before[kind] or 0:.0%} before the fit)"
         for kind, error in after.items()
-        if error and error > _MOST_ERRORS[kind]
+        if error and error > runs.most_error(kind)
     ]
     reasons += [
         f"{part.replace('_', ' ')} would take {factor:.2g} times the usual time"

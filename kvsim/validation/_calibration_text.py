@@ -33,8 +33,8 @@ def print_calibration(console: Console, table: pl.DataFrame) -> None:
         print_columns(console, parts)
         if row["timing"] != "calibrated":
             console.print(
-                "\nResults on agent sessions will not be called calibrated: that takes runs on prompts of at least "
-                "16k tokens which time both prefill and decode."
+                "\nResults on agent sessions will not be called calibrated: that takes a close fit to runs on prompts "
+                "of at least 16k tokens, which time both prefill and decode."
             )
         if row["next_runs"]:
             console.print("\nThe runs that would narrow the answers most:")

@@ -63,7 +63,7 @@ class Fit:
         self, effects: Sequence[Effect], deviations: Callable[[Effect, Group], Mapping[str, float]]
     ) -> sparse.csr_array:
         """From the unknowns, in units of their deviations, to each group's log times."""
-        blocks, scales = [], []
+        blocks, scales = [], list[float]()
         for effect in effects:
             members: dict[Where, list[int]] = {}
             for at, group in enumerate(self._groups):
@@ -140,9 +140,9 @@ class Fit:
     def log_times(self, group: int) -> Vector:
         return self._prior[group] + self._rows(group) @ self._values
 
-    def covariance(self, group: int) -> Vector:
-        """Of a group's log times, after the fit."""
-        rows = self._rows(group)
+    def covariance(self, group: int, chosen: Sequence[int]) -> Vector:
+        """Of some of a group's log times, after the fit."""
+        rows = self._rows(group)[list(chosen)]
         return rows @ np.array([self._divide(row, 1e-10) for row in rows]).T
 
     def _rows(self, group: int) -> Vector:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvsim._errors import InputError
 from kvsim.simulation._borrowing import DIRECTIONS
@@ -59,7 +60,7 @@ def next_runs(recorded: Sequence[Recorded], predictor: Predictor, calibration: C
     except InputError:
         return []
 
-    def width(precision: Vector) -> float:
+    def width(precision: NDArray[Any]) -> float:
         return float(np.sqrt(np.trace(target @ np.linalg.solve(precision, target.T))))
 
     precision, advice = np.linalg.inv(calibration.covariance(chosen.system)), list[str]()

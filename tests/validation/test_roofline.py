@@ -1,4 +1,4 @@
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import pytest
 
@@ -6,27 +6,30 @@ import kvsim
 from kvsim.catalog._cache_format import CacheFormat
 from kvsim.catalog._catalog import GPUS, MODELS
 from kvsim.catalog._model import Precision
-from kvsim.simulation._calibration import Calibration, system_of
-from kvsim.simulation._efficiencies import BOUNDS, NAMES, Efficiencies
+from kvsim.simulation._calibration import Calibration, Measured
+from kvsim.simulation._calibration_file import calibration_text
+from kvsim.simulation._efficiencies import COEFFICIENTS, FITTED, GUESSES
 from kvsim.simulation._roofline import Layout, step_costs
+from kvsim.simulation._roofline_attention import AttentionRoofline
 
-PEAK = Efficiencies(
-    **{name: least if name.endswith("_us") else most for name, (least, most) in BOUNDS.items()}
-)
+# Every kernel at its peak, and none of the refinements, so that a cost can be worked out by hand.
+PEAK = {name: 1.0 if each.is_share else each.guess for name, each in COEFFICIENTS.items()}
+PEAK |= {name: value / 10 for name, value in PEAK.items() if name.endswith("_us")}
+PEAK |= dict.fromkeys(("overlap", "softmax_width", "sparse_heads", "expert_imbalance", "expert_passes"), 0.0)
 BF16 = Precision("bf16", "bf16")
 
 
-def costs(model, gpu="b200", efficiencies=PEAK, precision=None, cache=None, **layout):
+def costs(model, gpu="b200", coefficients=PEAK, precision=None, cache=None, **layout):
     model = MODELS.get(model)
     if layout.get("draft_tokens"):
         layout["draft"] = next(iter(model.drafts.values()))
     precision = precision or next(iter(model.precisions.values()))
-    return step_costs(model, GPUS.get(gpu), Layout(precision, cache or CacheFormat(), **layout), efficiencies)
+    return step_costs(model, GPUS.get(gpu), Layout(precision, cache or CacheFormat(), **layout), coefficients)
 
 
 def test_a_dense_model_costs_what_its_shape_gives_by_hand():
     llama = costs("llama-3.1-8b", "h100", precision=BF16)
-    assert llama.weights_s == pytest.approx([2 * (8.03e9 - 128_256 * 4096) / 3.35e12], rel=0.01)
+    assert llama.weights_at(1) == pytest.approx(2 * (8.03e9 - 128_256 * 4096) / 3.35e12, rel=0.01)
     assert llama.decode_context_s == pytest.approx(131_072 / 3.35e12)
     assert llama.prefill_pair_s == pytest.approx(32 * 32 * 4 * 128 / 989e12)
     assert 1 < llama.prefill_token_s / (2 * 6.98e9 / 989e12) < 1.2
@@ -82,12 +85,55 @@ def test_drafts_are_verified_and_a_sequential_drafter_takes_a_pass_for_each():
     assert costs("kimi-k3", draft_tokens=3).step_s == costs("kimi-k3", draft_tokens=7).step_s
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_each_efficiency_slows_some_part_and_speeds_none(name):
-    slower = replace(PEAK, **{name: getattr(PEAK, name) * (2 if name.endswith("_us") else 0.5)})
-    before, after = (asdict(costs("kimi-k3", efficiencies=each, tp=8)) for each in (PEAK, slower))
-    assert after != before
-    assert all(after[part] >= before[part] for part in before)
+def test_small_batches_hide_their_arithmetic_behind_the_weights():
+    llama = costs("llama-3.1-70b", "h200", GUESSES, Precision("fp8", "fp8"))
+    one, eight, full = (llama.weights_at(batch) + batch * llama.decode_request_s for batch in (1, 8, 4096))
+    assert eight < 1.03 * one and full < 1.03 * 4096 * llama.decode_request_s
+
+
+def test_tp_does_not_split_the_moving_of_tokens_to_experts_but_ep_does():
+    alone, tp, ep = (
+        costs("deepseek-r1", coefficients=GUESSES, **each) for each in ({}, {"tp": 8}, {"tp": 8, "ep": 8})
+    )
+    assert alone.shared_prefill_token_s / 8 < ep.shared_prefill_token_s < tp.shared_prefill_token_s
+
+
+def test_sparse_latent_attention_gains_nothing_from_fewer_than_64_heads():
+    layers, cache = MODELS.get("deepseek-v4-pro").attention[1], CacheFormat("fp8")
+    one, two, eight = (
+        AttentionRoofline(GPUS.get("h200"), cache, GUESSES, tp).prefill_token(layers) for tp in (1, 2, 8)
+    )
+    assert one.fixed_s == pytest.approx(2 * two.fixed_s) and two == eight
+
+
+def test_a_short_prompt_does_not_pay_for_a_whole_top_k():
+    layers = MODELS.get("glm-5").attention[0]
+    short, long = (
+        AttentionRoofline(GPUS.get("b200"), CacheFormat(), GUESSES, prompt_tokens=each).prefill_token(layers)
+        for each in (1024, None)
+    )
+    assert short.fixed_s == pytest.approx(long.fixed_s * 512 / 2048)
+
+
+LAYOUTS = [
+    ("kimi-k3", "b300", {"tp": 16, "dcp": 8, "draft_tokens": 3}),
+    ("deepseek-v4-pro", "h200", {"dp": 8, "ep": 8, "front_end": "rust"}),
+    ("minimax-m2.5", "b200", {}),
+    ("minimax-m2.5", "b200", {"precision": Precision("nvfp4", "nvfp4")}),
+]
+
+
+@pytest.mark.parametrize("name", [name for name in FITTED if COEFFICIENTS[name].part])
+def test_each_cost_coefficient_slows_some_step_and_speeds_none(name):
+    def times(coefficients):
+        for model, gpu, layout in LAYOUTS:
+            found = costs(model, gpu, coefficients, **layout)
+            yield from (value for part, value in asdict(found).items() if not part.startswith("weights"))
+            yield found.weights_at(64) + 64 * (found.prefill_token_s + found.shared_prefill_token_s)
+
+    slower = {**GUESSES, name: GUESSES[name] * (0.5 if COEFFICIENTS[name].is_share else 2)}
+    ratios = [after / before for before, after in zip(times(GUESSES), times(slower), strict=True) if before]
+    assert max(ratios) > 1.001 and min(ratios) > 0.999
 
 
 @pytest.mark.parametrize("model", MODELS.names)
@@ -100,9 +146,15 @@ def test_every_model_has_positive_costs_on_every_gpu(model):
 
 def test_a_saturated_run_stays_under_the_gpus_peak_even_at_the_best_efficiencies(tmp_path):
     model, gpu = MODELS.get("minimax-m2.5"), GPUS.get("h100")
-    (tmp_path / "peak.toml").write_text(Calibration({system_of(model, gpu, "vllm"): PEAK}).to_toml())
-    settings = {"host.size": 0, "timing.calibration": str(tmp_path / "peak.toml")}
-    result = kvsim.run("minimax-m2.5-h100", concurrency=256, settings=settings)
+    (tmp_path / "peak.toml").write_text(
+        calibration_text(Calibration(systems=[Measured(model.name, gpu.name, "vllm", 0, coefficients=PEAK)]))
+    )
+    settings = {
+        "host.size": 0,
+        "max_context_tokens": 10**6,
+        "timing.calibration": str(tmp_path / "peak.toml"),
+    }
+    result = kvsim.run("minimax-m2.5-h100", concurrency=256, settings=settings, ensemble=0)
     computed, prompt = (result.requests[name].cast(float) for name in ("computed_tokens", "prompt_tokens"))
     products_s = 2 * model.active_parameters * computed.sum() / gpu.flops_per_s("fp8")
     attention_s = 62 * 48 * 4 * 128 * (computed * (prompt - computed / 2)).sum() / gpu.flops_per_s("bf16")
