@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from kvsim._errors import warn
 from kvsim._json import to_json
 from kvsim.cli import _options as options
 
@@ -53,6 +54,7 @@ def check(
     )
     if as_json:
         print(to_json(checked._rows))
+        warn(*checked.warnings)  # a point that passes has no row to carry them
     else:
         from kvsim.report._check_text import print_check
         from kvsim.report._console import console

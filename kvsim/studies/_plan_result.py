@@ -117,6 +117,8 @@ class Plan(Reportable):
             if found.result and found.is_safe
             else None,
             "concurrency_without_dram": found.without_dram and found.without_dram.metrics["concurrency"],
+            "peak_concurrency": found.peak and found.peak.metrics["concurrency"],
+            "peak_host_bytes": found.peak and found.peak.metrics["host_bytes"],
             "largest_host_bytes": found.largest_host_bytes,
             "limit": found.limit or None,
             "runs": len(planner.runs),
@@ -168,8 +170,9 @@ class Plan(Reportable):
 def _advice(name: str, planner: Planner, answer: Answer, metrics: Mapping[str, Any]) -> Iterator[str]:
     size, largest, advised = metrics["host_bytes"], answer.largest_host_bytes or 0, metrics["concurrency"]
     tier = f" with {tier_name(size)}" * bool(largest)
+    peak = answer.peak.metrics if answer.peak and answer.peak.metrics["concurrency"] != answer.most else None
     if answer.limit:
-        limit = f"; {answer.limit}" + f", even with {dram(largest)}" * (size < largest)
+        limit = f"; {answer.limit}" + f", even with {dram(largest)}" * (size < largest and not peak)
     else:
         limit = ", the most that was tried" * (len(planner.concurrencies) > 1)
     trials = f"{planner.trials} fresh seeds"
@@ -190,9 +193,12 @@ def _advice(name: str, planner: Planner, answer: Answer, metrics: Mapping[str, A
         yield f"The chance that the cache collapses at {sessions(advised)} is {metrics['collapse_chance']:.0%}."
     if answer.limit and size == largest != 0:
         yield "That is the largest tier tried, and a larger host.size may hold more."
-    if answer.is_tier_spare:
-        yield f"At {sessions(advised)} it needs no tier: the DRAM only buys the headroom up to {answer.most}."
-    elif answer.without_dram and size and not advised:
+    if peak:
+        yield (
+            f"With {tier_name(peak['host_bytes'])} it holds {peak['concurrency']} as modelled, "
+            f"but no load above {advised} is safe."
+        )
+    if answer.without_dram and size and not advised:
         yield "With no tier it holds as modelled, but with no margin."
     elif answer.without_dram and size:
         yield f"With no tier it holds {answer.without_dram.metrics['concurrency']} as modelled."

@@ -33,11 +33,11 @@ Size = int | None  # bytes, or None for the scenario's own tier
 class Answer:
     result: Result | None  # the point that is advised and priced; None if nothing meets the targets
     limit: str  # what goes wrong past `most`, or at the closest miss if nothing meets the targets
-    most: int | None = None  # the sessions at the edge
+    most: int | None = None  # the sessions at the edge, with the tier of `result`
     is_safe: bool = False  # whether `result` holds in the trials too. If nothing does, it is the edge itself
     without_dram: Result | None = None
     largest_host_bytes: int | None = None  # 0 if no tier was tried
-    is_tier_spare: bool = False  # whether the advised load is as safe without it
+    peak: Result | None = None  # the most sessions with any tier, and the least DRAM for them
 
 
 @dataclass
@@ -80,16 +80,21 @@ class Planner:
         while enough := [each for each in (size, largest) if self._holds(rung + 1, each)]:
             rung += 1
             size = self._least_size(rung, enough[0], self._holds)
+        peak, edge = self._result(rung, size), rung
         safe, size = self._safe_answer(rung, size)
-        is_last = rung + 1 == len(self.concurrencies)
+        if safe is not None:
+            is_spare = bare is not None and safe <= bare and self._is_safe(safe, 0)
+            size = 0 if is_spare else self._least_size(safe, size, self._is_safe)
+            edge = last_holding(lambda at: self._holds(at, size), range(safe, rung + 1), rung, 2) or safe
+        is_last = edge + 1 == len(self.concurrencies)
         return Answer(
-            self._ranged_result(rung if safe is None else safe, size),
-            "" if is_last else self._failure(rung + 1, largest),
-            self.concurrencies[rung],
+            self._ranged_result(edge if safe is None else safe, size),
+            "" if is_last else self._failure(edge + 1, largest if edge == rung else size),
+            self.concurrencies[edge],
             safe is not None,
             None if bare is None else self._result(bare, 0),
             self._tried_bytes(rung),
-            size != 0 and safe is not None and bare is not None and safe <= bare and self._is_safe(safe, 0),
+            peak,
         )
 
     @property
@@ -160,18 +165,14 @@ class Planner:
         return sizes[last_holding(lambda at: holds(rung, sizes[at]), range(len(sizes)), 0, len(sizes)) or 0]
 
     def _safe_answer(self, edge: int, size: Size) -> tuple[int | None, Size]:
-        """The most sessions that hold if the cliff comes early, with more DRAM than the edge needs if that helps."""
+        """The most sessions that hold if the cliff comes early: with the edge's tier, or the largest if that helps."""
         safe = last_holding(lambda rung: self._is_safe(rung, size), range(edge + 1), edge, 2, look_ahead=0)
         if safe == edge or not self.ensemble or not self._holds(edge, self.largest):
             return safe, size
         above = range(0 if safe is None else safe + 1, edge + 1)
         start = edge if safe is None else safe + 1
         more = last_holding(lambda rung: self._is_safe(rung, self.largest), above, start, 2, look_ahead=0)
-        if more is None:
-            return safe, size
-        return more, self._least_size(
-            more, self.largest, lambda rung, less: self._holds(edge, less) and self._is_safe(rung, less)
-        )
+        return (safe, size) if more is None else (more, self.largest)
 
     def _is_safe(self, rung: int, size: Size) -> bool:
         """The search stops at a lucky run as readily as at a good one, and the model itself may be off."""
@@ -197,9 +198,8 @@ class Planner:
     def _closest_miss(self) -> tuple[int, Size]:
         def distance(key: tuple[int | None, Size, int]) -> tuple[float, int]:
             probe = self.probes[key]
-            return self.targets.shortfall(probe.metrics) if isinstance(probe, Result) else math.inf, key[
-                0
-            ] or 0
+            shortfall = self.targets.shortfall(probe.metrics) if isinstance(probe, Result) else math.inf
+            return shortfall, key[0] or 0
 
         concurrency, size, _ = min(self.probes, key=distance)
         return self.concurrencies.index(concurrency), size

@@ -61,6 +61,13 @@ def test_a_changed_figure_fails_beyond_its_tolerance(saved, name, change, passes
     assert (f"{name}: " in str(check)) is not passes
 
 
+def test_a_pass_in_json_still_gives_the_warnings(toy, cli):
+    study = kvsim.sweep(toy, concurrency=1, ensemble=0, out=toy.parent / "idle")
+    (warning,) = study.table["warnings"].item()
+    printed = cli("check", toy.parent / "idle", "--json")
+    assert (printed.code, json.loads(printed.out), printed.err) == (0, [], f"warning: {warning}\n")
+
+
 def test_tolerances_can_be_set(saved, cli):
     edit_last_row(saved, "p90_ttft_s", lambda wait_s: wait_s * 1.05)
     codes = [

@@ -44,7 +44,7 @@ def test_it_agrees_with_a_full_grid_in_a_fifth_of_the_runs(
     )
     best = good.sort("concurrency", "host.size", descending=[True, False]).row(0, named=True)
     assert lowest < best["concurrency"] < highest
-    assert (plan["concurrency"], plan["host_bytes"]) == (best["concurrency"], best["host_bytes"])
+    assert (plan["peak_concurrency"], plan["peak_host_bytes"]) == (best["concurrency"], best["host_bytes"])
     assert plan["runs"] < len(grid) / 5
 
 
@@ -64,12 +64,22 @@ def row_of(*scenarios, **options):
     return kvsim.plan(*scenarios, **TARGET | options).table.row(0, named=True)
 
 
-def test_it_says_when_only_the_edge_needs_the_tier(shared_toy):
-    row = row_of(shared_toy)
-    assert row["safe_concurrency"] < row["concurrency"]
-    plan = kvsim.plan(shared_toy, concurrency=[1, row["concurrency"]], **TARGET)
-    assert (plan.table["safe_concurrency"].item(), plan.table["host_bytes"].item() > 0) == (1, True)
-    assert "At 1 session it needs no tier" in plan.verdict
+def test_a_tier_that_only_the_edge_needs_is_not_priced(shared_toy):
+    edge = row_of(shared_toy)["peak_concurrency"]
+    plan = kvsim.plan(shared_toy, concurrency=[1, edge], gpu_price=2, **TARGET)
+    row = plan.table.row(0, named=True)
+    assert (row["safe_concurrency"], row["concurrency"], row["host_bytes"]) == (1, 1, 0)
+    assert row["dollars_per_hour"] == 2 * row["gpus"]
+    assert (row["peak_concurrency"], row["peak_host_bytes"] > 0) == (edge, True)
+    assert f"it holds {edge} as modelled, but no load above 1 is safe" in plan.verdict
+
+
+def test_the_dram_is_the_least_at_which_the_advised_load_is_safe(shared_toy):
+    sizes = {"host.size": [0, "20GB", "40GB", "60GB", "80GB", "120GB", "160GB"]}
+    row = row_of(shared_toy, vary=sizes)
+    alone = row_of(shared_toy, vary=sizes, concurrency=row["safe_concurrency"])
+    assert row["safe_concurrency"] < row["peak_concurrency"]
+    assert (row["host_bytes"], row["dollars_per_hour"]) == (alone["host_bytes"], alone["dollars_per_hour"])
 
 
 def test_the_answer_holds_and_a_tier_raises_it(shared_toy):
@@ -96,8 +106,8 @@ def test_with_no_ensemble_the_safe_answer_holds_on_fresh_seeds(shared_toy):
 def test_the_safe_answer_allows_for_an_early_cliff_and_is_the_one_priced(shared_toy):
     plan = kvsim.plan(shared_toy, **TARGET)
     row = plan.table.row(0, named=True)
-    assert row["safe_concurrency"] < row["concurrency"]
-    assert f"plan for {row['safe_concurrency']} sessions" in plan.verdict
+    assert row["safe_concurrency"] <= row["concurrency"] <= row["peak_concurrency"] != row["safe_concurrency"]
+    assert f" {row['safe_concurrency']} sessions with" in plan.verdict
     result = kvsim.run(
         shared_toy, concurrency=row["safe_concurrency"], settings={"host.size": row["host_bytes"]}
     )
