@@ -63,9 +63,10 @@ def test_a_changed_figure_fails_beyond_its_tolerance(saved, name, change, passes
 
 def test_a_pass_in_json_still_gives_the_warnings(toy, cli):
     study = kvsim.sweep(toy, concurrency=1, ensemble=0, out=toy.parent / "idle")
-    (warning,) = study.table["warnings"].item()
+    warnings = [f"warning: {text}" for text in study.table["warnings"].item().splitlines()]
     printed = cli("check", toy.parent / "idle", "--json")
-    assert (printed.code, json.loads(printed.out), printed.err) == (0, [], f"warning: {warning}\n")
+    assert (printed.code, json.loads(printed.out), printed.err.splitlines()) == (0, [], warnings)
+    assert "never read" in printed.err
 
 
 def test_tolerances_can_be_set(saved, cli):
