@@ -75,3 +75,9 @@ def test_more_sessions_raise_throughput_until_they_crowd_each_other_out():
     assert rising(along("total_tokens_per_s", (1, 4, 12)))
     assert rising(along("gpu_hit", (48, 32, 16)))
     assert rising(along("p90_ttft_s", (8, 32, 96)))
+
+
+@pytest.mark.parametrize("concurrency", [4, 8])
+def test_a_light_load_loses_no_hits(concurrency):
+    metrics = kvsim.run(PLAIN, trace=workload(), concurrency=concurrency, settings=NO_TIER).metrics
+    assert metrics["gpu_hit"] == pytest.approx(metrics["theoretical_hit"], abs=0.01)

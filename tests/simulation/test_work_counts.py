@@ -49,6 +49,11 @@ def test_each_preset_stays_under_its_ceiling(preset):
     assert operations <= CEILINGS[preset][1]
 
 
+def test_hits_on_whole_blocks_stay_under_their_own_ceiling():
+    outcome = replay("kimi-k3-b300", PRESET_POINTS["kimi-k3-b300"], switches__dcp_implies_match_unit=False)
+    assert work(outcome)[1] <= 77
+
+
 def test_events_do_not_grow_with_the_output():
     trace = load_trace("agentx-256k")
     short, long = (
