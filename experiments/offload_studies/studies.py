@@ -68,12 +68,15 @@ def batch_with_hits(scenario: Scenario, shares: Sequence[float]) -> Figures:
 
 
 def returning_users(scenario: Scenario, counts: Sequence[float], most_qps: float = float("inf")) -> Figures:
-    """The throughput of one cycle through the users, after the first and before the load runs out."""
+    """The throughput of three cycles through the users, before the load runs out.
+
+    Prompts that were tokenized during the slow first cycle leave in a burst, so the next three do not count.
+    """
     tokens = 16_000
     for users in map(int, counts):
-        cycles = [Request([(user, tokens)]) for _ in range(4) for user in range(users)]
+        cycles = [Request([(user, tokens)]) for _ in range(8) for user in range(users)]
         ends_s = play(scenario, cycles, min(users, 80))["end_s"].sort()
-        qps = users / (ends_s[3 * users] - ends_s[2 * users])
+        qps = 3 * users / (ends_s[7 * users - 1] - ends_s[4 * users - 1])
         yield users, {"throughput": (tokens + 1) * min(qps, most_qps)}
 
 
