@@ -124,11 +124,11 @@ def _options(role: RoleSetup, groups: Groups, usable_blocks: int) -> VllmOptions
         mid_chunk_checkpoint=_has_mid_chunk(role),
         async_scheduling=_is_async(role, groups),
         **role.rules.core_switches,
-        **_connector(role),
+        **_connector(role, groups),
     )
 
 
-def _connector(role: RoleSetup) -> dict[str, Any]:
+def _connector(role: RoleSetup, groups: Groups) -> dict[str, Any]:
     backend, rules = role.scenario.host.backend, role.rules
     if backend == "offloading":
         return {
@@ -137,9 +137,13 @@ def _connector(role: RoleSetup) -> dict[str, Any]:
             "store_renews_at_finish": True,
         }
     if backend == "lmcache":
+        in_process = role.scenario.host.scope == "rank"
+        has_states = any(group.kind == "state" for group in groups)
+        asked = role.scenario.switches.lmcache_skips_retried  # only the server's connector has that fault
         return {
             "store_renews_at_finish": True,
-            "lmcache_skips_retried": rules.switches["lmcache_skips_retried"],
+            "store_copies_in_step": in_process and role.name != "decode" and not has_states,
+            "lmcache_skips_retried": bool(asked) if in_process else rules.switches["lmcache_skips_retried"],
         }
     return {}
 

@@ -30,4 +30,7 @@ class VllmOptions:
     store_continues_hit: bool = False  # its lookup goes on from the GPU hit, and not from the first token
     store_renews_at_admission: bool = True
     store_renews_at_finish: bool = False
+    store_copies_in_step: bool = (
+        False  # the batch waits for loads and for a prefill's stores; no state groups
+    )
     lmcache_skips_retried: bool = False  # a request that hit the store and was refused blocks writes nothing

@@ -29,6 +29,7 @@ _SWITCHES = (
     "store_continues_hit",
     "store_renews_at_admission",
     "store_renews_at_finish",
+    "store_copies_in_step",
     "lmcache_skips_retried",
 )
 

@@ -99,7 +99,8 @@ class Cache:
         """Adopt `hit`, and make room for a load up to `start` and for `tokens` more. False if it is short."""
         tables, end = request.tables, start + tokens
         loads = start > request.computed + hit.tokens
-        slots = min(end + self.drafts * (not loads), self.max_context)
+        parks = loads and not self.options.store_copies_in_step
+        slots = min(end + self.drafts * (not parks), self.max_context)
         self.release_passed(request, start - request.in_flight)
         if (
             sum(table.shortfall(hit, start, end, slots, False) for table in tables)
@@ -114,7 +115,7 @@ class Cache:
                 table.extend(start)
         for table in tables:
             table.grow(start, end, slots)
-        if not loads:
+        if not parks:
             self.give_keys(request, min(end, request.length))
         return True
 

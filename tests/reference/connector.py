@@ -38,6 +38,8 @@ class Connector(StoreClient):
         self.renews_from[request] = base * skips_head
         self.written[request] = math.inf if request in self.retried else (base + hit.tokens) * skips_head
         self.retried.discard(request)
+        if hit.tokens:
+            self.wait_for(hit.tokens // self.group.span_tokens, self.settings.link.latency_s)
         if self.options.store_renews_at_admission:
             self.renew(request)
         self.keyed(request, self.first_chunk.pop(request, 0))

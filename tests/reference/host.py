@@ -13,6 +13,7 @@ class NoTier:
     connected = private = False
     pool = None
     stores = ()
+    blocked_s = 0.0  # the copies that the step under way waits for
 
     def lookup(self, request, base):
         """The hit that follows `base` tokens on the GPU."""

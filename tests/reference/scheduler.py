@@ -37,6 +37,7 @@ class Scheduler:
     def schedule(self, now_ps, throttled):
         self.end_loads(now_ps)
         self.batch, self.new_loads, self.preempted = {}, [], False
+        self.tier.blocked_s = 0.0
         was_empty, self.empty = self.empty, not len(self)
         if was_empty and self.empty:
             return  # one step follows the last request, and no more
@@ -136,10 +137,9 @@ class Scheduler:
         request.fork = gpu.fork
         reached = gpu.tokens + host.tokens
         first = max(0, reached - self.options.replay_tokens)
-        if not (
-            self.park(request, gpu, reached) if host.tokens else self.start(request, gpu, reached, first)
-        ):
-            if host.tokens or not (self.defers and first < request.length - 1):
+        parks = host.tokens and not self.options.store_copies_in_step
+        if not (self.park(request, gpu, reached) if parks else self.start(request, gpu, reached, first)):
+            if parks or not (self.defers and first < request.length - 1):
                 self.tier.refuse(request)
             return False
         self.tier.admit(request, floor_to(gpu.tokens, self.cache.whole), host)

@@ -23,14 +23,16 @@ class Store:
             self.leases[key] = (now_ps + lease_ps, lease_ps > 0, next(self.sequence))
 
     def put(self, key, size_bytes, now_ps):
+        """True if it was written."""
         if key in self.leases:
-            return
+            return False
         if (len(self.leases) + 1) * size_bytes > self.settings.capacity_bytes * self.settings.high_watermark:
             victim = min(self.leases, key=self.leases.get)
             if self.leases[victim][0] > now_ps:
-                return
+                return False
             del self.leases[victim]
         self.leases[key] = (now_ps, False, next(self.sequence))
+        return True
 
 
 class StoreClient(NoTier):
@@ -73,9 +75,14 @@ class StoreClient(NoTier):
             )
             request.ready_ps = self.link_free_ps + ps(self.settings.link.latency_s)
 
+    def wait_for(self, blocks, latency_s=0.0):
+        if self.cache.options.store_copies_in_step:
+            self.blocked_s += latency_s + blocks * self.group.block_bytes / self.settings.link.bytes_per_s
+
     def keyed(self, request, tokens):
         known = request.length if self.settings.stores_output else request.prompt
         end = min(tokens, known - self.cache.options.lookahead_tokens)
         for key in self.keys(request, self.written.get(request, 0), end):
-            self.pool.put(key, self.group.store_bytes, self.clock.now_ps)
+            if self.pool.put(key, self.group.store_bytes, self.clock.now_ps) and not request.decoding:
+                self.wait_for(1)
         self.written[request] = max(end, self.written.get(request, 0))

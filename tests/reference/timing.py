@@ -31,7 +31,7 @@ def step_ps(costs, drafts, ranks):
     prefill = sum(tokens for request, tokens in batch if not request.counts_as_decode)
     weights_s = costs.weights_s[min(prefill + decodes * (1 + drafts), len(costs.weights_s) - 1)]
     shared_s = costs.shared_prefill_token_s * prefill + costs.shared_decode_request_s * decodes
-    slowest_s = max(own_work_s(costs, rank.batch) for rank in ranks)
+    slowest_s = max(own_work_s(costs, rank.batch) + rank.tier.blocked_s for rank in ranks)
     gpu_ps = ps(costs.step_s + costs.prefill_step_s * bool(prefill) + weights_s + shared_s + slowest_s)
     launch_ps = costs.launch_s * 10**12 * bool(prefill)
     return round(math.sqrt(float(gpu_ps) * gpu_ps + launch_ps * launch_ps))

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from experiments import conformance
 from experiments.engine_cases import Case
+from kvsim.simulation._deployment import Link
 from tests.reference import run_twin
 from tests.scenario.test_checks import deploy_with
 from tests.simulation.strategies import streams, with_stores
@@ -57,32 +58,55 @@ def test_the_offloading_connector_is_close_on_hybrids(data, name):
     )
 
 
-@pytest.mark.parametrize(("version", "stored_blocks"), [("0.26", 16), ("0.31", 16), ("0.32", 48)])
-def test_an_old_lmcache_stores_nothing_for_a_request_that_waited_for_blocks(version, stored_blocks):
-    options = deploy_with(
-        "minimax-m2.5-h100", f"engine_version={version}; {LMCACHE}"
-    ).deployment.serving.engine
+def with_lmcache(settings, gpu_blocks):
+    """Steps of 10 ms, under the rules that these settings give."""
+    options = deploy_with("minimax-m2.5-h100", f"{settings}; {LMCACHE}").deployment.serving.engine
     cells = {"engine": "vllm", "mode": "concurrent", "offload": "offloading", "block_size": BLOCK}
-    cells |= {"gpu_blocks": 64, "cpu_blocks": 1000, "step_a_ms": 10}
+    cells |= {"gpu_blocks": gpu_blocks, "cpu_blocks": 1000, "step_a_ms": 10}
     deployment = Case(Path(), {column: str(value) for column, value in cells.items()}).deployment()
-    engine = replace(options, pool_blocks=64)
-    first, other, grown = range(16), range(100, 160), range(48)
-    prompts = [(0, first, 1), (100, other, 20), (110, grown, 1), (1000, other, 1), (2000, range(50), 1)]
-    lines = [
+    engine = replace(options, pool_blocks=gpu_blocks)
+    return replace(deployment, serving=replace(deployment.serving, engine=engine))
+
+
+def lines_of(prompts):
+    return [
         {"timestamp": sent, "input_length": len(ids) * BLOCK, "output_length": output, "hash_ids": list(ids)}
         for sent, ids, output in prompts
     ]
-    rows = serve(replace(deployment, serving=replace(deployment.serving, engine=engine)), lines, True)
+
+
+@pytest.mark.parametrize(("scope", "waits_ms"), [("worker", 0), ("rank", 16 + 2)])
+def test_lmcache_in_the_engines_process_holds_up_the_batch(scope, waits_ms):
+    """While one request decodes, another loads 16 blocks and stores 2, at 1 ms each."""
+    deployment = with_lmcache(f"host.scope={scope}", 64)
+    link = Link(1000 * deployment.serving.groups[0].block_bytes, 0.0)
+    deployment = replace(deployment, store=replace(deployment.store, link=link))
+    prompts = [(0, range(16), 1), (100, range(100, 164), 1), (1000, [200], 21), (1055, range(18), 1)]
+    *_, decoding, loading = serve(deployment, lines_of(prompts), True)
+    assert loading["gpu_hit_tokens"] == 0 and loading["host_hit_tokens"] == 16 * BLOCK
+    assert (decoding["finish_ps"] - decoding["first_token_ps"]) / 1e9 == pytest.approx(20 * 10 + waits_ms)
+
+
+@pytest.mark.parametrize(
+    ("version", "scope", "stored_blocks"),
+    [("0.26", "worker", 16), ("0.31", "worker", 16), ("0.32", "worker", 48), ("0.31", "rank", 48)],
+)
+def test_an_old_lmcache_server_stores_nothing_for_a_request_that_waited(version, scope, stored_blocks):
+    deployment = with_lmcache(f"engine_version={version}; host.scope={scope}", 64)
+    first, other, grown = range(16), range(100, 160), range(48)
+    prompts = [(0, first, 1), (100, other, 20), (110, grown, 1), (1000, other, 1), (2000, range(50), 1)]
+    rows = serve(deployment, lines_of(prompts), True)
     assert rows["gpu_hit_tokens"][-1] + rows["host_hit_tokens"][-1] == stored_blocks * BLOCK
 
 
 @settings(max_examples=40)
-@given(deployment=with_stores("full"), lines=streams(), rules=st.tuples(*[st.booleans()] * 4))
+@given(deployment=with_stores("full"), lines=streams(), rules=st.tuples(*[st.booleans()] * 5))
 def test_each_connector_equals_the_twin(deployment, lines, rules):
     names = (
         "store_continues_hit",
         "store_renews_at_admission",
         "store_renews_at_finish",
+        "store_copies_in_step",
         "lmcache_skips_retried",
     )
     engine = replace(deployment.serving.engine, **dict(zip(names, rules, strict=True)))

@@ -11,7 +11,7 @@ from kvsim_kernels._sim.requests import add_decode, add_prefill, await_transfer,
 from kvsim_kernels._sim.state import NIL, Duty, GroupKind
 from kvsim_kernels._sim.store import last_cached, store_read
 from kvsim_kernels._sim.vllm.blocks import allocate, blocks_needed, first_needed, release_passed
-from kvsim_kernels._sim.vllm.connector import note_refusal, open_request, store_hit
+from kvsim_kernels._sim.vllm.connector import load_in_step, note_refusal, open_request, store_hit
 from kvsim_kernels._sim.vllm.growth import checkpoint_inside, chunk_end
 from kvsim_kernels._sim.vllm.holds import point_extent
 from kvsim_kernels._sim.vllm.host import pin_host_hit, refresh_host, release_host_hit
@@ -160,18 +160,25 @@ def _reserved(s: VllmState, rank: int) -> int:
 
 
 @kernel
-def _park(s: VllmState, slot: int, total: int) -> None:
-    """Take blocks for a load or a transfer, and wait for it with no share of the token budget."""
-    request = s.requests[slot]
-    rank = s.ranks[request.rank]
-    role = s.roles[rank.role]
-    transfer = request.peer != NIL and role.duty == Duty.DECODE
+def _missing_bytes(s: VllmState, slot: int, total: int, transfer: bool) -> int:
+    """What each GPU has to receive, for the request to go on from `total`."""
+    role = s.roles[s.ranks[s.requests[slot].rank].role]
     size_bytes = 0
     for at in range(role.groups):
         group = s.groups[role.first_group + at]
         if group.cached or transfer:
             missing = ceil_div(total, group.span) - holding(s, slot, at).allocated
             size_bytes += (1 if group.kind == GroupKind.STATE else missing) * group.block_bytes * group.copies
+    return size_bytes
+
+
+@kernel
+def _park(s: VllmState, slot: int, total: int) -> None:
+    """Take blocks for a load or a transfer, and wait for it with no share of the token budget."""
+    request = s.requests[slot]
+    rank = s.ranks[request.rank]
+    transfer = request.peer != NIL and s.roles[rank.role].duty == Duty.DECODE
+    size_bytes = _missing_bytes(s, slot, total, transfer)
     allocate(s, slot, blocks_needed(s, slot, total, 0, 0, False), total, 0, 0)
     request.computed, request.ready_ps, s.paged[slot].loading = total, NEVER, True
     push_back(s, s.parked[request.rank], slot)
@@ -214,7 +221,8 @@ def admit(s: VllmState, slot: int, budget: int, throttled: bool) -> int:
     local, total, attention = _look_up(s, slot)
     start = end = total
     checkpoint = reserved = spare = 0
-    if total > local:
+    parks = total > local and not rules.store_copies_in_step
+    if parks:
         reserved = _reserved(s, request.rank)
     else:
         start, spare = max(0, total - rules.replay), role.drafts
@@ -240,9 +248,11 @@ def admit(s: VllmState, slot: int, budget: int, throttled: bool) -> int:
     refresh_host(s, request.rank, slot, local - local % rules.scheduler_block)
     if rank.store != NIL:
         open_request(s, slot, local, total)
-    if total > local:
+    if parks:
         _park(s, slot, total)
         return 0
+    if total > local:
+        load_in_step(s, request.rank, _missing_bytes(s, slot, total, False))
     release_host_hit(s, request.rank, s.host_hits[slot])
     request.computed = total
     _run(s, slot, start, end, checkpoint)

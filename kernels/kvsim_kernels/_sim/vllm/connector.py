@@ -1,7 +1,8 @@
 """What a request's connector asks of a write-through store: its hit, and which keys it renews and writes.
 
 Mooncake and LMCache look a prompt up from its first token. The OffloadingConnector goes on from the GPU hit, and
-a request that loads anything leaves that head alone: it is neither renewed nor written again.
+a request that loads anything leaves that head alone: it is neither renewed nor written again. LMCache inside
+the engine's process loads before the forward pass and stores after it, while the whole batch waits.
 """
 
 from kvsim_kernels._jit import kernel
@@ -20,6 +21,14 @@ def store_hit(s: VllmState, slot: int, base: int, limit: int) -> tuple[int, int]
     alignment = rules.alignment if store.chunk <= rules.scheduler_block else store.chunk
     start = base - base % store.chunk if rules.store_continues_hit else 0
     return joint_hit(s, rank.role, store.first_shelf, slot, start, limit, alignment)
+
+
+@kernel
+def load_in_step(s: VllmState, rank_at: int, size_bytes: int) -> None:
+    rank = s.ranks[rank_at]
+    s.vllm_engines[rank_at].blocking_bytes += size_bytes
+    rank.blocked_ps += s.stores[rank.store].load_latency_ps
+    s.run.store_read_bytes += size_bytes * s.roles[rank.role].gpus_per_rank
 
 
 @kernel

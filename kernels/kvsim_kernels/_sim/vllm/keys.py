@@ -47,13 +47,26 @@ def next_kept(
 
 
 @kernel
+def _wait_for_writes(s: VllmState, slot: int, at: int, written_before: int) -> None:
+    """Charge the step with what a prefill has just written of group `at`, if its connector makes it wait."""
+    request = s.requests[slot]
+    role_at = s.ranks[request.rank].role
+    if s.rules[role_at].store_copies_in_step and not request.decoding:
+        group = s.groups[s.roles[role_at].first_group + at]
+        blocks = (s.run.store_written_bytes - written_before) // group.store_bytes
+        s.vllm_engines[request.rank].blocking_bytes += blocks * group.block_bytes
+
+
+@kernel
 def _write_through(s: VllmState, slot: int, shelf: int, key: int, start: int, end: int) -> None:
     """Send newly keyed blocks, other than whole attention blocks, to the rank's store."""
     rank = s.ranks[s.requests[slot].rank]
     writes = rank.store != NIL and s.paged[slot].store_written < ENDLESS
     if writes and (key >= 0 or s.stores[rank.store].stores_output):
         offset = shelf - s.vllm_engines[s.requests[slot].rank].gpu_shelf
+        written = s.run.store_written_bytes
         store_put(s, s.stores[rank.store], s.stores[rank.store].first_shelf + offset, key, start, end)
+        _wait_for_writes(s, slot, offset % s.roles[rank.role].groups, written)
 
 
 @kernel
@@ -123,7 +136,9 @@ def key_attention(s: VllmState, slot: int, tokens: int) -> None:
         store, paged = s.stores[rank.store], s.paged[slot]
         end = tokens if store.stores_output else min(tokens, request.prompt - role.lookahead)
         if end > paged.store_written:
+            written = s.run.store_written_bytes
             store_touch_path(s, store, slot, paged.store_written, end, True)
+            _wait_for_writes(s, slot, 0, written)
             paged.store_written = end
 
 

@@ -204,6 +204,9 @@ def _plan(s: VllmState, rank_at: int) -> int:
         engine.frees_blocks = True
     if engine.load_bytes > 0:
         _start_loads(s, rank_at)
+    if engine.blocking_bytes > 0:
+        rank.blocked_ps += round(engine.blocking_bytes * s.stores[rank.store].load_byte_ps)
+        engine.blocking_bytes = 0
     steady = not preempted and changed == running and rank.prefill_tokens == 0
     if rules.tier == Tier.EAGER:
         _start_copies(s, rank_at, running, changed)

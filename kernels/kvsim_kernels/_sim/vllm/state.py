@@ -45,6 +45,7 @@ class Rules(Record):
     store_continues_hit: bool
     store_renews_at_admission: bool
     store_renews_at_finish: bool
+    store_copies_in_step: bool
     lmcache_skips_retried: bool
     decode_slack: (
         int  # the most blocks that a decoding request adds, apart from its attention's steady growth
@@ -134,6 +135,7 @@ class Engine(Record):
     backlog: bool  # the last step that allowed prefill left requests waiting
     frees_blocks: bool  # blocks become free after admission has been tried in this step
     load_bytes: int  # started in the step being planned
+    blocking_bytes: int  # loads and stores that the step being planned has to wait for
     scanned_ps: int  # the time of the last lazy scan
     scans: int  # and how many there were at that time
     cursor_copied: bool
