@@ -18,7 +18,7 @@ Rules = Iterable[tuple[str, object, str]]
 _ONLY_IN = {
     "vllm": "reserve_graph_memory long_prefill_threshold async_scheduling match_unit retention_interval",
     "sglang": "queue prefill_delayer delayer_low_watermark window_ratio window_tails state_ratio state_slots"
-    " state_track_interval",
+    " state_track_interval state_replay_tokens lazy_state_buffer",
 }
 _POLICY_SETTINGS = {
     "kv-cost": "kv_events guess_ttl prefill_load_scale overlap_credit host_credit",
@@ -66,6 +66,8 @@ def _cache_rules(role: RoleSetup) -> Rules:
     window_pool = "window_ratio window_tails"
     yield f"{window_pool} async_scheduling", no_window, f"{model.name} has no window layers"
     yield "state_ratio state_slots state_track_interval state_dtype", no_state, _NO_STATES
+    yield "state_replay_tokens lazy_state_buffer", no_state, _NO_STATES
+    yield "state_replay_tokens", not role.checkpoint.draft, "there are no drafts to verify"
     yield "retention_interval", no_window and no_state, f"{model.name} keeps no windows or states"
     yield "encoder_replay decoder_replay", model.family != "deepseek-v4.1", "only DeepSeek-V4.1 has it"
     yield f"{window_pool} retention_interval", role.encoder_replay, "encoder replay caches no windows"

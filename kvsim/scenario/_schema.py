@@ -108,6 +108,8 @@ class RoleSettings:
     state_ratio: Number | None = None
     state_slots: Count | None = None
     state_track_interval: Count = 256
+    state_replay_tokens: Count | None = None
+    lazy_state_buffer: bool = False
     encoder_replay: bool | None = None
     decoder_replay: bool | None = None
 

@@ -7,11 +7,12 @@ from kvsim._units import format_bytes, format_gib
 from kvsim.scenario._pools import Pools, distinct_shards
 from kvsim.scenario._setup import RoleSetup
 from kvsim.simulation._deployment import CacheGroup
-from kvsim.simulation._sglang_options import STATES_PER_REQUEST, SglangOptions
+from kvsim.simulation._sglang_options import SglangOptions
 
 _FP32_BYTES = 4
 _RETIRE_INTERVAL = 128  # steps between two clean-ups of the slots behind a window
 _TAILS_PER_REQUEST = 4
+_BF16_BYTES = 2
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,10 @@ class _SidePool:
 def sglang_pools(role: RoleSetup, budget_bytes: int | None) -> Pools:
     page, shards = role.block_size * role.settings.dcp, distinct_shards(role)
     token_bytes, beside_bytes = _token_bytes(role)
-    window, state = _window_pool(role, page), _state_pool(role, token_bytes)
+    window, state = _window_pool(role, page), _state_pool(role, token_bytes, budget_bytes)
     cell_bytes = token_bytes + sum(side.slots_per_token * side.slot_bytes for side in (window, state))
     fixed_bytes = _request_bytes(role) + sum(side.fixed_slots * side.slot_bytes for side in (window, state))
+    fixed_bytes += _verifying_bytes(role, state)
     tokens = _count_tokens(role, budget_bytes, cell_bytes, fixed_bytes, page)
 
     page_bytes = round(page * token_bytes)
@@ -43,11 +45,10 @@ def sglang_pools(role: RoleSetup, budget_bytes: int | None) -> Pools:
         groups.append(_window_group(role, window, tokens, page))
     if role.model.recurrent:
         slots, size = state.slots(tokens), round(state.slot_bytes)
-        if slots <= STATES_PER_REQUEST:
-            reason = (
-                f"{state.working} gives {slots} states, and one request needs more than {STATES_PER_REQUEST}"
-            )
-            raise role.refusal("state_slots" if state.fixed_slots else "state_ratio", f"{reason}; raise it")
+        if slots <= (needed := _request_states(role)):
+            reason = f"{state.working} gives {slots} states, and one request needs more than {needed}"
+            key = "state_slots" if role.settings.state_slots else "state_ratio"
+            raise role.refusal(key, f"{reason}; raise it")
         groups.append(CacheGroup("state", page, size, store_bytes=size * role.settings.tp, pool_blocks=slots))
         role.step("State pool", f"{slots:,} states", f"{state.working}; each takes {format_bytes(size)}")
         role.step("A checkpoint", "1 state", f"or {size / token_bytes:,.0f} tokens of context")
@@ -188,14 +189,55 @@ def _window_group(role: RoleSetup, window: _SidePool, tokens: int, page: int) ->
     return replace(group, pool_blocks=slots // page)
 
 
-def _state_pool(role: RoleSetup, token_bytes: float) -> _SidePool:
+def _state_pool(role: RoleSetup, token_bytes: float, budget_bytes: int | None) -> _SidePool:
     if not role.model.recurrent:
         return _SidePool()
     size = role.model.recurrent.layers * role.cache.state_bytes(role.model.recurrent, role.settings.tp)
     if role.settings.state_slots:
         return _SidePool(size, role.settings.state_slots, working="state_slots")
     ratio = role.fill("state_ratio", 0.9)
-    return _SidePool(size, 0, ratio * token_bytes / size, f"{ratio:g} x the full pool's bytes")
+    working, drafted = f"{ratio:g} x the full pool's bytes", _drafted_states(role)
+    if not drafted:
+        return _SidePool(size, 0, ratio * token_bytes / size, working)
+    slot_cost, working = size * (1 + drafted / _budgeted_states(role)), f"{working}, less the drafts' states"
+    if budget_bytes is None:
+        return _SidePool(size, 0, ratio * token_bytes / slot_cost, working)
+    share_bytes = budget_bytes * ratio / (1 + ratio) - size * (1 + drafted)
+    return _SidePool(size, max(int(share_bytes // slot_cost), 0), working=working)
+
+
+def _request_states(role: RoleSetup) -> int:
+    """The lazy strategy takes a request's second checkpoint slot only for the step that fills it."""
+    return SglangOptions.request_states - role.settings.lazy_state_buffer
+
+
+def _budgeted_states(role: RoleSetup) -> int:
+    """SGLang expects a running request for so many slots: its own, and two in the cache."""
+    return _request_states(role) + 2 if role.prefix_caching else 1
+
+
+def _drafted_states(role: RoleSetup) -> int:
+    """A step keeps a state after each token that it verifies, unless it replays those that it accepts."""
+    keeps = role.checkpoint.draft and role.name != "prefill" and not role.settings.state_replay_tokens
+    return role.checkpoint.draft_tokens + 1 if keeps else 0
+
+
+def _verifying_bytes(role: RoleSetup, state: _SidePool) -> float:
+    """What recurrent layers set aside to verify drafts: the drafts' states, or rings of inputs to replay."""
+    recurrent, ring_tokens = role.model.recurrent, role.settings.state_replay_tokens
+    if not (recurrent and role.checkpoint.draft):
+        return 0.0
+    if not ring_tokens:
+        requests = min(role.max_running, state.fixed_slots // _budgeted_states(role))
+        return (requests + 1) * _drafted_states(role) * state.slot_bytes
+    values = recurrent.heads * recurrent.value_dim
+    keys = (recurrent.conv_values // recurrent.conv_rows - values) // 2
+    if not 0 < keys < values:
+        raise role.refusal("state_replay_tokens", "it is modelled only for GDN layers with grouped keys")
+    token_bytes = (
+        2 * _BF16_BYTES * (keys + values) + _FP32_BYTES * recurrent.heads
+    )  # high and low parts; gates
+    return (role.max_running + 1) * ring_tokens * recurrent.layers * token_bytes / role.settings.tp
 
 
 def _request_bytes(role: RoleSetup) -> int:
@@ -219,5 +261,6 @@ def _options(role: RoleSetup) -> SglangOptions:
         prefill_delayer=delays,
         delayer_low_watermark=settings.delayer_low_watermark if delays else 0.0,
         state_track_interval=settings.state_track_interval,
+        request_states=_request_states(role),
         **role.rules.core_switches,
     )

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-STATES_PER_REQUEST = 3  # the live one, and two that take turns at holding its latest checkpoint
-
 
 @dataclass(frozen=True)
 class SglangOptions:
@@ -15,6 +13,7 @@ class SglangOptions:
     prefill_delayer: bool = False
     delayer_low_watermark: float = 0.0
     state_track_interval: int = 256
+    request_states: int = 3  # the live one, and two that take turns at holding its latest checkpoint
     spare_page: bool = True  # evict for a chunk and one more page
     decode_spare_page: bool = True  # before each decode step, evict until each request has a page free
     write_back_reclaims_copies: bool = True  # host copies of GPU-resident data go first

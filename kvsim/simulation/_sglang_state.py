@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kvsim.simulation._deployment import Deployment, Role
-from kvsim.simulation._sglang_options import STATES_PER_REQUEST, SglangOptions
+from kvsim.simulation._sglang_options import SglangOptions
 from kvsim_kernels._jit import Table, assign
 from kvsim_kernels._sim.sglang import state
 from kvsim_kernels._sim.sglang.heap import Entry, Heap
@@ -75,7 +75,7 @@ def _rules(role: Role, only_decodes: bool) -> state.Rules:
         state_grid=state_grid,
         state_interval=state_interval,
         state_every_chunk=options.keeps_state_every_chunk,
-        request_states=STATES_PER_REQUEST * has_state,
+        request_states=options.request_states * has_state,
         prefill_spare=page * options.spare_page,
         decode_spare=page * options.decode_spare_page,
         stride=math.ceil(min(_LONGEST_STRIDE, pools[FULL].size / _STRIDES_IN_POOL) / page) * page,

@@ -214,6 +214,14 @@ def test_the_states_that_a_path_keeps(flag, keeps_all):
     assert command(f"{HYBRID} {flag}")["switches"]["keeps_state_every_chunk"] is keeps_all
 
 
+def test_replayed_drafts_and_the_lazy_buffer():
+    flags = "--enable-linear-replayssm-spec --mamba-radix-cache-strategy extra_buffer_lazy"
+    serving = command(f"{HYBRID} --speculative-algorithm NEXTN --speculative-num-draft-tokens 4 {flags}")[
+        "serving"
+    ]
+    assert (serving["state_replay_tokens"], serving["lazy_state_buffer"]) == (16, True)
+
+
 def test_a_client_cannot_offload_to_disk_without_its_master():
     assert is_warned(command(f"mooncake_master &\n{DISK_CLIENT}"), "enable_offload: has no effect")
 

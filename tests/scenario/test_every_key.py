@@ -46,6 +46,8 @@ VALUES = {
     "role.match_unit": (32, 64),
     **{f"role.{name}_ratio": (0.2, 0.3) for name in ("window", "state")},
     **{f"role.{name}": (64, 128) for name in ("window_tails", "state_slots", "state_track_interval")},
+    "role.state_replay_tokens": (8, 16),
+    "role.lazy_state_buffer": FLAG,
     "role.kv_dtype": ("fp8", "bf16"),
     "role.kv_layout": ("plain", "packed"),
     "role.index_dtype": ("fp8", "fp4"),
@@ -104,6 +106,7 @@ BASES = [
         **SGLANG,
         "host": {"backend": "mooncake", "size": "9TB", "policy": "write_back"},
     },
+    {"model": "qwen3.5-397b", **SGLANG, "speculation.draft_tokens": 3},
     {"model": "glm-5.2", **SGLANG, "serving.prefill_cp": 8, "serving.dp": 2, "router.policy": "cache-aware"},
     {
         "model": "deepseek-v4.1-flash",

@@ -244,6 +244,31 @@ def test_engram_tables_take_gpu_memory_or_dram():
     assert (host.node_dram_bytes, gpu.node_dram_bytes) == (pytest.approx(2 * 202.8e9, rel=1e-3), 0)
 
 
+def qwen_on_sglang(**serving):
+    serving = {"tp": 2, "max_running": 64, "state_dtype": "bf16", "kv_pool": "60GiB"} | serving
+    return deployed("qwen3.5-397b", engine="sglang 0.5.21", drafts=3, **serving)
+
+
+QWEN_STATE_BYTES = 45 * (64 * 128 * 128 + 36_864) * 2 // 2
+
+
+def test_sglang_keeps_a_state_for_each_draft_unless_it_replays_them():
+    kept, replayed = (qwen_on_sglang(state_slots=200, **more) for more in ({}, {"state_replay_tokens": 8}))
+    drafts_bytes = (200 // 5 + 1) * 4 * QWEN_STATE_BYTES
+    rings_bytes = (64 + 1) * 8 * 45 * (4 * (32 + 8) * 128 + 4 * 32)
+    for result, aside in ((kept, drafts_bytes), (replayed, rings_bytes)):
+        left_bytes = 60 * GIB - 200 * QWEN_STATE_BYTES - aside
+        assert figure(result, "GPU pool") == pytest.approx(left_bytes / figure(result, "A token"), rel=1e-4)
+
+
+@pytest.mark.parametrize(("is_lazy", "budgeted", "held"), [(False, 5, 3), (True, 4, 2)])
+def test_the_drafts_states_come_out_of_the_state_pools_share(is_lazy, budgeted, held):
+    result = qwen_on_sglang(lazy_state_buffer=is_lazy)
+    states = 60 * GIB * 0.9 / 1.9 / QWEN_STATE_BYTES
+    assert figure(result, "State pool") == int((states - 5) / (1 + 4 / budgeted))
+    assert result.deployment.serving.engine.request_states == held
+
+
 def test_pools_from_the_memory_fraction_are_near_the_logged_ones():
     errors = sorted(map(abs, pool_errors().values()))
     assert len(errors) >= 90

@@ -61,6 +61,7 @@ def random_role(draw):
         queue=draw.choice(["fcfs", "fcfs", "lpm", "shortest-prefill-first"]),
         lookahead_tokens=int(not has_state and draw.random() < 0.2),
         delayer_low_watermark=draw.choice([0.0, 0.4]),
+        request_states=draw.choice([2, 3]),
         **{name: draw.random() < 0.25 for name in ("decoder_replay", "prefill_delayer")},
         **{
             name: draw.random() < 0.7

@@ -25,6 +25,7 @@ _SAME_MEANING = {
     "layer_split": "enable-dsa-cache-layer-split",
 }
 _QUEUES = ("fcfs", "lpm", "shortest-prefill-first")
+_STATE_STRATEGY = "mamba-radix-cache-strategy mamba-scheduler-strategy"
 _LAYOUTS = {"v4": "packed", "v41": "fp4", "v41_new": "fp4"}
 
 
@@ -54,6 +55,11 @@ def translate_sglang(server: Server, role: str, gpu: Gpu, out: Translation) -> N
     _cache_format(server, role, out)
     if role != "decode" and not flags.switch("disable-radix-cache"):
         _kept_states(server, out)
+    if flags.switch("enable-linear-replayssm-spec enable-gdn-replayssm-spec"):
+        out.put(f"{role}.state_replay_tokens", flags.take("linear-replayssm-cache-len", parse_count, 16))
+    if "extra_buffer_lazy" in map(flags.peek, _STATE_STRATEGY.split()):
+        flags.take(_STATE_STRATEGY)
+        out.put(f"{role}.lazy_state_buffer", True)
     if gpu.family.startswith("cdna"):
         _aiter(server, role, out)
 

@@ -115,7 +115,7 @@ _OF_WINDOWS = {
     "hybrid-kvcache-ratio": Refused("this way of sizing the window pool"),
 }
 _OF_STATES = dict.fromkeys(
-    ("enable-linear-replayssm", "enable-linear-replayssm-spec", "use-replayssm"),
+    ("enable-linear-replayssm", "use-replayssm"),
     Refused("the memory of replayed states"),
 )
 _OF_CACHED_STATES = {
@@ -126,8 +126,10 @@ _OF_CACHED_STATES = {
     "mamba-block-size": Refused("a block size of its own for states"),
     "mamba-cache-mode": Refused("this way of keeping states", harmless="align"),
     "mamba-max-states-per-path": Refused("so high a cap on the states of a path", harmless="-1 1 2 3"),
-    "mamba-radix-cache-strategy": Refused("this way of keeping states", harmless="auto extra_buffer"),
-    "mamba-scheduler-strategy": Refused("this way of keeping states", harmless="auto extra_buffer"),
+    **dict.fromkeys(
+        ("mamba-radix-cache-strategy", "mamba-scheduler-strategy"),
+        Refused("this way of keeping states", harmless="auto extra_buffer extra_buffer_lazy"),
+    ),
 }
 _VARIABLES = {
     "SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": Unmodelled("another reserve for outputs", harmless="4096"),

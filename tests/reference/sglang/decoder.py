@@ -1,6 +1,6 @@
 """A decode rank under P/D."""
 
-from tests.reference.sglang.rank import STATES_PER_REQUEST, Hold, Rank
+from tests.reference.sglang.rank import Hold, Rank
 from tests.reference.sglang.tree import FULL, STATE, WINDOW
 
 
@@ -21,14 +21,14 @@ class Decoder(Rank):
         tail = self.up(computed) - tail_start if self.window else 0
         if self.holds:
             self.short_of_window = self.window > 0 and tail > self.available(WINDOW)
-            lacks_state = self.has_state and self.available(STATE) < STATES_PER_REQUEST
+            lacks_state = self.has_state and self.available(STATE) < self.options.request_states
             lacks_pages = self.claim(request) - hit > self.available(FULL) - self.promised()
             if self.short_of_window or lacks_state or lacks_pages:
                 del tree.locks[request]
                 return False
         else:
             self.narrow_lock(request)
-        tree.make_room(STATE, STATES_PER_REQUEST)
+        tree.make_room(STATE, self.options.request_states)
         tree.make_room(FULL, (self.up(computed) - hit) // self.page)
         tree.make_room(WINDOW, tail // self.page)
         self.holds[request] = Hold(hit, request.length, fork=0, retired=tail_start)

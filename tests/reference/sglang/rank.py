@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from tests.reference.sglang.tree import FULL, KINDS, STATE, WINDOW, Tree
 from tests.reference.timing import copy_ps, ps
 
-STATES_PER_REQUEST = 3
-
 
 @dataclass
 class Hold:
@@ -78,7 +76,7 @@ class Rank:
         self.tree.own[request] = {
             FULL: (hold.allocated - locked) // self.page,
             WINDOW: (hold.allocated - max(locked, hold.retired)) // self.page,
-            STATE: STATES_PER_REQUEST,
+            STATE: self.options.request_states,
         }
 
     def allocate(self, request, end):
@@ -191,7 +189,7 @@ class Rank:
         need = self.claim(request) - self.locked_end(request) + (len(self.batch) + 1) * self.page
         if need >= self.available(FULL) - self.promised():
             return False
-        if self.has_state and self.available(STATE) < STATES_PER_REQUEST + len(
+        if self.has_state and self.available(STATE) < self.options.request_states + len(
             self.tree.missing(best, STATE)
         ):
             return False
@@ -231,7 +229,7 @@ class Rank:
         request.hits = request.hits or (hit - host_hit, host_hit)
         forks = (self.has_state or self.options.keeps_window_at_forks) and matched > best.end * self.page
         self.holds[request] = Hold(hit, request.length, forks * (matched // self.grid * self.grid))
-        tree.make_room(STATE, STATES_PER_REQUEST)
+        tree.make_room(STATE, self.options.request_states)
         self.allocate(request, hit)
         self.waiting.remove(request)
         self.add_chunk(request, self.budget, min(self.replay, hit))
