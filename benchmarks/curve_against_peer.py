@@ -64,7 +64,7 @@ def _run_kvsim(flat100: Path) -> tuple[dict[int, int], float]:
         with open(copy, "a") as file:
             file.write("".join(np.random.default_rng().choice([" ", "\n"], 64)))
         capacities = ",".join(map(str, _CAPACITIES))
-        options = ("--skip", 0.5, "--capacity-blocks", capacities, "--json")
+        options = ("--order", "file", "--skip", 0.5, "--capacity-blocks", capacities, "--json")
         output, cpu_s = _run(sys.executable, "-m", "kvsim", "curve", copy, *options)
     return {row["capacity_blocks"]: row["hit_tokens"] for row in json.loads(output)}, cpu_s
 

@@ -116,9 +116,10 @@ def cores(trace: kvsim.Trace) -> None:
             concurrency=cases.PEER_CONCURRENCIES,
             vary={"host.size": cases.PEER_HOST_SIZES},
             threads=threads,
+            ensemble=0,
         ),
         "deepseek-v4-b200-pd on four tier sizes": lambda threads: kvsim.sweep(
-            "deepseek-v4-b200-pd", vary={"host.ratio": [2, 4, 6, 8]}, threads=threads
+            "deepseek-v4-b200-pd", vary={"host.ratio": [2, 4, 6, 8]}, threads=threads, ensemble=0
         ),
     }
     for name, sweep in sweeps.items():

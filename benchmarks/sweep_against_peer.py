@@ -79,6 +79,7 @@ def _run_kvsim(weka100: Path) -> tuple[list[dict[str, Any]], float, float]:
     command = [sys.executable, "-m", "kvsim", "sweep", cases.PEER_PRESET, "--trace", weka100, "--json"]
     command += ["--concurrency", ",".join(map(str, cases.PEER_CONCURRENCIES))]
     command += [word for key, value in cases.PEER_SETTINGS.items() for word in ("--set", f"{key}={value}")]
+    command += ["--ensemble", "0"]  # the peer gives no ranges
     command += ["--vary", "host.size=" + ",".join(cases.PEER_HOST_SIZES)]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernels").symlink_to(cache_folder("kernels"))
@@ -95,6 +96,7 @@ def _in_process_s(weka100: Path) -> float:
         concurrency=cases.PEER_CONCURRENCIES,
         vary=vary,
         settings=cases.PEER_SETTINGS,
+        ensemble=0,
     )
     return time.process_time() - start_s
 

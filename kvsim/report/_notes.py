@@ -22,7 +22,7 @@ _DRIVERS = {
 }
 _TIMINGS = {
     "calibrated": "calibrated on measured runs",
-    "borrowed": "borrowed from measured runs of related systems",
+    "borrowed": "borrowed from measured runs of this model on shorter prompts, or on another GPU or engine",
     "roofline": "a roofline estimate, since this model has no measured runs",
 }
 

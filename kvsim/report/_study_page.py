@@ -85,12 +85,14 @@ def basis_labels(rows: Sequence[Row]) -> list[Label]:
     ]
 
 
+def _state(row: Row) -> str | None:
+    if not row["valid"]:
+        return "failed" if row["error"] else "not valid"
+    return "overloaded" if is_overloaded(row) else "near the cliff" if row["near_cliff"] else None
+
+
 def _point_labels(rows: Sequence[Row]) -> list[Label]:
-    states = Counter(
-        "failed" if row["error"] else "near the cliff" if row["valid"] else "not valid"
-        for row in rows
-        if not row["valid"] or row["near_cliff"]
-    )
+    states = Counter(filter(None, map(_state, rows)))
     total = Label(counted(len(rows), "point"))
     return [total, *(Label(f"{points:,} {state}", is_caveat=True) for state, points in states.items())]
 

@@ -8,6 +8,7 @@ from kvsim.simulation._expected_errors import COVERAGE
 from kvsim.simulation._result import Result
 from kvsim.simulation._uncertainty import has_collapsed, may_collapse
 from kvsim.studies._gains import (
+    COLLAPSED_WAIT_S,
     THROUGHPUT,
     WAIT,
     change,
@@ -68,7 +69,9 @@ def _payoff(setup: Sequence[Result], without: dict[Result, Result]) -> Iterator[
         else:
             yield f"The tier pays {at_loads(paying)}."
         for load in dict.fromkeys((onward[0] if is_open_ended else paying[0], paying[-1])):
-            yield f"{at_loads([load]).capitalize()}, {_benefit(*best[load])}."
+            is_slow = best[load][0].metrics[WAIT] > COLLAPSED_WAIT_S
+            caution = ", which is still too long for interactive use" * is_slow
+            yield f"{at_loads([load]).capitalize()}, {_benefit(*best[load])}{caution}."
     for load in loads.get("may pay", ()):
         yield f"The tier may pay {at_loads([load])}{_doubt(*best[load], _benefit(*best[load]))}."
     if hurt := loads.get("hurts"):

@@ -37,10 +37,8 @@ def file_identity(path: Path) -> tuple[object, ...]:
 def _reader_digest() -> bytes:
     """A trace compiled by other code is never served."""
     here, kernels = Path(__file__).parent, Path(kvsim_kernels.__file__).parent
-    sources = [
-        here / name for name in ("_chains.py", "_stored.py", "_trace.py", "../_files.py", "../_units.py")
-    ]
-    sources += [here.parent / "validation" / name for name in ("_cells.py", "_dates.py")]
+    sources = [here / name for name in ("_chains.py", "_stored.py", "_trace.py")]
+    sources += [here.parent / name for name in ("_cells.py", "_dates.py", "_files.py", "_units.py")]
     for folder in (here / "_readers", kernels / "_scan", kernels / "_tree"):
         sources += sorted(folder.glob("*.py"))
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).digest()

@@ -6,12 +6,12 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
+from kvsim._cells import clean, decimal_mark, is_empty, parse_cell
+from kvsim._dates import iso_dates
 from kvsim._errors import InputError, warn
 from kvsim._fields import fold, located, suggest
 from kvsim._limits import MAX_GRID_POINTS
 from kvsim.trace._stand_in import STAND_INS
-from kvsim.validation._cells import clean, decimal_mark, is_empty, parse_cell
-from kvsim.validation._dates import iso_dates
 from kvsim.validation._lengths import Lengths
 from kvsim.validation._point import COLUMNS, MEASURED, PEER, SETTINGS, Point, Setup
 from kvsim.validation._row_keys import OTHER, TRANSLATED

@@ -3,12 +3,11 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
+from kvsim._cells import Kind
 from kvsim.simulation._expected_errors import HOST_HIT_FLOOR, ROOMY_SHORTFALL
 from kvsim.validation._lengths import Lengths
-
-Kind = Literal["text", "name", "count", "whole", "number", "fraction", "gb", "gib", "seconds"]
 
 # A `name` is text whose case means nothing.
 SETTINGS: dict[str, Kind] = {

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from kvsim._cells import parse_cell
 from kvsim._fields import located
 from kvsim._units import parse_number
-from kvsim.validation._cells import parse_cell
 from kvsim.validation._lengths import Lengths
 from kvsim.validation._point import COLUMNS, MEASURED, Point, Setup
 

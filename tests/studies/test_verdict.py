@@ -105,6 +105,11 @@ def test_an_overloaded_point_neither_pays_nor_leads(made_up):
     assert "leads" not in said_of(made_up(0, 150, 1303, name="a"), made_up(0, 100, 1400, name="b"))
 
 
+def test_a_gain_that_leaves_a_long_wait_says_so(made_up):
+    assert "to 70.0 s, which is still too long" in said_of(made_up(0, 100, 170), made_up(1, 250, 70))
+    assert "too long" not in said_of(made_up(0, 100, 170), made_up(1, 250, 7))
+
+
 def test_a_shorter_wait_is_not_nothing(made_up):
     bare, small = made_up(0, 50, 50), made_up(1, 100, 10)
     assert "200 GB, still beats 100 GB" in said_of(bare, small, made_up(2, 100, 7))

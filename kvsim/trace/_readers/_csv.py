@@ -11,14 +11,14 @@ from itertools import islice
 from typing import Any
 
 from kvsim import _limits
+from kvsim._cells import clean, decimal_mark, is_empty, parse_cell
+from kvsim._dates import iso_dates
 from kvsim._errors import InputError
 from kvsim._files import decode_text
 from kvsim.trace._readers._format import UNIX_TIMES_S
 from kvsim.trace._readers._reading import Reading
 from kvsim.trace._readers._streams import CSV_NAME, Stream
 from kvsim.trace._readers._tape import Tape, instant_of
-from kvsim.validation._cells import clean, decimal_mark, is_empty, parse_cell
-from kvsim.validation._dates import iso_dates
 
 # Without case, spaces and punctuation. Azure, BurstGPT, Vidur and Splitwise each have their own.
 _NAMES = {

@@ -3,11 +3,12 @@
 import re
 import unicodedata
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 from kvsim._errors import InputError
 from kvsim._units import GIB, parse_bytes, parse_fraction, parse_number, parse_seconds, parse_whole
-from kvsim.validation._point import Kind
+
+Kind = Literal["text", "name", "count", "whole", "number", "fraction", "gb", "gib", "seconds"]
 
 _EMPTY = {"", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "?", "na", "n/a", "#n/a", "nan", "null", "\\n"}
 _DIGITS = re.compile(r"[+-]?[\d.,]+")
