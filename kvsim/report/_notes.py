@@ -20,7 +20,7 @@ _DRIVERS = {
     "open-loop": "sent by their timestamps",
     "sequential": "sent with no pauses, so a session here is a client with one request in flight",
 }
-_TIMINGS = {
+TIMINGS = {
     "calibrated": "calibrated on measured runs",
     "borrowed": "borrowed from measured runs of this model on shorter prompts, or on another GPU or engine",
     "roofline": "a roofline estimate, since this model has no measured runs",
@@ -33,7 +33,7 @@ def basis_notes(rows: Iterable[Mapping[str, Any]]) -> list[str]:
     traces = dict.fromkeys(f"{row['trace']}, {_WORKLOADS[row['workload']]}" for row in ran)
     timings: dict[str, dict[str, None]] = {}
     for row in ran:
-        timings.setdefault(_TIMINGS[row["timing"]], {})[f"{row['scenario']} {row.get('gpu', '')}".strip()] = (
+        timings.setdefault(TIMINGS[row["timing"]], {})[f"{row['scenario']} {row.get('gpu', '')}".strip()] = (
             None
         )
     notes = [f"Workload: {'; '.join(traces)}."] if ran else []

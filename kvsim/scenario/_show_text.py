@@ -5,13 +5,9 @@ from typing import Any
 
 from kvsim.report._console import console, table
 from kvsim.report._format import setting
+from kvsim.report._notes import TIMINGS
 
 _HEADINGS = {"serving": "Memory", "prefill": "Prefill memory", "decode": "Decode memory", "host": "Store"}
-_TIMING = {
-    "calibrated": "calibrated on measurements of this model, GPU and engine",
-    "borrowed": "calibrated on measurements of this model on other systems",
-    "roofline": "a roofline estimate, with no measurement of this model",
-}
 
 
 def render(shown: Mapping[str, Any]) -> str:
@@ -39,7 +35,7 @@ def parts_of(shown: Mapping[str, Any]) -> list[Any]:
             if step["section"] == section:
                 arithmetic.add_row(step["label"], step["result"], step["working"])
         parts += ["", arithmetic]
-    parts += ["", f"Timing is {_TIMING[shown['timing']]}."]
+    parts += ["", f"Timing is {TIMINGS[shown['timing']]}."]
     if shown["estimated"]:
         parts.append(f"Estimated: {', '.join(shown['estimated'])}.")
     switches = {key[9:]: entry["value"] for key, entry in shown["settings"].items() if key[:9] == "switches."}

@@ -191,13 +191,14 @@ def _advice(name: str, planner: Planner, answer: Answer, metrics: Mapping[str, A
             yield f"It has no margin: no load tried holds {where} {trials}."
     if may_collapse(metrics):
         yield f"The chance that the cache collapses at {sessions(advised)} is {metrics['collapse_chance']:.0%}."
-    if answer.limit and size == largest != 0:
-        yield "That is the largest tier tried, and a larger host.size may hold more."
     if peak:
         yield (
             f"With {tier_name(peak['host_bytes'])} it holds {peak['concurrency']} as modelled, "
             f"but no load above {advised} is safe."
         )
+    is_capped = peak["concurrency"] != planner.concurrencies[-1] if peak else answer.limit
+    if is_capped and (peak or metrics)["host_bytes"] == largest != 0:
+        yield "That is the largest tier tried, and a larger host.size may hold more."
     if answer.without_dram and size and not advised:
         yield "With no tier it holds as modelled, but with no margin."
     elif answer.without_dram and size:

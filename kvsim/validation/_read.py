@@ -20,7 +20,6 @@ from kvsim.validation._scrapes import Scrape, is_scrape, parse_scrape, scrape_po
 SHIPPED = "inferencex"
 FIXED_LENGTH = "fixed-length"
 SHIPPED_PATHS = {name: Path(__file__).parent / "data" / f"{name}.csv" for name in (SHIPPED, FIXED_LENGTH)}
-SHIPPED_PATH = SHIPPED_PATHS[SHIPPED]
 CREDIT = (
     "Measurements by SemiAnalysis InferenceX and its contributors, NVIDIA, "
     "and zetxqx/thunderagent-original-verification."

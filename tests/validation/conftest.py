@@ -3,12 +3,12 @@ import io
 
 import pytest
 
-from kvsim.validation._read import SHIPPED_PATH
+from kvsim.validation._read import SHIPPED, SHIPPED_PATHS
 
 
 @pytest.fixture(scope="session")
 def shipped_rows():
-    with SHIPPED_PATH.open(encoding="utf-8", newline="") as file:
+    with SHIPPED_PATHS[SHIPPED].open(encoding="utf-8", newline="") as file:
         return {row["id"]: row for row in csv.DictReader(file)}
 
 

@@ -37,6 +37,7 @@ _FIELDS = {name: field for field, names in _NAMES.items() for name in names.spli
 _IN_SECONDS = {"timestamps", "times", "arrivedat", "arrivaltimestamp", "arrivaltimes", "requesttokens"}
 _IN_MILLISECONDS = {"timestampms", "timems", "arrivaltimems"}
 _LIKE_A_TIME = re.compile("timestamp|arriv|date|^start|^ts?$")
+_PLURAL = re.compile("(time|stamp)s$", re.IGNORECASE)  # whose s is no unit
 _DAY_AND_TIME = re.compile(r"(.+?),?[ T]+(\d?\d:\d\d[\d:.,]*) ?([AP]M)?(.*)", re.IGNORECASE)
 _ISO = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:[\d:.+Z-]+")  # which needs no rewriting
 _BATCH_ROWS = 2**16
@@ -70,7 +71,8 @@ class Header:
 
     def ms_per_unit(self) -> int | None:
         """Of a time that is a plain number. A bare `timestamp` has the unit of the corpus whose names it is among."""
-        names = set(self.names)
+        cells = zip(self.cells, self.names, strict=True)
+        names = {name for cell, name in cells if not _PLURAL.search(clean(cell))}
         if names & _IN_MILLISECONDS:
             return 1
         return 1000 if names & _IN_SECONDS else 1 if {"timestamp", "inputlength"} <= names else None
