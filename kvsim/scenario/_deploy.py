@@ -96,6 +96,12 @@ def deploy(scenario: Scenario, calibration: Calibration | None = None) -> Deploy
         warn_of_store(setup, pools, store, stored_tokens)
 
     timing = Timing(tuple(setups), load_calibration(calibration or scenario.timing.calibration))
+    if scenario.timing.calibration and not calibration and not timing.calibration.own(timing.system):
+        notes.warn(
+            "timing.calibration",
+            f"has no runs of {' '.join(timing.system.name)}, so the step times are the shipped ones, "
+            "moved only by what it says of related systems",
+        )
     roles = [_role(*part, timing) for part in parts]
     deployment = Deployment(
         serving=roles[0],

@@ -53,7 +53,7 @@ class Timing:
         scenario = self.setups[0].scenario
         if scenario.workload.trace != FIXED:
             return None
-        return round(scenario.fixed.input_tokens * (1 + scenario.fixed.length_ratio) / 2)
+        return max(round(scenario.fixed.input_tokens * (1 + scenario.fixed.length_ratio) / 2), 1)
 
     @property
     def basis(self) -> Basis:

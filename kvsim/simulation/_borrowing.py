@@ -69,11 +69,14 @@ def _by_part(steps: float, part: float) -> dict[str, float]:
     scales = {
         "weights": 0.7,
         "launches": 3.0,
-        "front_end": 4.0,
         "prefill_attention": 1.5,
         "decode_attention": 1.5,
     }
-    return {STEPS: steps} | {name: part * scales.get(name, 1.0) for name in PARTS}
+    # A front end's delay says nothing of its rate, so each has a factor of its own.
+    front_end = {"front_end_ms": 4.0, "python_token_us": 3.0, "rust_token_us": 4.0}
+    return {STEPS: steps} | {
+        name: part * (scales | front_end).get(name, 1.0) for name in (*PARTS, *front_end)
+    }
 
 
 # Kernels differ by hardware and engine, one operation at a time.

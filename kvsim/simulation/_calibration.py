@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -21,7 +21,7 @@ from kvsim.simulation._borrowing import (
     System,
     Where,
 )
-from kvsim.simulation._efficiencies import GUESSES, Coefficients, from_log_times, log_times
+from kvsim.simulation._efficiencies import FITTED, GUESSES, Coefficients, from_log_times, log_times
 from kvsim.simulation._step_costs import PARTS, Vector
 
 SHIPPED = Path(__file__).parent / "data" / "calibration.json"
@@ -48,6 +48,8 @@ class Measured:
     engine: str
     prompt_tokens: int  # the longest mean prompt of its runs; 0 unless they timed both prefill and decode
     precision: str = ""
+    parallelism: str = ""  # of its runs, as in `System`; empty: any
+    workload: str = ""
     # A user's own are kept whole, so that they outlast a change in the shipped ones.
     coefficients: Coefficients | None = None
     covariance: Covariance | None = None  # of the log times of the `PARTS`
@@ -76,7 +78,20 @@ class Calibration:
 
     def coefficients(self, system: System) -> Coefficients:
         entry = self.own(system)
-        return entry.coefficients if entry and entry.coefficients else from_log_times(self.log_times(system))
+        if not (entry and entry.coefficients):
+            return from_log_times(self.log_times(system))
+        fitted = replace(
+            system,
+            parallelism=entry.parallelism or system.parallelism,
+            workload=entry.workload or system.workload,
+        )
+        if fitted == system:
+            return entry.coefficients
+        # Another use differs from the measured one as it does in the shipped calibration.
+        moved = from_log_times(
+            log_times(entry.coefficients) + self.log_times(system) - self.log_times(fitted)
+        )
+        return {**entry.coefficients, **{name: moved[name] for name in FITTED}}
 
     def log_times(self, system: System) -> Vector:
         times, labels = self.base.log_times(system) if self.base else log_times(self.shared), system.labels
@@ -87,9 +102,9 @@ class Calibration:
 
     def basis(self, system: System, prompt_tokens: int = AGENT_PROMPT_TOKENS) -> Basis:
         measured = [each for each in self._measured() if each.model == system.model]
-        if any(
-            each.name == system.name and _REACH * each.prompt_tokens >= prompt_tokens for each in measured
-        ):
+        entry = self.own(system)
+        behind = [entry] if entry else [each for each in measured if each.name == system.name]
+        if any(_REACH * each.prompt_tokens >= prompt_tokens for each in behind):
             return "calibrated"
         return "borrowed" if measured else "roofline"
 
@@ -121,7 +136,9 @@ class Calibration:
             for labels in ("gpu_family", "gpu")
             if ((labels, system.labels[labels]),) not in known
         ]
-        return {name: math.hypot(*(each[name] for each in left)) for name in (STEPS, *PARTS)}
+        total = {name: math.hypot(*(each.get(name, 0) for each in left)) for name in SWEEP_EFFECT.deviations}
+        total["front_end"] = math.hypot(total["front_end"], total["python_token_us"])
+        return {name: total[name] for name in (STEPS, *PARTS)}
 
     def covariance(self, system: System, prompt_tokens: int = AGENT_PROMPT_TOKENS) -> Vector:
         """Of the log times of the `PARTS`."""

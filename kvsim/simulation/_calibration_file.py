@@ -28,6 +28,7 @@ from kvsim.simulation._step_costs import PARTS
 VERSION = 2
 _HEADER = "# Step-time coefficients, written by `kvsim calibrate`. Name this file in [timing] calibration.\n"
 _LABELS = ("model", "gpu", "engine")
+_USE = ("precision", "parallelism", "workload")
 _MOST_FACTOR = 100.0
 _FORMAT_1_BOUNDS = {
     "layer_us": (10.0, 2000.0),
@@ -47,8 +48,7 @@ def calibration_text(calibration: Calibration) -> str:
     parts = [f"{_HEADER}version = {VERSION}\n"]
     for system in calibration.systems:
         labels = {
-            name: getattr(system, name)
-            for name in (*_LABELS, "precision", "prompt_tokens", "front_end_queues")
+            name: getattr(system, name) for name in (*_LABELS, *_USE, "prompt_tokens", "front_end_queues")
         }
         parts.append(f"[[systems]]\n{tomli_w.dumps(labels)}")
         if system.covariance:
@@ -95,7 +95,7 @@ def _parse(text: str) -> Calibration:
 
 
 def _system(entry: Mapping[str, Any]) -> Measured:
-    parsers: dict[str, Any] = dict.fromkeys((*_LABELS, "precision"), parse_text) | {
+    parsers: dict[str, Any] = dict.fromkeys((*_LABELS, *_USE), parse_text) | {
         "prompt_tokens": parse_whole,
         "front_end_queues": parse_boolean,
         "covariance": _covariance,

@@ -29,7 +29,7 @@ from kvsim.validation._row_scenario import table_context
 
 ERROR_KINDS = {"throughput": "tokens_per_s", "itl": "itl_s", "ttft": "ttft_s"}
 _TITLES = {"throughput": "throughput", "itl": "ITL", "ttft": "TTFT"}
-_MOST_ERRORS = {"throughput": 0.3, "itl": 0.3, "ttft": 1.0}  # that a fit may be left with
+_MOST_ERRORS = {"throughput": 0.3, "itl": 0.3, "ttft": 0.5}  # that a fit may be left with
 _MOST_NOISES = 3.5  # or this many times the points' own noise, up to 3 times those errors
 _MOST_FACTOR = 10.0
 _PASSES = 4
@@ -106,7 +106,7 @@ def calibrate(
         recorded, _ = record(chosen, predictor, calibration, f"Pass {number} of {_PASSES}")
         calibration = _fit(_by_system(recorded), room)
     after = _by_system(record(used, predictor, calibration, "After")[0])
-    entries = (_checked(*each) for each in zip(calibration.systems, after.values(), strict=True))
+    entries = (_checked(each, after.get((*each.name, each.precision))) for each in calibration.systems)
     calibration = replace(calibration, systems=list(entries))
     rows = [_row(before[system], runs, calibration, predictor) for system, runs in after.items()]
     write_atomically(file, calibration_text(calibration))
@@ -157,6 +157,8 @@ def _fit(systems: Mapping[tuple[str, ...], _Runs], room: Mapping[tuple[str, ...]
                 *runs.system.name,
                 prompt_tokens=longest_prompt(runs.recorded),
                 precision=runs.system.precision,
+                parallelism=runs.system.parallelism,
+                workload=runs.system.workload,
                 coefficients=from_log_times(fit.log_times(at)),
                 covariance=tuple(map(tuple, covariance.tolist())),
             )
@@ -165,8 +167,10 @@ def _fit(systems: Mapping[tuple[str, ...], _Runs], room: Mapping[tuple[str, ...]
     return Calibration(factors=factors, systems=entries, base=base)
 
 
-def _checked(entry: Measured, runs: _Runs) -> Measured:
+def _checked(entry: Measured, runs: _Runs | None) -> Measured:
     """A system whose runs the fit explains only in part is not called calibrated."""
+    if runs is None:
+        return replace(entry, prompt_tokens=0)
     for kind, error in runs.errors().items():
         if error and _MOST_ERRORS[kind] < error <= runs.most_error(kind):
             warn(

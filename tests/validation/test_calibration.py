@@ -10,6 +10,7 @@ from kvsim.scenario._resolve import resolve
 from kvsim.simulation._borrowing import DIRECTIONS
 from kvsim.simulation._calibration import Calibration, Measured, shipped_calibration
 from kvsim.simulation._efficiencies import COEFFICIENTS, FITTED, from_log_times, log_times
+from kvsim.simulation._step_costs import PARTS
 from kvsim.validation._observations import record
 from kvsim.validation._predict import Predictor
 from kvsim.validation._read import FIXED_LENGTH, shipped_points
@@ -41,7 +42,9 @@ def test_the_shipped_coefficients_are_plausible_and_a_builds_correction_is_small
         assert 1 / 4 < shipped.shared[name] / COEFFICIENTS[name].guess < 4, name
         assert not COEFFICIENTS[name].is_share or shipped.shared[name] <= 0.95
     builds = [each for where, each in shipped.factors.items() if "release" in dict(where)]
-    on_steps = [factor for each in builds for name, factor in each.items() if name != "front_end"]
+    on_steps = [
+        factor for each in builds for name, factor in each.items() if name in PARTS and name != "front_end"
+    ]
     assert len(builds) > 50 and np.quantile(abs(np.log(on_steps)), 0.9) < 0.15
 
 

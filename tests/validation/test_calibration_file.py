@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,7 @@ import pytest
 import kvsim
 from kvsim.scenario._deploy import deploy
 from kvsim.scenario._resolve import resolve
-from kvsim.simulation._calibration import load_calibration
+from kvsim.simulation._calibration import Calibration, Measured, load_calibration
 from kvsim.simulation._calibration_file import calibration_text
 
 FORMATS = Path(__file__).parents[1] / "fixtures" / "formats"
@@ -93,3 +94,26 @@ def test_a_broken_file_is_refused_by_name(tmp_path, cli, file, old, new, message
     result = cli("show", "minimax-m2.5-h100", "--set", f"timing.calibration={path}")
     assert result.code == 2
     assert "mine.toml" in result.err and message in " ".join(result.err.split())
+
+
+def test_a_file_that_lacks_the_system_says_so():
+    deployed = deploy(resolve("kimi-k3-b300", concurrency=8, settings={"timing.calibration": SECOND}))
+    assert any("has no runs of kimi-k3 b300 vllm" in warning for warning in deployed.warnings)
+
+
+def test_own_coefficients_are_judged_by_their_own_runs_and_shed_their_workloads_effects():
+    shipped = deploy(resolve("kimi-k3-b300", concurrency=8)).timing
+    fixed = shipped.calibration.coefficients(replace(shipped.system, workload="fixed"))
+    entry = Measured(*shipped.system.name, 1024, workload="fixed", coefficients=fixed)
+    mine = Calibration(systems=[entry], base=shipped.calibration)
+    assert (shipped.basis, mine.basis(shipped.system)) == ("calibrated", "borrowed")
+    assert mine.coefficients(shipped.system) == pytest.approx(shipped.coefficients)
+    assert fixed != pytest.approx(shipped.coefficients)
+
+
+def test_prompts_of_one_token_have_a_cost():
+    fixed = {"trace": "fixed", "fixed": {"input_tokens": 1, "length_ratio": 0}}
+    assert (
+        deploy(resolve("muse-spark-h100", concurrency=1, settings={"workload": fixed})).timing.prompt_tokens
+        == 1
+    )
