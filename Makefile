@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint bench
 
 demo: .venv/installed
-	$(BIN)/kvsim sweep minimax-m2.5-h100 --concurrency 8,16,32,64 --vary host.size=0,750GB,1.5TB --out out/demo
+	$(BIN)/kvsim sweep qwen3.5-b200 --vary host.size=0,200GB,415GB --out out/demo --overwrite
 
 test: .venv/installed
 	$(BIN)/pytest -n auto

@@ -15,7 +15,7 @@ FIGURE = Path(__file__).parents[1] / "docs" / "figures" / "token_sources.png"
 
 def main() -> None:
     study = kvsim.sweep(
-        "kimi-k3-b300", concurrency=[16, 32, 40, 48, 56, 64], vary={"host.size": [0, "1.5TB"]}, seeds=5
+        "qwen3.5-b200", concurrency=[16, 24, 32, 48, 64], vary={"host.size": [0, "415GB"]}, seeds=5
     )
     study.figure("token_sources", FIGURE)
     # A chart has few colours, so a palette makes the file far smaller.
