@@ -18,7 +18,7 @@ from experiments.accuracy.kernels import fit_kernels
 from experiments.accuracy.shipped import KERNELS, fit_points
 from kvsim._files import write_atomically
 from kvsim.simulation._calibration import SHIPPED
-from kvsim.simulation._expected_errors import PADDING
+from kvsim.simulation._expected_errors import PADDING, shipped_padding
 from kvsim.simulation._point import DEFAULT_MEMBERS
 from kvsim.validation._comparison import Comparison
 from kvsim.validation._observations import cheap_points
@@ -51,8 +51,9 @@ def simulate(fit_only: bool) -> None:
     models = held_out(fewer, recorded, predictor, by_label(recorded, "architecture"))
     gpus = held_out(fewer, recorded, predictor.overriding({}), by_label(recorded, "gpu"))
 
-    padding = paddings([*sweeps, *models])
+    padding = paddings(sweeps, models)
     write_atomically(PADDING, _PADDING_HEADER + tomli_w.dumps(padding(lambda _: True)))
+    shipped_padding.cache_clear()
     without = cache(lambda fold: padding(lambda point: folds[point.sweep] != fold))
     for name, results in zip(_LEFT_OUT, (sweeps, models, gpus), strict=True):
         table = results_table(results, lambda point: without(folds[point.sweep])).drop(*_NOTES, "^.*_std$")

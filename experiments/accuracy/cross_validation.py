@@ -1,6 +1,7 @@
 """Predicts each measured point with coefficients that were fitted without it."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 
@@ -8,17 +9,18 @@ import numpy as np
 import polars as pl
 
 from experiments.accuracy.shipped import fit_recorded
-from kvsim.simulation._expected_errors import COVERAGE, RATIOS, SHARES
-from kvsim.simulation._ranges import figure_ranges
+from kvsim.simulation._expected_errors import COVERAGE, RATIOS, SHARES, padding_key
+from kvsim.simulation._ranges import figure_ranges, ratio_range
 from kvsim.validation._comparison import comparison_table
 from kvsim.validation._observations import Recorded
 from kvsim.validation._point import Point
 from kvsim.validation._predict import Prediction, Predictor
 from kvsim.validation._row_scenario import row_scenario
-from kvsim.validation._scores import HEADLINE, LEAST_SCORED_CONCURRENCY
+from kvsim.validation._scores import HEADLINE, LEAST_SCORED_CONCURRENCY, tier_gains
 
 BASES = ("calibrated", "borrowed", "roofline")
 _FEWEST_ERRORS = 25  # fewer give no percentile, so such a basis takes the errors of all
+_POINTS_OF_A_UNIT = 8
 _MOST_RANGED_LANES = 700  # larger runs take minutes with their members
 
 Folds = Mapping[str, Hashable]  # by sweep
@@ -79,27 +81,59 @@ def _needed_padding(point: Point, prediction: Prediction) -> dict[str, float]:
         real, value = measured.get(name), prediction.metrics[name]
         if real and ((name in SHARES and point.has_tier_split) or (name in RATIOS and all(ends))):
             scale: Callable[[float], float] = float if name in SHARES else math.log
-            miss, reach = (scale(each) - scale(value) for each in (real, ends[real > value]))
-            needed[name] = math.sqrt(max(miss**2 - reach**2, 0))
+            needed[padding_key(name, prediction.metrics)] = _shortfall(real, value, ends, scale)
     return needed
 
 
-def paddings(results: HeldOut) -> Callable[[Callable[[Point], bool]], Paddings]:
-    """From a choice of points to the padding, by basis and metric, that makes `COVERAGE` of their ranges hold."""
-    needed = [(point, each.deployed.timing_basis, _needed_padding(point, each)) for point, each in results]
+def _shortfall(
+    real: float, value: float, ends: tuple[float, float], scale: Callable[[float], float]
+) -> float:
+    miss, reach = (scale(each) - scale(value) for each in (real, ends[real > value]))
+    return math.sqrt(max(miss**2 - reach**2, 0))
+
+
+def _needed_for_gains(results: HeldOut) -> dict[str, float]:
+    """By the id of the run with the tier."""
+    points, predictions = zip(*results, strict=True)
+    members = {point.id: prediction.members for point, prediction in results}
+    pairs = tier_gains(comparison_table(points, predictions, [()] * len(points)))
+    return {
+        tiered: _shortfall(
+            real, gain, ratio_range(gain, members[tiered], members[bare], "total_tokens_per_s"), math.log
+        )
+        for tiered, bare, real, gain in pairs.select("id", "id_without", "gain", "predicted_gain").iter_rows()
+    }
+
+
+def paddings(*all_results: HeldOut) -> Callable[[Callable[[Point], bool]], Paddings]:
+    """From a choice of points to the padding, by basis and metric, that makes `COVERAGE` of their ranges hold.
+
+    A model that was left out errs alike at all its points, so however many it has, they count as a few.
+    """
+    needed = []
+    for results in all_results:
+        gains = _needed_for_gains(results)
+        for point, each in results:
+            pads = _needed_padding(point, each) | (
+                {"throughput_gain": gains[point.id]} if point.id in gains else {}
+            )
+            basis, timing = each.deployed.timing_basis, each.deployed.timing
+            needed.append((point, basis, point.sweep if basis == "calibrated" else timing.system.model, pads))
+
+    def percentile(rows: Sequence[tuple[str, str, float]]) -> float:
+        alike = Counter((basis, unit) for basis, unit, _ in rows)
+        weights = [1 / max(alike[basis, unit], _POINTS_OF_A_UNIT) for basis, unit, _ in rows]
+        return float(np.quantile([pad for *_, pad in rows], COVERAGE, weights=weights, method="inverted_cdf"))
 
     def table(is_chosen: Callable[[Point], bool]) -> Paddings:
         found: Paddings = {basis: {} for basis in BASES}
-        for metric in (*SHARES, *RATIOS):
-            pads = [
-                (basis, each[metric]) for point, basis, each in needed if metric in each and is_chosen(point)
-            ]
-            width = 0.0
+        chosen = [row for row in needed if is_chosen(row[0])]
+        for key in sorted({key for *_, pads in chosen for key in pads}):
+            rows, width = [(basis, unit, pads[key]) for _, basis, unit, pads in chosen if key in pads], 0.0
             for basis in BASES:  # a weaker basis never gets less
-                own = [pad for each, pad in pads if each == basis]
-                chosen = own if len(own) >= _FEWEST_ERRORS else [pad for _, pad in pads]
-                width = max(width, float(np.quantile(chosen or [0], COVERAGE)))
-                found[basis][metric] = round(width, 4)
+                own = [row for row in rows if row[0] == basis]
+                width = max(width, percentile(own if len(own) >= _FEWEST_ERRORS else rows))
+                found[basis][key] = round(width, 4)
         return found
 
     return table

@@ -53,13 +53,24 @@ def sections(sweeps: pl.DataFrame, models: pl.DataFrame, gpus: pl.DataFrame) -> 
     by_model = {model: rows for (model,), rows in sorted(sweeps.group_by("model"), key=lambda pair: pair[0])}
     return {
         "headline": _headline(sweeps),
-        "left-out": _breakdown("Left out of the fit", left_out),
+        "left-out": _breakdown(
+            "Left out of the fit", {"Its sweep": sweeps, **_by_commonest(models), "Its GPU": gpus}
+        ),
         "models": _breakdown("Model", by_model),
         "fixed": _fixed_length(left_out),
         "pairs": _pairs(sweeps, models),
         "cliffs": _cliffs(sweeps),
-        "ranges": _ranges({"Its sweep": sweeps, "Its model": models}),
+        "ranges": _ranges({"Its sweep": sweeps, **_by_commonest(models)}),
         "presets": _presets(),
+    }
+
+
+def _by_commonest(models: pl.DataFrame) -> dict[str, pl.DataFrame]:
+    """Most AgentX points are of one model, which would hide the others."""
+    name = models.filter(~IS_FIXED_LENGTH)["model"].mode()[0]
+    return {
+        f"Its model, {name}": models.filter(model=name),
+        "Its model, any other": models.filter(pl.col("model") != name),
     }
 
 

@@ -20,9 +20,11 @@ from kvsim.validation._work import Response
 
 KERNELS = Path(__file__).parent / "kernels.csv"
 _KERNEL_NOISE = 0.2  # between a table's mix of kernels and shapes, and a server's
-_SHARED = Effect((), {name: COEFFICIENTS[name].deviation for name in FITTED})
+_SHARED = Effect((), {name: COEFFICIENTS[name].deviation for name in FITTED}, has_outliers=False)
 # A kernel in a server runs beside others, on other data and at other clocks than alone in a loop.
-_IN_SERVER = Effect(("server",), {name: 0.5 * COEFFICIENTS[name].deviation for name in FITTED})
+_IN_SERVER = Effect(
+    ("server",), {name: 0.5 * COEFFICIENTS[name].deviation for name in FITTED}, has_outliers=False
+)
 _ROUGH_PASSES = 3
 _RESTRAINT = 0.05
 

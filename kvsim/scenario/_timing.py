@@ -1,5 +1,6 @@
 """A scenario's step costs, its front end, and how far to trust them."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,8 +16,8 @@ from kvsim.simulation._step_costs import StepCosts
 
 _RUST_THREADS = 16
 _UNLIMITED_PROCESSES = 256
-# Of a pool against what a workload needs of it: the workload's own share, and with the memory arithmetic's.
-_GIVEN_POOL_DEVIATION, _DERIVED_POOL_DEVIATION = 0.06, 0.08
+_WORKING_SET_DEVIATION = 0.08  # on a log scale, between the real workload's and the replayed one's
+_DERIVED_POOL_DEVIATION = 0.05  # of the memory arithmetic
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,10 @@ class Timing:
     @property
     def spread(self) -> Spread:
         covariance = self.calibration.covariance(self.system, self.prompt_tokens or AGENT_PROMPT_TOKENS)
-        pool = _GIVEN_POOL_DEVIATION if self.setups[0].settings.kv_pool else _DERIVED_POOL_DEVIATION
-        return Spread(tuple(map(tuple, covariance.tolist())), pool)
+        pool = math.hypot(
+            _WORKING_SET_DEVIATION, 0 if self.setups[0].settings.kv_pool else _DERIVED_POOL_DEVIATION
+        )
+        return Spread(tuple(map(tuple, covariance.tolist())), pool, _WORKING_SET_DEVIATION)
 
     def costs(self, setup: RoleSetup, coefficients: Coefficients | None = None) -> StepCosts:
         settings, checkpoint = setup.settings, setup.checkpoint

@@ -53,6 +53,7 @@ class Effect:
 
     labels: tuple[str, ...]
     deviations: Mapping[str, float]
+    has_outliers: bool = True  # most builds are near their relatives, and a few are far off
 
     def where(self, labels: Mapping[str, str]) -> Where | None:
         if not all(label in labels for label in self.labels):
@@ -81,11 +82,11 @@ def _by_part(steps: float, part: float) -> dict[str, float]:
 
 # Kernels differ by hardware and engine, one operation at a time.
 HARDWARE_EFFECTS = (
-    Effect(("vendor",), _by_coefficient(0.5)),
-    Effect(("gpu_family",), _by_coefficient(0.35)),
-    Effect(("gpu",), _by_coefficient(0.15)),
-    Effect(("engine",), _by_coefficient(0.35)),
-    Effect(("engine", "gpu_family"), _by_coefficient(0.25)),
+    Effect(("vendor",), _by_coefficient(0.5), has_outliers=False),
+    Effect(("gpu_family",), _by_coefficient(0.35), has_outliers=False),
+    Effect(("gpu",), _by_coefficient(0.15), has_outliers=False),
+    Effect(("engine",), _by_coefficient(0.35), has_outliers=False),
+    Effect(("engine", "gpu_family"), _by_coefficient(0.25), has_outliers=False),
 )
 # Random tokens route otherwise than text, and a fixed-length run's TTFT includes a cold start.
 _BY_WORKLOAD = {"front_end_ms": 0.6, "front_end_steps": 0.4, "routing_evenness": 0.4, "launch_layer_us": 0.2}

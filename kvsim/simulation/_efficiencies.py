@@ -43,7 +43,7 @@ COEFFICIENTS = {
     "fp8_experts_layer_us": _delay("delays", 12, "More where experts do, with a scale for each block"),
     "latent_layer_us": _delay("delays", 20, "More for a layer with latent attention"),
     "indexer_layer_us": _delay("delays", 35, "More for a layer with an indexer"),
-    "hyper_layer_us": _delay("delays", 30, "More for a layer with hyper-connections and compressors"),
+    "hyper_layer_us": _delay("delays", 30, "More for a layer with hyper-connections and compressors", 0.3),
     "recurrent_layer_us": _delay("delays", 15, "More for a recurrent layer"),
     "draft_pass_us": _delay("delays", 150, "One pass of a drafter, apart from its layers"),
     "all_reduce_us": _delay("delays", 7, "One all-reduce between two GPUs; a layer has two"),

@@ -20,6 +20,7 @@ class Spread:
 
     parts: tuple[tuple[float, ...], ...]  # the covariance of the times of the `PARTS`
     pool: float  # the deviation of the GPU pool's size, against what the workload needs of it
+    tier: float  # likewise; a tier's size is known, so this is the workload's part alone
 
 
 def perturbed(deployment: Deployment, spread: Spread, member: int, members: int) -> Deployment:
@@ -28,14 +29,19 @@ def perturbed(deployment: Deployment, spread: Spread, member: int, members: int)
     log_times = np.linalg.cholesky(np.array(spread.parts) + 1e-9 * np.eye(len(PARTS))) @ parts
     factors = dict(zip(PARTS, np.exp(log_times).tolist(), strict=True))
 
+    tier_share, store = math.exp(spread.tier * pool), deployment.store
+
     def vary(role: Role) -> Role:
         # A pool that holds the longest request still does, since the engine would not start otherwise.
         least = min(1.0, 1.02 * deployment.max_context_tokens / role.context_tokens)
         share = max(math.exp(spread.pool * pool), least)
-        return replace(_with_pool(role, share), costs=role.costs.scaled(factors))
+        return replace(_with_tier(_with_pool(role, share), tier_share), costs=role.costs.scaled(factors))
 
     return replace(
-        deployment, serving=vary(deployment.serving), decode=deployment.decode and vary(deployment.decode)
+        deployment,
+        serving=vary(deployment.serving),
+        decode=deployment.decode and vary(deployment.decode),
+        store=store and replace(store, capacity_bytes=round(store.capacity_bytes * tier_share)),
     )
 
 
@@ -44,6 +50,13 @@ def _with_pool(role: Role, share: float) -> Role:
         return replace(role, engine=replace(role.engine, pool_blocks=round(role.engine.pool_blocks * share)))
     full, *others = role.groups
     return replace(role, groups=(replace(full, pool_blocks=round(full.pool_blocks * share)), *others))
+
+
+def _with_tier(role: Role, share: float) -> Role:
+    if not role.host:
+        return role
+    groups = tuple(replace(group, host_blocks=math.ceil(group.host_blocks * share)) for group in role.groups)
+    return replace(role, groups=groups, host=replace(role.host, blocks=math.ceil(role.host.blocks * share)))
 
 
 @cache

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from kvsim.simulation._expected_errors import COVERAGE, SHARES
+from kvsim.simulation._expected_errors import COVERAGE, SHARES, padding_key
 from kvsim.simulation._metrics import Metrics
 
 Range = tuple[float, float]
@@ -25,7 +25,7 @@ def figure_ranges(metrics: Metrics, members: Sequence[Metrics], padding: Padding
         # A member that finishes nothing has no latency, but it does have a throughput.
         values = [member[name] or 0.0 for member in members if member[name] is not None or name in _RATES]
         if values and (value := metrics[name]) is not None:
-            pad = padding.get(name, padding.get(_PADDED_LIKE.get(name, name), 0.0))
+            pad = padding.get(padding_key(name, metrics), padding.get(_PADDED_LIKE.get(name, name), 0.0))
             if name in SHARES:
                 ranges[name] = _share_range(value, values, pad, metrics["theoretical_hit"] or 1.0)
             else:

@@ -18,7 +18,7 @@ from kvsim.simulation._step_costs import StepCosts, Vector
 ACTIVATION_BYTES = 2
 DISPATCH_BYTES = 3  # for each value of a token that visits an expert: FP8 out, BF16 back
 ALL_REDUCE_GROWTH = 0.15  # of its delay, for each doubling of TP beyond two GPUs
-_TABLE_TOKENS = (0, *np.unique(np.rint(2 ** np.arange(0, 14.5, 0.5))).astype(int).tolist())
+_TABLE_TOKENS = (0, *sorted({round(2 ** (half / 2)) for half in range(29)}))
 _US = 1e-6
 
 

@@ -15,7 +15,7 @@ from kvsim.validation._observations import Observation
 from kvsim.validation._work import Response
 
 _TAIL_DEGREES = 4  # errors are Student's t, so a point that misses for another reason has little pull
-_EFFECT_DEGREES = 4  # so are effects: most builds are near their relatives, and a few are far off
+_NORMAL_DEGREES = 1000
 _SWEEP_CORRELATION = 0.1  # between the errors that are left in one sweep
 _PAST_PEAK_DEVIATION = 0.05  # of a log time below its bound
 _MOST_STEPS = 25
@@ -63,7 +63,7 @@ class Fit:
         self, effects: Sequence[Effect], deviations: Callable[[Effect, Group], Mapping[str, float]]
     ) -> sparse.csr_array:
         """From the unknowns, in units of their deviations, to each group's log times."""
-        blocks, scales = [], list[float]()
+        blocks, scales, degrees = [], list[float](), list[int]()
         for effect in effects:
             members: dict[Where, list[int]] = {}
             for at, group in enumerate(self._groups):
@@ -75,10 +75,11 @@ class Fit:
                 prior = deviations(effect, self._groups[chosen[0]])
                 self._unknowns += [(where, name) for name in prior]
                 scales += prior.values()
+                degrees += [_TAIL_DEGREES if effect.has_outliers else _NORMAL_DEGREES] * len(prior)
             if members:
                 directions = np.array([DIRECTIONS[name] for name in prior]).T
                 blocks.append(sparse.kron(sparse.csr_array(belongs), sparse.csr_array(directions), "csr"))
-        self._scales = np.array(scales)
+        self._scales, self._degrees = np.array(scales), np.array(degrees)
         return sparse.csr_array(sparse.hstack(blocks) @ sparse.diags_array(self._scales))
 
     def _evaluate(self, unknowns: Vector, degrees: float) -> tuple[float, Vector, sparse.csr_array]:
@@ -91,7 +92,7 @@ class Fit:
         slopes = slopes * (times >= LEAST_LOG_TIMES)[self._owner] / self._noise[:, None]
         past = np.minimum(times - LEAST_LOG_TIMES, 0).ravel() / _PAST_PEAK_DEVIATION
         cost = (degrees + 1) * self._weight @ np.log1p(miss**2 / degrees) + hold @ moved**2
-        cost += past @ past + (_EFFECT_DEGREES + 1) * np.log1p(unknowns**2 / _EFFECT_DEGREES).sum()
+        cost += past @ past + (self._degrees + 1) @ np.log1p(unknowns**2 / self._degrees)
 
         at, name = np.nonzero(slopes)
         jacobian = sparse.csr_array(
@@ -100,12 +101,15 @@ class Fit:
         pull = jacobian.T @ (trust * miss + hold * moved) + past / _PAST_PEAK_DEVIATION
         bounds = sparse.eye_array(past.size, format="csr")[np.flatnonzero(past)] / _PAST_PEAK_DEVIATION
         root = sparse.vstack([sparse.diags_array(np.sqrt(trust + hold)) @ jacobian, bounds], "csr")
-        return float(cost) / 2, self._design.T @ pull + _stiffness(unknowns) * unknowns, root
+        return float(cost) / 2, self._design.T @ pull + self._stiffness(unknowns) * unknowns, root
+
+    def _stiffness(self, unknowns: Vector) -> Vector:
+        return (self._degrees + 1) / (self._degrees + unknowns**2)
 
     def _divide(self, vector: Vector, tolerance: float) -> Vector:
         """By the curvature of the posterior."""
         design, root, size = self._design, self._root, len(vector)
-        design_back, root_back, stiffness = design.T, root.T, _stiffness(self._values)
+        design_back, root_back, stiffness = design.T, root.T, self._stiffness(self._values)
         curvature = LinearOperator(
             (size, size),
             lambda each: stiffness * each + design_back @ (root_back @ (root @ (design @ each))),
@@ -116,7 +120,7 @@ class Fit:
     def _solve(self) -> None:
         unknowns = self._values = np.zeros(len(self._scales))
         # Far from the answer every point looks like an outlier, so the first steps trust them all.
-        for degrees, steps in ((100, 2), (_TAIL_DEGREES, _MOST_STEPS)):
+        for degrees, steps in ((_NORMAL_DEGREES, 2), (_TAIL_DEGREES, _MOST_STEPS)):
             cost, gradient, self._root = self._evaluate(unknowns, degrees)
             for _ in range(steps):
                 step, before = self._divide(gradient, 0.02), cost
@@ -147,7 +151,3 @@ class Fit:
 
     def _rows(self, group: int) -> Vector:
         return self._design[group * len(FITTED) : (group + 1) * len(FITTED)].toarray()
-
-
-def _stiffness(unknowns: Vector) -> Vector:
-    return (_EFFECT_DEGREES + 1) / (_EFFECT_DEGREES + unknowns**2)
