@@ -1,7 +1,7 @@
 """Does a replay of the stand-in offer the load that real AgentX runs saw?
 
 Each measured point is replayed against a server that has no cache and no queue, and answers with that point's
-measured mean TTFT and ITL. What differs from the measurements is then due to the workload alone.
+measured mean TTFT and latency. What differs from the measurements is then mostly due to the workload.
 
     python experiments/stand_in_replay.py [--seeds N]
 """
@@ -57,6 +57,15 @@ def _serve(s: _Server, ttft_ps: int, itl_ps: int, counts: Ints) -> None:
             events.post(s, end_ps, 0, s.send.ticket, -1 if s.send.warmup else s.send.source)
 
 
+def _token_time_s(point: Point) -> float:
+    """The mean over tokens. The mean ITL is one over requests, and up to 30% longer on a loaded server."""
+    measured = point.measured
+    output_tokens = measured.get("mean_output_tokens") or (
+        measured["output_tokens_per_s"] * point.setup.columns["duration_s"] / measured["requests"]
+    )
+    return (measured["mean_latency_s"] - measured["mean_ttft_s"]) / (output_tokens - 1)
+
+
 def offered_load(trace: Trace, point: Point) -> Mapping[str, float]:
     settings, measured = point.setup.columns, point.measured
     spec = LoadSpec(
@@ -64,7 +73,7 @@ def offered_load(trace: Trace, point: Point) -> Mapping[str, float]:
     )
     load = build_load(trace, spec)
     counts = np.zeros(len(trace), np.int64)
-    ttft_ps, itl_ps = (round(measured[key] * PS_PER_S) for key in ("mean_ttft_s", "mean_itl_s"))
+    ttft_ps, itl_ps = (round(each * PS_PER_S) for each in (measured["mean_ttft_s"], _token_time_s(point)))
     members = Core.blank_members() | load.members() | {"events": Table(Event, _MOST_IN_FLIGHT)}
     _serve(_Server(**members), ttft_ps, itl_ps, counts)
     input_tokens = np.repeat(trace._requests.input_tokens, counts)
@@ -79,7 +88,7 @@ def offered_load(trace: Trace, point: Point) -> Mapping[str, float]:
 
 
 def replayable_points() -> list[Point]:
-    needed = {*RATIOS, "theoretical_hit", "mean_ttft_s", "mean_itl_s"}
+    needed = {"requests", "p50_input_tokens", "theoretical_hit", "mean_ttft_s", "mean_latency_s"}
     return [point for point in shipped_points() if needed <= point.measured.keys()]
 
 
@@ -92,9 +101,9 @@ def errors(seeds: range) -> pl.DataFrame:
             settings, measured = point.setup.columns, point.measured
             offered = offered_load(traces[settings["corpus"]], point)
             row = {"corpus": settings["corpus"], "concurrency": settings["concurrency"], "seed": seed}
-            row |= {key: offered[key] / measured[key] - 1 for key in RATIOS}
+            row |= {key: offered[key] / measured[key] - 1 for key in RATIOS if key in measured}
             rows.append(row | {"theoretical_hit": offered["theoretical_hit"] - measured["theoretical_hit"]})
-    return pl.DataFrame(rows)
+    return pl.DataFrame(rows, infer_schema_length=None)
 
 
 def main() -> None:

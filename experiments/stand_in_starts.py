@@ -45,7 +45,8 @@ def _points() -> list[Point]:
     """For each concurrency, a few from the slowest to the fastest."""
     runs = defaultdict(list)
     for point in sorted(replayable_points(), key=lambda point: point.measured["requests"]):
-        if point.setup.columns["corpus"] == "agentx" and point.measured["mean_ttft_s"] < _SLOWEST_TTFT_S:
+        is_usable = point.measured.keys() >= set(RATIOS) and point.measured["mean_ttft_s"] < _SLOWEST_TTFT_S
+        if point.setup.columns["corpus"] == "agentx" and is_usable:
             runs[point.setup.columns["concurrency"]].append(point)
     return [
         runs[lanes][round(at)]
