@@ -28,7 +28,7 @@ from kvsim.validation._work import Response, Sensitivity, responses
 
 # By default a point is repeated on stand-in draws until it has seen this many lanes, or this many draws.
 _ENOUGH_LANES = 512
-_MOST_DRAWS = 5
+_MOST_DRAWS = 8
 
 
 @dataclass(frozen=True)
