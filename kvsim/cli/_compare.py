@@ -25,7 +25,7 @@ ScenarioOption = Annotated[
 ]
 SeedsOption = Annotated[
     int | None,
-    typer.Option(metavar="N", help="Runs of each point. Default: 1 to 5, more at low concurrency."),
+    typer.Option(metavar="N", help="Runs of each point. Default: 1 to 8, more at low concurrency."),
 ]
 SkipBadOption = Annotated[
     bool, typer.Option("--skip-bad", help="Drop rows that cannot be read, and say how many.")

@@ -42,7 +42,7 @@ def compare(
         scenario: The settings that the points do not give. Result files need one.
         trace: A workload in place of each point's `corpus`.
         settings: Scenario keys that win over every point's, such as `{"timing.calibration": "mine.toml"}`.
-        seeds: Runs of each point. By default, 1 to 5 draws of the stand-in: more where there are few sessions.
+        seeds: Runs of each point. By default, 1 to 8 draws of the stand-in: more where there are few sessions.
         ensemble: The perturbed runs behind each range; 0 gives no ranges. By default 8, and none above
             concurrency 1,024, where they would take most of the time.
         out: A folder for `points.csv`, `scores.csv` and `report.html`.
