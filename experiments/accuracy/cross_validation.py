@@ -19,7 +19,7 @@ from kvsim.validation._row_scenario import row_scenario
 from kvsim.validation._scores import HEADLINE, LEAST_SCORED_CONCURRENCY, tier_gains
 
 BASES = ("calibrated", "borrowed", "roofline")
-_FEWEST_ERRORS = 25  # fewer give no percentile, so such a basis takes the errors of all
+_FEWEST_ERRORS = 25  # fewer give no percentile, so a basis takes the errors of all, or else their largest
 _POINTS_OF_A_UNIT = 8
 _MOST_RANGED_LANES = 700  # larger runs take minutes with their members
 
@@ -121,6 +121,8 @@ def paddings(*all_results: HeldOut) -> Callable[[Callable[[Point], bool]], Paddi
             needed.append((point, basis, point.sweep if basis == "calibrated" else timing.system.model, pads))
 
     def percentile(rows: Sequence[tuple[str, str, float]]) -> float:
+        if len(rows) < _FEWEST_ERRORS:
+            return max(pad for *_, pad in rows)
         alike = Counter((basis, unit) for basis, unit, _ in rows)
         weights = [1 / max(alike[basis, unit], _POINTS_OF_A_UNIT) for basis, unit, _ in rows]
         return float(np.quantile([pad for *_, pad in rows], COVERAGE, weights=weights, method="inverted_cdf"))
