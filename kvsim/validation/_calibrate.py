@@ -143,7 +143,9 @@ def _fit(systems: Mapping[tuple[str, ...], _Runs], room: Mapping[tuple[str, ...]
             own = unknown[group.labels["system"]]
             return {name: _SHARES[effect.labels] * each for name, each in own.items()}
 
-        return Fit(groups, [Effect(labels, {}) for labels in _SHARES], deviations, _RESTRAINT)
+        return Fit(
+            groups, [Effect(labels, {}, has_outliers=False) for labels in _SHARES], deviations, _RESTRAINT
+        )
 
     fit = fit_from([base.log_times(runs.system) for runs in systems.values()], [room[key] for key in systems])
     # The room was for finding the system. Around it, the parts are as uncertain as any build's, less what was seen.

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")
 def test_the_command_and_the_function_agree(shared_toy, cli):
     printed = cli("sweep", shared_toy, "--vary", "host.size=0,200GB", "--set", "host.policy=lazy", "--json")
     rows = kvsim.sweep(shared_toy, vary=SIZES, settings={"host.policy": "lazy"}).table.to_dicts()
+    rows = [row | {"warnings": (row["warnings"] or "").splitlines()} for row in rows]  # text in a table
     assert printed.code == 0
     assert json.loads(printed.out) == rows
     assert [(row["concurrency"], row["host.size"]) for row in rows] == [
