@@ -17,7 +17,7 @@ def main() -> None:
     study = kvsim.sweep(
         "qwen3.5-b200", concurrency=[16, 24, 32, 48, 64], vary={"host.size": [0, "415GB"]}, seeds=5
     )
-    study.figure("token_sources", FIGURE)
+    study.figure("token_sources", FIGURE, overwrite=True)
     # A chart has few colours, so a palette makes the file far smaller.
     with Image.open(BytesIO(FIGURE.read_bytes())) as image:
         image.convert("RGB").quantize(128, dither=Image.Dither.NONE).save(FIGURE, optimize=True)
