@@ -1,12 +1,14 @@
 """Scenarios drawn from the whole catalog must end, add up and make sense."""
 
 import random
+from typing import get_args
 
 import numpy as np
 import pytest
 
 from kvsim import InputError, load_trace
 from kvsim.catalog._catalog import GPUS, MODELS
+from kvsim.config.routing import RouterPolicy
 from kvsim.scenario._deploy import deploy
 from kvsim.scenario._resolve import resolve
 from kvsim.scenario._versions import VERSIONS
@@ -30,15 +32,7 @@ TIERS = {
         ("mooncake", "write_back"),
     ],
 }
-ROUTERS = (
-    "round-robin",
-    "random",
-    "consistent-hash",
-    "least-loaded",
-    "least-tokens",
-    "cache-aware",
-    "kv-cost",
-)
+ROUTERS = get_args(RouterPolicy)
 EXTRAS = {
     "vllm": {
         "match_unit": [16, 64],
