@@ -12,7 +12,7 @@ from kvsim.scenario._checkpoint import Checkpoint
 from kvsim.scenario._notes import Notes
 from kvsim.scenario._scenario import Scenario
 from kvsim.scenario._schema import RoleSettings
-from kvsim.scenario._versions import VERSIONS, EngineRules
+from kvsim.scenario._versions import VERSIONS, EngineRules, version_number
 
 T = TypeVar("T")
 
@@ -39,9 +39,13 @@ class RoleSetup:
         return self.scenario.engine == "vllm"
 
     @property
+    def version_name(self) -> str:
+        """The one asked for, or else the newest."""
+        return self.scenario.engine_version or VERSIONS[self.scenario.engine][-1]
+
+    @property
     def version(self) -> tuple[int, ...]:
-        name = self.scenario.engine_version or VERSIONS[self.scenario.engine][-1]
-        return tuple(map(int, name.split(".")))
+        return version_number(self.version_name)
 
     @property
     def weight_width(self) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 from kvsim._errors import warn
 from kvsim._fields import plain
 from kvsim._units import format_bytes
+from kvsim.config.workload import FIXED
 from kvsim.scenario._deploy import Deployed, deploy
 from kvsim.scenario._host import count_stores
 from kvsim.scenario._layers import Source
@@ -87,7 +88,7 @@ def show(
 def _settings(point: Scenario, deployed: Deployed) -> dict[str, dict[str, Any]]:
     defaults = {"engine": point.engine, **deployed.assumed}
     tables = {**point.roles, "host": point.host, "speculation": point.speculation, "workload": point.workload}
-    if point.workload.trace == "fixed":
+    if point.workload.trace == FIXED:
         tables["workload.fixed"] = point.fixed
     for section, table in tables.items():
         for name in _ALWAYS_SHOWN.get(section, _ALWAYS_SHOWN["role"]):

@@ -6,7 +6,6 @@ from functools import cached_property
 
 from kvsim.config.workload import FIXED
 from kvsim.scenario._setup import RoleSetup
-from kvsim.scenario._versions import VERSIONS
 from kvsim.simulation._borrowing import System, architecture_of
 from kvsim.simulation._calibration import AGENT_PROMPT_TOKENS, Basis, Calibration
 from kvsim.simulation._efficiencies import Coefficients
@@ -30,16 +29,14 @@ class Timing:
     @cached_property
     def system(self) -> System:
         scenario, precision = self.setups[0].scenario, self.setups[0].checkpoint.precision
-        engine = scenario.engine
-        release = scenario.engine_version or VERSIONS[engine][1]
         return System(
             model=scenario.model.name,
             gpu=scenario.gpu.name,
-            engine=engine,
+            engine=scenario.engine,
             architecture=architecture_of(scenario.model),
             gpu_family=scenario.gpu.family,
             precision=precision.experts,
-            release=release,
+            release=self.setups[0].version_name,
             parallelism="dp" if any(setup.settings.dp > 1 for setup in self.setups) else "tp",
             workload="fixed" if self.prompt_tokens else "sessions",
         )
@@ -60,7 +57,7 @@ class Timing:
     def basis(self) -> Basis:
         return self.calibration.basis(self.system, self.prompt_tokens or AGENT_PROMPT_TOKENS)
 
-    @property
+    @cached_property
     def spread(self) -> Spread:
         covariance = self.calibration.covariance(self.system, self.prompt_tokens or AGENT_PROMPT_TOKENS)
         pool = math.hypot(

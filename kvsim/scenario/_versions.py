@@ -89,7 +89,7 @@ _READ_BY_DEPLOY = (
 )
 
 
-def _number(version: str) -> tuple[int, ...]:
+def version_number(version: str) -> tuple[int, ...]:
     return tuple(map(int, version.split(".")))
 
 
@@ -99,14 +99,14 @@ def _first_release(engine: str, family: str) -> str:
 
 def release_at(engine: str, built: date, family: str = "standard") -> str:
     """For a build that has only a date: the nearest release that can run the model's family."""
-    first = _number(_first_release(engine, family))
-    able = (release for release in RELEASES[engine] if _number(release) >= first)
+    first = version_number(_first_release(engine, family))
+    able = (release for release in RELEASES[engine] if version_number(release) >= first)
     return min(able, key=lambda release: abs(RELEASES[engine][release] - built))
 
 
 def switches_of(engine: str, version: str) -> dict[str, bool]:
     return {
-        name: change.value == (_number(version) >= _number(change.release))
+        name: change.value == (version_number(version) >= version_number(change.release))
         for name, change in SWITCHES[engine].items()
     }
 
@@ -117,7 +117,7 @@ class EngineRules:
     switches: dict[str, bool]
 
     def since(self, release: str) -> bool:
-        return _number(self.release) >= _number(release)
+        return version_number(self.release) >= version_number(release)
 
     @property
     def core_switches(self) -> dict[str, Any]:
@@ -129,7 +129,7 @@ def engine_rules(scenario: Scenario, notes: Notes) -> EngineRules:
     engine, model = scenario.engine, scenario.model
     oldest, newest = VERSIONS[engine]
     asked = notes.fill("engine_version", scenario.engine_version, newest)
-    earlier = [release for release in RELEASES[engine] if _number(release) <= _number(asked)]
+    earlier = [release for release in RELEASES[engine] if version_number(release) <= version_number(asked)]
     release = earlier[-1] if earlier else oldest
     if asked not in (release, "0.5.16"):
         notes.warn(
@@ -137,7 +137,7 @@ def engine_rules(scenario: Scenario, notes: Notes) -> EngineRules:
             f"{ENGINE_NAMES[engine]} {asked} runs by the rules of {release}, as only those of {oldest} to {newest}"
             " are known; [switches] changes single ones",
         )
-    if _number(release) < _number(first := _first_release(engine, model.family)):
+    if version_number(release) < version_number(first := _first_release(engine, model.family)):
         notes.warn("engine_version", f"{release} cannot run {model.name}; its paging is {first}'s")
     switches = {
         name: notes.fill(f"switches.{name}", getattr(scenario.switches, name), value)

@@ -151,7 +151,7 @@ class Calibration:
         return [*self.systems, *(self.base.systems if self.base else ())]
 
     def to_json(self) -> str:
-        """The form in which the shipped one is kept, since it reads some ten times faster than TOML."""
+        """The form of the shipped one, which every run reads: JSON parses faster than TOML."""
         tables: dict[str, list[object]] = {
             "factors": [
                 {"where": dict(where), **rounded(each)} for where, each in sorted(self.factors.items())

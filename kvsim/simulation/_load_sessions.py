@@ -8,9 +8,8 @@ import numpy as np
 
 from kvsim.simulation._load_agentx import lane_members, plan_members
 from kvsim.simulation._load_spec import GRACE_S, LoadSpec
-from kvsim.trace._chains import ranges
+from kvsim.trace._chains import ranges, run_numbers
 from kvsim.trace._plan_memo import once_per_trace
-from kvsim.trace._plan_streams import run_numbers
 from kvsim.trace._sessions import Timeline, timeline
 from kvsim.trace._trace import Trace
 from kvsim_kernels._jit import Floats, Ints, Table

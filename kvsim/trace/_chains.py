@@ -18,6 +18,11 @@ def offsets_of(counts: Ints) -> Ints:
     return np.concatenate(([0], np.cumsum(counts, dtype=np.int64)))
 
 
+def run_numbers(starts: Ints) -> Ints:
+    """The run of each row."""
+    return np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+
+
 def ranges(starts: Ints, counts: Ints) -> Ints:
     """`range(start, start + count)` for each pair, end to end."""
     offsets = offsets_of(counts)

@@ -7,8 +7,9 @@ from numpy.typing import NDArray
 
 from kvsim import _limits
 from kvsim._errors import InputError
+from kvsim.trace._chains import run_numbers
 from kvsim.trace._plan_memo import once_per_trace
-from kvsim.trace._plan_streams import Streams, run_numbers, run_starts, session_of_requests, split_streams
+from kvsim.trace._plan_streams import Streams, run_starts, session_of_requests, split_streams
 from kvsim.trace._trace import Trace
 from kvsim_kernels._jit import Floats, Ints
 from kvsim_kernels._plan.barriers import Barriers, find_barriers

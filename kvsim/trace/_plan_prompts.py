@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvsim.trace._chains import cut_into_chains
+from kvsim.trace._chains import cut_into_chains, run_numbers
 from kvsim.trace._plan_memo import once_per_trace
 from kvsim.trace._plan_paths import common_blocks, path_members, seen_blocks
-from kvsim.trace._plan_streams import Streams, run_numbers, session_of_requests, split_streams
+from kvsim.trace._plan_streams import Streams, session_of_requests, split_streams
 from kvsim.trace._trace import Chains, Trace
 from kvsim_kernels._jit import Ints, Table
 from kvsim_kernels._plan.messages import Count, Messages, Piece, Turn, count_pieces, cut_into_messages

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from kvsim import _limits
 from kvsim._errors import InputError
-from kvsim.trace._chains import offsets_of, ranges
+from kvsim.trace._chains import offsets_of, ranges, run_numbers
 from kvsim.trace._plan_memo import once_per_trace
 from kvsim.trace._plan_paths import path_members
 from kvsim.trace._trace import Trace
@@ -51,11 +51,6 @@ def run_starts(*columns: NDArray[np.generic]) -> Ints:
     for column in columns:
         opens[1:-1] |= column[1:] != column[:-1]
     return np.flatnonzero(opens)
-
-
-def run_numbers(starts: Ints) -> Ints:
-    """The run of each row."""
-    return np.repeat(np.arange(len(starts) - 1), np.diff(starts))
 
 
 @once_per_trace

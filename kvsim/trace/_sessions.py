@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from kvsim.config.workload import IDLE_TIMEOUT_S
+from kvsim.trace._chains import run_numbers
 from kvsim.trace._plan_memo import once_per_trace
-from kvsim.trace._plan_streams import run_numbers, run_starts, session_of_requests
+from kvsim.trace._plan_streams import run_starts, session_of_requests
 from kvsim.trace._trace import Trace
 from kvsim_kernels._jit import Floats, Ints
 

@@ -4,7 +4,7 @@ import polars as pl
 from rich.console import Console
 
 from kvsim.report._columns import Column, print_columns
-from kvsim.report._format import number, percent
+from kvsim.report._format import counted, number, percent
 from kvsim.simulation._step_costs import PARTS
 
 _TITLES = {"throughput": "Throughput", "itl": "ITL", "ttft": "TTFT"}
@@ -12,7 +12,7 @@ _TITLES = {"throughput": "Throughput", "itl": "ITL", "ttft": "TTFT"}
 
 def print_calibration(console: Console, table: pl.DataFrame) -> None:
     for row in table.to_dicts():
-        points = f"{row['points']} point{'s' * (row['points'] != 1)}"
+        points = counted(row["points"], "point")
         console.print(
             f"{row['model']} ({row['precision']}) on {row['gpu']} under {row['engine']}: {points}\n"
         )

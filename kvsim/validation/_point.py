@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvsim._cells import Kind
+from kvsim.config.workload import FIXED
 from kvsim.simulation._expected_errors import HOST_HIT_FLOOR, ROOMY_SHORTFALL
 from kvsim.validation._lengths import Lengths
 
@@ -137,9 +138,7 @@ class Setup:
 
     @property
     def is_fixed_length(self) -> bool:
-        return (
-            self.has_nominal_lengths or RANDOM_PROMPTS in self.flags or self.columns.get("corpus") == "fixed"
-        )
+        return self.has_nominal_lengths or RANDOM_PROMPTS in self.flags or self.columns.get("corpus") == FIXED
 
 
 @dataclass(frozen=True)

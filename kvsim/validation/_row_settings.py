@@ -10,7 +10,7 @@ from kvsim._units import GIB, format_bytes, parse_number
 from kvsim.scenario._host import has_tier
 from kvsim.scenario._keys import plain_setting
 from kvsim.scenario._scenario import Scenario
-from kvsim.scenario._versions import release_at
+from kvsim.scenario._versions import release_at, version_number
 from kvsim.trace._stand_in import STAND_INS
 from kvsim.validation._point import Setup
 from kvsim.validation._row_keys import (
@@ -156,7 +156,7 @@ def _build_date(image: str) -> date | None:
 
 def _is_before(row: RowSettings, *release: int) -> bool:
     version = row.values.get("engine_version")
-    return version is not None and tuple(map(int, version.split("."))) < release
+    return version is not None and version_number(version) < release
 
 
 def _pool(row: RowSettings, setup: Setup, layout: Scenario) -> None:

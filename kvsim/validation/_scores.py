@@ -64,9 +64,13 @@ def _scored(table: pl.DataFrame) -> pl.DataFrame:
     return table.filter("scored") if "scored" in table.columns else table
 
 
+def is_all_fixed_length(table: pl.DataFrame) -> bool:
+    return bool(table.drop_nulls("workload").select(IS_FIXED_LENGTH.all()).item())
+
+
 def shown_metrics(table: pl.DataFrame) -> list[str]:
     """The headline metrics. Fixed-length runs seldom have hits, and some sources give only the mean TTFT."""
-    is_fixed = table.drop_nulls("workload").select(IS_FIXED_LENGTH.all()).item()
+    is_fixed = is_all_fixed_length(table)
     has_hits = not is_fixed or table.select((pl.col("gpu_hit") > 0).any()).item()
     metrics = [metric for metric in HEADLINE if has_hits or metric not in SHARES]
     if is_fixed or (table["mean_ttft_s"].count() and not table["p50_ttft_s"].count()):

@@ -21,6 +21,7 @@ from kvsim.validation._scores import (
     TITLES,
     error,
     format_error,
+    is_all_fixed_length,
     scores,
     shown_metrics,
 )
@@ -64,7 +65,7 @@ def draw(table: pl.DataFrame, origin: Origin) -> Figure:
     titles = [TITLES[metric] + _UNITS.get(metric, ("",))[0] for metric in paired]
     grid = Grid(titles, even_columns(max(len(paired), 2), 3), 0, gap_in=0.8, right_in=0.1, above_in=0.27)
     grid = replace(grid, height_in=grid.width_in)
-    is_fixed = table.drop_nulls("workload").select(IS_FIXED_LENGTH.all()).item()
+    is_fixed = is_all_fixed_length(table)
     figure, panels = sheet(
         "Predicted against measured",
         origin,

@@ -9,7 +9,7 @@ from itertools import islice
 
 import numpy as np
 
-from kvsim.trace._chains import IdRuns, offsets_of
+from kvsim.trace._chains import IdRuns, offsets_of, run_numbers
 from kvsim.trace._readers._block_size import settle_block_size
 from kvsim.trace._readers._format import (
     Arranged,
@@ -181,7 +181,7 @@ def assume_reuse(arranged: Arranged, reading: Reading) -> None:
     columns, sessions = arranged.columns, arranged.sessions
     if sessions is None or columns["listed_blocks"].any():
         return
-    session = np.repeat(np.arange(len(sessions.id)), np.diff(sessions.first_request))
+    session = run_numbers(sessions.first_request)
     order = np.lexsort((columns["group"], session))
     follows = (np.diff(session[order]) == 0) & (np.diff(columns["group"][order]) == 0)
     if not follows.any():

@@ -8,7 +8,7 @@ import numpy as np
 
 from kvsim import _limits
 from kvsim._errors import InputError
-from kvsim.trace._chains import IdRuns, offsets_of, ranges
+from kvsim.trace._chains import IdRuns, offsets_of, ranges, run_numbers
 from kvsim.trace._readers._block_size import settle_block_size
 from kvsim.trace._readers._format import Columns, place_of, prompts
 from kvsim.trace._readers._reading import Reading
@@ -54,7 +54,7 @@ def accumulate(columns: Columns, first_request: Ints, reading: Reading) -> None:
     """Turn increments into whole prompts. Only a first turn's blocks can be shared, since replies follow it."""
     usual = _AIPERF_BLOCK_SIZE if columns["listed_blocks"].any() else None
     block_size = settle_block_size(columns, usual, reading)
-    session = np.repeat(np.arange(len(first_request) - 1), np.diff(first_request))
+    session = run_numbers(first_request)
     opening = first_request[session]
     history = offsets_of(columns["input_tokens"] + columns["output_tokens"])[:-1]
     tokens = history - history[opening] + columns["input_tokens"]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kvsim.trace._chains import IdRuns
+from kvsim.trace._chains import IdRuns, run_numbers
 from kvsim.trace._readers._format import (
     Arranged,
     Columns,
@@ -32,7 +32,7 @@ def _block_size(records: Field, runs: IdRuns, input_tokens: Ints) -> Ints:
         return declared
     sizes = field.ids()
     blocks = sizes.counts()
-    row = np.repeat(np.arange(len(blocks)), np.diff(sizes.first_run))
+    row = run_numbers(sizes.first_run)
     first = np.append(sizes.first_id, 0)[sizes.first_run[:-1]]
     size = np.where((declared == 0) & (blocks > 1), first, declared)
     is_last = np.diff(row, append=len(blocks)) != 0
