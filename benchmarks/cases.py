@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from kvsim import KvsimWarning, Trace, load_trace
-from kvsim.scenario._deploy import deploy
-from kvsim.scenario._resolve import resolve
-from kvsim.scenario._scenario import Scenario
-from kvsim.simulation._job import Job
-from kvsim.validation._read import shipped_points
-from kvsim.validation._row_scenario import row_scenario, table_context
+from kvsim.deploy.deploy import deploy
+from kvsim.scenario.resolve import resolve
+from kvsim.scenario.scenario import Scenario
+from kvsim.simulation.job import Job
+from kvsim.validation.points.read import shipped_points
+from kvsim.validation.row_scenario import row_scenario, table_context
 
 PEER_PRESET = "minimax-m2.5-h100"
 # As the peer runs it: by the harness's rules, and with every prompt whole, though the model's context is shorter.

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import kvsim
 from benchmarks import cases
-from kvsim.simulation._job import Job
+from kvsim.simulation.job import Job
 
 _POOL_TOKENS = 42_779 * 64
 

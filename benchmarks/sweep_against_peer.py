@@ -19,7 +19,7 @@ from typing import Any
 
 import kvsim
 from benchmarks import cases
-from kvsim._files import cache_folder
+from kvsim.util.files import cache_folder
 
 _BLOCK_BYTES = 64 * 126_976  # MiniMax-M2.5 with FP8 KV
 _TIER_BYTES = {"0": 0, "1.5TB": 1.5e12, "3TB": 3e12}

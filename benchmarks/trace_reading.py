@@ -66,7 +66,7 @@ def with_kvsim(path: Path) -> int:
 
 
 def measure(read, path: Path) -> dict[str, float]:
-    with mock.patch("kvsim.trace._cache.cache_folder", lambda name: path.parent / name):
+    with mock.patch("kvsim.trace.cache.cache_folder", lambda name: path.parent / name):
         read(EXAMPLE)
         start_s = time.process_time()
         requests = read(path)

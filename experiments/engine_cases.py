@@ -6,12 +6,12 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from kvsim._errors import InputError
-from kvsim.scenario._versions import VERSIONS, switches_of
-from kvsim.simulation._deployment import CacheGroup, Deployment, HostTier, Link, Role, Store
-from kvsim.simulation._sglang_options import SglangOptions
-from kvsim.simulation._step_costs import StepCosts
-from kvsim.simulation._vllm_options import VllmOptions
+from kvsim.engines.versions import VERSIONS, switches_of
+from kvsim.simulation.sglang_options import SglangOptions
+from kvsim.simulation.vllm_options import VllmOptions
+from kvsim.spec import CacheGroup, Deployment, HostTier, Link, Role, Store
+from kvsim.timing.step_costs import StepCosts
+from kvsim.util.errors import InputError
 
 # Serial runs have no clock. Any delay before the scheduler gives the empty step that follows each request.
 SERIAL_COSTS = StepCosts(step_s=1e-3, front_end_s=1e-6)

@@ -10,10 +10,10 @@ from pathlib import Path
 from statistics import median
 
 from kvsim import InputError
-from kvsim._units import GIB
-from kvsim.scenario._deploy import deploy
-from kvsim.scenario._resolve import resolve
-from kvsim.scenario._versions import VERSIONS
+from kvsim.deploy.deploy import deploy
+from kvsim.engines.versions import VERSIONS
+from kvsim.scenario.resolve import resolve
+from kvsim.util.units import GIB
 
 
 def _errors(row: dict[str, str], folder: Path) -> tuple[float, float | None]:

@@ -6,10 +6,10 @@ python experiments/pool_errors.py
 from dataclasses import replace
 from statistics import median
 
-from kvsim.scenario._deploy import deploy
-from kvsim.validation._point import Setup
-from kvsim.validation._read import shipped_points
-from kvsim.validation._row_scenario import Context, row_scenario
+from kvsim.deploy.deploy import deploy
+from kvsim.validation.points.point import Setup
+from kvsim.validation.points.read import shipped_points
+from kvsim.validation.row_scenario import Context, row_scenario
 
 _LOGGED = ("reported_pool_tokens", "pool_gib_per_rank")
 

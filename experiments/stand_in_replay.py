@@ -12,23 +12,23 @@ from collections.abc import Mapping
 import numpy as np
 import polars as pl
 
-from kvsim.simulation._load import build_load
-from kvsim.simulation._load_spec import LoadSpec
-from kvsim.trace._stand_in import stand_in
-from kvsim.trace._trace import Trace
-from kvsim.validation._point import Point
-from kvsim.validation._read import shipped_points
-from kvsim_kernels._jit import Ints, Table, entry
-from kvsim_kernels._sim import events
-from kvsim_kernels._sim.clock import PS_PER_S
-from kvsim_kernels._sim.drivers.driver import (
+from kvsim.trace.trace import Trace
+from kvsim.validation.points.point import Point
+from kvsim.validation.points.read import shipped_points
+from kvsim.workload.agentx import stand_in
+from kvsim.workload.load import build_load
+from kvsim.workload.load_spec import LoadSpec
+from kvsim_kernels.jit import Ints, Table, entry
+from kvsim_kernels.sim import events
+from kvsim_kernels.sim.clock import PS_PER_S
+from kvsim_kernels.sim.drivers.driver import (
     DriverState,
     driver_complete,
     driver_fire,
     driver_next_ps,
     driver_window_ps,
 )
-from kvsim_kernels._sim.state import Core, Event
+from kvsim_kernels.sim.state import Core, Event
 
 RATIOS = ("requests", "mean_input_tokens", "p50_input_tokens", "p90_input_tokens", "mean_output_tokens")
 _BANDS = (8, 16, 32, 64, 128, 384, 1024)

@@ -7,10 +7,10 @@ import argparse
 
 import numpy as np
 
-from kvsim.trace._plan_prompts import replayed_hit_blocks
-from kvsim.trace._plan_streams import split_streams
-from kvsim.trace._stand_in import stand_in
-from kvsim.trace._trace import Trace
+from kvsim.trace.trace import Trace
+from kvsim.workload.agentx import stand_in
+from kvsim.workload.replay.prompts import replayed_hit_blocks
+from kvsim.workload.replay.streams import split_streams
 
 PUBLISHED = {
     "mean input": 218_922,

@@ -16,12 +16,12 @@ from pathlib import Path
 import numpy as np
 
 from experiments.stand_in_replay import RATIOS, offered_load, replayable_points
-from kvsim.trace._stand_in import _facts
-from kvsim.trace._stand_in._corpus import compile_listings
-from kvsim.trace._stand_in._facts import corpus_facts
-from kvsim.trace._stand_in._listing import Listing, list_session
-from kvsim.trace._stand_in._session import draw_session
-from kvsim.validation._point import Point
+from kvsim.validation.points.point import Point
+from kvsim.workload.agentx import session_stats as _facts
+from kvsim.workload.agentx.corpus import compile_listings
+from kvsim.workload.agentx.session import draw_session
+from kvsim.workload.agentx.session_record import Listing, list_session
+from kvsim.workload.agentx.session_stats import corpus_facts
 
 _CONCURRENCIES = (4, 8, 16, 32)
 _POINTS_EACH = 3

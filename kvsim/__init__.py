@@ -7,50 +7,50 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that `import kvsim` and `kvsim --help` pay for neither numba nor polars.
 _EXPORTS = {
-    "InputError": "_errors",
-    "KvsimWarning": "_errors",
-    "Check": "studies._check_result",
-    "Plan": "studies._plan_result",
-    "check": "studies._check",
-    "plan": "studies._plan",
-    "Result": "simulation._result",
-    "Study": "studies._study",
-    "run": "studies._run",
-    "sweep": "studies._sweep",
-    "Trace": "trace._trace",
-    "Comparison": "validation._comparison",
-    "calibrate": "validation._calibrate",
-    "compare": "validation._compare",
-    "curve": "studies._curve",
-    "curve_figure": "report._curve_figure",
-    "import_recipe": "scenario._import._run",
-    "list": "scenario._list",
-    "show": "scenario._show",
-    "load_trace": "trace._load",
+    "InputError": "util.errors",
+    "KvsimWarning": "util.errors",
+    "Check": "api.check_result",
+    "Plan": "api.plan_result",
+    "check": "studies.check",
+    "plan": "api.plan",
+    "Result": "api.result",
+    "Study": "api.study",
+    "run": "api.run",
+    "sweep": "api.sweep",
+    "Trace": "trace.trace",
+    "Comparison": "api.comparison",
+    "calibrate": "validation.calibrate",
+    "compare": "validation.compare",
+    "curve": "studies.curve",
+    "curve_figure": "api.curve_figure",
+    "import_recipe": "api.import_recipe",
+    "list": "api.list",
+    "show": "api.show",
+    "load_trace": "workload.sources",
 }
 __all__ = sorted(_EXPORTS.keys() - {"list"})  # `from kvsim import *` must leave the builtin alone
 
 if TYPE_CHECKING:
-    from kvsim._errors import InputError as InputError
-    from kvsim._errors import KvsimWarning as KvsimWarning
-    from kvsim.report._curve_figure import curve_figure as curve_figure
-    from kvsim.scenario._import._run import import_recipe as import_recipe
-    from kvsim.scenario._list import list as list
-    from kvsim.scenario._show import show as show
-    from kvsim.simulation._result import Result as Result
-    from kvsim.studies._check import check as check
-    from kvsim.studies._check_result import Check as Check
-    from kvsim.studies._curve import curve as curve
-    from kvsim.studies._plan import plan as plan
-    from kvsim.studies._plan_result import Plan as Plan
-    from kvsim.studies._run import run as run
-    from kvsim.studies._study import Study as Study
-    from kvsim.studies._sweep import sweep as sweep
-    from kvsim.trace._load import load_trace as load_trace
-    from kvsim.trace._trace import Trace as Trace
-    from kvsim.validation._calibrate import calibrate as calibrate
-    from kvsim.validation._compare import compare as compare
-    from kvsim.validation._comparison import Comparison as Comparison
+    from kvsim.api.check_result import Check as Check
+    from kvsim.api.comparison import Comparison as Comparison
+    from kvsim.api.curve_figure import curve_figure as curve_figure
+    from kvsim.api.import_recipe import import_recipe as import_recipe
+    from kvsim.api.list import list as list
+    from kvsim.api.plan import plan as plan
+    from kvsim.api.plan_result import Plan as Plan
+    from kvsim.api.result import Result as Result
+    from kvsim.api.run import run as run
+    from kvsim.api.show import show as show
+    from kvsim.api.study import Study as Study
+    from kvsim.api.sweep import sweep as sweep
+    from kvsim.studies.check import check as check
+    from kvsim.studies.curve import curve as curve
+    from kvsim.trace.trace import Trace as Trace
+    from kvsim.util.errors import InputError as InputError
+    from kvsim.util.errors import KvsimWarning as KvsimWarning
+    from kvsim.validation.calibrate import calibrate as calibrate
+    from kvsim.validation.compare import compare as compare
+    from kvsim.workload.sources import load_trace as load_trace
 else:
 
     def __getattr__(name: str) -> Any:

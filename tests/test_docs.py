@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from kvsim.cli._app import app
+from kvsim.cli.app import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [

@@ -1,8 +1,8 @@
 import pytest
 
 from kvsim import InputError
-from kvsim._files import atomic_path, read_text, write_atomically
-from kvsim._limits import MAX_TEXT_BYTES
+from kvsim.util.files import atomic_path, read_text, write_atomically
+from kvsim.util.limits import MAX_TEXT_BYTES
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from kvsim import InputError
-from kvsim._files import write_atomically
-from kvsim._outputs import claim_file, claim_folder, is_output_folder, written_by
+from kvsim.util.files import write_atomically
+from kvsim.util.outputs import claim_file, claim_folder, is_output_folder, written_by
 
 
 def write(path, text, question="a", command="run", **options):

@@ -7,9 +7,9 @@ import tomllib
 import pytest
 
 import kvsim
-from kvsim._terminal import escape_controls
 from kvsim.cli import main
-from kvsim.report._console import as_text, table
+from kvsim.report.text.console import as_text, table
+from kvsim.util.terminal import escape_controls
 
 NAME = "a\x1b]0;title\x07\x9b2J\r\u202eb"
 SHOWN = r"a\u001b]0;title\u0007\u009b2J\u000d\u202eb"

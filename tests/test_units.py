@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvsim import InputError
-from kvsim._units import (
+from kvsim.util.units import (
     format_bytes,
     parse_bytes,
     parse_bytes_per_s,

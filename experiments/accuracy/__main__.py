@@ -16,16 +16,16 @@ from experiments.accuracy.cross_validation import by_label, by_sweep, held_out, 
 from experiments.accuracy.figures import PAGE, coefficient_table, fill_page, sections, worst_misses
 from experiments.accuracy.kernels import fit_kernels
 from experiments.accuracy.shipped import KERNELS, fit_points
-from kvsim._files import write_atomically
-from kvsim.simulation._calibration import SHIPPED
-from kvsim.simulation._expected_errors import PADDING, shipped_padding
-from kvsim.simulation._point import DEFAULT_MEMBERS
-from kvsim.validation._comparison import Comparison
-from kvsim.validation._observations import cheap_points
-from kvsim.validation._predict import Predictor
-from kvsim.validation._read import CREDIT, FIXED_LENGTH, shipped_points
-from kvsim.validation._row_scenario import table_context
-from kvsim.validation._scores import IS_FIXED_LENGTH, LEAST_SCORED_CONCURRENCY
+from kvsim.api.comparison import Comparison
+from kvsim.simulation.expected_errors import PADDING, shipped_padding
+from kvsim.simulation.point import DEFAULT_MEMBERS
+from kvsim.timing.calibration import SHIPPED
+from kvsim.util.files import write_atomically
+from kvsim.validation.observations import cheap_points
+from kvsim.validation.points.read import CREDIT, FIXED_LENGTH, shipped_points
+from kvsim.validation.predict import Predictor
+from kvsim.validation.row_scenario import table_context
+from kvsim.validation.scores import IS_FIXED_LENGTH, LEAST_SCORED_CONCURRENCY
 
 RESULTS = Path(__file__).parent / "results"
 _LEFT_OUT = ("sweeps", "models", "gpus")

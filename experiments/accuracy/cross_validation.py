@@ -9,14 +9,14 @@ import numpy as np
 import polars as pl
 
 from experiments.accuracy.shipped import fit_recorded
-from kvsim.simulation._expected_errors import COVERAGE, RATIOS, SHARES, padding_key
-from kvsim.simulation._ranges import figure_ranges, ratio_range
-from kvsim.validation._comparison import comparison_table
-from kvsim.validation._observations import Recorded
-from kvsim.validation._point import Point
-from kvsim.validation._predict import Prediction, Predictor
-from kvsim.validation._row_scenario import row_scenario
-from kvsim.validation._scores import HEADLINE, LEAST_SCORED_CONCURRENCY, tier_gains
+from kvsim.api.comparison import comparison_table
+from kvsim.simulation.expected_errors import COVERAGE, RATIOS, SHARES, padding_key
+from kvsim.simulation.ranges import figure_ranges, ratio_range
+from kvsim.validation.observations import Recorded
+from kvsim.validation.points.point import Point
+from kvsim.validation.predict import Prediction, Predictor
+from kvsim.validation.row_scenario import row_scenario
+from kvsim.validation.scores import HEADLINE, LEAST_SCORED_CONCURRENCY, tier_gains
 
 BASES = ("calibrated", "borrowed", "roofline")
 _FEWEST_ERRORS = 25  # fewer give no percentile, so a basis takes the errors of all, or else their largest

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import polars as pl
 
-from kvsim._files import write_atomically
-from kvsim.report import _format as formats
-from kvsim.scenario._deploy import deploy
-from kvsim.scenario._layers import preset_names
-from kvsim.scenario._resolve import concurrencies, resolve
-from kvsim.simulation._calibration import shipped_calibration
-from kvsim.simulation._efficiencies import COEFFICIENTS
-from kvsim.simulation._expected_errors import SHARES
-from kvsim.validation._scores import (
+from kvsim.deploy.deploy import deploy
+from kvsim.report import format as formats
+from kvsim.scenario.resolve import concurrencies, resolve
+from kvsim.scenario.sources import preset_names
+from kvsim.simulation.expected_errors import SHARES
+from kvsim.timing.calibration import shipped_calibration
+from kvsim.timing.efficiencies import COEFFICIENTS
+from kvsim.util.files import write_atomically
+from kvsim.validation.scores import (
     GAIN_RANGE,
     GROUPS,
     HEADLINE,

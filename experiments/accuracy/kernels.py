@@ -11,19 +11,19 @@ import numpy as np
 import polars as pl
 from scipy.optimize import least_squares, nnls
 
-from kvsim.catalog._cache_format import CacheFormat
-from kvsim.catalog._catalog import GPUS, MODELS
-from kvsim.catalog._gpu import Gpu
-from kvsim.catalog._model import BYTES_PER_PARAMETER, Attention, Recurrent
-from kvsim.simulation._efficiencies import COEFFICIENTS, GUESSES
-from kvsim.simulation._roofline import (
+from kvsim.catalog.cache_format import CacheFormat
+from kvsim.catalog.gpu import Gpu
+from kvsim.catalog.lookup import GPUS, MODELS
+from kvsim.catalog.model import BYTES_PER_PARAMETER, Attention, Recurrent
+from kvsim.timing.efficiencies import COEFFICIENTS, GUESSES
+from kvsim.timing.roofline import (
     ACTIVATION_BYTES,
     ALL_REDUCE_GROWTH,
     arithmetic_format,
     dense_coefficient,
 )
-from kvsim.simulation._roofline_attention import AttentionRoofline
-from kvsim.simulation._step_costs import Vector
+from kvsim.timing.roofline_attention import AttentionRoofline
+from kvsim.timing.step_costs import Vector
 
 FOLDERS = {
     "a100_sxm": "a100",

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from kvsim.catalog._catalog import GPUS
-from kvsim.simulation._borrowing import DIRECTIONS, SWEEP_EFFECT, Effect, System
-from kvsim.simulation._calibration import EFFECTS, Calibration, Measured
-from kvsim.simulation._efficiencies import COEFFICIENTS, FITTED, GUESSES, from_log_times, log_times
-from kvsim.validation._fit import Fit, Group
-from kvsim.validation._observations import Observation, Recorded, cheap_points, longest_prompt, record
-from kvsim.validation._point import Point
-from kvsim.validation._predict import Predictor
-from kvsim.validation._work import Response
+from kvsim.catalog.lookup import GPUS
+from kvsim.timing.borrowing import DIRECTIONS, SWEEP_EFFECT, Effect, System
+from kvsim.timing.calibration import EFFECTS, Calibration, Measured
+from kvsim.timing.efficiencies import COEFFICIENTS, FITTED, GUESSES, from_log_times, log_times
+from kvsim.validation.fit import Fit, Group
+from kvsim.validation.observations import Observation, Recorded, cheap_points, longest_prompt, record
+from kvsim.validation.points.point import Point
+from kvsim.validation.predict import Predictor
+from kvsim.validation.work import Response
 
 KERNELS = Path(__file__).parent / "kernels.csv"
 _KERNEL_NOISE = 0.2  # between a table's mix of kernels and shapes, and a server's

@@ -14,7 +14,7 @@ import polars as pl
 
 from experiments.offload_studies.errors import RATES, gains, replay, with_errors
 from experiments.offload_studies.studies import STUDIES
-from kvsim._files import write_atomically
+from kvsim.util.files import write_atomically
 
 PAGE = Path(__file__).parents[2] / "docs" / "offload-studies.md"
 _KINDS = {

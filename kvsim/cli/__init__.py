@@ -1,5 +1,5 @@
 """The `kvsim` command."""
 
-from kvsim.cli._main import main
+from kvsim.cli.main import main
 
 __all__ = ["main"]

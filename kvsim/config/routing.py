@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal, get_args
 
-from kvsim._fields import (
+from kvsim.util.fields import (
     BytesPerSecond,
     Fraction,
     Number,

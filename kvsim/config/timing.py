@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Literal
 
-from kvsim._units import parse_whole
+from kvsim.util.units import parse_whole
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from kvsim._errors import InputError
-from kvsim._fields import fold
-from kvsim._limits import MAX_DURATION_S
-from kvsim._units import expected, parse_bytes, parse_seconds, parse_whole, split_quantity
+from kvsim.util.errors import InputError
+from kvsim.util.fields import fold
+from kvsim.util.limits import MAX_DURATION_S
+from kvsim.util.units import expected, parse_bytes, parse_seconds, parse_whole, split_quantity
 
 PoolUnit = Literal["bytes", "blocks", "tokens", "logged tokens"]
 _POOL_UNITS: dict[str, PoolUnit] = {"block": "blocks", "token": "tokens", "loggedtoken": "logged tokens"}

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Literal
 
-from kvsim._fields import (
+from kvsim.config.values import RequestLimit, parse_duration
+from kvsim.util.fields import (
     Count,
     Fraction,
     Total,
     Whole,
 )
-from kvsim._limits import MAX_CONCURRENCY
-from kvsim._units import parse_whole
-from kvsim.config.values import RequestLimit, parse_duration
+from kvsim.util.limits import MAX_CONCURRENCY
+from kvsim.util.units import parse_whole
 
 FIXED = "fixed"
 """The name of the trace that [workload.fixed] describes."""

@@ -1,1 +1,1 @@
-"""Private to kvsim: the public names are those of `kvsim.__all__`."""
+"""Scenario files: their keys, their sources and the presets."""

@@ -1,1 +1,1 @@
-"""Private to kvsim: the public names are those of `kvsim.__all__`."""
+"""Runs a deployment under a load, and measures the run."""

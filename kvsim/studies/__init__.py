@@ -1,1 +1,1 @@
-"""Private to kvsim: the public names are those of `kvsim.__all__`."""
+"""Questions that take many runs: sweeps, plans, curves and checks."""

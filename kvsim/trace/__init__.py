@@ -1,1 +1,1 @@
-"""Private to kvsim: the public names are those of `kvsim.__all__`."""
+"""Traces: their formats, their compiled form and their statistics."""

@@ -1,1 +1,1 @@
-"""Private to kvsim: the public names are those of `kvsim.__all__`."""
+"""Predictions against measurements: reading points, scoring them and fitting to them."""

@@ -4,11 +4,11 @@ from dataclasses import asdict, replace
 import pytest
 
 from kvsim import InputError
-from kvsim._fields import build, plain
-from kvsim.catalog._cache_format import CacheFormat
-from kvsim.catalog._catalog import GPUS, MODELS
-from kvsim.scenario._deploy import deploy
-from kvsim.scenario._resolve import resolve
+from kvsim.catalog.cache_format import CacheFormat
+from kvsim.catalog.lookup import GPUS, MODELS
+from kvsim.deploy.deploy import deploy
+from kvsim.scenario.resolve import resolve
+from kvsim.util.fields import build, plain
 
 LLAMA = {
     "hidden_size": 4096,

@@ -1,7 +1,7 @@
 import pytest
 
 from kvsim import InputError
-from kvsim.catalog._catalog import MODELS
+from kvsim.catalog.lookup import MODELS
 from tests.catalog.test_catalog import LLAMA, token_bytes
 
 PLAIN = 8_029_995_008

@@ -2,7 +2,7 @@ import warnings
 from pathlib import Path
 
 import kvsim
-from kvsim.scenario._resolve import resolve
+from kvsim.scenario.resolve import resolve
 
 SAMPLES = Path(__file__).parents[1] / "fixtures" / "recipes"
 PD, FAMILY = SAMPLES / "recipes" / "pd.yaml", SAMPLES / "recipes" / "family.yaml"

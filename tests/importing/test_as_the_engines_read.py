@@ -4,8 +4,8 @@ import pytest
 
 import kvsim
 from kvsim import InputError
-from kvsim.scenario._deploy import deploy
-from kvsim.scenario._resolve import resolve
+from kvsim.deploy.deploy import deploy
+from kvsim.scenario.resolve import resolve
 from tests.importing.helpers import SGLANG, VLLM, command, is_warned, settings_at
 
 GIB = 2**30

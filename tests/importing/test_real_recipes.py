@@ -8,9 +8,9 @@ import pytest
 import yaml
 
 import kvsim
-from kvsim.catalog._catalog import MODELS
-from kvsim.scenario._deploy import deploy
-from kvsim.scenario._resolve import concurrencies, resolve
+from kvsim.catalog.lookup import MODELS
+from kvsim.deploy.deploy import deploy
+from kvsim.scenario.resolve import concurrencies, resolve
 from tests.importing.helpers import import_all, imported, is_warned, settings_at
 
 MAIN = "recipes/git-main-843c625"

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvsim
-from kvsim import _limits
-from kvsim.scenario._import._yaml import read_yaml
+from kvsim.importers.yaml import read_yaml
+from kvsim.util import limits
 from tests.importing.helpers import FAMILY, MASTER, PD, VLLM, command, edited, import_all
 
 
@@ -162,15 +162,15 @@ def chain(link, length):
 
 
 PAST_A_LIMIT = {
-    "aliases.yaml": (f"a: &a 1\nb: [{'*a,' * (_limits.MAX_YAML_ALIASES + 1)}]", "line 2: .* 1,000 aliases"),
+    "aliases.yaml": (f"a: &a 1\nb: [{'*a,' * (limits.MAX_YAML_ALIASES + 1)}]", "line 2: .* 1,000 aliases"),
     "laughs.yaml": (chain("[@, @, @, @, @, @, @, @, @]", 30), "line 8: .* 1,000,000 values"),
-    "values.yaml": (f"a: [{'1,' * 3 * _limits.MAX_YAML_NODES}]", "line 1: .* 1,000,000 values"),
+    "values.yaml": (f"a: [{'1,' * 3 * limits.MAX_YAML_NODES}]", "line 1: .* 1,000,000 values"),
     "brackets.yaml": ("a: " + "[" * 10**6, "line 1: .* 200 levels"),
     "indents.yaml": ("".join(f"{' ' * depth}a:\n" for depth in range(2000)), "line 201: .* 200 levels"),
     "deep-aliases.yaml": (chain("[@]", 500), "line 201: .* 200 levels"),
     "deep-json.yaml": (PD.read_text().replace("'{\"kv", "'" + "[" * 10**6), "expected a map"),
     "variants.yaml": (f"base: {{}}\nzip_override_a: {{b: [{'1,' * 10**5}]}}", "1,000 variants"),
-    "large.yaml": ("#" * (_limits.MAX_TEXT_BYTES + 1), "16 MiB"),
+    "large.yaml": ("#" * (limits.MAX_TEXT_BYTES + 1), "16 MiB"),
     "long.sh": (VLLM + " -x" * 10**6, "131,072 characters"),
     "doubling.sh": ("A=x\n" + "A=$A$A\n" * 100 + VLLM, "131,072 characters"),
 }

@@ -8,10 +8,10 @@ import time
 import numpy as np
 import pytest
 
-from kvsim_kernels._jit import Ints, Record, State, Table, entry, folder
+from kvsim_kernels.jit import Ints, Record, State, Table, entry, folder
 
 MODULE = """
-from kvsim_kernels._jit import Record, State, Table, entry, kernel, prefetch
+from kvsim_kernels.jit import Record, State, Table, entry, kernel, prefetch
 
 class Cell(Record):
     value: int

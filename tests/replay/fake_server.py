@@ -3,10 +3,10 @@
 import heapq
 from dataclasses import dataclass
 
-from kvsim.simulation._load import LoadSpec, build_load
-from kvsim_kernels._sim.clock import NEVER, PS_PER_S
-from kvsim_kernels._sim.drivers import driver
-from kvsim_kernels._sim.drivers.send import Send
+from kvsim.workload.load import LoadSpec, build_load
+from kvsim_kernels.sim.clock import NEVER, PS_PER_S
+from kvsim_kernels.sim.drivers import driver
+from kvsim_kernels.sim.drivers.send import Send
 
 
 @dataclass

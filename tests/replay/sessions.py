@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hypothesis import strategies as st
 
-from kvsim.trace._load import load_trace
+from kvsim.workload.sources import load_trace
 
 BLOCK = 64
 

@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvsim.simulation import _load_agentx
-from kvsim.simulation._load import LoadSpec, build_load
-from kvsim.trace._plan import build_plan
-from kvsim_kernels._sim.drivers.driver import DriverState, driver_fire
-from kvsim_kernels._sim.state import OutOfRoom
+from kvsim.workload.load import LoadSpec, build_load
+from kvsim.workload.replay import agentx as _load_agentx
+from kvsim.workload.replay.schedule import build_plan
+from kvsim_kernels.sim.drivers.driver import DriverState, driver_fire
+from kvsim_kernels.sim.state import OutOfRoom
 from tests.replay.fake_server import play
 from tests.replay.sessions import call, conversation, group, random_sessions, trace_of, trace_of_lines
 

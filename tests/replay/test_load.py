@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvsim import _limits
-from kvsim._errors import InputError
-from kvsim.simulation._load import LoadSpec, build_load
-from kvsim.trace._plan import build_plan
+from kvsim.util import limits
+from kvsim.util.errors import InputError
+from kvsim.workload.load import LoadSpec, build_load
+from kvsim.workload.replay.schedule import build_plan
 from tests.replay.fake_server import play
 from tests.replay.sessions import call, conversation, group, trace_of, trace_of_lines
 
@@ -97,9 +97,9 @@ def test_the_harness_cannot_play_sessions_of_groups_alone():
     [
         (LoadSpec("agentx", 4), "marks no sessions"),
         (LoadSpec(concurrency=0), "from 1 to"),
-        (LoadSpec(concurrency=_limits.MAX_CONCURRENCY + 1), "from 1 to"),
+        (LoadSpec(concurrency=limits.MAX_CONCURRENCY + 1), "from 1 to"),
         (LoadSpec(duration_s=math.nan), "workload.duration"),
-        (LoadSpec(duration_s=_limits.MAX_DURATION_S + 1), "at most"),
+        (LoadSpec(duration_s=limits.MAX_DURATION_S + 1), "at most"),
         (LoadSpec(), "spans 200 days"),
     ],
 )
@@ -127,13 +127,13 @@ def test_barriers_grow_with_the_requests_and_not_with_their_square():
 
 
 def test_too_many_barriers_are_refused(monkeypatch):
-    monkeypatch.setattr(_limits, "MAX_BARRIERS", 99)
+    monkeypatch.setattr(limits, "MAX_BARRIERS", 99)
     with pytest.raises(InputError, match="over the limit of 99"):
         build_load(trace_of([*fan_out(1, 12), *fan_out(5, 12)]), LoadSpec(concurrency=1))
 
 
 def test_a_session_of_too_many_contexts_is_refused_by_name(monkeypatch):
-    monkeypatch.setattr(_limits, "MAX_SESSION_CONTEXTS", 9)
+    monkeypatch.setattr(limits, "MAX_SESSION_CONTEXTS", 9)
     with pytest.raises(InputError, match="session 's1': over 9"):
         build_load(trace_of(fan_out(1, 10), fan_out(1, 11)), LoadSpec(concurrency=1))
 

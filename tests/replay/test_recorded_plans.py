@@ -10,14 +10,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kvsim.simulation._load import LoadSpec, build_load
-from kvsim.simulation._load_agentx import start_draw
-from kvsim.trace._load import load_trace
-from kvsim.trace._plan import build_plan
-from kvsim_kernels._sim.drivers.agentx import tree
-from kvsim_kernels._sim.drivers.agentx.state import NO_CURSOR, Stage
-from kvsim_kernels._sim.drivers.driver import DriverState, driver_fire
-from kvsim_kernels._sim.drivers.send import fill_send
+from kvsim.workload.load import LoadSpec, build_load
+from kvsim.workload.replay.agentx import start_draw
+from kvsim.workload.replay.schedule import build_plan
+from kvsim.workload.sources import load_trace
+from kvsim_kernels.sim.drivers.agentx import tree
+from kvsim_kernels.sim.drivers.agentx.state import NO_CURSOR, Stage
+from kvsim_kernels.sim.drivers.driver import DriverState, driver_fire
+from kvsim_kernels.sim.drivers.send import fill_send
 from tests.replay.fake_server import cache_hits
 
 PLANS = 24

@@ -5,9 +5,9 @@ import re
 import pytest
 
 from kvsim import InputError
-from kvsim.scenario._deploy import deploy
-from kvsim.scenario._layers import preset_names
-from kvsim.scenario._resolve import concurrencies, resolve
+from kvsim.deploy.deploy import deploy
+from kvsim.scenario.resolve import concurrencies, resolve
+from kvsim.scenario.sources import preset_names
 
 KIMI, MINIMAX, MUSE = "kimi-k3-b300", "minimax-m2.5-h100", "muse-spark-h100"
 V4, MOONCAKE, FLASH = "deepseek-v4-b200", "deepseek-v4-gb300-mooncake", "deepseek-v4.1-flash-gb300-pd"

@@ -6,17 +6,17 @@ from pathlib import Path
 import pytest
 
 from kvsim import InputError
-from kvsim._fields import parsers
-from kvsim.catalog._gpu import Gpu
-from kvsim.catalog._model import Attention, Draft, Model, Precision, Recurrent
+from kvsim.catalog.gpu import Gpu
+from kvsim.catalog.model import Attention, Draft, Model, Precision, Recurrent
+from kvsim.config.schema import ROLES, SECTIONS, PointRange
 from kvsim.config.switches import Switches
-from kvsim.scenario._deploy import deploy
-from kvsim.scenario._keys import FILE_KEYS, PARSERS
-from kvsim.scenario._layers import preset_names
-from kvsim.scenario._resolve import concurrencies, resolve
-from kvsim.scenario._schema import ROLES, SECTIONS, PointRange
-from kvsim.scenario._versions import SWITCHES
-from kvsim.studies._workloads import trace_key
+from kvsim.deploy.deploy import deploy
+from kvsim.engines.versions import SWITCHES
+from kvsim.scenario.keys import FILE_KEYS, PARSERS
+from kvsim.scenario.resolve import concurrencies, resolve
+from kvsim.scenario.sources import preset_names
+from kvsim.studies.workloads import trace_key
+from kvsim.util.fields import parsers
 
 DOCS = Path(__file__).parents[2] / "docs"
 CALIBRATION = Path(__file__).parents[1] / "fixtures" / "formats" / "calibration-v1.toml"

@@ -4,8 +4,8 @@ import pytest
 
 from experiments.logged_pools import logged_errors
 from experiments.pool_errors import pool_errors
-from kvsim.scenario._deploy import deploy
-from kvsim.scenario._resolve import resolve
+from kvsim.deploy.deploy import deploy
+from kvsim.scenario.resolve import resolve
 
 GIB = 2**30
 

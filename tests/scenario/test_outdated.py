@@ -1,7 +1,7 @@
 import pytest
 
-from kvsim.scenario._deploy import deploy
-from kvsim.scenario._resolve import resolve
+from kvsim.deploy.deploy import deploy
+from kvsim.scenario.resolve import resolve
 
 MINIMAX = "minimax-m2.5-h100"
 OWN = {"model": "qwen3-32b", "gpu": "h100", "serving": {"tp": 2, "kv_pool": "300000 tokens"}}

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from kvsim import InputError, load_trace
-from kvsim.catalog._catalog import GPUS, MODELS
+from kvsim.catalog.lookup import GPUS, MODELS
 from kvsim.config.routing import RouterPolicy
-from kvsim.scenario._deploy import deploy
-from kvsim.scenario._resolve import resolve
-from kvsim.scenario._versions import VERSIONS
-from kvsim.simulation._causes import CAUSES
-from kvsim.simulation._job import Job
-from kvsim.simulation._metrics import is_counted, measure
+from kvsim.deploy.deploy import deploy
+from kvsim.engines.versions import VERSIONS
+from kvsim.scenario.resolve import resolve
+from kvsim.simulation.causes import CAUSES
+from kvsim.simulation.job import Job
+from kvsim.simulation.metrics import is_counted, measure
 
 TIERS = {
     "vllm": [

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvsim import InputError
-from kvsim._limits import MAX_EXTENDS_DEPTH
-from kvsim.scenario._deploy import deploy
-from kvsim.scenario._keys import PARSERS, plain_setting
-from kvsim.scenario._layers import preset_names
-from kvsim.scenario._resolve import concurrencies, resolve
+from kvsim.deploy.deploy import deploy
+from kvsim.scenario.keys import PARSERS, plain_setting
+from kvsim.scenario.resolve import concurrencies, resolve
+from kvsim.scenario.sources import preset_names
+from kvsim.util.limits import MAX_EXTENDS_DEPTH
 
 SAMPLE = Path(__file__).parents[1] / "fixtures" / "formats" / "scenario-v1.toml"
 

@@ -5,9 +5,9 @@ import sys
 import pytest
 
 import kvsim
-from kvsim.scenario._keys import BUILT_IN_TRACES
-from kvsim.scenario._layers import preset_names
-from kvsim.trace._stand_in import STAND_INS
+from kvsim.scenario.keys import BUILT_IN_TRACES
+from kvsim.scenario.sources import preset_names
+from kvsim.workload.agentx import STAND_INS
 
 
 def test_show_gives_each_setting_with_its_source(cli):

@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from experiments.conformance import load_of
-from kvsim.simulation._deployment import CacheGroup, Deployment, HostTier, Link, Role, Router
-from kvsim.simulation._sglang_options import SglangOptions
-from kvsim.simulation._simulate import simulate
-from kvsim.simulation._step_costs import StepCosts
+from kvsim.simulation.sglang_options import SglangOptions
+from kvsim.simulation.simulate import simulate
+from kvsim.spec import CacheGroup, Deployment, HostTier, Link, Role, Router
+from kvsim.timing.step_costs import StepCosts
 
 BLOCK = 64  # tokens for each hash id
 COSTS = StepCosts(step_s=1e-3, prefill_token_s=1e-5, decode_request_s=1e-4)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from kvsim.simulation._deployment import Link, Store
-from kvsim_kernels._sim.state import Status
+from kvsim.spec import Link, Store
+from kvsim_kernels.sim.state import Status
 from tests.sglang.scenes import deployment, hits, line, outcome, role, rows
 
 UNLIMITED_STORE = Store("cluster", 10**12, Link(1e9))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvsim.simulation._deployment import Link
+from kvsim.spec import Link
 from tests.sglang.scenes import deployment, line, outcome, role, rows
 
 

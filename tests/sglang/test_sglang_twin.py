@@ -6,9 +6,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvsim.simulation._deployment import Link, Router, Store
-from kvsim_kernels._sim.sglang.state import KINDS, STATE
-from kvsim_kernels._sim.state import Status
+from kvsim.spec import Link, Router, Store
+from kvsim_kernels.sim.radix.state import KINDS, STATE
+from kvsim_kernels.sim.state import Status
 from tests.reference.request import Request
 from tests.reference.sglang.cluster import Cluster
 from tests.sglang.scenes import BLOCK, COSTS, deployment, line, outcome, role

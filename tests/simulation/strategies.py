@@ -7,9 +7,9 @@ from math import ceil
 from hypothesis import strategies as st
 
 from experiments.engine_cases import version_switches
-from kvsim.simulation._deployment import CacheGroup, Deployment, HostTier, Role, Router, Store
-from kvsim.simulation._step_costs import StepCosts
-from kvsim.simulation._vllm_options import VllmOptions
+from kvsim.simulation.vllm_options import VllmOptions
+from kvsim.spec import CacheGroup, Deployment, HostTier, Role, Router, Store
+from kvsim.timing.step_costs import StepCosts
 from tests.simulation.support import BLOCK, BLOCK_BYTES, LINK, line
 
 MAX_TOKENS = 640  # of a prompt and its output

@@ -5,10 +5,10 @@ from itertools import count
 import numpy as np
 
 from experiments.conformance import load_of
-from kvsim.simulation._deployment import CacheGroup, Deployment, HostTier, Link, Role, Store
-from kvsim.simulation._simulate import simulate
-from kvsim.simulation._step_costs import StepCosts
-from kvsim.simulation._vllm_options import VllmOptions
+from kvsim.simulation.simulate import simulate
+from kvsim.simulation.vllm_options import VllmOptions
+from kvsim.spec import CacheGroup, Deployment, HostTier, Link, Role, Store
+from kvsim.timing.step_costs import StepCosts
 
 BLOCK = 16  # tokens for each hash id
 BLOCK_BYTES = 1000

@@ -9,7 +9,7 @@ import pytest
 
 from experiments import conformance
 from experiments.engine_cases import Case, read_cases
-from kvsim_kernels._sim.state import Status
+from kvsim_kernels.sim.state import Status
 from tests.reference import run_twin
 from tests.simulation.support import serve
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from experiments import conformance
 from experiments.engine_cases import Case
-from kvsim.simulation._deployment import Link
+from kvsim.spec import Link
 from tests.reference import run_twin
 from tests.scenario.test_checks import deploy_with
 from tests.simulation.strategies import streams, with_stores

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from kvsim.simulation._deployment import Link
-from kvsim.simulation._step_costs import StepCosts
+from kvsim.spec import Link
+from kvsim.timing.step_costs import StepCosts
 from tests.simulation.support import BLOCK, BLOCK_BYTES, deployment, fresh, line, role, serve
 
 INSTANT = StepCosts(step_s=1e-9)

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from experiments.conformance import load_of
-from kvsim.simulation._simulate import simulate
-from kvsim_kernels._sim.clock import PS_PER_S
-from kvsim_kernels._sim.state import Status
+from kvsim.simulation.simulate import simulate
+from kvsim_kernels.sim.clock import PS_PER_S
+from kvsim_kernels.sim.state import Status
 from tests.simulation.strategies import (
     ALL_ROUTERS,
     clusters,

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kvsim.simulation._deployment import CacheGroup, Router
+from kvsim.spec import CacheGroup, Router
 from tests.simulation.support import (
     BLOCK,
     BLOCK_BYTES,

@@ -4,7 +4,7 @@ from datetime import date
 
 import pytest
 
-from kvsim.scenario._versions import RELEASES, SWITCHES, release_at
+from kvsim.engines.versions import RELEASES, SWITCHES, release_at
 from tests.scenario.test_checks import deploy_with
 
 

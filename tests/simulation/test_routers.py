@@ -6,7 +6,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from kvsim.simulation._deployment import Router
+from kvsim.spec import Router
 from tests.reference.cluster import Cluster
 from tests.reference.request import Request
 from tests.simulation.strategies import clusters, disaggregated, one_of, streams

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from experiments.conformance import load_of
-from kvsim.simulation._deployment import Router, Store
-from kvsim.simulation._simulate import simulate
+from kvsim.simulation.simulate import simulate
+from kvsim.spec import Router, Store
 from tests.simulation.support import BLOCK, BLOCK_BYTES, LINK, deployment, fresh, line, role, serve, with_tier
 
 

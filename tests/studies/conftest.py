@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from kvsim.simulation._job import Job
+from kvsim.simulation.job import Job
 from tests.studies import toys
 
 
@@ -36,4 +36,4 @@ def jobs_run(monkeypatch):
 @pytest.fixture(autouse=True)
 def no_figures(monkeypatch):
     """Drawing them takes over a second for each saved sweep, and tests/report covers it."""
-    monkeypatch.setattr("kvsim.report._html.write_report_folder", lambda *_: None)
+    monkeypatch.setattr("kvsim.report.html.render.write_report_folder", lambda *_: None)

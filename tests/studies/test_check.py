@@ -7,8 +7,8 @@ import polars as pl
 import pytest
 
 import kvsim
-from kvsim.report._check_text import describe_drift
-from kvsim.studies._drift import Drift
+from kvsim.report.text.check import describe_drift
+from kvsim.studies.drift import Drift
 from tests.studies.toys import SIZES, contents, write_sessions
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")

@@ -10,9 +10,9 @@ import polars as pl
 import pytest
 
 import kvsim
-from kvsim._json import to_json
-from kvsim.cli._options import parse_named, parse_varied
-from kvsim.report._csv import write_csv
+from kvsim.cli.options import parse_named, parse_varied
+from kvsim.report.csv import write_csv
+from kvsim.util.json import to_json
 from tests.studies.toys import kvsim_process
 
 HEAVY = ("numba", "llvmlite", "polars", "pyarrow", "matplotlib", "scipy", "distributed")

@@ -9,8 +9,8 @@ import distributed
 import pytest
 
 import kvsim
-from kvsim.studies import _dask
-from kvsim.studies._run_store import RunStore
+from kvsim.studies import dask as _dask
+from kvsim.studies.run_store import RunStore
 from tests.studies.toys import SIZES
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 import kvsim
-from kvsim.simulation._metrics import measure
+from kvsim.simulation.metrics import measure
 from tests.studies.toys import BLOCK, SEQUENTIAL, prompts
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvsim
-from kvsim.studies._planner import CONCURRENCIES
-from kvsim.studies._search import LOOK_AHEAD, last_holding
-from kvsim.studies._targets import Targets
+from kvsim.studies.planner.objective import Targets
+from kvsim.studies.planner.search import LOOK_AHEAD, last_holding
+from kvsim.studies.planner.setup_search import CONCURRENCIES
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")
 

@@ -3,8 +3,8 @@ import math
 import pytest
 
 import kvsim
-from kvsim.simulation._ranges import RANGED, gain_range, middle_of
-from kvsim.simulation._uncertainty import ranged_metrics
+from kvsim.simulation.ranges import RANGED, gain_range, middle_of
+from kvsim.simulation.uncertainty import ranged_metrics
 from tests.studies.toys import SIZES, prompts
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 import kvsim
-from kvsim.studies import _run_store
+from kvsim.studies import run_store as _run_store
 from tests.studies.toys import SIZES, contents, kvsim_process, write_sessions
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")
 GRID = ("--concurrency", "2,8,16", "--vary", "host.size=0,200GB", "--ensemble", "2")
 SIGNAL_AFTER_TWO_RUNS = """
 import signal
-from kvsim.studies._run_store import RunStore
+from kvsim.studies.run_store import RunStore
 signal.signal(signal.SIGINT, signal.default_int_handler)
 save, saved = RunStore.save, []
 def save_and_signal(*args):

@@ -4,8 +4,8 @@ import warnings
 import pytest
 
 import kvsim
-from kvsim.simulation._job import Job
-from kvsim.studies import _workloads
+from kvsim.simulation.job import Job
+from kvsim.studies import workloads as _workloads
 from tests.studies.toys import SIZES, kvsim_process
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")

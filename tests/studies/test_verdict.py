@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 import kvsim
-from kvsim.simulation._result import Result
-from kvsim.studies._gains import fill_gains
-from kvsim.studies._verdict import verdict
+from kvsim.api.result import Result
+from kvsim.studies.gains import fill_gains
+from kvsim.studies.verdict import verdict
 from tests.studies.toys import SIZES, prompts
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")

@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 import kvsim
-from kvsim.scenario._resolve import resolve
+from kvsim.scenario.resolve import resolve
 from tests.studies.toys import prompts
 
 PRESET = "minimax-m2.5-h100"

@@ -11,7 +11,7 @@ import kvsim
 def trace_cache(tmp_path_factory, monkeypatch):
     """An empty cache of traces for each test. Compiled kernels stay where they are."""
     folder = tmp_path_factory.mktemp("cache")
-    monkeypatch.setattr("kvsim.trace._cache.cache_folder", lambda name: folder)
+    monkeypatch.setattr("kvsim.trace.cache.cache_folder", lambda name: folder)
     return folder
 
 

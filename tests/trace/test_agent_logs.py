@@ -6,7 +6,7 @@ from itertools import permutations
 import pytest
 
 from kvsim import InputError
-from kvsim.trace._stats import trace_stats
+from kvsim.trace.stats import trace_stats
 
 
 def call(name, second, blocks, cached_blocks, session="s", model="large", **more):

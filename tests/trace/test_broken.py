@@ -70,7 +70,7 @@ def test_a_broken_record(cli, write, good, broken, words):
 
 @pytest.mark.parametrize("after", ["", f"\n{GOOD}", f"\n{GOOD}\n{GOOD}\n"])
 def test_a_line_cut_anywhere_loses_only_itself(load, monkeypatch, after):
-    monkeypatch.setattr("kvsim.trace._readers._streams.CHUNK_BYTES", 64)
+    monkeypatch.setattr("kvsim.trace.io.streams.CHUNK_BYTES", 64)
     whole = load(GOOD + after).fingerprint
     for cut in range(1, len(GOOD)):
         text = f"{GOOD}\n{GOOD[:cut]}{after}"

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvsim.trace._chains import IdRuns, build_chains
+from kvsim.trace.chains import IdRuns, build_chains
 
 BLOCK = 4
 PROMPTS = st.lists(st.lists(st.integers(0, 3), max_size=7), min_size=1, max_size=14)

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from kvsim import InputError
-from kvsim._files import write_atomically
-from kvsim._outputs import claim_file, claim_folder
-from kvsim.trace._stats import trace_stats
+from kvsim.trace.stats import trace_stats
+from kvsim.util.files import write_atomically
+from kvsim.util.outputs import claim_file, claim_folder
 
 AZURE = """TIMESTAMP,ContextTokens,GeneratedTokens
 2024-02-21 13:00:00.0000000,3000,20

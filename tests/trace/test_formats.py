@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kvsim import InputError, KvsimWarning, load_trace
-from kvsim.trace._stats import trace_stats
+from kvsim.trace.stats import trace_stats
 from tests.trace.samples import call, group, notes, records_of, row, session
 
 

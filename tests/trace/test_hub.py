@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from kvsim import InputError
-from kvsim.trace._hub import download
+from kvsim.trace.io.hub import download
 
 REQUEST = {"t": 0, "type": "n", "model": "m", "in": 128, "out": 1, "hash_ids": [0, 1]}
 CORPUS = json.dumps({"id": "a", "block_size": 64, "requests": [REQUEST, REQUEST]}).encode()

@@ -3,7 +3,7 @@
 import polars as pl
 import pytest
 
-from kvsim.trace._stats import trace_stats
+from kvsim.trace.stats import trace_stats
 
 
 def turn(tokens, ids=None, session="a", **more):

@@ -8,7 +8,7 @@ import sys
 import pytest
 import zstandard
 
-from kvsim import _limits
+from kvsim.util import limits
 from tests.trace.samples import call, row, session
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux's")
@@ -16,24 +16,25 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the caps are Li
 # The caps come on top of what the interpreter has taken once the kernels are loaded.
 CAPPED = """
 import json, resource, sys, time
-import kvsim, kvsim._limits
-from kvsim.trace._readers import _read, _reading
+import kvsim, kvsim.util.limits
+from kvsim.trace import read as _read
+from kvsim.trace.io import context as _reading
 sample, cases = json.loads(sys.argv[1])
 _read.read_files([_read.Path(sample)], "", _reading.Reading("", None, False))
 mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**30, resource.RLIM_INFINITY))
 for name, (path, lowered) in cases.items():
     resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 30, resource.RLIM_INFINITY))
-    usual = dict(vars(kvsim._limits))
-    vars(kvsim._limits).update(lowered)
+    usual = dict(vars(kvsim.util.limits))
+    vars(kvsim.util.limits).update(lowered)
     try:
         kvsim.load_trace(path, skip_bad=name == "broken records")
     except kvsim.InputError as error:
         print(json.dumps([name, str(error)]), flush=True)
-    vars(kvsim._limits).update(usual)
+    vars(kvsim.util.limits).update(usual)
 """
 LINE = json.dumps(row(block_size=64)).encode() + b"\n"
-OVER_A_RECORD = (_limits.MAX_RECORD_BYTES >> 20) + 8
+OVER_A_RECORD = (limits.MAX_RECORD_BYTES >> 20) + 8
 
 
 def repeated(head, unit, mebibytes):

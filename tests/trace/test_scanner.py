@@ -16,12 +16,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvsim import InputError
-from kvsim.trace._readers import _json
-from kvsim.trace._readers._keys import ID_KEYS, KEY_CODES, KEYS
-from kvsim.trace._readers._read import read_files
-from kvsim.trace._readers._reading import Reading
-from kvsim_kernels._scan.scan import scan
-from kvsim_kernels._scan.state import Kind
+from kvsim.trace.formats.keys import ID_KEYS, KEY_CODES, KEYS
+from kvsim.trace.io import json as _json
+from kvsim.trace.io.context import Reading
+from kvsim.trace.read import read_files
+from kvsim_kernels.scan.scan import scan
+from kvsim_kernels.scan.state import Kind
 
 ROOT = Path(__file__).parents[2]
 NAMES = st.sampled_from(["t", "in", "requests", "hash_ids", "id", "other", "T", "é", "", "in\\"])

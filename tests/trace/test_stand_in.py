@@ -7,10 +7,10 @@ import pytest
 
 import kvsim
 from experiments.stand_in_shape import PUBLISHED, shape
-from kvsim.trace._plan_prompts import replayed_hit_blocks
-from kvsim.trace._plan_streams import session_of_requests, split_streams
-from kvsim.trace._stand_in import stand_in
-from kvsim.trace._stand_in._facts import corpus_facts, read_table
+from kvsim.workload.agentx import stand_in
+from kvsim.workload.agentx.session_stats import corpus_facts, read_table
+from kvsim.workload.replay.prompts import replayed_hit_blocks
+from kvsim.workload.replay.streams import session_of_requests, split_streams
 
 
 @pytest.fixture(scope="module", params=[42, 7])

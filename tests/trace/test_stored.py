@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 from kvsim import InputError, KvsimWarning, load_trace
-from kvsim.trace import _cache, _load, _stored
-from kvsim.trace._stats import trace_stats
+from kvsim.trace import cache as _cache
+from kvsim.trace import stored as _stored
+from kvsim.trace.stats import trace_stats
+from kvsim.workload import sources as _load
 from tests.trace.samples import JSONL_EXAMPLES, row
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "formats" / "trace-v1.kvtrace"

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import kvsim
-from kvsim.trace._plan_prompts import replayed_hit_blocks
-from kvsim.trace._plan_streams import split_streams
-from kvsim.trace._stand_in._corpus import Recipe, compile_listings, draw_listings
-from kvsim.trace._stand_in._facts import corpus_facts
+from kvsim.workload.agentx.corpus import Recipe, compile_listings, draw_listings
+from kvsim.workload.agentx.session_stats import corpus_facts
+from kvsim.workload.replay.prompts import replayed_hit_blocks
+from kvsim.workload.replay.streams import split_streams
 
 SESSIONS = 3
 

@@ -3,7 +3,7 @@ import io
 
 import pytest
 
-from kvsim.validation._read import SHIPPED, SHIPPED_PATHS
+from kvsim.validation.points.read import SHIPPED, SHIPPED_PATHS
 
 
 @pytest.fixture(scope="session")

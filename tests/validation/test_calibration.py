@@ -5,18 +5,18 @@ import pytest
 
 import kvsim
 from kvsim import InputError
-from kvsim.scenario._deploy import deploy
-from kvsim.scenario._resolve import resolve
-from kvsim.simulation._borrowing import DIRECTIONS
-from kvsim.simulation._calibration import Calibration, Measured, shipped_calibration
-from kvsim.simulation._efficiencies import COEFFICIENTS, FITTED, from_log_times, log_times
-from kvsim.simulation._step_costs import PARTS
-from kvsim.validation._observations import record
-from kvsim.validation._predict import Predictor
-from kvsim.validation._read import FIXED_LENGTH, shipped_points
-from kvsim.validation._row_scenario import table_context
-from kvsim.validation._scores import error, scores
-from kvsim.validation._work import Response
+from kvsim.deploy.deploy import deploy
+from kvsim.scenario.resolve import resolve
+from kvsim.timing.borrowing import DIRECTIONS
+from kvsim.timing.calibration import Calibration, Measured, shipped_calibration
+from kvsim.timing.efficiencies import COEFFICIENTS, FITTED, from_log_times, log_times
+from kvsim.timing.step_costs import PARTS
+from kvsim.validation.observations import record
+from kvsim.validation.points.read import FIXED_LENGTH, shipped_points
+from kvsim.validation.predict import Predictor
+from kvsim.validation.row_scenario import table_context
+from kvsim.validation.scores import error, scores
+from kvsim.validation.work import Response
 
 SLOW = Path(__file__).parents[1] / "fixtures" / "formats" / "calibration-v1.toml"
 SCENARIO = {

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 import kvsim
-from kvsim.scenario._deploy import deploy
-from kvsim.scenario._resolve import resolve
-from kvsim.simulation._calibration import Calibration, Measured, load_calibration
-from kvsim.simulation._calibration_file import calibration_text
+from kvsim.deploy.deploy import deploy
+from kvsim.scenario.resolve import resolve
+from kvsim.timing.calibration import Calibration, Measured, load_calibration
+from kvsim.timing.calibration_file import calibration_text
 
 FORMATS = Path(__file__).parents[1] / "fixtures" / "formats"
 FIRST, SECOND = FORMATS / "calibration-v1.toml", FORMATS / "calibration-v2.toml"

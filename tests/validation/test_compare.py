@@ -6,8 +6,8 @@ import polars as pl
 import pytest
 
 import kvsim
-from kvsim.validation._point import MEASURED
-from kvsim.validation._scores import scores
+from kvsim.validation.points.point import MEASURED
+from kvsim.validation.scores import scores
 
 SMALL = (
     "dsv41flash-h200-vllm-tp8-c16",

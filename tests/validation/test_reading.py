@@ -3,8 +3,8 @@ import json
 import pytest
 
 from kvsim import InputError, KvsimWarning
-from kvsim.validation._point import COLUMNS
-from kvsim.validation._read import SHIPPED_PATHS, read_points, shipped_points
+from kvsim.validation.points.point import COLUMNS
+from kvsim.validation.points.read import SHIPPED_PATHS, read_points, shipped_points
 
 CLEAN = """\
 id,model,gpu,engine,concurrency,memory_fraction,host_gb_total,other_settings,gpu_hit,total_tokens_per_s,p50_ttft_s

@@ -6,8 +6,8 @@ import pytest
 
 import kvsim
 from kvsim import InputError
-from kvsim.validation._read import read_points
-from kvsim.validation._row_scenario import row_scenario, table_context
+from kvsim.validation.points.read import read_points
+from kvsim.validation.row_scenario import row_scenario, table_context
 
 SCENARIO = {"model": "llama-3.1-8b", "gpu": "h100"}
 TOTALS = {"duration": 20.0, "completed": 80, "total_input_tokens": 81920, "total_output_tokens": 10240}

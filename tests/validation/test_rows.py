@@ -2,11 +2,11 @@ from dataclasses import replace
 
 import pytest
 
-from kvsim.validation._point import SETTINGS
-from kvsim.validation._read import shipped_points
-from kvsim.validation._row_keys import COLUMNS, IRRELEVANT, LAYOUT_COLUMNS, OTHER
-from kvsim.validation._row_scenario import row_scenario, table_context
-from kvsim.validation._row_settings import is_known
+from kvsim.validation.points.point import SETTINGS
+from kvsim.validation.points.read import shipped_points
+from kvsim.validation.row_keys import COLUMNS, IRRELEVANT, LAYOUT_COLUMNS, OTHER
+from kvsim.validation.row_scenario import row_scenario, table_context
+from kvsim.validation.row_settings import is_known
 
 POINTS = {point.id: point for point in shipped_points()}
 CONTEXT = table_context([])

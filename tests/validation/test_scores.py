@@ -2,8 +2,8 @@ import polars as pl
 import pytest
 
 import kvsim
-from kvsim.validation._read import shipped_points
-from kvsim.validation._scores import cliff_positions, peer_scores, tier_gains
+from kvsim.validation.points.read import shipped_points
+from kvsim.validation.scores import cliff_positions, peer_scores, tier_gains
 
 
 def test_runs_pair_up_when_only_the_tier_and_the_date_differ():

@@ -6,8 +6,8 @@ import pytest
 
 import kvsim
 from kvsim import InputError
-from kvsim.validation._read import read_points, shipped_points
-from kvsim.validation._row_scenario import row_scenario, table_context
+from kvsim.validation.points.read import read_points, shipped_points
+from kvsim.validation.row_scenario import row_scenario, table_context
 
 SYSTEM = {"model": "llama-3.1-8b", "gpu": "h100", "engine": "vllm", "concurrency": 4}
 SYSTEM_SCENARIO = {"model": "qwen3-32b", "gpu": "h100"}

@@ -1,0 +1,39 @@
+"""How kernels are declared, compiled and cached.
+
+`@entry` marks a function that Python calls, and `@kernel` one that only compiled code calls. An entry and
+all the kernels under it are optimised together, once, and cached under a hash of their *unit*: the
+subpackage of `kvsim_kernels` that holds the entry. A unit therefore imports from no other unit.
+
+Neither can allocate arrays. That spares them all reference counting, and makes their machine code
+self-contained, so that only compiling imports numba. Both take positional arguments only. A kernel called
+from Python, and an entry under `NUMBA_DISABLE_JIT=1`, runs as plain Python.
+"""
+
+from kvsim_kernels.jit.functions import entry, kernel
+from kvsim_kernels.jit.state import (
+    Bytes,
+    Floats,
+    Int32,
+    Ints,
+    Ints32,
+    Record,
+    State,
+    Table,
+    assign,
+    prefetch,
+)
+
+__all__ = [
+    "Bytes",
+    "Floats",
+    "Int32",
+    "Ints",
+    "Ints32",
+    "Record",
+    "State",
+    "Table",
+    "assign",
+    "entry",
+    "kernel",
+    "prefetch",
+]

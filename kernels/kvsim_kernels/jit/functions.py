@@ -1,0 +1,70 @@
+"""The two decorators. Neither imports numba: that waits for the first call of an entry."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from kvsim_kernels.jit.sources import imported_sources
+from kvsim_kernels.jit.state import State
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+KERNELS: list[Callable[..., Any]] = []
+_loading = threading.Lock()
+
+
+def kernel(function: Callable[P, T]) -> Callable[P, T]:
+    """Let compiled code call `function`."""
+    KERNELS.append(function)
+    return function
+
+
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "0") not in ("", "0")
+
+
+def _kind(argument: Any) -> Any:
+    if isinstance(argument, State):
+        return type(argument)
+    if isinstance(argument, np.ndarray) and argument.ndim == 1 and argument.flags.c_contiguous:
+        return argument.dtype
+    if isinstance(argument, int | np.integer):
+        return int
+    raise TypeError(f"an entry cannot take this {type(argument).__name__}")
+
+
+def entry(function: Callable[P, T]) -> Callable[P, T]:
+    """Compile `function` at its first call, or load it from the cache. It runs without the GIL.
+
+    It takes states, contiguous vectors and ints, and returns an int or nothing. It must not write to a vector
+    that may be read-only.
+    """
+    loaded: dict[tuple[Any, ...], Callable[[list[int]], int]] = {}
+    returns_int = function.__annotations__.get("return") is not None
+    sources = imported_sources(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        if is_set("NUMBA_DISABLE_JIT"):
+            return function(*arguments)  # type: ignore[call-arg]
+        kinds = tuple(map(_kind, arguments))
+        if kinds not in loaded:
+            with _loading:
+                if kinds not in loaded:
+                    from kvsim_kernels.jit.cache import machine_code
+                    from kvsim_kernels.jit.loader import load
+
+                    loaded[kinds] = load(machine_code(function, kinds, sources))
+        vectors = [value.addresses if isinstance(value, State) else value for value in arguments]
+        words: list[int] = []
+        for value in vectors:
+            words += [value.ctypes.data, len(value)] if isinstance(value, np.ndarray) else [value, 0]
+        result = loaded[kinds](words)
+        return result if returns_int else None
+
+    return call  # type: ignore[return-value]

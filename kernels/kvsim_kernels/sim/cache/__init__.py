@@ -1,0 +1,1 @@
+"""What both schedulers cache with: extents, pools and the tiers under them."""

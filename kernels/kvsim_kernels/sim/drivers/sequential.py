@@ -1,0 +1,36 @@
+"""Sends the requests in file order, each as soon as fewer than a fixed number are in flight."""
+
+from kvsim_kernels.jit import Record, kernel
+from kvsim_kernels.sim.clock import NEVER
+from kvsim_kernels.sim.drivers.send import Sender, fill_send
+
+
+class Sequential(Record):
+    sent: int
+    free_slots: int
+    freed_ps: int
+
+
+class SequentialState(Sender):
+    driver_sequential: Sequential
+
+
+@kernel
+def next_ps(s: SequentialState) -> int:
+    loop = s.driver_sequential
+    return loop.freed_ps if loop.free_slots > 0 and loop.sent < len(s.driver_prompts) else NEVER
+
+
+@kernel
+def fire(s: SequentialState) -> bool:
+    loop = s.driver_sequential
+    fill_send(s, loop.sent)
+    loop.sent += 1
+    loop.free_slots -= 1
+    return True
+
+
+@kernel
+def complete(s: SequentialState, now_ps: int) -> None:
+    s.driver_sequential.free_slots += 1
+    s.driver_sequential.freed_ps = now_ps

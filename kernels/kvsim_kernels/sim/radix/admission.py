@@ -1,0 +1,232 @@
+"""A rank's prefill batch: the next chunk of a prompt under way, then waiting requests while they fit."""
+
+from kvsim_kernels.jit import kernel
+from kvsim_kernels.sim import queues
+from kvsim_kernels.sim.radix import evict, fetch, load, match, nodes, ordering
+from kvsim_kernels.sim.radix import requests as tenants
+from kvsim_kernels.sim.radix.pages import round_down, round_up
+from kvsim_kernels.sim.radix.state import FULL, STATE, WINDOW, SglangState
+from kvsim_kernels.sim.requests import add_prefill, record_admission
+from kvsim_kernels.sim.state import NIL
+
+
+@kernel
+def first_prefilling(s: SglangState, rank: int) -> int:
+    """Requests in prefill are the last of the running queue, from this one on."""
+    slot, first = s.running[rank].tail, NIL
+    while slot != NIL and not s.requests[slot].decoding:
+        slot, first = s.requests[slot].previous, slot
+    return first
+
+
+@kernel
+def _holders(s: SglangState, rank: int) -> int:
+    return s.running[rank].count + s.schedulers[rank].sending
+
+
+@kernel
+def _has_slot(s: SglangState, rank: int) -> bool:
+    """For a request that waits."""
+    return s.waiting[rank].count > 0 and _holders(s, rank) < s.roles[s.ranks[rank].role].max_running
+
+
+@kernel
+def _window_need(s: SglangState, slot: int, tokens: int, chunk: int) -> int:
+    """The window KV that admission sets aside for a request with `tokens` to prefill, `chunk` at a time."""
+    request = s.requests[slot]
+    page = nodes.rules_of(s, request.rank).page
+    window = nodes.pool_of(s, request.rank, WINDOW).reach
+    tokens = round_up(tokens, page)
+    tail = min(tokens + request.output - request.generated, window)
+    return max(min(tokens, chunk) - window, 0) + tail + page
+
+
+@kernel
+def _chunk_limit(s: SglangState, slot: int, budget: int) -> int:
+    """The most tokens, in whole pages, that a request's next chunk can have."""
+    rank = s.requests[slot].rank
+    scheduler = s.schedulers[rank]
+    page = nodes.rules_of(s, rank).page
+    limit = min(budget, nodes.available(s, rank, FULL) - scheduler.promised + s.tenants[slot].promised)
+    if nodes.pool_of(s, rank, WINDOW).size:
+        if _holders(s, rank) > 1:
+            limit = min(limit, nodes.available(s, rank, WINDOW) - scheduler.batch_window - page)
+        else:
+            if nodes.available(s, rank, WINDOW) <= page:
+                tenants.narrow_lock(s, slot)
+            limit = min(limit, max(page, nodes.available(s, rank, WINDOW) - page))
+    return round_down(limit, page)
+
+
+@kernel
+def _add_chunk(s: SglangState, slot: int, budget: int, replay: int) -> bool:
+    """Put as much of a request's prefill in the batch as fits. `replay` tokens before it are run again."""
+    request = s.requests[slot]
+    scheduler = s.schedulers[request.rank]
+    remaining = request.prompt + request.generated - request.computed
+    tokens = min(remaining, _chunk_limit(s, slot, budget - replay))
+    scheduler.chunked = slot if tokens < remaining else NIL
+    if tokens <= 0:
+        return False
+    request.computed -= replay
+    add_prefill(s, slot, replay + tokens)
+    rules = nodes.rules_of(s, request.rank)
+    paged = round_up(tokens, rules.page)
+    scheduler.batch += 1
+    scheduler.batch_tokens += max(paged, tokens + rules.prefill_spare)
+    scheduler.batch_window += _window_need(s, slot, tokens, budget)
+    scheduler.chunk_left -= paged + replay
+    return True
+
+
+@kernel
+def _has_room(s: SglangState, slot: int, best: int) -> bool:
+    """Whether a request that has locked its GPU hit may join the batch. With the host, it hits `best`."""
+    request = s.requests[slot]
+    rank = request.rank
+    scheduler = s.schedulers[rank]
+    rules = nodes.rules_of(s, rank)
+    if _holders(s, rank) == 0:
+        return True
+    need = tenants.claim(s, slot) - s.nodes[s.tenants[slot].anchor].end + (scheduler.batch + 1) * rules.page
+    if need >= nodes.available(s, rank, FULL) - scheduler.promised:
+        return False
+    if nodes.available(s, rank, STATE) < rules.request_states + load.missing(s, rank, best, STATE):
+        return False
+    window = nodes.pool_of(s, rank, WINDOW)
+    if window.size == 0:
+        return True
+    tokens = request.prompt + request.generated - s.nodes[best].end
+    need = _window_need(s, slot, tokens, scheduler.chunk_left)
+    if need >= window.size:  # no whole chunk ever fits, so it takes shorter ones
+        need = _window_need(s, slot, tokens, 0) + rules.page
+    need += load.missing(s, rank, best, WINDOW)
+    scheduler.short_of_window = need >= nodes.available(s, rank, WINDOW) - scheduler.batch_window
+    return not scheduler.short_of_window
+
+
+@kernel
+def _take_hit(s: SglangState, slot: int, best: int, length: int) -> None:
+    """Load back the host's share of the hit, and start the request from there."""
+    request = s.requests[slot]
+    tenant = s.tenants[slot]
+    rank = s.ranks[request.rank]
+    role = s.roles[rank.role]
+    rules = s.sglang_rules[rank.role]
+    host_hit = 0
+    if best != tenant.anchor:
+        copied = load.copied_tokens(s, tenant.anchor, best)
+        size_bytes = load.load_back(s, request.rank, best)
+        if size_bytes >= 0:
+            host_hit = copied
+            nodes.move_lock(s, slot, best)
+            rank.host_read += size_bytes
+            rank.stall_ps = max(rank.stall_ps, role.load_latency_ps) + round(size_bytes * role.load_byte_ps)
+    hit = s.nodes[tenant.anchor].end
+    record_admission(s, slot, hit - host_hit, host_hit, length, rules.page)
+    tenants.move_in(s, slot)
+    if rules.keeps_forks and length > s.nodes[best].end:
+        tenant.fork = length - length % rules.state_grid
+
+
+@kernel
+def _admit(s: SglangState, slot: int, commit: bool) -> bool:
+    """Add a waiting request to the batch, or without `commit` only find out whether it could be."""
+    request = s.requests[slot]
+    rank = request.rank
+    scheduler = s.schedulers[rank]
+    rules = nodes.rules_of(s, rank)
+    best, length = match.lock_gpu_hit(s, slot)
+    hit = s.nodes[best].end
+    budget = scheduler.chunk_left - min(rules.replay, hit)
+    is_whole = round_up(request.prompt + request.generated - hit, rules.page) <= budget
+    fits = (is_whole or (scheduler.chunked == NIL and budget >= rules.page)) and _has_room(s, slot, best)
+    if not (fits and commit):
+        nodes.move_lock(s, slot, NIL)
+        return fits
+    _take_hit(s, slot, best, length)
+    queues.remove(s, s.waiting[rank], slot)
+    queues.push_back(s, s.running[rank], slot)
+    chunked = scheduler.chunked
+    _add_chunk(s, slot, scheduler.chunk_left, min(rules.replay, request.computed))
+    if chunked != NIL:
+        scheduler.chunked = chunked
+    return True
+
+
+@kernel
+def _admit_waiting(s: SglangState, rank: int, commit: bool) -> bool:
+    """Admit from the front of the queue until a request does not fit. Returns whether the first did."""
+    scheduler = s.schedulers[rank]
+    admitted = False
+    while scheduler.chunk_left > 0 and _has_slot(s, rank):
+        if fetch.start_fetch(s, s.waiting[rank].head):
+            continue
+        if not _admit(s, s.waiting[rank].head, commit):
+            break
+        admitted = True
+        if not commit:
+            break
+    return admitted
+
+
+@kernel
+def _open_batch(s: SglangState, rank: int) -> None:
+    scheduler = s.schedulers[rank]
+    role = s.roles[s.ranks[rank].role]
+    scheduler.batch = scheduler.batch_tokens = scheduler.batch_window = 0
+    scheduler.chunk_left = role.chunk
+    scheduler.short_of_window = False
+    if _has_slot(s, rank):
+        ordering.order_queue(s, rank)
+
+
+@kernel
+def has_prefill_work(s: SglangState, rank: int) -> bool:
+    scheduler = s.schedulers[rank]
+    return not scheduler.stalled and (scheduler.chunked != NIL or s.waiting[rank].count > 0)
+
+
+@kernel
+def could_prefill(s: SglangState, rank: int) -> bool:
+    """What a rank tells the prefill delayer."""
+    scheduler = s.schedulers[rank]
+    if not has_prefill_work(s, rank):
+        return False
+    if scheduler.chunked == NIL and not scheduler.ready:
+        _open_batch(s, rank)
+        scheduler.ready = _admit_waiting(s, rank, False)
+        scheduler.stalled = not scheduler.ready
+    return not scheduler.stalled
+
+
+@kernel
+def form_batch(s: SglangState, rank: int, admits: bool) -> int:
+    """Plan a rank's prefill for this step, and take its pages. Returns the number of requests in it."""
+    scheduler = s.schedulers[rank]
+    rules = nodes.rules_of(s, rank)
+    slot = scheduler.chunked
+    if not has_prefill_work(s, rank) or (slot == NIL and not admits):
+        return 0
+    _open_batch(s, rank)
+    if slot != NIL:
+        request = s.requests[slot]
+        remaining = request.prompt + request.generated - request.computed
+        budget = scheduler.chunk_left - ordering.shorter_work(s, rank, remaining, scheduler.chunk_left)
+        admits = _add_chunk(s, slot, budget, 0) and admits
+        if rules.looks_up_when_spent and scheduler.chunk_left <= 0 and _has_slot(s, rank):
+            match.match(s, s.waiting[rank].head)
+    if admits:
+        scheduler.ready = False
+        _admit_waiting(s, rank, True)
+    if scheduler.batch == 0:
+        scheduler.stalled = True
+        scheduler.short_of_window |= scheduler.chunked != NIL
+    for kind in range(FULL, WINDOW + 1):
+        evict.make_room(s, rank, kind, scheduler.batch_tokens)
+    slot = first_prefilling(s, rank)
+    while slot != NIL:
+        tenants.allocate(s, slot, s.requests[slot].computed + s.requests[slot].scheduled)
+        load.end_load(s, rank, s.tenants[slot].anchor)
+        slot = s.requests[slot].next
+    return scheduler.batch

@@ -1,0 +1,215 @@
+"""SGLang as the event loop sees it. Prefill comes first: a rank that can prefill does not decode."""
+
+from kvsim_kernels.jit import kernel
+from kvsim_kernels.sim import queues
+from kvsim_kernels.sim.radix import (
+    admission,
+    chain_index,
+    decoding,
+    fetch,
+    insert,
+    nodes,
+    receiving,
+    requests,
+)
+from kvsim_kernels.sim.radix.pages import round_up
+from kvsim_kernels.sim.radix.state import (
+    FULL,
+    KINDS,
+    RECENT_BATCHES,
+    RETIRE_INTERVAL,
+    STATE,
+    WINDOW,
+    SglangState,
+    WritePolicy,
+)
+from kvsim_kernels.sim.requests import end_prefill, finish
+from kvsim_kernels.sim.state import NIL, Duty
+from kvsim_kernels.sim.step_time import MAX_JUMP
+
+_MOST_DELAYED_STEPS = 29
+
+
+@kernel
+def accept(s: SglangState, slot: int) -> None:
+    s.tenants[slot].matched = -1
+    s.tenants[slot].fetches = 0
+    scheduler = s.schedulers[s.requests[slot].rank]
+    scheduler.arrivals += 1
+    scheduler.stalled = False
+
+
+@kernel
+def fits(s: SglangState, role: int, prompt: int, output: int) -> bool:
+    rank = s.roles[role].first_rank
+    rules = s.sglang_rules[role]
+    tokens = round_up(prompt + output - 1, rules.page)
+    window = nodes.pool_of(s, rank, WINDOW)
+    # A request locks the window before its hit, and fills one of its own before it frees any of that.
+    own = max(window.reach + RETIRE_INTERVAL, rules.window_lag + rules.page)
+    peak = round_up(window.reach, rules.page) + round_up(own, rules.page) + rules.page
+    state = nodes.pool_of(s, rank, STATE)
+    return (
+        tokens <= nodes.pool_of(s, rank, FULL).size
+        and (window.size == 0 or min(tokens, peak) <= window.size)
+        and (state.size == 0 or rules.request_states < state.size)
+    )
+
+
+@kernel
+def usage(s: SglangState, rank: int) -> float:
+    """Of the fullest pool."""
+    share = 0.0
+    for kind in range(KINDS):
+        size = nodes.pool_of(s, rank, kind).size
+        if size:
+            share = max(share, 1 - nodes.available(s, rank, kind) / size)
+    return share
+
+
+@kernel
+def host_usage(s: SglangState, rank: int) -> float:
+    pool = nodes.pool_of(s, rank, FULL)
+    return 1 - pool.host_free / pool.host_size if pool.host_size else 0.0
+
+
+@kernel
+def cached_prefix(s: SglangState, rank: int, slot: int) -> tuple[int, int]:
+    return chain_index.cached_prefix(s, rank, slot)
+
+
+@kernel
+def _delays(s: SglangState, at: int) -> bool:
+    """Whether the prefill delayer holds new prompts back, so that more ranks start one together."""
+    worker = s.workers[at]
+    rules = s.sglang_rules[worker.role]
+    able = fullest = 0
+    roomy = False
+    for rank in range(worker.first_rank, worker.first_rank + worker.ranks):
+        fullest = max(fullest, s.schedulers[rank].decodes)
+        if admission.could_prefill(s, rank):
+            able += 1
+            roomy |= usage(s, rank) < rules.delayer_watermark
+    if able == 0 or roomy or fullest == 0 or s.paces[at].delayed_steps >= _MOST_DELAYED_STEPS:
+        return False
+    largest_batch = 0
+    for index in range(at * RECENT_BATCHES, (at + 1) * RECENT_BATCHES):
+        largest_batch = max(largest_batch, s.recent_batches[index])
+    return able < worker.ranks or s.roles[worker.role].max_running - fullest < largest_batch
+
+
+@kernel
+def _charge_write_back(s: SglangState, rank: int, written_before: int) -> None:
+    """Under write-back, a step waits for the copies of the pages that it reuses."""
+    if nodes.rules_of(s, rank).write_policy == WritePolicy.BACK:
+        size_bytes = s.ranks[rank].host_written - written_before
+        s.ranks[rank].blocked_ps += round(size_bytes * s.roles[s.ranks[rank].role].load_byte_ps)
+
+
+@kernel
+def _plan_prefill(s: SglangState, at: int) -> bool:
+    """Form the ranks' prefill batches, as far as the interval and the delayer allow. True if any does."""
+    worker = s.workers[at]
+    pace = s.paces[at]
+    decodes = 0
+    for rank in range(worker.first_rank, worker.first_rank + worker.ranks):
+        decodes += s.schedulers[rank].decodes
+        if s.ranks[rank].store != NIL:
+            fetch.poll(s, rank)
+    if decodes == 0:  # steps with nothing in them take no time
+        pace.interval_left = 0
+    pace.delaying = False
+    if pace.interval_left:
+        return False
+    pace.delaying = s.sglang_rules[worker.role].delayer and _delays(s, at)
+    batch = 0
+    for rank in range(worker.first_rank, worker.first_rank + worker.ranks):
+        if admission.has_prefill_work(s, rank):
+            written = s.ranks[rank].host_written
+            batch = max(batch, admission.form_batch(s, rank, not pace.delaying))
+            _charge_write_back(s, rank, written)
+    if batch:
+        s.recent_batches[at * RECENT_BATCHES + pace.batches % RECENT_BATCHES] = batch
+        pace.batches += 1
+    return batch > 0
+
+
+@kernel
+def schedule(s: SglangState, at: int) -> int:
+    worker = s.workers[at]
+    role = s.roles[worker.role]
+    pace = s.paces[at]
+    prefills = role.duty != Duty.DECODE and _plan_prefill(s, at)
+    if prefills and role.drafts:  # drafting ranks cannot share a step with prefill, so they idle
+        return 1
+    steps = MAX_JUMP
+    busy = prefills
+    changed = False  # the next step may not be like this one
+    for rank in range(worker.first_rank, worker.first_rank + worker.ranks):
+        if role.duty == Duty.DECODE:
+            receiving.admit(s, rank)
+        scheduler = s.schedulers[rank]
+        if scheduler.decodes and s.ranks[rank].prefill_tokens == 0:
+            busy = True
+            if decoding.is_due(s, rank):
+                written, decodes = s.ranks[rank].host_written, scheduler.decodes
+                decoding.pass_milestones(s, rank)
+                _charge_write_back(s, rank, written)
+                changed |= s.ranks[rank].blocked_ps > 0 or pace.delaying or scheduler.decodes < decodes
+            steps = min(steps, decoding.plan(s, rank))
+        changed |= pace.delaying and scheduler.chunked != NIL
+        if admission.has_prefill_work(s, rank):
+            held = pace.interval_left or (_MOST_DELAYED_STEPS - pace.delayed_steps if pace.delaying else 1)
+            steps = min(steps, held)
+    if not busy:
+        return 0
+    return 1 if prefills or changed else steps
+
+
+@kernel
+def _end_chunks(s: SglangState, rank: int) -> None:
+    slot = admission.first_prefilling(s, rank)
+    while slot != NIL:
+        request = s.requests[slot]
+        following = request.next
+        request.computed += request.scheduled
+        if request.computed == request.prompt + request.generated:
+            queues.remove(s, s.running[rank], slot)
+            end_prefill(s, slot)
+            if request.generated < request.output:
+                insert.checkpoint(s, slot, False)
+                decoding.begin(s, slot)
+            elif s.roles[s.ranks[rank].role].duty == Duty.PREFILL:
+                insert.checkpoint(s, slot, False)
+                s.schedulers[rank].sending += 1
+                finish(s, slot)
+            else:
+                decoding.end_request(s, slot)
+        elif request.scheduled:
+            insert.checkpoint(s, slot, False)
+        request.scheduled = 0
+        slot = following
+
+
+@kernel
+def complete(s: SglangState, at: int, steps: int) -> None:
+    worker = s.workers[at]
+    pace = s.paces[at]
+    pace.steps += steps
+    if steps > pace.interval_left:
+        pace.delayed_steps = pace.delayed_steps + steps if pace.delaying else 0
+    pace.interval_left = max(0, pace.interval_left - steps)
+    for rank in range(worker.first_rank, worker.first_rank + worker.ranks):
+        if s.ranks[rank].prefill_tokens:
+            pace.interval_left = s.roles[worker.role].prefill_interval
+            _end_chunks(s, rank)
+        elif s.ranks[rank].decodes:
+            decoding.advance(s, rank, steps)
+
+
+@kernel
+def release_prefill(s: SglangState, slot: int) -> None:
+    s.schedulers[s.requests[slot].rank].sending -= 1
+    insert.checkpoint(s, slot, True)
+    requests.release(s, slot)
+    receiving.received(s, s.requests[slot].peer)

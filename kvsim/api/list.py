@@ -1,0 +1,57 @@
+"""`kvsim.list`: the presets, models, GPUs and workloads that need no file."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from kvsim.catalog.gpu import Gpu
+from kvsim.catalog.lookup import GPUS, MODELS
+from kvsim.catalog.model import Attention, Model
+from kvsim.scenario.keys import BUILT_IN_TRACES
+from kvsim.scenario.resolve import resolve
+from kvsim.scenario.sources import preset_names
+from kvsim.util.units import GIB, format_bytes
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+def list() -> "pl.DataFrame":
+    """Every built-in name, with its `kind` (preset, model, gpu or workload) and a `description`."""
+    import polars as pl
+
+    return pl.DataFrame([*entries()])
+
+
+def entries() -> Iterator[dict[str, str]]:
+    described = {
+        "preset": {name: resolve(name).description for name in preset_names()},
+        "model": {name: _describe_model(MODELS.get(name)) for name in MODELS.names},
+        "gpu": {name: _describe_gpu(GPUS.get(name)) for name in GPUS.names},
+        "workload": BUILT_IN_TRACES,
+    }
+    for kind, descriptions in described.items():
+        for name, description in descriptions.items():
+            yield {"kind": kind, "name": name, "description": description}
+
+
+def _describe_model(model: Model) -> str:
+    size = f"{model.parameters / 1e9:,.0f}B"
+    if model.experts:
+        size += f", {model.active_parameters / 1e9:,.0f}B active"
+    kinds = [*dict.fromkeys(map(_attention_kind, model.attention))] + ["recurrent"] * bool(model.recurrent)
+    drafts = f"; drafts with {', '.join(model.drafts)}" if model.drafts else ""
+    return f"{size}; {' + '.join(kinds)}; {', '.join(model.precisions)}{drafts}"
+
+
+def _attention_kind(layers: Attention) -> str:
+    if layers.window_tokens:
+        return "compressed with a window" if layers.latent_dim else "window"
+    return ("sparse " if layers.top_k else "") + ("MLA" if layers.latent_dim else "GQA")
+
+
+def _describe_gpu(gpu: Gpu) -> str:
+    return (
+        f"{gpu.memory / GIB:.0f} GiB at {format_bytes(gpu.memory_bandwidth)}/s;"
+        f" {gpu.gpus_per_node} to a node with {format_bytes(gpu.node_dram or 0)} of DRAM,"
+        f" {format_bytes(gpu.host_bandwidth)}/s each"
+    )

@@ -1,0 +1,189 @@
+"""A model's shape and size: all that the memory arithmetic and the roofline read."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from kvsim.util.errors import InputError
+from kvsim.util.fields import Bytes, Count, Label, Number, Total, Whole
+from kvsim.util.limits import MAX_EXPERTS, MAX_LAYERS
+
+WeightDtype = Literal["bf16", "fp8", "nvfp4", "mxfp4", "int4", "int8", "fp32"]
+# Scales included: NVFP4 has a byte for 16 values, MXFP4 a byte for 32, and INT4 two bytes for 32.
+BYTES_PER_PARAMETER = {"bf16": 2.0, "fp8": 1.0, "nvfp4": 0.5625, "mxfp4": 0.53125, "int4": 0.5625}
+BYTES_PER_PARAMETER |= {"int8": 1.0, "fp32": 4.0}
+
+_FAMILY_RATIOS = {"deepseek-v4": (0, 4, 128), "deepseek-v4.1": (0, 1, 2)}
+
+
+@dataclass(frozen=True)
+class Attention:
+    """A set of equal attention layers."""
+
+    layers: Count
+    heads: Count
+    head_dim: Count  # of a query or key; for MLA, before the projections are absorbed
+    value_dim: Whole = 0  # 0: as head_dim
+    kv_heads: Count = 1
+    latent_dim: Whole = 0  # above 0: a token keeps one row this wide for all heads, on every TP rank
+    window_tokens: Whole = 0  # the newest tokens, kept as they are
+    compression: Whole = 1  # tokens in each row of the whole context; 0: the layers see only the window
+    top_k: Whole = 0  # sparse attention: the rows that a query reads; 0: all
+    shares_kv: Whole = 0  # how many of the layers read another layer's rows and keep none
+    indexers: Whole = 0  # how many of the layers score the context to choose the top k
+    index_heads: Whole = 0
+    index_dim: Whole = 0
+    index_compression: Count = 1  # rows in each index key
+    index_candidates: Whole = 0  # the most keys that an indexer scores; 0: all
+
+    def __post_init__(self) -> None:
+        if max(self.shares_kv, self.indexers) > self.layers:
+            raise InputError("shares_kv and indexers cannot exceed layers")
+        if not (self.compression or self.window_tokens):
+            raise InputError("compression = 0 needs window_tokens")
+
+    @property
+    def kv_layers(self) -> int:
+        """The layers that keep rows of the whole context."""
+        return self.layers - self.shares_kv if self.compression else 0
+
+    @property
+    def index_key_layers(self) -> int:
+        return min(self.indexers, self.kv_layers)
+
+
+@dataclass(frozen=True)
+class Recurrent:
+    """Linear-attention layers (KDA, GDN), each with a state of heads x key_dim x value_dim."""
+
+    layers: Count
+    heads: Count
+    key_dim: Count
+    value_dim: Count
+    conv_values: Whole = 0  # BF16 values of the short convolution's state, in one layer
+    mid_chunk_checkpoint: bool = False  # whether the kernel can leave a state inside a prefill chunk
+    conv_rows: Count = 3  # the tokens that conv_values are of
+
+
+@dataclass(frozen=True)
+class Precision:
+    """One checkpoint of a model."""
+
+    experts: WeightDtype
+    dense: WeightDtype
+    checkpoint: Bytes | None = None  # where known; without Engram tables and drafts
+    kv_dtype: Literal["fp8"] | None = None  # where the checkpoint asks the engines for it
+
+    @property
+    def draft_experts(self) -> WeightDtype:
+        """NVIDIA's quantiser leaves a model's own drafter as it is."""
+        return "bf16" if self.experts == "nvfp4" else self.experts
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A drafter for speculative decoding."""
+
+    method: Literal["mtp", "eagle3", "dspark", "dflash"]
+    layers: Count = 1
+    dense_parameters: Total = 0
+    expert_parameters: Total = 0
+    attention: Attention | None = None  # its layers, if they keep KV
+    acceptance: tuple[Number, ...] = ()  # tokens a step, for 1, 2, ... draft tokens
+    acceptance_without_thinking: tuple[Number, ...] = ()
+
+    @property
+    def is_parallel(self) -> bool:
+        """Whether one pass drafts all tokens, where MTP and EAGLE take a pass for each."""
+        return self.method in ("dspark", "dflash")
+
+
+@dataclass(frozen=True)
+class Model:
+    name: Label
+    hidden_size: Count
+    vocabulary: Count
+    context_tokens: Count
+    attention: tuple[Attention, ...]
+    dense_parameters: Total  # all that every token passes through, with the output head
+    precisions: dict[str, Precision]  # the first is the default
+    expert_parameters: Total = 0  # all routed experts of all layers
+    experts: Whole = 0  # in one layer
+    experts_per_token: Whole = 0
+    expert_layers: Whole = 0
+    expert_width: Whole = 0  # of one expert's hidden layer
+    replicated_parameters: Total = 0  # the dense ones that TP does not split: routers, low-rank projections
+    recurrent: Recurrent | None = None
+    plain_layers: Whole = 0  # with neither attention nor recurrence
+    tied_embeddings: bool = False  # whether the output head is the embedding
+    # Which of the engines' special cache layouts applies.
+    family: Literal["standard", "deepseek-v4", "deepseek-v4.1"] = "standard"
+    prefill_layers: Whole = 0  # under decoder replay, the layers that see every prompt token; 0: all
+    engram: Bytes = 0  # lookup tables, on the GPUs or in DRAM
+    drafts: dict[str, Draft] = field(default_factory=dict)  # the first is the default
+    sources: dict[str, str] = field(default_factory=dict, compare=False)
+    estimated: tuple[str, ...] = field(default=(), compare=False)
+
+    def __post_init__(self) -> None:
+        if not any(layers.kv_layers for layers in self.attention):
+            raise InputError("attention: some layer must keep the whole context; no other kind is modelled")
+        if not (self.precisions and self.dense_parameters):
+            raise InputError("a model needs dense_parameters and one entry in precisions")
+        routes = 0 < self.experts_per_token <= self.experts and self.expert_layers
+        if (self.experts or self.expert_parameters) and not routes:
+            raise InputError("experts need expert_layers, and experts_per_token up to experts")
+        if self.experts > MAX_EXPERTS or self.layers > MAX_LAYERS:
+            raise InputError(f"the limits are {MAX_LAYERS:,} layers and {MAX_EXPERTS:,} experts")
+        if (ratios := _FAMILY_RATIOS.get(self.family)) and not all(
+            each.latent_dim and each.window_tokens and each.compression in ratios for each in self.attention
+        ):
+            raise InputError(
+                f"a {self.family} layer has a latent row, a window, and a compression in {ratios}"
+            )
+
+    @property
+    def layers(self) -> int:
+        recurrent = self.recurrent.layers if self.recurrent else 0
+        return sum(each.layers for each in self.attention) + recurrent + self.plain_layers
+
+    @property
+    def has_sparse_latent(self) -> bool:
+        return any(layers.top_k and layers.latent_dim for layers in self.attention)
+
+    @property
+    def distinct_kv_heads(self) -> int:
+        """A latent row serves all heads, so it counts as one."""
+        return max(1 if layers.latent_dim else layers.kv_heads for layers in self.attention)
+
+    @property
+    def embedding_parameters(self) -> int:
+        return self.vocabulary * self.hidden_size
+
+    @property
+    def parameters(self) -> int:
+        return (
+            self.dense_parameters
+            + self.expert_parameters
+            + self.embedding_parameters * (not self.tied_embeddings)
+        )
+
+    @property
+    def active_parameters(self) -> int:
+        return self.dense_parameters + self.expert_parameters * self.experts_per_token // (self.experts or 1)
+
+    def expert_bytes(self, precision: Precision) -> int:
+        return round(self.expert_parameters * BYTES_PER_PARAMETER[precision.experts])
+
+    def dense_bytes(self, precision: Precision) -> int:
+        """All but the routed experts, with both the embedding and the output head, even where they are one."""
+        table_bytes = self.embedding_bytes(precision)
+        if precision.checkpoint:
+            return (
+                max(precision.checkpoint - self.expert_bytes(precision), 0)
+                + self.tied_embeddings * table_bytes
+            )
+        body = max(self.dense_parameters - self.embedding_parameters, 0)
+        return round(body * BYTES_PER_PARAMETER[precision.dense]) + 2 * table_bytes
+
+    def embedding_bytes(self, precision: Precision) -> int:
+        """Quantisers leave the embedding and the output head alone."""
+        return self.embedding_parameters * (4 if precision.dense == "fp32" else 2)

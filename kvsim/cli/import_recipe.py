@@ -1,0 +1,95 @@
+"""`kvsim import`."""
+
+import shlex
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kvsim.cli.options import SetOption, parse_settings
+from kvsim.report.format import counted
+
+if TYPE_CHECKING:
+    from kvsim.api.import_recipe import Outcome
+    from kvsim.importers.imported import Imported
+
+
+def import_recipe(
+    recipe: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="RECIPE",
+            help="A recipe or a master config, as FILE or FILE:SELECTOR; a `vllm serve` or `sglang` command;"
+            " a file of commands; a compose file or Kubernetes manifest; or a run's folder.",
+        ),
+    ],
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The model, or its config.json, if RECIPE lacks it.")
+    ] = None,
+    gpu: Annotated[str | None, typer.Option(metavar="NAME", help="The GPU, if RECIPE lacks it.")] = None,
+    concurrency: Annotated[
+        str | None, typer.Option(metavar="N,N", help="The concurrencies, which also choose among variants.")
+    ] = None,
+    recipes: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="The folder of a master config's recipes, or the one file."),
+    ] = None,
+    log: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="The server's or a prefill worker's log, for the true pool."),
+    ] = None,
+    decode_log: Annotated[str | None, typer.Option(metavar="FILE", help="A decode worker's log.")] = None,
+    settings: SetOption = None,
+    out: Annotated[
+        str | None, typer.Option(metavar="PATH", help="The file to write, or a folder for several scenarios.")
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace --out, even if it was edited.")
+    ] = False,
+) -> None:
+    """Turn an InferenceX or srt-slurm recipe, or a server's command line, into a scenario.
+
+    Prints the scenario. If RECIPE holds several, lists them with their selectors.
+    """
+    from kvsim.api.import_recipe import convert
+    from kvsim.importers.point import Request
+
+    source = recipe[0] if len(recipe) == 1 else shlex.join(recipe)
+    request = Request(model, gpu, concurrency, recipes, log, decode_log, parse_settings(settings))
+    outcome = convert(source, request, out, overwrite)
+    if len(outcome.imported) > 1:
+        _list(outcome, out)
+        return
+    (scenario,) = outcome.imported.values()
+    for selector, reason in outcome.refused.items():
+        _say(f"warning: {selector} is left out: {reason}")
+    if out:
+        _say("\n".join((*scenario._unused_lines(""), f"Wrote {out}.")))
+    else:
+        print(scenario, end="")
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def _list(outcome: "Outcome", out: str | None) -> None:
+    for selector, scenario in outcome.imported.items():
+        print(f"{selector}\n    {_summary(scenario)}")
+    for selector, reason in outcome.refused.items():
+        print(f"{selector}\n    refused: {reason}")
+    count = f"{len(outcome.imported)} scenarios"
+    if out:
+        _say(f"Wrote {count} to {out}. Each starts with its warnings, and ends with what was not used.")
+    else:
+        _say(f"{count}. Choose one with FILE:SELECTOR, or write them all with --out DIR.")
+
+
+def _summary(scenario: "Imported") -> str:
+    tables = (scenario, *scenario.get("points", ()))
+    parts = sorted({table.get("host", {}).get("backend") for table in tables} - {None}) or ["no tier"]
+    if listed := scenario.get("workload", {}).get("concurrency"):
+        parts.append(f"concurrency {','.join(map(str, listed))}")
+    if count := len(scenario.warnings):
+        parts.append(counted(count, "warning"))
+    return "; ".join(parts)

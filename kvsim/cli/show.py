@@ -1,0 +1,23 @@
+"""`kvsim show`."""
+
+from typing import Annotated
+
+import typer
+
+from kvsim.cli.options import JsonOption, ScenarioArgument, SetOption, parse_settings
+
+
+def show(
+    scenario: ScenarioArgument,
+    concurrency: Annotated[
+        int | None, typer.Option(metavar="N", help="The point to show. Default: the scenario's first.")
+    ] = None,
+    settings: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show the resolved settings, where each came from, and the memory arithmetic."""
+    from kvsim.api import show as _show
+    from kvsim.util.json import to_json
+
+    shown = _show.show(scenario, concurrency=concurrency, settings=parse_settings(settings))
+    print(to_json(shown) if as_json else shown)

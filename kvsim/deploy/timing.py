@@ -1,0 +1,95 @@
+"""A scenario's step costs, its front end, and how far to trust them."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from kvsim.config.workload import FIXED
+from kvsim.engines.role import RoleSetup
+from kvsim.simulation.perturbation import Spread
+from kvsim.timing.borrowing import System, architecture_of
+from kvsim.timing.calibration import AGENT_PROMPT_TOKENS, Basis, Calibration
+from kvsim.timing.efficiencies import Coefficients
+from kvsim.timing.roofline import Layout, step_costs
+from kvsim.timing.step_costs import StepCosts
+
+_RUST_THREADS = 16
+_UNLIMITED_PROCESSES = 256
+_WORKING_SET_DEVIATION = 0.08  # on a log scale, between the real workload's and the replayed one's
+_DERIVED_POOL_DEVIATION = 0.05  # of the memory arithmetic
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Of all roles."""
+
+    setups: tuple[RoleSetup, ...]
+    calibration: Calibration
+
+    @cached_property
+    def system(self) -> System:
+        scenario, precision = self.setups[0].scenario, self.setups[0].checkpoint.precision
+        return System(
+            model=scenario.model.name,
+            gpu=scenario.gpu.name,
+            engine=scenario.engine,
+            architecture=architecture_of(scenario.model),
+            gpu_family=scenario.gpu.family,
+            precision=precision.experts,
+            release=self.setups[0].version_name,
+            parallelism="dp" if any(setup.settings.dp > 1 for setup in self.setups) else "tp",
+            workload="fixed" if self.prompt_tokens else "sessions",
+        )
+
+    @cached_property
+    def coefficients(self) -> Coefficients:
+        return self.calibration.coefficients(self.system)
+
+    @cached_property
+    def prompt_tokens(self) -> int | None:
+        """Their mean, where the scenario sets it."""
+        scenario = self.setups[0].scenario
+        if scenario.workload.trace != FIXED:
+            return None
+        return max(round(scenario.fixed.input_tokens * (1 + scenario.fixed.length_ratio) / 2), 1)
+
+    @property
+    def basis(self) -> Basis:
+        return self.calibration.basis(self.system, self.prompt_tokens or AGENT_PROMPT_TOKENS)
+
+    @cached_property
+    def spread(self) -> Spread:
+        covariance = self.calibration.covariance(self.system, self.prompt_tokens or AGENT_PROMPT_TOKENS)
+        pool = math.hypot(
+            _WORKING_SET_DEVIATION, 0 if self.setups[0].settings.kv_pool else _DERIVED_POOL_DEVIATION
+        )
+        return Spread(tuple(map(tuple, covariance.tolist())), pool, _WORKING_SET_DEVIATION)
+
+    def costs(self, setup: RoleSetup, coefficients: Coefficients | None = None) -> StepCosts:
+        settings, checkpoint = setup.settings, setup.checkpoint
+        layout = Layout(
+            precision=checkpoint.precision,
+            cache=setup.cache,
+            tp=settings.tp,
+            dp=settings.dp,
+            dcp=settings.dcp,
+            ep=setup.ep,
+            prefill_cp=settings.prefill_cp,
+            draft=checkpoint.draft,
+            draft_tokens=checkpoint.draft_tokens,
+            decoder_replay=setup.decoder_replay,
+            front_end=setup.scenario.timing.front_end,
+            prompt_tokens=self.prompt_tokens,
+        )
+        return step_costs(setup.model, setup.scenario.gpu, layout, coefficients or self.coefficients)
+
+    def front_end_processes(self, setup: RoleSetup) -> int:
+        """Of one worker. vLLM starts an API server for each DP rank, and SGLang one tokenizer in all."""
+        asked, entry = setup.scenario.timing, self.calibration.own(self.system)
+        if entry and not entry.front_end_queues:
+            default = _UNLIMITED_PROCESSES
+        elif asked.front_end == "rust":
+            default = _RUST_THREADS
+        else:
+            default = setup.settings.dp if setup.is_vllm else 1
+        return setup.notes.fill("timing.front_end_processes", asked.front_end_processes, default)

@@ -1,0 +1,1 @@
+"""The serving engines: their versions, defaults, memory arithmetic and flags."""

@@ -1,0 +1,266 @@
+"""SGLang's pools: full attention, window slots and recurrent states, each of a fixed size."""
+
+import math
+from dataclasses import dataclass, replace
+
+from kvsim.engines.pools import Pools, distinct_shards
+from kvsim.engines.role import RoleSetup
+from kvsim.simulation.sglang_options import SglangOptions
+from kvsim.spec import CacheGroup
+from kvsim.util.units import format_bytes, format_gib
+
+_FP32_BYTES = 4
+_RETIRE_INTERVAL = 128  # steps between two clean-ups of the slots behind a window
+_TAILS_PER_REQUEST = 4
+_BF16_BYTES = 2
+
+
+@dataclass(frozen=True)
+class _SidePool:
+    """A window or state pool: a fixed number of slots, or so many for each token of the full pool."""
+
+    slot_bytes: float = 0.0
+    fixed_slots: int = 0
+    slots_per_token: float = 0.0
+    working: str = ""
+
+    def slots(self, full_tokens: int) -> int:
+        return self.fixed_slots + int(self.slots_per_token * full_tokens)
+
+
+def sglang_pools(role: RoleSetup, budget_bytes: int | None) -> Pools:
+    page, shards = role.block_size * role.settings.dcp, distinct_shards(role)
+    token_bytes, beside_bytes = _token_bytes(role)
+    window, state = _window_pool(role, page), _state_pool(role, token_bytes, budget_bytes)
+    cell_bytes = token_bytes + sum(side.slots_per_token * side.slot_bytes for side in (window, state))
+    fixed_bytes = _request_bytes(role) + sum(side.fixed_slots * side.slot_bytes for side in (window, state))
+    fixed_bytes += _verifying_bytes(role, state)
+    tokens = _count_tokens(role, budget_bytes, cell_bytes, fixed_bytes, page)
+
+    page_bytes = round(page * token_bytes)
+    groups = [
+        CacheGroup("full", page, page_bytes, store_bytes=page_bytes * shards, pool_blocks=tokens // page)
+    ]
+    if role.window_tokens:
+        groups.append(_window_group(role, window, tokens, page))
+    if role.model.recurrent:
+        slots, size = state.slots(tokens), round(state.slot_bytes)
+        if slots <= (needed := _request_states(role)):
+            reason = f"{state.working} gives {slots} states, and one request needs more than {needed}"
+            key = "state_slots" if role.settings.state_slots else "state_ratio"
+            raise role.refusal(key, f"{reason}; raise it")
+        groups.append(CacheGroup("state", page, size, store_bytes=size * role.settings.tp, pool_blocks=slots))
+        role.step("State pool", f"{slots:,} states", f"{state.working}; each takes {format_bytes(size)}")
+        role.step("A checkpoint", "1 state", f"or {size / token_bytes:,.0f} tokens of context")
+    size_bytes = round(tokens * cell_bytes + fixed_bytes)
+    return Pools(tuple(groups), _options(role), size_bytes, tokens, beside_bytes)
+
+
+def _count_tokens(
+    role: RoleSetup, budget_bytes: int | None, cell_bytes: float, fixed_bytes: float, page: int
+) -> int:
+    pool, most_tokens = role.settings.kv_pool, role.settings.max_pool_tokens
+    if budget_bytes is not None:
+        tokens = int((budget_bytes - fixed_bytes) / cell_bytes)
+        budget = format_gib(budget_bytes)
+        left = f"({budget} - {format_gib(fixed_bytes)} of fixed pools)" if fixed_bytes else budget
+        working = f"{left} / {cell_bytes:,.2f} B a token, with its share of the other pools"
+    else:
+        assert pool is not None
+        tokens, working = pool.amount * (page if pool.unit == "blocks" else 1), "as given"
+    if most_tokens and most_tokens < tokens:
+        tokens, working = most_tokens, "max_pool_tokens"
+    if tokens < page:
+        cure = "give the pool more, or lower max_running" if fixed_bytes else "give the pool more"
+        key = "kv_pool" if pool else "memory_fraction"
+        raise role.refusal(key, f"{working} = {tokens:,} tokens, which is less than a page; {cure}")
+    tokens -= tokens % page
+    role.step("GPU pool", f"{tokens:,} tokens", f"on each rank: {working}")
+    return tokens
+
+
+def _draft_factor(role: RoleSetup) -> float:
+    """For DeepSeek-V4 and V4.1, SGLang prices any drafter as one more average layer."""
+    is_priced = role.model.family != "standard" and role.checkpoint.draft and not role.encoder_replay
+    return (role.model.layers + 1) / role.model.layers if is_priced else 1.0
+
+
+def _token_bytes(role: RoleSetup) -> tuple[float, float]:
+    """A token of the full pool on one GPU, and the part of that which HiCache keeps beside its own size."""
+    model, cache, settings = role.model, role.cache, role.settings
+    attention = model.attention
+    if model.family == "deepseek-v4" and not role.scenario.gpu.family.startswith("cdna"):
+        cache = replace(cache, index_dtype="fp8")  # on NVIDIA GPUs FP4 keys are budgeted as FP8
+    if model.family == "standard" and role.rules.switches["index_keys_in_every_layer"]:
+        attention = tuple(
+            replace(each, indexers=each.layers) if each.index_dim else each for each in attention
+        )
+    own = sum(cache.token_bytes(layers, settings.tp) for layers in attention) * _draft_factor(role)
+    beside = 0.0
+    if model.family == "standard":
+        rows = sum(layers.kv_layers * cache.row_bytes(layers, settings.tp) for layers in attention)
+        # The drafter has a row for every token of the full pool, even if its layers see only a window.
+        draft_cache = replace(cache, kv_dtype="bf16") if _drafts_in_bf16(role) else cache
+        draft = sum(each.layers * draft_cache.row_bytes(each, settings.tp) for each in role.draft_layers)
+        own, beside = own + draft, own - rows + draft
+    share = 1 / settings.dcp
+    if settings.layer_split:
+        share *= min(math.ceil(model.layers / settings.prefill_cp) + 1, model.layers) / model.layers
+    role.step(
+        "A token", f"{own * share:,.6g} B", "on each GPU" + (", drafter included" * bool(role.draft_layers))
+    )
+    return own * share, beside * share
+
+
+def _drafts_in_bf16(role: RoleSetup) -> bool:
+    return role.checkpoint.draft is not None and role.checkpoint.draft.method == "dflash"
+
+
+def _window_pool(role: RoleSetup, page: int) -> _SidePool:
+    if not role.window_tokens:
+        return _SidePool()
+    settings, family, slot_bytes = role.settings, role.model.family, _window_slot_bytes(role, page)
+    if role.encoder_replay:
+        slots = (role.max_running + 1) * math.ceil(role.window_tokens / page) * page
+        return _SidePool(slot_bytes, slots, working="a private window for each request")
+    is_capped = family == "deepseek-v4.1" or (family == "deepseek-v4" and role.rules.since("0.5.21"))
+    if settings.window_ratio is not None or (settings.window_tails is None and not is_capped):
+        ratio = role.fill("window_ratio", 0.8 if family == "standard" else 0.1)
+        return _SidePool(slot_bytes, slots_per_token=ratio, working=f"{ratio:g} x the full pool")
+    tails = role.fill("window_tails", _TAILS_PER_REQUEST * role.max_running if role.prefix_caching else 0)
+    running, tail = _running_slots(role, page), role.window_tokens + page
+    slots = math.ceil((running + tails * tail) / page) * page
+    return _SidePool(
+        slot_bytes, slots, working=f"{running:,} for running requests + {tails:,} tails x {tail:,}"
+    )
+
+
+def _running_slots(role: RoleSetup, page: int) -> int:
+    """The most window slots that running requests hold."""
+    verified = role.checkpoint.draft_tokens + 1
+    held = role.window_tokens + page + (page + 2 * verified - 1)  # the last part is allocated ahead
+    if role.name == "decode":
+        return role.max_running * (held + _RETIRE_INTERVAL + page)
+    return role.max_running * (held + _RETIRE_INTERVAL * verified) + 2 * role.chunk_tokens + page
+
+
+def _window_slot_bytes(role: RoleSetup, page: int) -> float:
+    cache, attention = role.cache, role.model.attention
+    rows = sum(
+        layers.layers * cache.window_row_bytes(layers, role.settings.tp)
+        for layers in attention
+        if layers.window_tokens
+    )
+    # Each page of slots has a ring of state for DeepSeek-V4's 4:1 compressors. Up to 0.5.20 a window has one.
+    ring_slots = page if role.rules.since("0.5.21") else role.window_tokens
+    ring_share = (16 if role.checkpoint.draft else 8) / ring_slots
+    ring_row_bytes = sum(
+        layers.kv_layers * 4 * (layers.latent_dim + layers.index_dim) * _FP32_BYTES
+        for layers in attention
+        if layers.compression == 4
+    )
+    return (rows + ring_share * ring_row_bytes) * _draft_factor(role)
+
+
+def _least_window_slots(role: RoleSetup, page: int) -> int:
+    """The window that a request resumes from, the one that it holds as it runs, and a page to write."""
+    window = role.window_tokens
+    resumed = math.ceil(window / page) * page
+    lag = resumed + page + window * role.decoder_replay
+    lag += role.settings.state_track_interval if role.model.recurrent else 0
+    return resumed + math.ceil(max(window + _RETIRE_INTERVAL, lag) / page) * page + page
+
+
+def _window_group(role: RoleSetup, window: _SidePool, tokens: int, page: int) -> CacheGroup:
+    slots, size = window.slots(tokens) // page * page, round(page * window.slot_bytes)
+    role.step("Window pool", f"{slots:,} slots", f"{window.working}; each takes {window.slot_bytes:,.6g} B")
+    group = CacheGroup("window", page, size, role.window_tokens, store_bytes=size * distinct_shards(role))
+    if role.encoder_replay:
+        role.step("A checkpoint", "0 slots", "a hit runs its last window again")
+        return replace(group, cached=False, pool_blocks=math.ceil(_running_slots(role, page) / page))
+    tail = role.window_tokens + page
+    if slots < (least := _least_window_slots(role, page)):
+        reason = f"{window.working} = {slots:,} slots, and one long request needs {least:,}"
+        key = "window_tails" if window.fixed_slots else "window_ratio"
+        raise role.refusal(key, f"{reason}; raise it, or give the pool more")
+    role.step(
+        "A checkpoint", f"{tail:,} slots", f"{format_bytes(tail * window.slot_bytes)}: a window and a page"
+    )
+    return replace(group, pool_blocks=slots // page)
+
+
+def _state_pool(role: RoleSetup, token_bytes: float, budget_bytes: int | None) -> _SidePool:
+    if not role.model.recurrent:
+        return _SidePool()
+    size = role.model.recurrent.layers * role.cache.state_bytes(role.model.recurrent, role.settings.tp)
+    if role.settings.state_slots:
+        return _SidePool(size, role.settings.state_slots, working="state_slots")
+    ratio = role.fill("state_ratio", 0.9)
+    working, drafted = f"{ratio:g} x the full pool's bytes", _drafted_states(role)
+    if not drafted:
+        return _SidePool(size, 0, ratio * token_bytes / size, working)
+    slot_cost, working = size * (1 + drafted / _budgeted_states(role)), f"{working}, less the drafts' states"
+    if budget_bytes is None:
+        return _SidePool(size, 0, ratio * token_bytes / slot_cost, working)
+    share_bytes = budget_bytes * ratio / (1 + ratio) - size * (1 + drafted)
+    return _SidePool(size, max(int(share_bytes // slot_cost), 0), working=working)
+
+
+def _request_states(role: RoleSetup) -> int:
+    """The lazy strategy takes a request's second checkpoint slot only for the step that fills it."""
+    return SglangOptions.request_states - role.settings.lazy_state_buffer
+
+
+def _budgeted_states(role: RoleSetup) -> int:
+    """SGLang expects a running request for so many slots: its own, and two in the cache."""
+    return _request_states(role) + 2 if role.prefix_caching else 1
+
+
+def _drafted_states(role: RoleSetup) -> int:
+    """A step keeps a state after each token that it verifies, unless it replays those that it accepts."""
+    keeps = role.checkpoint.draft and role.name != "prefill" and not role.settings.state_replay_tokens
+    return role.checkpoint.draft_tokens + 1 if keeps else 0
+
+
+def _verifying_bytes(role: RoleSetup, state: _SidePool) -> float:
+    """What recurrent layers set aside to verify drafts: the drafts' states, or rings of inputs to replay."""
+    recurrent, ring_tokens = role.model.recurrent, role.settings.state_replay_tokens
+    if not (recurrent and role.checkpoint.draft):
+        return 0.0
+    if not ring_tokens:
+        requests = min(role.max_running, state.fixed_slots // _budgeted_states(role))
+        return (requests + 1) * _drafted_states(role) * state.slot_bytes
+    values = recurrent.heads * recurrent.value_dim
+    keys = (recurrent.conv_values // recurrent.conv_rows - values) // 2
+    if not 0 < keys < values:
+        raise role.refusal("state_replay_tokens", "it is modelled only for GDN layers with grouped keys")
+    token_bytes = (
+        2 * _BF16_BYTES * (keys + values) + _FP32_BYTES * recurrent.heads
+    )  # high and low parts; gates
+    return (role.max_running + 1) * ring_tokens * recurrent.layers * token_bytes / role.settings.tp
+
+
+def _request_bytes(role: RoleSetup) -> int:
+    """The rings of DeepSeek-V4's 128:1 compressors, one for each request slot."""
+    ring_rows = (role.max_running + 1) * (256 if role.checkpoint.draft else 128)
+    return sum(
+        layers.kv_layers * ring_rows * 2 * layers.latent_dim * _FP32_BYTES
+        for layers in role.model.attention
+        if layers.compression == 128
+    )
+
+
+def _options(role: RoleSetup) -> SglangOptions:
+    settings, draft = role.settings, role.checkpoint.draft
+    delays = settings.dp > 1 and role.fill("prefill_delayer", settings.delayer_low_watermark > 0)
+    return SglangOptions(
+        queue=settings.queue,
+        decoder_replay=role.decoder_replay,
+        encoder_replay=role.encoder_replay,
+        lookahead_tokens=int(bool(draft and not draft.is_parallel and not role.model.recurrent)),
+        prefill_delayer=delays,
+        delayer_low_watermark=settings.delayer_low_watermark if delays else 0.0,
+        state_track_interval=settings.state_track_interval,
+        request_states=_request_states(role),
+        **role.rules.core_switches,
+    )

@@ -1,0 +1,131 @@
+"""Reads one srt-slurm recipe, of either schema."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from kvsim.importers.launch import Labels, Launch, Server, engine_named
+from kvsim.importers.options import Options, as_list, parse_count, parse_word
+from kvsim.importers.shell import parse_flags
+from kvsim.importers.spelling import full_name
+from kvsim.importers.workload import parse_concurrencies, read_workload
+from kvsim.util.errors import InputError
+from kvsim.util.units import parse_number, parse_whole
+
+RECIPE_KEYS = ("base", "backend", "roles", "engine", "resources")
+
+_NEWEST_SCHEMA = 2
+_SECTIONS = {"agg": "serving", "prefill": "prefill", "decode": "decode"}
+_NAMED_CONCURRENCY = re.compile(r"(?<![a-z0-9])c(?:onc)?([1-9]\d{0,4})(?![a-z0-9])")
+
+
+def read_recipe(document: Mapping[str, Any], names: tuple[str, ...]) -> Launch:
+    """`names` are those of the variant and the file."""
+    recipe = Options(document)
+    if (schema := recipe.take("schema", parse_count, 1)) > _NEWEST_SCHEMA:
+        raise InputError(
+            f"has recipe schema {schema}, and this kvsim reads up to {_NEWEST_SCHEMA}; upgrade kvsim"
+        )
+    launch = _schema_2(recipe) if "roles" in recipe else _schema_1(recipe)
+    if set(launch.servers) not in ({"serving"}, {"prefill", "decode"}):
+        found = " and ".join(launch.servers).replace("serving", "aggregated") or "no"
+        raise InputError(f"has {found} workers; a recipe needs aggregated ones, or both prefill and decode")
+    for server in launch.servers.values():
+        server.flags.respell(partial(full_name, launch.engine))
+    model, identity = recipe.table("model"), recipe.table("identity")
+    frontend, benchmark = recipe.table("frontend"), recipe.table("benchmark")
+    launch.models = [identity.table("model").take("repo"), model.take("path")]
+    launch.gpu = recipe.table("resources").take("gpu_type")
+    launch.builds = [
+        identity.table("container").take("image"),
+        model.take("container"),
+        identity.table("frameworks").take(launch.engine),
+        identity.table("frameworks").take("dynamo", lambda version: f"dynamo {parse_word(version)}"),
+        recipe.table("dynamo").take("wheel", lambda version: f"dynamo {parse_word(version)}"),
+    ]
+    launch.router = frontend.take("type", default="dynamo")
+    launch.router_options = Server(frontend.table("args"), (frontend.table("env"),))
+    _read_benchmark(benchmark, launch)
+    launch.labels.precision = model.take("precision")
+    for name in (recipe.take("name", default=""), *names):
+        named = tuple(map(int, _NAMED_CONCURRENCY.findall(name.lower())))
+        launch.named_concurrencies = launch.named_concurrencies or named
+    launch.sources.append(recipe)
+    return launch
+
+
+def _schema_1(recipe: Options) -> Launch:
+    backend, resources = recipe.table("backend"), recipe.table("resources")
+    default = next((name for name in ("vllm", "trtllm") if f"{name}_config" in backend), "sglang")
+    launch = Launch(engine_named(backend.take("type", default=default)))
+    for role, section in _SECTIONS.items():
+        long_name = "aggregated" if role == "agg" else role
+        flags = backend.table(f"{launch.engine}_config").table(long_name)
+        workers = resources.take(f"{role}_workers", parse_whole, int(bool(flags)))
+        if workers:
+            environments = (backend.table(f"{long_name}_environment"), recipe.table("environment"))
+            gpus = resources.take(f"gpus_per_{role}", parse_count)
+            launch.servers[section] = Server(
+                flags, environments, workers, gpus, _is_on(backend, "kv_events_config")
+            )
+    _read_mooncake(backend.table("mooncake_kv_store"), launch)
+    return launch
+
+
+def _schema_2(recipe: Options) -> Launch:
+    is_table = isinstance(recipe.peek("engine"), Mapping)
+    engine = recipe.table("engine").take("type") if is_table else recipe.take("engine")
+    if not engine:
+        raise InputError("names no engine; add `engine: vllm` or `engine: sglang`")
+    launch = Launch(engine_named(engine))
+    for name, section in _SECTIONS.items():
+        role = recipe.table("roles").table(name)
+        if workers := role.take("workers", parse_whole, int(bool(role))):
+            environments = (role.table("env"), recipe.table("environment"))
+            launch.servers[section] = Server(
+                role.table("args"),
+                environments,
+                workers,
+                role.take("gpus", parse_count),
+                _is_on(role, "kv_events"),
+            )
+            if "extra_args" in role:
+                raise InputError(f"{role.place_of('extra_args')} is not read; move its flags into args")
+    for service in recipe.tables("services"):
+        if service.take("type") == "mooncake-master":
+            _read_mooncake(service.table("options"), launch)
+            launch.store_flags = launch.store_flags or _flag_list(service, "args", launch)
+    return launch
+
+
+def _is_on(table: Options, name: str) -> bool:
+    return table.take(name, lambda value: str(value).lower() != "false", False)
+
+
+def _read_mooncake(mooncake: Options, launch: Launch) -> None:
+    launch.store = mooncake.table("store_config")
+    launch.store_flags = _flag_list(mooncake, "master_extra_args", launch)
+
+
+def _flag_list(parent: Options, name: str, launch: Launch) -> Options:
+    words = parent.take(name, lambda value: " ".join(map(parse_word, as_list(value))).split(), [])
+    launch.sources.append(flags := Options(parse_flags(words)[0], parent.place_of(name)))
+    return flags
+
+
+def _read_benchmark(benchmark: Options, launch: Launch) -> None:
+    variables = benchmark.table("env")
+    launch.is_inferencex = True
+    launch.concurrencies = variables.take("CONC", parse_concurrencies) or benchmark.take(
+        "concurrencies", parse_concurrencies, ()
+    )
+    launch.models.append(variables.take("MODEL"))
+    read_workload(variables, launch)
+    if (kind := benchmark.take("type", default="custom")) != "custom":
+        launch.warnings.append(f"the benchmark {kind} is not modelled; the scenario replays agent sessions")
+    launch.labels = Labels(
+        offloading=variables.take("KV_OFFLOADING"),
+        drafting=variables.take("SPEC_DECODING"),
+        budget_bytes=variables.take("TOTAL_CPU_DRAM_GB", parse_number, 0) * 1e9 or None,
+    )

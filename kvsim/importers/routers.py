@@ -1,0 +1,179 @@
+"""The router in front of the workers, or the engine's own balancing where there is none."""
+
+from kvsim.importers.launch import Launch, Server
+from kvsim.importers.options import Options, parse_count
+from kvsim.importers.translation import Translation, Unmodelled
+from kvsim.scenario.keys import PARSERS
+from kvsim.util.errors import InputError
+from kvsim.util.fields import fold, parse_boolean
+from kvsim.util.units import parse_number
+
+_DYNAMO = {
+    "affinity": "router-session-affinity-ttl-secs",
+    "guess_ttl": "router-ttl-secs",
+    "prefill_load_scale": "router-prefill-load-scale router-kv-overlap-score-weight kv-overlap-score-weight",
+    "overlap_credit": "router-kv-overlap-score-credit",
+    "host_credit": "router-host-cache-hit-weight",
+}
+_GATEWAY = {
+    "cache_threshold": "cache-threshold",
+    "balance_absolute": "balance-abs-threshold",
+    "balance_relative": "balance-rel-threshold",
+}
+_UNMODELLED = {
+    "active-decode-blocks-threshold": Unmodelled("passing over busy workers"),
+    "active-prefill-tokens-threshold": Unmodelled("passing over busy workers"),
+    "active-prefill-tokens-threshold-frac": Unmodelled("passing over busy workers"),
+    "router-queue-threshold": Unmodelled("a queue in the router"),
+    "router-policy-config": Unmodelled("a cost function of your own"),
+    "router-conditional-disagg": Unmodelled("prefill on decode workers", is_fatal=True),
+    "router-prefill-load-model": Unmodelled("a model of the prefill load"),
+    "router-track-output-blocks": Unmodelled("counting output blocks as load"),
+    "router-predicted-ttl-secs": Unmodelled("guessing beside the workers' events"),
+    "router-session-affinity-mode": Unmodelled("an affinity that yields", harmless="hard"),
+    "shared-cache-type": Unmodelled("credit for a shared store"),
+    "max-concurrent-requests": Unmodelled("a queue in the router", harmless="-1"),
+}
+_AUTOMATIC = (None, "auto", "follow_bootstrap_room")
+_OWN_POLICIES = {"vllm": "vllm-internal", "sglang": "round-robin"}
+# Far above the 0 to 1 that tuning uses: such a temperature is set to make the choice uniform.
+_UNIFORM_TEMPERATURE = 100
+
+
+def translate_router(launch: Launch, out: Translation) -> None:
+    product, flags = fold(launch.router or ""), launch.router_options.flags
+    if not launch.servers:
+        policy = "kv-cost" if product.startswith("dynamo") else "consistent-hash"
+        out.guess("router.policy", policy, "as in most of InferenceX's recipes")
+    elif product.startswith("dynamo"):
+        _dynamo(launch.router_options, out)
+        _check_events(launch, out)
+    elif (
+        product.endswith("router")
+        or (product == "sglang" and "decode" in launch.servers)
+        or "policy" in flags
+        or "prefill-policy" in flags
+    ):
+        _gateway(launch, flags, out)
+    elif product not in ("", "vllm", "sglang", "none"):
+        raise InputError(
+            f"the frontend {launch.router} is not modelled; kvsim has Dynamo's and the engines' routers"
+        )
+    for role, server in launch.servers.items():
+        # Dynamo names the prefill rank itself.
+        if role == "decode" or "router.policy" not in out.settings:
+            key = "router.decode_policy" if role == "decode" else "router.policy"
+            if server.flags.peek("load-balance-method") not in _AUTOMATIC:
+                out.put(key, server.flags.take("load-balance-method", _parse_policy))
+    if "router.policy" not in out.settings:
+        policy = _OWN_POLICIES[launch.engine]
+        out.guess("router.policy", policy, "no router chooses among the ranks, so the engine balances them")
+    for options in (flags, *(each.prefixed("DYN_") for each in launch.router_options.environments)):
+        out.check(options, _UNMODELLED)
+
+
+def _parse_policy(value: object) -> str:
+    try:
+        return PARSERS["router.policy"](value)
+    except InputError:
+        raise InputError(
+            f"routing by {value} is not modelled; docs/scenarios.md lists the policies"
+        ) from None
+
+
+def _dynamo(frontend: Server, out: Translation) -> None:
+    """Each flag has a variable, which it overrides."""
+    flags = frontend.flags
+    for name, aliases in _DYNAMO.items():
+        for alias in reversed(aliases.split()):
+            out.put(f"router.{name}", frontend.variable(f"DYN_{alias}", PARSERS[f"router.{name}"]))
+    out.copy(flags, "router", _DYNAMO)
+    out.put("router.kv_events", frontend.variable("DYN_ROUTER_USE_KV_EVENTS", parse_boolean))
+    out.put("router.kv_events", flags.switch("router-kv-events kv-events"))
+    policy = flags.take("router-mode", _parse_policy, frontend.variable("DYN_ROUTER_MODE", _parse_policy))
+    is_load_aware = flags.switch("load-aware")
+    if is_load_aware or (is_load_aware is None and frontend.variable("DYN_ROUTER_LOAD_AWARE", parse_boolean)):
+        policy = "kv-cost"
+        out.settings |= {"router.overlap_credit": 0.0, "router.kv_events": False}
+    out.put("router.policy", policy or "round-robin")
+    temperature = flags.take(
+        "router-temperature", parse_number, frontend.variable("DYN_ROUTER_TEMPERATURE", parse_number)
+    )
+    if policy == "kv-cost" and temperature:
+        if temperature >= _UNIFORM_TEMPERATURE:
+            out.guess("router.policy", "random", f"a router temperature of {temperature:g} hides the costs")
+        else:
+            out.warn(
+                "router-temperature: drawing among the cheaper workers is not modelled; the cheapest wins"
+            )
+
+
+def _ranks(role: str, out: Translation) -> int:
+    return out.settings[f"{role}.workers"] * out.settings.get(f"{role}.dp", 1)
+
+
+def _check_events(launch: Launch, out: Translation) -> None:
+    """Dynamo's index of the workers' caches is fed by their events, and stays empty without them."""
+    if out.settings["router.policy"] != "kv-cost" or out.settings.get("router.kv_events") is False:
+        return
+    role, server = next(iter(launch.servers.items()))
+    config = server.flags.table("kv-events-config")
+    is_on = config.switch("enable_kv_cache_events") if launch.engine == "vllm" else bool(config)
+    if _ranks(role, out) > 1 and not (is_on or server.publishes_events):
+        out.guess("router.overlap_credit", 0.0, "no worker publishes what it caches")
+        out.warn(
+            "router-mode kv: the workers have no --kv-events-config that turns events on, so the router's index"
+            " stays empty and it balances the load alone; add that flag, or --no-router-kv-events to the frontend"
+        )
+
+
+def _gateway(launch: Launch, flags: Options, out: Translation) -> None:
+    """sglang-router, and vllm-router, which has the same flags."""
+    out.guess("router.policy", "cache-aware", f"the default of {launch.router}")
+    out.put("router.policy", flags.take("policy", _parse_policy))
+    out.put("router.policy", flags.take("prefill-policy", _parse_policy))
+    out.put("router.decode_policy", flags.take("decode-policy", _parse_policy))
+    out.copy(flags, "router", _GATEWAY)
+    if launch.engine == "sglang" and "decode" in launch.servers:
+        _cache_aware_under_pd(flags, out)
+    is_aware = flags.switch("dp-aware") or flags.take("intra-node-data-parallel-size", parse_count, 1) > 1
+    if not is_aware:
+        _without_ranks(launch, out)
+
+
+def _cache_aware_under_pd(flags: Options, out: Translation) -> None:
+    if flags.switch("mini-lb"):
+        out.put("router.policy", "random")
+    for key in ("router.policy", "router.decode_policy"):
+        if out.settings.get(key) == "cache-aware":
+            out.guess(key, "random", "cache_aware follows no prefix under P/D")
+            out.warn(
+                "cache_aware: under P/D, sglang-router 0.3.2 chooses at random, and so does this scenario; for a"
+                f" build that has the fix, add --set {key}=cache-aware"
+            )
+
+
+def _without_ranks(launch: Launch, out: Translation) -> None:
+    """The router sees one address for each server, and the engine behind it chooses the rank."""
+    ranks = {role: _ranks(role, out) for role in launch.servers}
+    addresses = {
+        role: out.settings[f"{role}.workers"] if launch.is_colaunched else server.workers
+        for role, server in launch.servers.items()
+    }
+    hidden = [role for role in ranks if ranks[role] > addresses[role]]
+    if "decode" in ranks:
+        out.settings.setdefault("router.decode_policy", out.settings["router.policy"])
+    for role in hidden:
+        key = "router.decode_policy" if role == "decode" else "router.policy"
+        if addresses[role] == 1:
+            own = launch.servers[role].flags.peek("load-balance-method")
+            policy = _OWN_POLICIES[launch.engine] if own in _AUTOMATIC else _parse_policy(own)
+            out.guess(key, policy, "the router is not DP-aware, so the engine chooses the rank")
+        elif out.settings[f"{role}.workers"] == addresses[role]:
+            out.put("router.dp_aware", False)
+        else:
+            raise InputError(
+                "several servers of dp-size copies behind a router without --dp-aware is not modelled; add that flag"
+            )
+    if out.settings.get("router.decode_policy") == out.settings["router.policy"]:
+        del out.settings["router.decode_policy"]

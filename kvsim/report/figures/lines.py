@@ -1,0 +1,62 @@
+"""What the figures with a line for each series share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+
+from kvsim.report.figures import style
+from kvsim.report.figures.sheet import thinned
+from kvsim.report.series import Row, Series
+from kvsim.simulation.metrics import hides_waits
+
+THROUGHPUT_AXIS = "Throughput (tokens/s per GPU)"
+_MOST_LINES = 20
+
+
+@dataclass(frozen=True)
+class Line:
+    name: str
+    rows: Sequence[Row]
+    look: dict[str, Any]
+
+    def values(self, metric: str) -> list[float]:
+        return [row[metric] for row in self.rows]
+
+    def plot(self, axes: Axes, x: str, y: str) -> None:
+        # Among many points, markers would hide the line.
+        size = 5 if len(self.rows) <= 20 else 2.5
+        axes.plot(self.values(x), self.values(y), label=self.name, markersize=size, **self.look)
+        cliff = [row for row in self.rows if row["near_cliff"]]
+        axes.plot([row[x] for row in cliff], [row[y] for row in cliff], **style.ring(2.4 * size))
+
+
+def lines_of(series: Sequence[Series], needed: str) -> tuple[list[Line], list[tuple[Artist, str]], list[str]]:
+    """The valid points that have the metric `needed`, their legend, and notes on what is left out."""
+    kept = [
+        Series(each.setup, each.size, [_with_waits(row) for row in each.valid if row[needed]])
+        for each in series
+    ]
+    shown, cut = thinned([each for each in kept if each.rows], _MOST_LINES)
+    lines = [
+        Line(each.name, each.rows, look) for each, look in zip(shown, style.series_looks(shown), strict=True)
+    ]
+    legend: list[tuple[Artist, str]] = [(style.key(**line.look), line.name) for line in lines if line.name]
+    if any(any(line.values("near_cliff")) for line in lines):
+        legend.append((style.key(**style.ring(12)), style.NEAR_CLIFF))
+    lost = sum(len(each.rows) - len(each.valid) for each in series)
+    return lines, legend, [cut, f"Points left out as failed or not valid: {lost}." * bool(lost)]
+
+
+def _with_waits(row: Row) -> Row:
+    """So that a line does not fall where the slowest requests never finish."""
+    if not hides_waits(row):
+        return row
+    names = ("p90_ttft_s", "p90_ttft_s_low", "p90_ttft_s_high")
+    return {**row, **{name: row[name] and max(row[name], row["p90_wait_s"]) for name in names}}
+
+
+def have_ranges(lines: Sequence[Line], *metrics: str) -> bool:
+    return all(None not in line.values(f"{metric}_low") for line in lines for metric in metrics)

@@ -1,0 +1,188 @@
+"""The pages of one point and of a sweep."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from kvsim.report.format import count, counted, percent, sessions
+from kvsim.report.html.page import Chart, Label, Page, Section, Text
+from kvsim.report.html.transcript import transcript
+from kvsim.report.series import Row, Series, group_series, origin_of, tier_name
+from kvsim.report.text.columns import Column
+from kvsim.report.text.notes import basis_notes
+from kvsim.report.text.rows import metric_column
+from kvsim.report.text.run import advice, print_result
+from kvsim.report.text.sweep import print_study
+from kvsim.simulation.causes import CAUSES
+from kvsim.simulation.expected_errors import COVERAGE
+from kvsim.studies.gains import THROUGHPUT, baselines, change, is_overloaded, may_be_better
+
+if TYPE_CHECKING:
+    from kvsim.api.result import Result
+    from kvsim.api.study import Study
+
+_VALID = "a valid point"
+_SOURCES = "Each prompt token is found on the GPU, loaded from DRAM, or computed. The colours say why it was computed."
+_RANGES = f" Ranges are where {COVERAGE:.0%} of real runs are expected to fall."
+
+
+def result_page(result: "Result") -> Page:
+    rows = [result.metrics]
+    title, *blocks = transcript(print_result, result, without=basis_notes(rows))
+    assert isinstance(title, Text)
+    return Page(
+        "run",
+        title.text,
+        basis_labels(rows),
+        warnings=result.metrics["warnings"],
+        charts=[_sources_chart(group_series(rows, ()), rows), _timeline_chart([result])],
+        sections=[Section("Result", blocks)],
+        notes=basis_notes(rows),
+    )
+
+
+def study_page(study: "Study") -> Page:
+    rows, verdict = study._rows, study.verdict.splitlines()
+    series, origin, notes = group_series(rows, study._varied_keys), origin_of(rows), basis_notes(rows)
+    loaded = [{row["concurrency"] for row in each.valid} - {None} for each in series]
+    ranges = _RANGES * any(row["ensemble"] for row in rows)
+    has_speeds = any(row["valid"] and row["p90_interactivity"] for row in rows)
+    charts = [
+        _gain_chart(study),
+        _sources_chart(series, rows),
+        Chart(
+            "load",
+            f"Throughput counts cached input. TTFT is the wait for the first token.{ranges}",
+            (series, origin),
+            None if max(map(len, loaded)) > 1 else "valid points at two or more concurrencies",
+        ),
+        Chart(
+            "interactivity",
+            f"Up and to the right is better. Interactivity is 1 over the time between output tokens.{ranges}",
+            (series, origin),
+            None if has_speeds else f"{_VALID} with replies of more than one token",
+        ),
+        _timeline_chart(_busiest(study.results)),
+    ]
+    sections = [
+        Section("Points", transcript(print_study, study, without=[origin.subject, *verdict, *notes])),
+    ]
+    if any(each.valid for each in series):
+        sections.append(_causes(study, series))
+    labels = [*basis_labels(rows), *_point_labels(rows)]
+    warnings = [*(note for result in study.results for note in result._point.warnings), *study._warnings]
+    return Page(
+        "sweep", origin.subject, labels, verdict, list(dict.fromkeys(warnings)), charts, sections, notes
+    )
+
+
+def basis_labels(rows: Sequence[Row]) -> list[Label]:
+    return [
+        Label(f"{basis} {key}", is_caveat=basis != best)
+        for key, best in (("workload", "real"), ("timing", "calibrated"))
+        for basis in dict.fromkeys(row.get(key) for row in rows)
+        if basis
+    ]
+
+
+def _state(row: Row) -> str | None:
+    if not row["valid"]:
+        return "failed" if row["error"] else "not valid"
+    return "overloaded" if is_overloaded(row) else "near the cliff" if row["near_cliff"] else None
+
+
+def _point_labels(rows: Sequence[Row]) -> list[Label]:
+    states = Counter(filter(None, map(_state, rows)))
+    total = Label(counted(len(rows), "point"))
+    return [total, *(Label(f"{points:,} {state}", is_caveat=True) for state, points in states.items())]
+
+
+def _sources_chart(series: Sequence[Series], rows: Sequence[Row]) -> Chart:
+    needs = None if any(each.valid for each in series) else _VALID
+    return Chart("token_sources", _SOURCES, (series, origin_of(rows)), needs)
+
+
+def _gain_chart(study: "Study") -> Chart:
+    without, results = baselines(study.results), iter(study.results)
+    rows = [row if row["error"] else _with_change(next(results), without) for row in study._rows]
+    series = group_series(rows, study._varied_keys)
+    setups = {each.setup for each in series if any("change" in row for row in each.rows)}
+    tiers = [each for each in series if each.setup in setups and (each.host_bytes or _is_lost_tier(each))]
+    return Chart(
+        "gain",
+        "Each cell gives the throughput as a multiple of the same point's with no tier. Below it, where there is "
+        "room, are its range and the extra share of the prompt tokens that was not computed.",
+        (tiers, origin_of(rows)),
+        None if setups else "valid points with and without a tier, as from --vary host.size=0,1.5TB",
+    )
+
+
+def _with_change(result: "Result", without: Mapping["Result", "Result"]) -> Row:
+    row = result.metrics | {"error": None}
+    if row["tier_pays"] is None:
+        return row
+    baseline = without[result]
+    # A ratio is as unsteady as the less steady of its two runs.
+    near_cliff = row["near_cliff"] or baseline.metrics["near_cliff"]
+    doubts = {
+        "near_cliff": near_cliff,
+        "overloaded": is_overloaded(row),
+        "may_pay": may_be_better(result, baseline),
+    }
+    return row | {"change": change(result, baseline, THROUGHPUT), **doubts}
+
+
+def _is_lost_tier(series: Series) -> bool:
+    return all(row["error"] and row.get("host.size") for row in series.rows)
+
+
+def _busiest(results: Sequence["Result"]) -> list["Result"]:
+    """The valid point with the most sessions and the largest tier, after the same point with no tier."""
+    valid = [result for result in results if result.metrics["valid"]]
+    if not valid:
+        return []
+    chosen = max(valid, key=lambda result: (result.metrics["concurrency"] or 0, result.metrics["host_bytes"]))
+    return list(dict.fromkeys([baselines(valid).get(chosen, chosen), chosen]))
+
+
+def _timeline_chart(results: Sequence["Result"]) -> Chart:
+    timelines = [(tier_name(result.metrics["host_bytes"]), result._runs[0].timeline) for result in results]
+    rows = [result.metrics for result in results]
+    subject = ""
+    if results:
+        point = results[-1]._point
+        (series,) = group_series(rows[-1:], tuple(point.varied))
+        subject = " ".join(filter(None, (point.name, series.setup, "at", sessions(rows[-1]["concurrency"]))))
+    has_samples = results and all(len(timeline["time_s"]) > 1 for _, timeline in timelines)
+    return Chart(
+        "timeline",
+        "Pool use is the mean over the ranks that prefill, and traffic is the sum over all GPUs. The run is that of "
+        "the first seed.",
+        (timelines, origin_of(rows, subject)),
+        None if has_samples else f"{_VALID} that runs long enough to be sampled twice",
+    )
+
+
+def _causes(study: "Study", series: Sequence[Series]) -> Section:
+    names, rows = zip(*((each.name, row) for each in series for row in each.valid), strict=True)
+    found = [cause for cause in CAUSES if any(row[cause.metric] for row in rows)]
+    columns = [Column("set-up", names, is_label=True)] if len(series) > 1 else []
+    columns += [
+        metric_column(rows, "sessions", "concurrency", count),
+        metric_column(rows, "computed", "prefill_avoided", lambda avoided: percent(1 - avoided)),
+        *(
+            Column(cause.label, [percent(row[cause.metric] / row["prompt_tokens"]) for row in rows])
+            for cause in found
+        ),
+    ]
+    scenarios = [result._point.scenario for result in study.results]
+    advices = [dict.fromkeys(advice(cause, scenario) for scenario in scenarios) for cause in found]
+    knobs = [
+        Column("cause", [cause.label for cause in found], is_label=True),
+        Column("what to turn", ["; ".join(each) for each in advices], is_label=True),
+    ]
+    note = Text(
+        "For the valid points, as shares of all prompt tokens. The causes add up to the computed share.",
+        "dim",
+    )
+    return Section("Why tokens were computed", [note, columns, knobs], is_detail=True)

@@ -1,0 +1,83 @@
+"""The points of a study, grouped as its figures show them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kvsim.config.schema import SIZE_FORMS
+from kvsim.report.format import dram, sessions
+from kvsim.studies.grid import describe_varied
+
+Row = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Series:
+    """Points that differ only in concurrency, from the lowest."""
+
+    setup: str  # what tells it from the others, apart from the tier's size
+    size: str  # empty unless the size is varied
+    rows: Sequence[Row]
+
+    @property
+    def name(self) -> str:
+        return ", ".join(filter(None, (self.setup, self.size)))
+
+    @property
+    def valid(self) -> list[Row]:
+        return [row for row in self.rows if row["valid"]]
+
+    @property
+    def host_bytes(self) -> int:
+        return max(row["host_bytes"] or 0 for row in self.rows)
+
+
+def group_series(rows: Sequence[Row], varied_keys: Sequence[str]) -> list[Series]:
+    is_one_scenario = len({row["scenario"] for row in rows}) == 1
+    size_keys = [key for key in varied_keys if key in SIZE_FORMS[0]]
+    groups: dict[tuple[str, ...], list[Row]] = {}
+    for row in rows:
+        others = describe_varied({key: row[key] for key in varied_keys if key not in size_keys})
+        setup = " ".join(others if is_one_scenario else [row["scenario"], *others])
+        # Two sizes can read the same when rounded.
+        exact = repr([row[key] for key in varied_keys])
+        groups.setdefault((setup, _size(row, size_keys), exact), []).append(row)
+    by_setup: dict[str, list[Series]] = {}
+    for (setup, size, _), members in groups.items():
+        ordered = sorted(members, key=lambda row: row["concurrency"] or 0)
+        by_setup.setdefault(setup, []).append(Series(setup, size, ordered))
+    return [series for alike in by_setup.values() for series in alike]
+
+
+def _size(row: Row, size_keys: Sequence[str]) -> str:
+    if list(size_keys) == ["host.size"]:
+        return tier_name(row["host.size"])
+    return " ".join(describe_varied({key: row[key] for key in size_keys}))
+
+
+def tier_name(size_bytes: int) -> str:
+    return f"{dram(size_bytes)} of DRAM" if size_bytes else "no DRAM tier"
+
+
+def concurrencies_of(rows: Iterable[Row]) -> list[int | None]:
+    return sorted({row["concurrency"] for row in rows}, key=lambda concurrency: concurrency or 0)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a figure says of its own making, since it may be shown without its report."""
+
+    subject: str
+    basis: str
+
+    def at(self, concurrency: int | None) -> "Origin":
+        return Origin(f"{self.subject} at {sessions(concurrency)}", self.basis)
+
+
+def origin_of(rows: Sequence[Row], subject: str | None = None) -> Origin:
+    if subject is None:
+        subject = " against ".join(dict.fromkeys(row["scenario"] for row in rows))
+    workloads, timings = (
+        " or ".join(sorted({row[key] for row in rows if row.get(key)})) for key in ("workload", "timing")
+    )
+    return Origin(subject, f"Simulated by kvsim, with a {workloads} workload and {timings} timing.")

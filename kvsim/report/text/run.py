@@ -1,0 +1,127 @@
+"""One point, for the terminal."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.table import Table
+
+from kvsim.report.format import MISSING, compact, count, counted, number, percent, seconds, span
+from kvsim.report.text.console import table
+from kvsim.report.text.notes import CLIFF, COLLAPSE, basis_notes
+from kvsim.scenario.scenario import Scenario
+from kvsim.simulation.causes import CAUSES, Cause
+from kvsim.simulation.expected_errors import COVERAGE
+from kvsim.simulation.uncertainty import may_collapse
+from kvsim.util.units import format_bytes
+
+if TYPE_CHECKING:
+    from kvsim.api.result import Result
+
+_FIGURES: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
+    ("GPU hit", "gpu_hit", percent),
+    ("Host hit", "host_hit", percent),
+    ("Prefill avoided", "prefill_avoided", percent),
+    ("  with an infinite cache", "theoretical_hit", percent),
+    ("Tokens/s, cached included", "total_tokens_per_s", number),
+    ("  for each GPU", "tokens_per_s_per_gpu", number),
+    ("  output only", "output_tokens_per_s", number),
+    ("TTFT, median", "p50_ttft_s", seconds),
+    ("TTFT, p90", "p90_ttft_s", seconds),
+    ("ITL, mean", "mean_itl_s", seconds),
+    ("Interactivity, p90 (tok/s)", "p90_interactivity", number),
+    ("Peak use of the GPU pool", "peak_kv_usage", percent),
+)
+_WORTH_A_KNOB = 0.001  # of the prompt tokens
+
+
+def print_result(console: Console, result: "Result") -> None:
+    metrics = result.metrics
+    console.print(_title(metrics), style="bold")
+    console.print(_requests(metrics))
+    if metrics["requests"]:
+        for part in (_figures(metrics), _causes(result)):
+            console.print()
+            console.print(part)
+    console.print()
+    for line in _traffic(metrics):
+        console.print(line)
+    if metrics["near_cliff"]:
+        console.print(f"This point is {CLIFF}", style="yellow")
+    if may_collapse(metrics):
+        chance = f"{metrics['collapse_chance']:.0%}"
+        console.print(f"The chance that the cache collapses is {chance}: {COLLAPSE}", style="yellow")
+    for note in basis_notes([metrics]):
+        console.print(note, style="dim")
+
+
+def _title(metrics: Mapping[str, Any]) -> str:
+    load = "open loop" if metrics["concurrency"] is None else f"concurrency {metrics['concurrency']}"
+    tier = f"{format_bytes(metrics['host_bytes'])} of DRAM" if metrics["host_bytes"] else "no host tier"
+    return f"{metrics['scenario']}: {load}, {counted(metrics['gpus'], 'GPU')}, {tier}"
+
+
+def _requests(metrics: Mapping[str, Any]) -> str:
+    parts = [f"{count(metrics['requests'])} requests in {seconds(metrics['elapsed_s'])}"]
+    if metrics["requests"]:
+        inputs, outputs = compact(metrics["mean_input_tokens"]), count(metrics["mean_output_tokens"])
+        parts[0] += f" (mean {inputs} tokens in, {outputs} out)"
+    parts += [
+        f"{compact(metrics[name])} {name}"
+        for name in ("rejected", "unfinished", "preemptions")
+        if metrics[name]
+    ]
+    return ", ".join(parts) + ("" if metrics["valid"] else ". NOT VALID")
+
+
+def _figures(metrics: Mapping[str, Any]) -> Table:
+    has_spread, has_ranges = metrics["seeds"] > 1, bool(metrics["ensemble"])
+    figures = table("", "Predicted", *["Seeds' spread"] * has_spread, *[f"{COVERAGE:.0%} range"] * has_ranges)
+    for label, name, write in _FIGURES:
+        if name == "host_hit" and not metrics["host_bytes"]:
+            continue
+        spread = metrics.get(f"{name}_std")
+        figures.add_row(
+            label,
+            write(metrics[name]),
+            *["" if spread is None else f"+/-{write(spread)}"] * has_spread,
+            *[span(metrics, name, write)] * has_ranges,
+        )
+    return figures
+
+
+def _causes(result: "Result") -> Table:
+    metrics, scenario = result.metrics, result._point.scenario
+    causes = table("Why tokens were computed", "Tokens", "Share")
+    causes.add_column("What to turn")
+    for cause in sorted(CAUSES, key=lambda cause: -metrics[cause.metric]):
+        if tokens := metrics[cause.metric]:
+            share = tokens / metrics["prompt_tokens"]
+            knob = advice(cause, scenario)
+            causes.add_row(
+                cause.label, compact(tokens), percent(share), knob if share >= _WORTH_A_KNOB else MISSING
+            )
+    return causes
+
+
+def advice(cause: Cause, scenario: Scenario) -> str:
+    role = next(iter(scenario.roles))
+    if scenario.serving.prefix_caching is False and cause.name != "new":
+        return f"turn {role}.prefix_caching on"
+    keeping = "retention_interval, chunk_tokens" if scenario.engine == "vllm" else "window_ratio, state_ratio"
+    return cause.knob.format(role=role, keeping=keeping)
+
+
+def _traffic(metrics: Mapping[str, Any]) -> list[str]:
+    lines = [
+        f"{name}: {format_bytes(written)} written, {format_bytes(metrics[f'{tier}_read_bytes'])} read back."
+        for tier, name in (("host", "Host tier"), ("store", "Store"))
+        if (written := metrics[f"{tier}_written_bytes"])
+    ]
+    if metrics["transferred_bytes"]:
+        lines.append(f"Prefill to decode: {format_bytes(metrics['transferred_bytes'])} transferred.")
+    if metrics["recomputed_tokens"]:
+        lines.append(
+            f"After preemptions, {compact(metrics['recomputed_tokens'])} tokens were computed again."
+        )
+    return lines

@@ -1,0 +1,94 @@
+"""A sweep, for the terminal."""
+
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+
+from kvsim.report.format import compact, count, dram, number, percent, seconds, times
+from kvsim.report.text.columns import Column, print_columns
+from kvsim.report.text.notes import CLIFF, basis_notes
+from kvsim.report.text.rows import Rows, label_columns, metric_column, print_paragraphs, range_columns
+from kvsim.simulation.metrics import hides_waits
+from kvsim.simulation.uncertainty import may_collapse
+from kvsim.studies.gains import is_overloaded
+
+if TYPE_CHECKING:
+    from kvsim.api.study import Study
+
+_MARKS = {
+    "~": f"is {CLIFF}",
+    "#": "is overloaded: its waits are too long for any use, so the verdict gives it no credit.",
+    "*": "is overloaded: the requests that waited longest never finished, so its p90 TTFT is a lower bound.",
+    "!": "is not valid: over 1% of its requests were rejected, or none finished.",
+    "x": "failed.",
+}
+
+
+def print_study(console: Console, study: "Study") -> None:
+    # Scenarios stand side by side at each concurrency.
+    rows = sorted(study._rows, key=lambda row: row["concurrency"] or 0)
+    names = dict.fromkeys(row["scenario"] for row in study._rows)
+    console.print(" against ".join(names), style="bold")
+    marks = [_mark(row) for row in rows]
+    columns = [*label_columns(rows, study._varied_keys), *_figure_columns(rows)]
+    ends = [row["concurrency"] != after["concurrency"] for row, after in pairwise([*rows, rows[-1]])]
+    breaks = ends if sum(ends) + 1 < len(rows) else ()
+    print_columns(console, [*columns, Column("", marks)] if any(marks) else columns, breaks)
+    for mark, meaning in _MARKS.items():
+        if mark in marks:
+            console.print(f"{mark} {meaning}")
+    print_paragraphs(console, study.verdict)
+    if all(row["host_bytes"] != 0 for row in rows):
+        console.print("To see what the tier buys, add a run without it: --vary host.size=0,...", style="dim")
+    for note in basis_notes(rows):
+        console.print(note, style="dim")
+
+
+def _figure_columns(rows: Rows) -> list[Column]:
+    has_gains = any(row["host_bytes"] and row["throughput_gain"] for row in rows)
+    columns = [
+        metric_column(rows, "ses-\nsions", "concurrency", count),
+        metric_column(rows, "GPU\nhit", "gpu_hit", percent),
+        metric_column(rows, "host\nhit", "host_hit", percent),
+        metric_column(rows, "com-\nputed", "prefill_avoided", lambda avoided: percent(1 - avoided)),
+    ]
+    if (
+        not any(key.startswith("host.size") for key in rows[0])
+        and len({row["host_bytes"] for row in rows}) > 1
+    ):
+        columns.insert(1, metric_column(rows, "DRAM", "host_bytes", dram, spare=1))
+    if has_gains:
+        columns.append(metric_column(rows, "extra\nprefill\navoided", "extra_prefill_avoided", percent))
+    if any(row["valid"] and may_collapse(row) for row in rows):
+        columns.append(
+            metric_column(rows, "col-\nlapse\nchance", "collapse_chance", "{:.0%}".format, spare=2)
+        )
+    columns.append(metric_column(rows, "total\ntok/s", "total_tokens_per_s", compact))
+    columns += range_columns(rows, "total_tokens_per_s", compact, spare=3 if has_gains else 1)
+    if any(row["total_tokens_per_s_std"] for row in rows):
+        columns.append(metric_column(rows, "seeds'\nspread", "total_tokens_per_s_std", compact, spare=1))
+    if has_gains:
+        columns.append(metric_column(rows, "gain", "throughput_gain", times, spare=1))
+        columns += range_columns(rows, "throughput_gain", "{:.2f}".format, spare=2)
+    gpus_differ = len({row["gpus"] for row in rows} - {None}) > 1
+    return [
+        *columns,
+        metric_column(rows, "tok/s\nper GPU", "tokens_per_s_per_gpu", compact, spare=1 if gpus_differ else 4),
+        metric_column(rows, "output\ntok/s", "output_tokens_per_s", compact, spare=5),
+        metric_column(rows, "p50\nTTFT", "p50_ttft_s", seconds, spare=4),
+        Column("p90\nTTFT", [_p90_ttft(row) for row in rows]),
+        *range_columns(rows, "p90_ttft_s", number, spare=4 if has_gains else 2, unit=", s"),
+        metric_column(rows, "p90\ninter-\nactivity", "p90_interactivity", number),
+    ]
+
+
+def _p90_ttft(row: Mapping[str, Any]) -> str:
+    return f">{seconds(row['p90_wait_s'])}" if hides_waits(row) else seconds(row["p90_ttft_s"])
+
+
+def _mark(row: Mapping[str, Any]) -> str:
+    if not row["valid"]:
+        return "x" if row["error"] else "!"
+    return "*" if hides_waits(row) else "#" if is_overloaded(row) else "~" if row["near_cliff"] else ""

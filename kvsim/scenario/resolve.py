@@ -1,0 +1,180 @@
+"""From a scenario's sources to one point. Later sources win."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+from kvsim.catalog.lookup import merge_tables
+from kvsim.config.schema import HOST_SIZE_FORMS, SECTIONS, SIZE_FORMS
+from kvsim.scenario.keys import BUILT_IN_TRACES, SHELVES
+from kvsim.scenario.outdated import FIGURES, changes_under
+from kvsim.scenario.scenario import Origin, Scenario
+from kvsim.scenario.sources import Layer, Source, option_layer, read_layers
+from kvsim.util.errors import InputError
+from kvsim.util.fields import located
+
+_CONCURRENCY = "workload.concurrency"
+
+
+def resolve(
+    source: Source,
+    *,
+    concurrency: int | None = None,
+    trace: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    varied: Mapping[str, Any] | None = None,
+) -> Scenario:
+    """Without `concurrency`, the point is the first that the scenario lists."""
+    own = read_layers(source)
+    layers = (
+        *own,
+        option_layer("--set", settings),
+        option_layer("--trace", {"workload.trace": trace}),
+        option_layer("--concurrency", {_CONCURRENCY: concurrency}),
+        option_layer("--vary", varied),
+    )
+    point = _listed_concurrencies(layers)[:1]
+    applying = [layer for layer in layers if layer.points is None or (point and layer.points.covers(*point))]
+    values, origins, systems = _join(applying)
+    warnings: list[str] = []
+    while outdated := _outdated(values, origins, systems):
+        key, causes = outdated
+        index = origins[key].order
+        layer = applying[index]
+        applying[index] = replace(layer, settings={k: v for k, v in layer.settings.items() if k != key})
+        if not layer.label.startswith("preset "):
+            warnings.append(
+                f"{key}: {layer.label} gave it for another {' and '.join(causes)}, so it is left out and the"
+                " engine's arithmetic takes its place; to keep it, set it where you change those"
+            )
+        values, origins, systems = _join(applying)
+    if point:
+        values[_CONCURRENCY] = point
+    label = next(layer.label for layer in reversed(own) if layer.points is None)
+    if missing := [key for key in SHELVES if key not in values]:
+        raise InputError(f"{label}: add {' and '.join(missing)}, or `extends`; `kvsim list` shows the names")
+    return replace(
+        _assemble(values, {key: origins[key] for key in values}),
+        warnings=tuple(warnings),
+        files=tuple(dict.fromkeys(_files(layers, values))),
+        has_built_in_load=_has_built_in_load(own, layers),
+    )
+
+
+def _files(layers: tuple[Layer, ...], values: Mapping[str, Any]) -> Iterable[str]:
+    names = [layer.file for layer in layers] + [values.get("timing.calibration")]
+    names += [trace for trace in [values.get("workload.trace")] if trace not in BUILT_IN_TRACES]
+    for layer in layers:
+        shelved = (each for key in SHELVES for each in layer.settings.get(key, ()))
+        names += [layer.folder / each for each in shelved if isinstance(each, str | os.PathLike)]
+    return (os.path.realpath(name) for name in names if name and os.path.exists(name))
+
+
+def _has_built_in_load(own: tuple[Layer, ...], layers: tuple[Layer, ...]) -> bool:
+    """Whether the concurrency was chosen for a built-in trace: by a preset, or by a file that names one beside it."""
+    layer = next((layer for layer in reversed(layers) if _CONCURRENCY in layer.settings), None)
+    if layer is None or layer not in own:
+        return False
+    return layer.label.startswith("preset ") or layer.settings.get("workload.trace") in BUILT_IN_TRACES
+
+
+def _join(layers: list[Layer]) -> tuple[dict[str, Any], dict[str, Origin], list[dict[str, Any]]]:
+    """The settings, their origins, and for each layer the settings at the end of its file."""
+    values: dict[str, Any] = {}
+    origins: dict[str, Origin] = {}
+    systems: list[dict[str, Any]] = []
+    for order, layer in enumerate(layers):
+        with located(layer.label):
+            _apply(layer, values)
+        origins |= {key: Origin(layer.label, order, key in layer.estimated) for key in layer.settings}
+        # A file's [[points]] share its entry: its author wrote them beside its figures.
+        systems.append(systems[-1] if layer.points else {})
+        systems[-1].clear()
+        systems[-1].update(values)
+    return values, origins, systems
+
+
+def _outdated(
+    values: dict[str, Any], origins: dict[str, Origin], systems: list[dict[str, Any]]
+) -> tuple[str, list[str]] | None:
+    # A logged state pool goes first, since it is known by the logged pool beside it.
+    for key in (key for key in reversed(FIGURES) if key in values):
+        if causes := changes_under(key, systems[origins[key].order], values):
+            return key, causes
+    return None
+
+
+def concurrencies(source: Source, settings: Mapping[str, Any] | None = None) -> tuple[int, ...]:
+    return _listed_concurrencies((*read_layers(source), option_layer("--set", settings)))
+
+
+def _listed_concurrencies(layers: tuple[Layer, ...]) -> tuple[int, ...]:
+    lists = [layer.settings[_CONCURRENCY] for layer in layers if _CONCURRENCY in layer.settings]
+    return tuple(dict.fromkeys(lists[-1])) if lists else ()
+
+
+def _apply(layer: Layer, values: dict[str, Any]) -> None:
+    for key in list(_superseded(layer.settings, values)):
+        values.pop(key, None)
+    for key, value in layer.settings.items():
+        if key not in SHELVES:
+            values[key] = value
+            continue
+        # A name comes before the tables that amend it, and those count as one.
+        names = [each for each in value if not isinstance(each, Mapping)]
+        tables = [each for each in value if isinstance(each, Mapping)]
+        with located(key):
+            for each in names + ([reduce(merge_tables, tables)] if tables else []):
+                values[key] = SHELVES[key].find(each, layer.folder, values.get(key))
+    if len(forms := [key for key in HOST_SIZE_FORMS if key in layer.settings]) > 1:
+        raise InputError(f"{' and '.join(forms)} are forms of one size; keep one")
+    _check_roles(layer.settings, values)
+
+
+def _superseded(new: Mapping[str, Any], old: Mapping[str, Any]) -> Iterable[str]:
+    """The earlier settings that make no sense beside the new ones."""
+    for forms in SIZE_FORMS:
+        if not new.keys().isdisjoint(forms):
+            yield from forms
+    if new.get("host.backend") == "none":
+        yield from (key for key in old if key.startswith("host."))
+    if new.get("speculation.draft_tokens") == 0:
+        yield "speculation.acceptance_length"
+    if "engine" in new and new["engine"] != old.get("engine", new["engine"]):
+        yield "engine_version"
+    if {"prefill", "decode"} <= _sections(new):
+        yield from (key for key in old if key.startswith("serving."))
+
+
+def _sections(keys: Iterable[str]) -> set[str]:
+    return {key.partition(".")[0] for key in keys}
+
+
+def _check_roles(new: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+    sections = _sections(values)
+    if "serving" not in sections or sections.isdisjoint(("prefill", "decode")):
+        return
+    key = next(key for key in new if key.startswith(("serving.", "prefill.", "decode.")))
+    section, _, name = key.partition(".")
+    if section == "serving":
+        raise InputError(
+            f"{key}: the scenario has [prefill] and [decode]; set prefill.{name} or decode.{name}"
+        )
+    raise InputError(f"{key}: the scenario has [serving]; set serving.{name}, or both [prefill] and [decode]")
+
+
+def _assemble(values: dict[str, Any], origins: dict[str, Origin]) -> Scenario:
+    top: dict[str, Any] = {}
+    tables: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        (tables[section] if section else top)[name] = value
+    if bool(tables["prefill"]) != bool(tables["decode"]):
+        key = next(key for key in values if key.startswith(("prefill.", "decode.")))
+        raise InputError(f"{origins[key].label}: {key}: give both [prefill] and [decode], or else [serving]")
+    sections = {section.rpartition(".")[2]: cls(**tables[section]) for section, cls in SECTIONS.items()}
+    prefill = sections.pop("prefill")
+    sections |= {"serving": prefill} if tables["decode"] else {"decode": None}
+    return Scenario(**top, **sections, settings=values, origins=origins)

@@ -1,0 +1,97 @@
+"""One point of a scenario, with every source applied."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from kvsim.catalog.gpu import Gpu
+from kvsim.catalog.model import Model
+from kvsim.config import schema
+from kvsim.config.workload import FixedSettings
+from kvsim.scenario.keys import SHELVES
+from kvsim.util.errors import InputError
+from kvsim.util.fields import plain
+
+if TYPE_CHECKING:
+    from kvsim.workload.load import LoadSpec
+
+
+@dataclass(frozen=True)
+class Origin:
+    label: str
+    order: int  # a later source has a higher one
+    is_estimate: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scenario(schema.TopSettings):
+    model: Model
+    gpu: Gpu
+    serving: schema.RoleSettings  # [prefill], if there is a decode role
+    decode: schema.RoleSettings | None
+    transfer: schema.TransferSettings
+    host: schema.HostSettings
+    router: schema.RouterSettings
+    speculation: schema.SpeculationSettings
+    workload: schema.WorkloadSettings
+    fixed: FixedSettings = field(default_factory=FixedSettings)
+    timing: schema.TimingSettings
+    switches: schema.Switches
+    settings: dict[str, Any] = field(repr=False)  # those that some source set, by dotted key
+    origins: dict[str, Origin] = field(repr=False, compare=False)
+    warnings: tuple[str, ...] = field(default=(), repr=False, compare=False)  # of joining the sources
+    files: tuple[str, ...] = field(default=(), repr=False, compare=False)  # all that it reads
+    has_built_in_load: bool = field(
+        default=False, repr=False, compare=False
+    )  # its concurrency is for another trace
+
+    @property
+    def concurrency(self) -> int | None:
+        return self.workload.concurrency[0] if self.workload.concurrency else None
+
+    @property
+    def roles(self) -> dict[str, schema.RoleSettings]:
+        return {"prefill": self.serving, "decode": self.decode} if self.decode else {"serving": self.serving}
+
+    def refusal(self, key: str, reason: str) -> InputError:
+        source = self.origins.get(key, self.origins["model"]).label
+        return InputError(f"{source}: {key}: {reason}")
+
+    def load_spec(self) -> "LoadSpec":
+        from kvsim.workload.load import LoadSpec
+
+        workload = self.workload
+        is_unused = workload.driver == "open-loop" and self.has_built_in_load
+        return LoadSpec(
+            driver=workload.driver,
+            concurrency=None if is_unused else self.concurrency,
+            duration_s=workload.duration,
+            seed=workload.seed,
+            overflow=workload.overflow,
+            output_tokens=workload.output_tokens,
+            idle_timeout_s=workload.idle_timeout,
+            pacing=workload.pacing,
+            warmup=workload.warmup,
+            fork_effect=workload.fork_effect,
+        )
+
+    def plain_settings(self) -> dict[str, Any]:
+        return {
+            key: SHELVES[key].as_plain(value) if key in SHELVES else plain(value)
+            for key, value in self.settings.items()
+        }
+
+    def to_data(self) -> dict[str, Any]:
+        """Plain tables that resolve to an equal scenario, with no preset and no model or GPU file."""
+        data: dict[str, Any] = {"format_version": schema.FORMAT_VERSION}
+        for key, value in self.plain_settings().items():
+            *sections, name = key.split(".")
+            table = data
+            for section in sections:
+                table = table.setdefault(section, {})
+            table[name] = value
+        return data
+
+    def to_toml(self) -> str:
+        import tomli_w
+
+        return tomli_w.dumps(self.to_data())

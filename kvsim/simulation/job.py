@@ -1,0 +1,140 @@
+"""One simulation, from what it depends on to what is kept of it."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from kvsim.config.workload import Driver
+from kvsim.simulation.metrics import MOST_REJECTED, Metrics, hides_waits, is_rejected, measure
+from kvsim.simulation.simulate import Outcome, simulate
+from kvsim.spec import Deployment
+from kvsim.trace.trace import Trace
+from kvsim.workload.load import Load, LoadSpec, build_load
+from kvsim.workload.load_spec import complete_spec
+from kvsim_kernels.sim.clock import PS_PER_S
+from kvsim_kernels.sim.state import Status
+
+OnProgress = Callable[[float], None]
+
+# Past both of these, throughput is so far below the hardware's that it looks like a mistake.
+_THRASHING_WAIT_S = 300
+_THRASHING_SHARE = 0.5  # of the prompt tokens
+
+
+@dataclass(frozen=True)
+class Run:
+    """Plain data, small whatever the number of requests, so that it can be saved or sent."""
+
+    metrics: Metrics
+    warnings: dict[str, str]  # by kind, so that a sweep can give each kind once
+    timeline: dict[str, list[float]]
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    deployment: Deployment
+    spec: LoadSpec
+    trace: Trace
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for jobs that give equal runs."""
+        return hashlib.sha256(repr((self.deployment, self.spec, self.trace.fingerprint)).encode()).hexdigest()
+
+    @property
+    def driver(self) -> Driver:
+        return complete_spec(self.trace, self.spec).driver
+
+    @property
+    def effort(self) -> float:
+        """A guess at the cost, in no unit."""
+        return (self.spec.concurrency or 1) * (self.spec.duration_s or 3600)
+
+    def replay(self, on_progress: OnProgress | None = None) -> tuple[Outcome, Load]:
+        load = build_load(self.trace, self.spec, self.deployment.max_context_tokens)
+        return simulate(self.deployment, load, seed=self.spec.seed, on_progress=on_progress), load
+
+    def run(self, on_progress: OnProgress | None = None) -> Run:
+        outcome, load = self.replay(on_progress)
+        metrics = measure(outcome, load, self.deployment.gpus)
+        warnings = {text: text for text in load.warnings}
+        if metrics["rejected"]:
+            warnings["rejected"] = self._describe_rejections(outcome, load, metrics)
+        elif not metrics["requests"]:
+            warnings["empty"] = (
+                "no request finished in the measured window, so the run is not valid. "
+                "Raise workload.duration, or lower the concurrency."
+            )
+        if self.deployment.serving.prefix_caching and (thrashing := _describe_thrashing(outcome)):
+            warnings["thrashing"] = thrashing
+        if hides_waits(metrics):
+            warnings["overloaded"] = (
+                f"{metrics['unfinished']:,} requests never finished, and the TTFT leaves them out. With their "
+                f"waits, its p90 is at least {metrics['p90_wait_s']:,.0f} s, not {metrics['p90_ttft_s']:.3g} s."
+            )
+        for tier, name in (("host", "host tier"), ("store", "store")):
+            if metrics[f"{tier}_written_bytes"] and not metrics[f"{tier}_read_bytes"]:
+                warnings[tier] = f"the {name} is written and never read, so it buys nothing at this load."
+        samples = outcome.timeline
+        timeline = {"time_s": (samples["time_ps"] / PS_PER_S - outcome.window_s[0]).tolist()}
+        timeline |= {name: samples[name].tolist() for name in samples.dtype.names or () if name != "time_ps"}
+        return Run(metrics, warnings, timeline)
+
+    def _describe_rejections(self, outcome: Outcome, load: Load, metrics: Metrics) -> str:
+        row = outcome.rows[np.argmax(is_rejected(outcome.rows))]
+        source, sessions = int(row["source"]), self.trace._sessions
+        name = f"request {source + 1:,} of {self.trace.name}"
+        if sessions:
+            session = load.session[source]
+            name = (
+                f"request {source - sessions.first_request[session] + 1:,} of session {sessions.id[session]}"
+            )
+        if row["status"] == Status.OVER_CONTEXT:
+            reason = (
+                f"pass the context limit of {self.deployment.max_context_tokens:,}. Raise max_context_tokens"
+            )
+            if self.spec.overflow == "reject":
+                reason += ', or set workload.overflow = "compact"'
+            if self.trace.stand_in:
+                reason += _shorter_corpus(self.deployment.max_context_tokens)
+        else:
+            reason = (
+                f"do not fit the GPU pool of {_pool_sizes(self.deployment)}. Raise memory_fraction or kv_pool"
+            )
+        total = metrics["rejected"] + metrics["requests"]
+        validity = "" if metrics["valid"] else f", which is over {MOST_REJECTED:.0%}, so the run is not valid"
+        return (
+            f"{metrics['rejected']:,} of {total:,} requests were rejected{validity}. The first was {name}: its "
+            f"{row['prompt_tokens']:,} prompt and {row['output_tokens']:,} output tokens {reason}."
+        )
+
+
+def _shorter_corpus(limit_tokens: int) -> str:
+    from kvsim.workload.agentx import STAND_INS
+
+    fitting = (name for name, longest in STAND_INS.items() if longest and longest <= limit_tokens)
+    return next((f", or use --trace {name}" for name in fitting), "")
+
+
+def _pool_sizes(deployment: Deployment) -> str:
+    first, *decode = (f"{role.context_tokens:,} tokens" for role in deployment.roles)
+    sizes = f"{first} for prefill and {decode[0]} for decode" if decode else first
+    return sizes + ", less windows and states" * (len(deployment.serving.groups) > 1)
+
+
+def _describe_thrashing(outcome: Outcome) -> str | None:
+    """It reads the warm-up too, since a run that thrashes may finish no measured request."""
+    rows = outcome.rows[outcome.rows["first_token_ps"] > 0]
+    if not len(rows):
+        return None
+    wait_s = np.median(rows["first_token_ps"] - rows["sent_ps"]) / PS_PER_S
+    lost = rows["evicted_misses"].sum(dtype=np.int64) / rows["prompt_tokens"].sum(dtype=np.int64)
+    if wait_s < _THRASHING_WAIT_S or lost < _THRASHING_SHARE:
+        return None
+    return (
+        f"the cache thrashes: {lost:.0%} of prompt tokens are evicted before their next use, and half of all "
+        f"requests, warm-up included, wait over {wait_s:,.0f} s for a token. Lower the concurrency, or add memory."
+    )

@@ -1,0 +1,148 @@
+"""The vLLM part of the core's initial state."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from kvsim.simulation.state_parts import Shelves
+from kvsim.simulation.vllm_options import VllmOptions
+from kvsim.spec import CacheGroup, Deployment, Role
+from kvsim_kernels.jit import Table
+from kvsim_kernels.sim.paged import state
+from kvsim_kernels.sim.paged.state import DENSE, GroupRules, Rules, Tier
+from kvsim_kernels.sim.paths import ENDLESS
+
+_LARGE_TIER_TOKENS = 2**22
+_SWITCHES = (
+    "drop_last_block",
+    "mid_chunk_checkpoint",
+    "async_scheduling",
+    "threshold_spares_lone_request",
+    "keeps_aligned_end",
+    "retires_old_states",
+    "host_refresh_on_hit",
+    "host_evicts_tail_first",
+    "host_stores_last_step",
+    "host_continues_attention_hit",
+    "lazy_scans_from_front",
+    "store_continues_hit",
+    "store_renews_at_admission",
+    "store_renews_at_finish",
+    "store_copies_in_step",
+    "lmcache_skips_retried",
+)
+
+
+def _tier(role: Role) -> Tier:
+    return Tier[role.host.policy.upper()] if role.host and role.prefix_caching else Tier.NONE
+
+
+def _can_defer_output(role: Role, options: VllmOptions) -> bool:
+    """The refresh at a request's end moves its output to the back of the host's queue, wherever it was.
+
+    Where it was matters only if the whole tier turns over while one request decodes, as a small one can.
+    """
+    if role.host is None or _tier(role) != Tier.EAGER or not options.host_refresh_on_hit:
+        return False
+    return role.host.blocks * role.groups[0].span_tokens >= _LARGE_TIER_TOKENS
+
+
+def _lazy_depth(role: Role) -> int:
+    """Twice what one step can allocate, by the engine's own estimate."""
+    blocks = 0
+    for group in role.groups:
+        if group.kind == "state":
+            blocks += 2 * group.cached
+        elif group.kind == "window" and group.cached:
+            blocks += math.ceil(group.window_tokens / group.span_tokens) + 1
+        else:
+            blocks += math.ceil(role.chunk_tokens / group.span_tokens) * group.copies
+    return 2 * blocks
+
+
+def _decode_slack(role: Role, drafts: int) -> int:
+    blocks = 1
+    for group in role.groups[1:]:
+        covered = math.ceil((group.window_tokens + 2 * drafts) / group.span_tokens)
+        blocks += (covered + 2) * group.copies
+    return blocks
+
+
+def _rules(deployment: Deployment, role: Role, options: VllmOptions) -> Rules:
+    cached = [group for group in role.groups if group.cached and role.prefix_caching]
+    state_span = next((group.span_tokens for group in cached if group.kind == "state"), 0)
+    block = math.lcm(role.groups[0].span_tokens, *(group.span_tokens for group in cached))
+    part_blocks = state_span > 0 and options.match_unit > 0 and all(g.kind != "window" for g in cached)
+    alignment = min(options.match_unit, block) if part_blocks else block
+    return Rules(
+        pool_blocks=options.pool_blocks,
+        threshold=options.long_prefill_threshold,
+        scheduler_block=block,
+        alignment=alignment,
+        checkpoints_before_drop=options.checkpoints_before_drop and options.drop_last_block,
+        end_margin=max(1, options.lookahead_tokens) if options.keeps_aligned_end else 0,
+        state_span=state_span,
+        retention=DENSE if options.retention_interval is None else options.retention_interval,
+        replay=options.replay_tokens,
+        has_connector=bool(role.host or role.uses_store or deployment.decode),
+        tier=_tier(role),
+        defers_output=len(cached) == 1 and _can_defer_output(role, options),
+        lazy_depth=_lazy_depth(role),
+        decode_slack=_decode_slack(role, deployment.draft_tokens),
+        **{switch: getattr(options, switch) for switch in _SWITCHES},
+    )
+
+
+def _group_rules(deployment: Deployment, role: Role, rules: Rules, group: CacheGroup) -> GroupRules:
+    drafting = rules.drop_last_block and (group.holds_draft or not any(g.holds_draft for g in role.groups))
+    if group.kind == "full":
+        return GroupRules(shift=drafting, admission_cap=ENDLESS)
+    span = group.span_tokens
+    if group.kind == "state":
+        period = 1 if rules.retention == DENSE else max(rules.retention > 0, rules.retention // span)
+        return GroupRules(need=1, period=period, draft_states=deployment.draft_tokens * group.cached)
+    in_flight = role.chunk_tokens * (1 + rules.async_scheduling)
+    widest = min(group.window_tokens - 1 + in_flight, deployment.max_context_tokens)
+    return GroupRules(
+        need=math.ceil((group.window_tokens - 1) / span) + drafting,
+        shift=drafting,
+        period=(rules.scheduler_block if rules.retention == DENSE else rules.retention) // span,
+        admission_cap=math.ceil(widest / span) + 1,
+    )
+
+
+def vllm_members(deployment: Deployment, shelves: Shelves, slots: int) -> dict[str, Any]:
+    """Under another engine the tables are there, and empty."""
+    rules, group_rules, engines = [], [], []
+    for role in deployment.roles:
+        if not isinstance(role.engine, VllmOptions):
+            slots = 0
+            continue
+        rules.append(_rules(deployment, role, role.engine))
+        group_rules += [_group_rules(deployment, role, rules[-1], group) for group in role.groups]
+        engines += [
+            state.Engine(
+                gpu_pool=shelves.add_pool(role.engine.pool_blocks),
+                gpu_shelf=shelves.add_shelves(role),
+                host_pool=shelves.add_pool(role.host.blocks) if role.host else 0,
+                host_shelf=shelves.add_shelves(role),
+            )
+            for _ in range(role.ranks)
+        ]
+    groups = max(len(role.groups) for role in deployment.roles)
+    return {
+        "rules": Table.of(Rules, rules),
+        "group_rules": Table.of(GroupRules, group_rules),
+        "vllm_engines": Table.of(state.Engine, engines),
+        "copy_sources": Table(state.Holding, len(engines)),
+        "copying": Table(state.Copies, len(engines)),
+        "finishing": Table(state.Copies, len(engines)),
+        "paged": Table(state.Paged, slots),
+        "host_hits": Table(state.Holding, slots),
+        "holdings": Table(state.Holding, slots * groups),
+        "holds": Table(state.Hold, 32 * slots),
+        "copies": Table(state.Copy, 8 * slots),
+        "spares": state.Spares(max_groups=groups),
+        "changed": np.zeros(slots, np.int64),
+    }

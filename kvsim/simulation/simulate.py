@@ -1,0 +1,122 @@
+"""Running the core: one deployment under one load."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvsim.simulation.state import initial_state
+from kvsim.spec import Deployment
+from kvsim.util.errors import InputError
+from kvsim.workload.load import Load
+from kvsim_kernels.jit import Table
+from kvsim_kernels.sim.clock import HORIZON_PS, NEVER, PS_PER_S
+from kvsim_kernels.sim.drivers.driver import driver_window_ps
+from kvsim_kernels.sim.loop import Sim, Stop, advance
+from kvsim_kernels.sim.state import TERMS, OutOfRoom, Row
+
+_EVENTS_PER_CALL = 100_000  # a fraction of a second, so that Ctrl-C and progress get their turn
+_MOST_EVENTS_AT_ONCE = 20  # for each request
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """Byte totals are over all GPUs, and, like `peak_kv_usage`, count from the first measured request."""
+
+    rows: NDArray[Any]  # `Row` records, in send order
+    window_s: tuple[float, float]  # the start of the measured window, and the end of the run
+    host_read_bytes: int
+    host_written_bytes: int
+    store_read_bytes: int
+    store_written_bytes: int
+    transferred_bytes: int
+    peak_kv_usage: float
+    timeline: NDArray[Any]  # `Sample` records
+    row_terms: NDArray[np.float64] | None  # picoseconds by row, before and after the first token, and `Term`
+    events: int
+    extent_operations: int
+    state: Sim = field(repr=False)
+
+
+def _grow_rows(s: Sim) -> None:
+    old = s.rows.array
+    s.rows = Table(Row, 2 * len(old))
+    s.rows.array[: len(old)] = old
+    terms = np.zeros(2 * len(s.row_terms))
+    terms[: len(s.row_terms)] = s.row_terms
+    s.row_terms = terms
+
+
+def _thin_samples(s: Sim) -> None:
+    kept = s.samples.array[::2].copy()
+    s.samples.array[: len(kept)] = kept
+    s.sampler.count = len(kept)
+    s.sampler.interval_ps *= 2
+
+
+def _progress(s: Sim, load: Load) -> float:
+    start_ps, stop_ps = driver_window_ps(s)
+    if start_ps == NEVER:
+        return 0.0
+    if stop_ps == NEVER:
+        return min(1.0, s.run.rows / max(1, load.expected_requests))
+    return min(1.0, max(0, s.run.now_ps - start_ps) / (stop_ps - start_ps))
+
+
+def _run(s: Sim, load: Load, on_progress: Callable[[float], None] | None) -> None:
+    since_ps, since_events = 0, 0
+    while (stop := advance(s, _EVENTS_PER_CALL)) != Stop.FINISHED:
+        if s.run.now_ps > since_ps:
+            since_ps, since_events = s.run.now_ps, s.run.event_count
+        elif s.run.event_count - since_events > _MOST_EVENTS_AT_ONCE * (s.run.rows + _EVENTS_PER_CALL):
+            raise RuntimeError("the simulated clock has stopped. This is a fault in kvsim; please report it.")
+        if stop == Stop.ROWS_FULL:
+            _grow_rows(s)
+        elif stop == Stop.SAMPLES_FULL:
+            _thin_samples(s)
+        elif stop == Stop.PAST_HORIZON:
+            raise InputError(
+                f"the run would last over {HORIZON_PS // PS_PER_S // 86_400} simulated days. "
+                "Set workload.duration, or check the trace's times and the link bandwidths."
+            )
+        elif on_progress:
+            on_progress(_progress(s, load))
+
+
+def _outcome(s: Sim) -> Outcome:
+    before, after = s.window_totals.array
+    rows = s.run.rows
+    return Outcome(
+        rows=s.rows.array[:rows],
+        window_s=(min(driver_window_ps(s)[0], s.run.now_ps) / PS_PER_S, s.run.now_ps / PS_PER_S),
+        **{name: int(after[name] - before[name]) for name in after.dtype.names if name.endswith("_bytes")},
+        peak_kv_usage=float(s.ranks.array["peak_usage"].max()),
+        timeline=s.samples.array[: s.sampler.count],
+        row_terms=s.row_terms.reshape(-1, 2, TERMS)[:rows] if len(s.row_terms) else None,
+        events=s.run.event_count,
+        extent_operations=s.run.extent_operations,
+        state=s,
+    )
+
+
+def simulate(
+    deployment: Deployment,
+    load: Load,
+    *,
+    seed: int = 0,
+    record_terms: bool = False,
+    jumps: bool = True,
+    on_progress: Callable[[float], None] | None = None,
+) -> Outcome:
+    """`seed` is the routers'. Without `jumps` every step runs singly. `on_progress` may raise to stop the run."""
+    room = 1
+    while True:
+        s = initial_state(deployment, load, seed, record_terms, jumps, room)
+        try:
+            _run(s, load, on_progress)
+        except OutOfRoom:
+            room *= 4
+        else:
+            return _outcome(s)

@@ -1,0 +1,43 @@
+"""The step costs' part of the core's initial state."""
+
+from typing import Any
+
+import numpy as np
+
+from kvsim.simulation.state_parts import picoseconds
+from kvsim.spec import Deployment
+from kvsim_kernels.jit import Ints, Table
+from kvsim_kernels.sim.clock import PS_PER_S
+from kvsim_kernels.sim.state import ACCEPTANCE_BITS
+from kvsim_kernels.sim.step_time import Costs
+
+
+def scaled_acceptance(deployment: Deployment) -> int:
+    return round((deployment.acceptance_length if deployment.draft_tokens else 1) * 2**ACCEPTANCE_BITS)
+
+
+def timing_members(deployment: Deployment) -> dict[str, Any]:
+    records = []
+    weights: list[Ints] = []
+    for role in deployment.roles:
+        costs = role.costs
+        context_ps = picoseconds(costs.decode_context_s)
+        most_tokens = costs.weights_tokens[-1] if costs.weights_tokens else len(costs.weights_s) - 1
+        records.append(
+            Costs(
+                step=picoseconds(costs.step_s),
+                shared_decode_request=picoseconds(costs.shared_decode_request_s),
+                decode_request=picoseconds(costs.decode_request_s),
+                decode_context=context_ps,
+                decode_growth=round(context_ps * scaled_acceptance(deployment) / 2**ACCEPTANCE_BITS),
+                first_weight=sum(map(len, weights)),
+                weights=most_tokens + 1,
+                **{
+                    name: getattr(costs, f"{name}_s") * PS_PER_S
+                    for name, (dtype, *_) in (Costs.dtype.fields or {}).items()
+                    if dtype == np.float64
+                },
+            )
+        )
+        weights.append(np.rint(costs.weights_at(np.arange(most_tokens + 1)) * PS_PER_S).astype(np.int64))
+    return {"costs": Table.of(Costs, records), "weights_ps": np.concatenate(weights)}

@@ -1,0 +1,215 @@
+"""`kvsim.check`."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from kvsim.api.check_result import Check, CheckedPoint
+from kvsim.api.study import Study
+from kvsim.report.format import setting
+from kvsim.scenario.resolve import concurrencies, resolve
+from kvsim.scenario.scenario import Scenario
+from kvsim.scenario.sources import preset_names
+from kvsim.simulation.point import Point
+from kvsim.studies.drift import Tolerances
+from kvsim.studies.execute import execute, prepare_all, setup_warnings
+from kvsim.studies.grid import Cell, Settings, parse_seeds
+from kvsim.studies.saved import (
+    PATH_KEYS,
+    RESULTS,
+    Manifest,
+    SavedPoint,
+    format_1_defaults,
+    read_manifest,
+    read_results,
+    settings_digest,
+)
+from kvsim.studies.workloads import Workloads
+from kvsim.util.errors import InputError, warn
+from kvsim.util.fields import located
+from kvsim.util.files import write_atomically
+from kvsim.util.outputs import claim_file
+
+
+def check(
+    folder: str | os.PathLike[str],
+    *,
+    tolerance: float | str | Mapping[str, float | str] | None = None,
+    junit: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    scenario: str | os.PathLike[str] | Mapping[str, str | os.PathLike[str]] | None = None,
+    as_saved: bool = False,
+    trace: Any = None,
+    settings: Settings | None = None,
+    threads: int | None = None,
+) -> Check:
+    """Run a saved sweep again, and compare the figures with the saved ones.
+
+    A point runs as it was saved, unless its scenario file or preset has changed since. Then it runs as that is now.
+    A point whose scenario file is gone fails, since a change to that file would not be seen.
+
+    Args:
+        folder: The `out` of a sweep. It is only read.
+        tolerance: How far every figure may move, or some by name, as in `{"p90_ttft_s": "10%"}`. The default is
+            0.5 points for hit rates, and 1% for the rest.
+        junit: A file to write, with a JUnit test case for each point.
+        overwrite: Replace a `junit` file that is not this check's own.
+        scenario: Where the scenario file is now, if it has moved. Of several, a dict by their saved names.
+        as_saved: Run the saved settings, whatever has become of the scenario files.
+        trace: Where the trace is now, if it has moved or was never a file.
+        settings: Laid over each scenario, to see whether they move the figures.
+        threads: The default is one for each core.
+
+    Raises:
+        InputError: The folder holds no finished sweep, or its trace is missing.
+    """
+    folder = Path(folder).expanduser()
+    if folder.is_file():
+        raise InputError(f"{folder}: is a file. Give the folder that `kvsim sweep --out` wrote.")
+    manifest = read_manifest(folder)
+    if manifest is None:
+        raise InputError(f"{folder}: holds no saved sweep. Make one with `kvsim sweep ... --out {folder}`.")
+    saved_rows = read_results(folder)
+    if not saved_rows or len(saved_rows) != len(manifest.points):
+        raise InputError(f"{folder}: {RESULTS} and sweep.json list different points. Save the sweep anew.")
+    if manifest.trace_in_memory and trace is None:
+        raise InputError(f"{folder}: the sweep ran on a trace that was not a file. Give it with --trace.")
+    tolerances = Tolerances.parse(tolerance, saved_rows[0])
+    if as_saved and scenario:
+        raise InputError("--scenario has no effect with --as-saved. Give one of them.")
+    sources = [None] * len(saved_rows) if as_saved else _sources(manifest, folder, scenario)
+    workloads = Workloads(trace, None, manifest.skip_bad)
+    revived = [
+        _revive(point, source, manifest, folder, workloads, settings)
+        for point, source in zip(manifest.points, sources, strict=True)
+    ]
+    cells = [cell for cell, _ in revived]
+    if junit is not None:
+        # A check's outcome is of these files, whatever tolerances and trial settings it had.
+        read = [path for cell in cells for path in map(cell.scenario.settings.get, PATH_KEYS)]
+        inputs = dict.fromkeys([folder, *sources, *read])
+        junit = claim_file(junit, "check", "junit", inputs=inputs, overwrite=overwrite)
+    points = prepare_all(cells, workloads, parse_seeds(manifest.seeds), ensemble=0)
+    of_format = []
+    if manifest.format_version == 1:
+        of_format.append(
+            f"{folder} is checked as it was saved, with the harness's pacing of sessions and no compaction. "
+            "Save the sweep anew for today's defaults."
+        )
+    warn(*of_format)
+    # The sweep gave the other warnings when it was saved.
+    warn(*(text for text in setup_warnings(points) if text.startswith(tuple(settings or ()))))
+    rows = Study(cells, execute(points, threads=threads))._rows
+
+    checked = []
+    for saved, source, (cell, changes), point, old, new in zip(
+        manifest.points, sources, revived, points, saved_rows, rows, strict=True
+    ):
+        faults = [*_source_faults(saved, source), *_faults(saved, point, old, new)]
+        figures = {name: value for name, value in old.items() if name not in saved.varied}
+        drifts = [] if old.get("error") or new["error"] else tolerances.drifts(figures, new)
+        warnings = (*of_format, *new["warnings"])
+        checked.append(CheckedPoint(cell, tuple(changes), tuple(faults), tuple(drifts), warnings))
+    made = Check(checked, tolerances, manifest.kvsim_version)
+    if junit is not None:
+        from kvsim.report.junit import junit_xml
+
+        write_atomically(junit, junit_xml(made))
+    return made
+
+
+def _sources(manifest: Manifest, folder: Path, given: Any) -> list[str | None]:
+    """Each point's scenario file or preset. One that was a dict has none."""
+    named = dict(given) if isinstance(given, Mapping) else {} if given is None else {"": given}
+    names = list(dict.fromkeys(point.name for point in manifest.points))
+    if "" in named and len(names) == 1:
+        named[names[0]] = named.pop("")
+    if named.keys() - set(names):
+        raise InputError(f"--scenario: write NAME=FILE, with one of the saved names: {', '.join(names)}")
+    return [
+        _given_source(named[point.name]) if point.name in named else _relocate(point.source, manifest, folder)
+        for point in manifest.points
+    ]
+
+
+def _given_source(path: str | os.PathLike[str]) -> str:
+    if not _exists(source := os.path.expanduser(path)):
+        raise InputError(f"--scenario {path}: no such file or preset")
+    return source
+
+
+def _exists(source: str) -> bool:
+    return source in preset_names() or os.path.isfile(source)
+
+
+def _revive(
+    saved: SavedPoint,
+    source: str | None,
+    manifest: Manifest,
+    folder: Path,
+    workloads: Workloads,
+    settings: Settings | None,
+) -> tuple[Cell, list[str]]:
+    """The point to run, and how its settings differ from the saved ones."""
+
+    def relocated(values: Settings) -> dict[str, Any]:
+        return {k: _relocate(v, manifest, folder) if k in PATH_KEYS else v for k, v in values.items()}
+
+    with located(str(folder / "sweep.json")):
+        then = resolve(relocated(saved.settings))
+    data = then.plain_settings()
+    defaults = format_1_defaults(data, workloads) if manifest.format_version == 1 else {}
+    if source and _exists(source):
+        now = resolve(source, concurrency=then.concurrency, settings=relocated(saved.options))
+        paths = {key: now.settings.get(key) for key in PATH_KEYS}
+        data = now.plain_settings() if settings_digest(now) != saved.digest else data | paths
+    # As an option, the saved concurrency never yields to the timestamps of a trace.
+    settings = {"workload.concurrency": then.concurrency, **(settings or {})}
+    changes = list(_changes(then, workloads.resolve(data, None, settings)))
+    data |= {key: value for key, value in defaults.items() if data.get(key, "auto") == "auto"}
+    return Cell(saved.name, data, workloads.resolve(data, None, settings), saved.varied), changes
+
+
+def _relocate(path: Any, manifest: Manifest, folder: Path) -> Any:
+    """A file is sought where it lay relative to the folder, as in another checkout, and then where it was."""
+    moved = manifest.moved(path, folder)
+    if moved == path or os.path.exists(moved):
+        return moved
+    # A file that this checkout has lost must not be read from the checkout that saved the sweep.
+    here, there = _checkout(folder), _checkout(manifest.folder)
+    return moved if here and there and here != there == _checkout(path) else path
+
+
+def _checkout(path: str | Path) -> Path | None:
+    return next(
+        (place for place in Path(os.path.abspath(path)).parents if os.path.exists(place / ".git")), None
+    )
+
+
+def _changes(then: Scenario, now: Scenario) -> Iterator[str]:
+    old, new = then.plain_settings(), now.plain_settings()
+    for key in old | new:
+        if old.get(key) != new.get(key):
+            is_table = isinstance(old.get(key), Mapping) or isinstance(new.get(key), Mapping)
+            before, after = (setting(key, values.get(key, "unset")) for values in (old, new))
+            yield f"{key} differs" if is_table or before == after else f"{key} was {before} and is {after}"
+
+
+def _source_faults(saved: SavedPoint, source: str | None) -> Iterator[str]:
+    """What keeps the point from standing for its scenario as that is now."""
+    if source and not _exists(source):
+        yield f"its scenario {source} is gone. Give --scenario FILE, or check --as-saved"
+    elif source and saved.listed and set(listed := concurrencies(source)) != set(saved.listed):
+        yield f"its scenario listed concurrency {saved.listed}, and now lists {list(listed)}. Save the sweep anew"
+
+
+def _faults(saved: SavedPoint, point: object, old: Settings, new: Settings) -> Iterator[str]:
+    if new["error"] and not old.get("error"):
+        yield f"it now fails: {new['error']}"
+    elif old.get("error") and not new["error"]:
+        yield f"it now runs, and had failed: {old['error']}"
+    elif isinstance(point, Point) and saved.trace_fingerprints != [
+        trace.fingerprint for trace in point.traces
+    ]:
+        yield f"the trace {point.traces[0].name} is not the one that was saved"

@@ -1,0 +1,261 @@
+"""The search for one set-up: the most sessions with the largest tier, then the least DRAM that holds them."""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import groupby
+
+from kvsim.api.result import Result
+from kvsim.deploy.deploy import deploy
+from kvsim.scenario.scenario import Scenario
+from kvsim.scenario.sources import Source
+from kvsim.simulation.expected_errors import COVERAGE
+from kvsim.simulation.job import Job, OnProgress, Run
+from kvsim.simulation.point import Point, member_draws
+from kvsim.studies.grid import Settings
+from kvsim.studies.planner.objective import Targets
+from kvsim.studies.planner.search import last_holding
+from kvsim.studies.workloads import Workloads
+from kvsim.util.errors import InputError
+
+RUNGS_PER_DOUBLING = 8
+CONCURRENCIES = (*range(1, 8), *(step << power for power in range(11) for step in range(8, 16)), 2**14)
+SIZES_BYTES = tuple(125 * 10**9 * n for n in (1, *(step << power for power in range(13) for step in (2, 3))))
+FRESH_SEEDS = 2
+FEW_SESSIONS = 16  # up to here a few sessions decide the percentiles, and a miss says little of higher loads
+
+Size = int | None  # bytes, or None for the scenario's own tier
+
+
+@dataclass(frozen=True)
+class Answer:
+    result: Result | None  # the point that is advised and priced; None if nothing meets the targets
+    limit: str  # what goes wrong past `most`, or at the closest miss if nothing meets the targets
+    most: int | None = None  # the sessions at the edge, with the tier of `result`
+    is_safe: bool = False  # whether `result` holds in the trials too. If nothing does, it is the edge itself
+    without_dram: Result | None = None
+    largest_host_bytes: int | None = None  # 0 if no tier was tried
+    peak: Result | None = None  # the most sessions with any tier, and the least DRAM for them
+
+
+@dataclass
+class Planner:
+    name: str
+    source: Source
+    settings: Settings | None
+    raw_varied: Settings
+    varied: Settings  # in canonical form
+    concurrencies: Sequence[int | None]  # ascending
+    first_guess: int
+    sizes: Sequence[int] | None  # ascending; None for `SIZES_BYTES` up to the scenario's own tier
+    targets: Targets
+    workloads: Workloads
+    seeds: int
+    ensemble: int
+    runs: dict[str, Run] = field(default_factory=dict)
+    probes: dict[tuple[int | None, Size, int], Result | InputError] = field(default_factory=dict)
+    on_progress: OnProgress = field(init=False)
+    _points: dict[tuple[int | None, Size], Point] = field(default_factory=dict)
+    _failed_trials: list[int] = field(default_factory=list)  # the latest first
+
+    def search(self, on_progress: OnProgress) -> Answer:
+        self.on_progress = on_progress
+        largest = self.largest
+        most = self._most_sessions(largest, self.first_guess)
+        if all(isinstance(probe, InputError) for probe in self.probes.values()):
+            raise next(probe for probe in self.probes.values() if isinstance(probe, InputError))
+        bare = None
+        if self.sizes is None or self.sizes[0] == 0:
+            bare = self._most_sessions(0, self.concurrencies[most or 0] or 0)
+        # A tier on a slow link can do harm.
+        found = [rung for rung in (most, bare) if rung is not None]
+        if not found:
+            closest = self._closest_miss()
+            return Answer(None, self._failure(*closest), largest_host_bytes=self._tried_bytes(closest[0]))
+        rung = max(found)
+        size = 0 if rung == bare else self._least_size(rung, largest, self._holds)
+        # Noise can let a smaller tier pass where the largest just failed.
+        while enough := [each for each in (size, largest) if self._holds(rung + 1, each)]:
+            rung += 1
+            size = self._least_size(rung, enough[0], self._holds)
+        peak, edge = self._result(rung, size), rung
+        safe, size = self._safe_answer(rung, size)
+        if safe is not None:
+            is_spare = bare is not None and safe <= bare and self._is_safe(safe, 0)
+            size = 0 if is_spare else self._least_size(safe, size, self._is_safe)
+            edge = last_holding(lambda at: self._holds(at, size), range(safe, rung + 1), rung, 2) or safe
+        is_last = edge + 1 == len(self.concurrencies)
+        return Answer(
+            self._ranged_result(edge if safe is None else safe, size),
+            "" if is_last else self._failure(edge + 1, largest if edge == rung else size),
+            self.concurrencies[edge],
+            safe is not None,
+            None if bare is None else self._result(bare, 0),
+            self._tried_bytes(rung),
+            peak,
+        )
+
+    @property
+    def largest(self) -> Size:
+        return self.sizes[-1] if self.sizes else None
+
+    @property
+    def trials(self) -> int:
+        """The further runs that test an answer: the ensemble's members, or else fresh seeds."""
+        return self.ensemble or FRESH_SEEDS
+
+    @property
+    def needed_trials(self) -> int:
+        """As many as it takes to reach the top of a range."""
+        return math.ceil(self.trials * (1 + COVERAGE) / 2 - 1e-9)
+
+    @property
+    def draws(self) -> int:
+        """Of a generated workload, for the seeds and the trials."""
+        return max(self.seeds, member_draws(self.ensemble)) if self.ensemble else self.seeds + FRESH_SEEDS
+
+    @property
+    def any_result(self) -> Result | None:
+        """One of the runs, to say what an answer of "no" rests on."""
+        return next((probe for probe in self.probes.values() if isinstance(probe, Result)), None)
+
+    def scenario(self, concurrency: int | None, more: Settings | None = None) -> Scenario:
+        return self.workloads.resolve(
+            self.source, concurrency, self.settings, {**self.raw_varied, **(more or {})}
+        )
+
+    def _most_sessions(self, size: Size, guess: int) -> int | None:
+        loads = [concurrency or 0 for concurrency in self.concurrencies]
+        start, few = bisect_left(loads, guess), bisect_right(loads, FEW_SESSIONS) - 1
+        stride = RUNGS_PER_DOUBLING if len(loads) > 2 * RUNGS_PER_DOUBLING else len(loads)
+
+        def holds(rung: int) -> bool:
+            return self._holds(rung, size)
+
+        for rungs in reversed(self._stretches):
+            inside = min(max(start, rungs[0]), rungs[-1])
+            found = last_holding(holds, rungs, inside, stride)
+            # Neither a low answer nor "none" is believed while a load near it is untried.
+            lowest, highest = (rungs[0], max(few, inside + stride)) if found is None else (found + 1, few)
+            held = next(filter(holds, reversed(range(lowest, min(highest + 1, rungs.stop)))), None)
+            if held is not None:
+                return last_holding(holds, range(held, rungs.stop), held, stride)
+            if found is not None:
+                return found
+        return None
+
+    @cached_property
+    def _stretches(self) -> list[range]:
+        """Runs of rungs with equal settings. Where `[[points]]` add GPUs, more sessions can be the easier load."""
+
+        def settings(rung: int) -> Settings:
+            return self.scenario(self.concurrencies[rung]).settings | {"workload.concurrency": None}
+
+        groups = (list(members) for _, members in groupby(range(len(self.concurrencies)), settings))
+        return [range(rungs[0], rungs[-1] + 1) for rungs in groups]
+
+    def _least_size(self, rung: int, enough: Size, holds: Callable[[int, Size], bool]) -> Size:
+        sizes: list[Size] = list(self.sizes or ())
+        if not sizes:
+            own = deploy(self.scenario(self.concurrencies[rung])).host_bytes
+            sizes = [*(size for size in SIZES_BYTES if size < 0.95 * own), None]
+        sizes = sizes[sizes.index(enough) :: -1] if enough in sizes else [enough]
+        return sizes[last_holding(lambda at: holds(rung, sizes[at]), range(len(sizes)), 0, len(sizes)) or 0]
+
+    def _safe_answer(self, edge: int, size: Size) -> tuple[int | None, Size]:
+        """The most sessions that hold if the cliff comes early: with the edge's tier, or the largest if that helps."""
+        safe = last_holding(lambda rung: self._is_safe(rung, size), range(edge + 1), edge, 2, look_ahead=0)
+        if safe == edge or not self.ensemble or not self._holds(edge, self.largest):
+            return safe, size
+        above = range(0 if safe is None else safe + 1, edge + 1)
+        start = edge if safe is None else safe + 1
+        more = last_holding(lambda rung: self._is_safe(rung, self.largest), above, start, 2, look_ahead=0)
+        return (safe, size) if more is None else (more, self.largest)
+
+    def _is_safe(self, rung: int, size: Size) -> bool:
+        """The search stops at a lucky run as readily as at a good one, and the model itself may be off."""
+        if not self._holds(rung, size):
+            return False
+        held, failed = 0, 0
+        for trial in dict.fromkeys([*self._failed_trials, *range(1, self.trials + 1)]):
+            if self._holds(rung, size, trial):
+                held += 1
+            else:
+                failed += 1
+                self._failed_trials.insert(0, trial)
+            if held >= self.needed_trials or failed > self.trials - self.needed_trials:
+                break
+        return held >= self.needed_trials
+
+    def _holds(self, rung: int, size: Size, trial: int = 0) -> bool:
+        if rung == len(self.concurrencies):
+            return False
+        probe = self._probe(rung, size, trial)
+        return isinstance(probe, Result) and not self.targets.misses(probe.metrics)
+
+    def _closest_miss(self) -> tuple[int, Size]:
+        def distance(key: tuple[int | None, Size, int]) -> tuple[float, int]:
+            probe = self.probes[key]
+            shortfall = self.targets.shortfall(probe.metrics) if isinstance(probe, Result) else math.inf
+            return shortfall, key[0] or 0
+
+        concurrency, size, _ = min(self.probes, key=distance)
+        return self.concurrencies.index(concurrency), size
+
+    def _tried_bytes(self, rung: int) -> int:
+        probe = self._probe(rung, self.largest)
+        return probe.metrics["host_bytes"] if isinstance(probe, Result) else 0
+
+    def _failure(self, rung: int, size: Size) -> str:
+        probe, concurrency = self._probe(rung, size), self.concurrencies[rung]
+        reason = " and ".join(self.targets.misses(probe.metrics)) if isinstance(probe, Result) else probe
+        return f"at {concurrency}, {reason}" if concurrency else str(reason)
+
+    def _result(self, rung: int, size: Size, trial: int = 0) -> Result:
+        probe = self._probe(rung, size, trial)
+        if isinstance(probe, InputError):
+            raise probe
+        return probe
+
+    def _ranged_result(self, rung: int, size: Size) -> Result:
+        plain, *members = (self._result(rung, size, trial) for trial in range(self.ensemble + 1))
+        return Result(plain._point, plain._runs, [member._runs[0] for member in members])
+
+    def _probe(self, rung: int, size: Size, trial: int = 0) -> Result | InputError:
+        """Trials count from 1."""
+        key = (self.concurrencies[rung], size, trial)
+        if key not in self.probes:
+            try:
+                self.probes[key] = self._simulate(*key)
+            except InputError as error:
+                self.probes[key] = error
+        return self.probes[key]
+
+    def _simulate(self, concurrency: int | None, size: Size, trial: int) -> Result:
+        point = self._point(concurrency, size)
+        jobs = [self._trial(point, trial)] if trial else point.jobs
+        for job in jobs:
+            self.on_progress(0.0)
+            if job.key not in self.runs:
+                self.runs[job.key] = job.run(self.on_progress)
+        result = Result(point, [self.runs[job.key] for job in jobs])
+        result.metrics |= {"seed": jobs[0].spec.seed, "seeds": len(jobs)}
+        return result
+
+    def _point(self, concurrency: int | None, size: Size) -> Point:
+        if (concurrency, size) not in self._points:
+            scenario = self.scenario(concurrency, {} if size is None else {"host.size": size})
+            traces = self.workloads.traces(scenario, self.draws)
+            seeds, draws = traces[: self.seeds], traces[: member_draws(self.ensemble)]
+            point = Point(self.name, scenario, deploy(scenario), seeds, self.varied, self.ensemble, draws)
+            self._points[concurrency, size] = point
+        return self._points[concurrency, size]
+
+    def _trial(self, point: Point, trial: int) -> Job:
+        if self.ensemble:
+            return point.members[trial - 1]
+        index, first = self.seeds - 1 + trial, point.jobs[0]
+        trace = self.workloads.traces(point.scenario, self.draws)[index]
+        return Job(first.deployment, replace(first.spec, seed=first.spec.seed + index), trace)

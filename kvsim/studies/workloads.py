@@ -1,0 +1,112 @@
+"""The traces of a study."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from kvsim.config.workload import FIXED
+from kvsim.scenario.keys import BUILT_IN_TRACES
+from kvsim.scenario.resolve import resolve
+from kvsim.scenario.scenario import Scenario
+from kvsim.scenario.sources import Source
+from kvsim.trace.sessions import has_one_clock
+from kvsim.trace.trace import Trace
+from kvsim.util.errors import InputError
+from kvsim.util.fields import parse_table
+from kvsim.workload.agentx import STAND_INS
+from kvsim.workload.fixed import generate
+from kvsim.workload.sources import load_trace
+
+
+def scenario_trace(scenario: Scenario, seed: int, skip_bad: bool = False, given: Any = None) -> Trace:
+    """The scenario's workload: a draw of the fixed-length one or of a stand-in, or a file; or else `given`."""
+    workload = scenario.workload
+    if given is None and workload.trace == FIXED:
+        return generate(scenario.fixed, seed, scenario.concurrency)
+    source = workload.trace if given is None else given
+    trace = load_trace(source, block_size=workload.trace_block_size, skip_bad=skip_bad, seed=seed)
+    if not workload.output_tokens and not trace._requests.output_tokens.any():
+        raise InputError(
+            f"{trace.name}: has no output lengths, so it cannot be timed or priced. Add them to its records, "
+            "or state one, as in --set workload.output_tokens=400. `kvsim curve` needs none."
+        )
+    return trace
+
+
+def trace_key(scenario: Scenario, seed: int) -> tuple[Any, ...]:
+    """Equal where `scenario_trace` gives equal traces."""
+    workload = scenario.workload
+    if workload.trace == FIXED:
+        return FIXED, scenario.fixed, scenario.concurrency, seed
+    return workload.trace, seed if workload.trace in STAND_INS else None, *_reading(scenario)
+
+
+def _reading(scenario: Scenario) -> tuple[Any, ...]:
+    return scenario.workload.trace_block_size, bool(scenario.workload.output_tokens)
+
+
+class Workloads:
+    """Loads each trace once. A `trace` that is an object, not a path, stands in for every scenario's own."""
+
+    def __init__(self, trace: Any = None, block_size: int | None = None, skip_bad: bool = False) -> None:
+        is_named = trace is None or isinstance(trace, str | os.PathLike)
+        self.given = None if is_named else trace  # a `Trace`, or a table
+        self.skip_bad = skip_bad
+        self._settings = {"workload.trace_block_size": block_size} if block_size is not None else {}
+        self.path = os.fspath(trace) if is_named and trace is not None else None
+        self._loaded: dict[tuple[Any, ...], Trace] = {}
+
+    def resolve(
+        self,
+        source: Source,
+        concurrency: int | None,
+        settings: Mapping[str, Any] | None,
+        varied: Mapping[str, Any] | None = None,
+    ) -> Scenario:
+        """A concurrency that was chosen for a built-in trace yields to this one's timestamps."""
+        settings = {**parse_table(settings or {}), **self._settings}
+        scenario = resolve(source, concurrency=concurrency, trace=self.path, settings=settings, varied=varied)
+        if not self._trace_sent_by_time(scenario):
+            return scenario
+        settings["workload.driver"] = "open-loop"
+        return resolve(source, trace=self.path, settings=settings, varied=varied)
+
+    def is_open(
+        self,
+        source: Source,
+        settings: Mapping[str, Any] | None,
+        varied: Mapping[str, Any] | None = None,
+        *,
+        sizing: bool = False,
+    ) -> bool:
+        """Whether timestamps set the load when the user gives no concurrency.
+
+        With `sizing` the question is how many sessions fit, so a trace that has sessions plays them instead.
+        """
+        settings = {**parse_table(settings or {}), **self._settings}
+        scenario = resolve(source, trace=self.path, settings=settings, varied=varied)
+        trace = self._trace_sent_by_time(scenario)
+        return scenario.workload.driver == "open-loop" or (
+            trace is not None and not (sizing and trace._sessions)
+        )
+
+    def traces(self, scenario: Scenario, seeds: int) -> tuple[Trace, ...]:
+        return tuple(self._trace(scenario, scenario.workload.seed + index) for index in range(seeds))
+
+    def _trace_sent_by_time(self, scenario: Scenario) -> Trace | None:
+        """The trace, if it is a server's log and the concurrency was chosen for a built-in one."""
+        workload = scenario.workload
+        is_own = self.given is not None or workload.trace not in BUILT_IN_TRACES
+        if is_own and workload.driver == "auto" and scenario.has_built_in_load:
+            with suppress(InputError):  # each point reports a trace that cannot be read
+                trace = self._trace(scenario, workload.seed)
+                if has_one_clock(trace):
+                    return trace
+        return None
+
+    def _trace(self, scenario: Scenario, seed: int) -> Trace:
+        key = trace_key(scenario, seed) if self.given is None else _reading(scenario)
+        if key not in self._loaded:
+            self._loaded[key] = scenario_trace(scenario, seed, self.skip_bad, self.given)
+        return self._loaded[key]

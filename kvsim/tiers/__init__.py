@@ -1,0 +1,1 @@
+"""The back ends that keep KV under the GPU pool."""

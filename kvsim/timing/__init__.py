@@ -1,0 +1,1 @@
+"""How long a step takes: a roofline for each operation, and its calibration."""

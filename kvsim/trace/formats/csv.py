@@ -1,0 +1,219 @@
+"""Traces as CSV, one request a row. Its columns go by many names, which become those of Mooncake's fields."""
+
+import contextlib
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import islice
+from typing import Any
+
+from kvsim.trace.formats.base import UNIX_TIMES_S
+from kvsim.trace.io.context import Reading
+from kvsim.trace.io.streams import CSV_NAME, Stream
+from kvsim.trace.io.token_batch import Tape, instant_of
+from kvsim.util import limits
+from kvsim.util.cells import clean, decimal_mark, is_empty, parse_cell
+from kvsim.util.dates import iso_dates
+from kvsim.util.errors import InputError
+from kvsim.util.files import decode_text
+
+# Without case, spaces and punctuation. Azure, BurstGPT, Vidur and Splitwise each have their own.
+_NAMES = {
+    "input_length": "inputlength inputtokens prompttokens contexttokens requesttokens numprefilltokens promptsize "
+    "promptlength inputlen promptlen isl",
+    "output_length": "outputlength outputtokens completiontokens generatedtokens responsetokens numdecodetokens "
+    "tokensize outputlen osl",
+    "timestamp": "timestamp timestamps timestampms time times timems arrivedat arrivaltimestamp arrivaltime "
+    "arrivaltimes arrivaltimems starttime createdat datetime",
+    "hash_ids": "hashids blockhashids",
+    "block_size": "blocksize",
+    "session_id": "sessionid conversationid",
+    "delay": "delay delayms",
+}
+_FIELDS = {name: field for field, names in _NAMES.items() for name in names.split()}
+_IN_SECONDS = {"timestamps", "times", "arrivedat", "arrivaltimestamp", "arrivaltimes", "requesttokens"}
+_IN_MILLISECONDS = {"timestampms", "timems", "arrivaltimems"}
+_LIKE_A_TIME = re.compile("timestamp|arriv|date|^start|^ts?$")
+_PLURAL = re.compile("(time|stamp)s$", re.IGNORECASE)  # whose s is no unit
+_DAY_AND_TIME = re.compile(r"(.+?),?[ T]+(\d?\d:\d\d[\d:.,]*) ?([AP]M)?(.*)", re.IGNORECASE)
+_ISO = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:[\d:.+Z-]+")  # which needs no rewriting
+_BATCH_ROWS = 2**16
+
+Row = tuple[int, list[str]]  # a line's number and its cells
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    delimiter: str
+    cells: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        return [re.sub(r"[\W_]", "", clean(cell).lower()) for cell in self.cells]
+
+    def fields(self, place: str) -> dict[str, int]:
+        """The column of each field that is there."""
+        fields: dict[str, int] = {}
+        for at, name in enumerate(self.names):
+            if name in _FIELDS and (first := fields.setdefault(_FIELDS[name], at)) != at:
+                raise InputError(
+                    f'{place}: "{self.cells[first]}" and "{self.cells[at]}" both give the {_FIELDS[name]}. '
+                    "Keep one of the columns."
+                )
+        for cell, name in zip(self.cells, self.names, strict=True):
+            if "timestamp" not in fields and _LIKE_A_TIME.search(name):
+                raise InputError(f'{place}: if "{cell}" is the arrival, name it timestamp_s or timestamp_ms.')
+        return fields
+
+    def ms_per_unit(self) -> int | None:
+        """Of a time that is a plain number. A bare `timestamp` has the unit of the corpus whose names it is among."""
+        cells = zip(self.cells, self.names, strict=True)
+        names = {name for cell, name in cells if not _PLURAL.search(clean(cell))}
+        if names & _IN_MILLISECONDS:
+            return 1
+        return 1000 if names & _IN_SECONDS else 1 if {"timestamp", "inputlength"} <= names else None
+
+
+def find_header(stream: Stream) -> Header | None:
+    """The first line that names the prompts' lengths. None leaves the file to be read as JSON."""
+    for line, content in enumerate(io.StringIO(stream.ascii_head(), newline=None), 1):
+        if '":' in content:
+            return None
+        for delimiter in ",;\t|":
+            with contextlib.suppress(csv.Error):
+                cells = next(
+                    csv.reader([content.lstrip("?")], delimiter=delimiter, skipinitialspace=True), []
+                )
+                header = Header(line, delimiter, cells)
+                if any(_FIELDS.get(name) == "input_length" for name in header.names):
+                    return header
+    if CSV_NAME.fullmatch(stream.name):
+        raise InputError(
+            f"{stream.name}: has no header that names the prompts' lengths. Name the columns timestamp_s, "
+            "input_tokens and output_tokens."
+        )
+    return None
+
+
+def _lines(stream: Stream) -> Iterator[str]:
+    rest = b""
+    for chunk in stream.utf8_chunks():
+        rest += chunk
+        end = rest.rfind(b"\n") + 1 or rest.rfind(b"\r", 0, -1) + 1
+        yield from io.StringIO(decode_text(rest[:end], stream.name), newline=None)
+        if len(rest := rest[end:]) > limits.MAX_RECORD_BYTES:
+            raise InputError(
+                f"{stream.name}: a line is over the limit of {limits.MAX_RECORD_BYTES >> 20} MiB."
+            )
+    yield from io.StringIO(decode_text(rest, stream.name), newline=None)
+
+
+def _rows(stream: Stream, header: Header) -> Iterator[Row]:
+    """Blank rows, comments and repeats of the header are passed over."""
+    csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_TEXT_BYTES))  # a cell may list a million ids
+    lines = islice(_lines(stream), header.line, None)
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    line, repeated = header.line + 1, header.cells[1:] or header.cells
+    try:
+        for cells in reader:
+            text = "".join(cells).strip()
+            is_comment = text.startswith(("#", "```")) and len(cells) != len(header.cells)
+            if text and not is_comment and (cells[1:] or cells) != repeated:
+                yield line, cells
+            line = header.line + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{stream.name}, line {line}: {error}. A quote may be left open.") from None
+
+
+class _Cells:
+    """Reads the cells of one batch of rows. A bad one raises `InputError`."""
+
+    def __init__(self, header: Header, fields: dict[str, int], rows: list[Row]) -> None:
+        def column(field: str) -> list[str]:
+            at = fields.get(field, len(header.cells))
+            return [cells[at] for _, cells in rows if at < len(cells)]
+
+        times = [cell for cell in column("timestamp") if not _ISO.fullmatch(cell)]
+        self._days = iso_dates({found[1] for cell in times if (found := _DAY_AND_TIME.match(clean(cell)))})
+        numbers = {*column("input_length"), *column("output_length"), *column("delay")}
+        numbers.update(cell for cell in times if ":" not in cell)
+        marked = (clean(cell) for cell in numbers if not cell.isdecimal())
+        self._mark = decimal_mark(marked, header.delimiter)
+        self._ms_per_unit = header.ms_per_unit()
+
+    def reader(self, field: str) -> Callable[[str], Any]:
+        readers = {"timestamp": self._time_ms, "hash_ids": _ids, "session_id": str, "delay": self._number}
+        return readers.get(field, self._whole)  # type: ignore[return-value]
+
+    def _whole(self, cell: str) -> float:
+        return float(cell if cell.isdecimal() else parse_cell(cell, "whole", self._mark))
+
+    def _number(self, cell: str) -> float:
+        return float(cell if cell.isdecimal() else parse_cell(cell, "number", self._mark))
+
+    def _time_ms(self, cell: str) -> float:
+        if ":" in cell:
+            return self._date_ms(cell)
+        number = self._number(cell)
+        if number >= UNIX_TIMES_S[1] or (self._ms_per_unit == 1 and number < UNIX_TIMES_S[0]):
+            return number
+        if self._ms_per_unit is None and number < UNIX_TIMES_S[0]:
+            raise InputError("its unit is not known, so name the column timestamp_s or timestamp_ms")
+        return number * (self._ms_per_unit or 1000)
+
+    def _date_ms(self, cell: str) -> float:
+        if self._days and (found := _DAY_AND_TIME.match(cell)) and found[1] in self._days:
+            hour, _, minutes = found[2].partition(":")
+            if found[3]:
+                hour = str(datetime.strptime(f"{min(int(hour) or 12, 12)}{found[3]}", "%I%p").hour)
+            cell = f"{self._days[found[1]]}T{hour:0>2}:{minutes}{found[4].strip().replace('UTC', 'Z')}"
+        if (time_ms := instant_of(cell, 1000)) >= 0:
+            return time_ms
+        raise InputError(
+            "it is no time, or its day and month could be swapped. Write it as 2026-02-01 09:00:00.5"
+        )
+
+
+def _ids(cell: str) -> list[str]:
+    if "..." in cell or cell.count("[") != cell.count("]"):
+        raise InputError("the list of ids is cut short")
+    return re.findall(r"[^\s,;|\[\](){}'\"]+", cell)
+
+
+def csv_tapes(stream: Stream, header: Header, reading: Reading) -> Iterator[Tape]:
+    from kvsim.trace.io.arrow import columns_tape
+
+    fields, rows = header.fields(reading.place(-1, header.line)), _rows(stream, header)
+    width = max(at for at, name in enumerate(header.names) if name) + 1
+    while batch := list(islice(rows, _BATCH_ROWS)):
+        reader_of = _Cells(header, fields, batch).reader
+        readers = [(at, reader_of(field)) for field, at in fields.items()]
+        lines, records = [], []
+        for line, cells in batch:
+            if len(cells) < width or any(map(str.strip, cells[len(header.cells) :])):
+                reading.drop(
+                    1, f"{reading.place(-1, line)}: has {len(cells)} cells, but the header has {width}"
+                )
+                continue
+            record = []
+            try:
+                for at, read in readers:
+                    cell = (
+                        cells[at] if cells[at].isdecimal() or _ISO.fullmatch(cells[at]) else clean(cells[at])
+                    )
+                    record.append(None if is_empty(cell, "name") else read(cell))
+                    if record[-1] is None and at == fields["input_length"]:
+                        raise InputError("a prompt's length is needed")
+            except InputError as error:
+                # A dropped row's fault is stored with the trace, and a stray cell may be a piece of a prompt.
+                fault = "cannot be read" if reading.skip_bad else f'is "{cell[:40]}": {str(error)[:120]}'
+                reading.drop(1, f'{reading.place(-1, line)}: "{header.cells[at]}" {fault}')
+            else:
+                lines.append(line)
+                records.append(record)
+        if records:
+            yield columns_tape(dict(zip(fields, zip(*records, strict=True), strict=True)), lines, reading)

@@ -1,0 +1,117 @@
+"""WEKA: one record a session, with its requests and subagent groups."""
+
+import numpy as np
+
+from kvsim.trace.chains import offsets_of, ranges
+from kvsim.trace.formats.base import (
+    Arranged,
+    Columns,
+    Format,
+    file_and_line,
+    in_order_of_appearance,
+    prompts,
+    take,
+)
+from kvsim.trace.io.context import Reading
+from kvsim.trace.io.token_batch import ABSENT, Field, Mask
+from kvsim.trace.trace import Groups, Sessions
+from kvsim_kernels.jit import Floats, Ints
+from kvsim_kernels.scan.state import Kind
+
+_TOLERANCE_S = 1e-6
+
+
+def _are_groups(items: Field) -> Mask:
+    return items["type"].equals("subagent") | items["requests"].given
+
+
+def _flatten(entries: Field) -> tuple[Field, Ints, Floats]:
+    """Put each group's requests in its place. Gives the requests, the entry of each, and their starts."""
+    items, entry = entries, np.arange(len(entries))
+    start_s = items["t"].required().seconds()
+    while (is_group := _are_groups(items)).any():
+        inner, counts = items["requests"].items()
+        inner_s = inner["t"].required().seconds()
+        # Some producers time a group's calls from the group's start. Its first call shows which kind this is.
+        first_s = np.append(inner_s, 0)[offsets_of(counts)[:-1]]
+        inner_s += np.repeat(np.where(first_s < start_s - _TOLERANCE_S, start_s, 0), counts)
+        sizes = np.where(is_group, counts, 1)
+        slots = ranges(offsets_of(sizes)[:-1], counts)
+        places, entry, start_s = items.places.repeat(sizes), entry.repeat(sizes), start_s.repeat(sizes)
+        places[slots], start_s[slots] = inner.places, inner_s
+        items = Field(items.tape, places, items.name)
+    return items, entry, start_s
+
+
+def _read(records: Field, reading: Reading) -> Columns:
+    entries, counts = records["requests"].required().items()
+    scope = records["hash_id_scope"]
+    is_global = scope.equals("global")
+    scope.refuse(scope.given & ~is_global & ~scope.equals("local"), 'must be "local" or "global"')
+    serial = reading.records + np.arange(len(records))
+    of_sessions = {
+        "serial": serial,
+        "name": records["id"].codes(),
+        "block_size": records["block_size"].tokens(least=1),
+        "preamble_tokens": records["tool_tokens"].tokens() + records["system_tokens"].tokens(),
+        "is_global": is_global,
+    }
+    of_entries = {
+        "outer": ranges(np.zeros_like(counts), counts),
+        "in_group": _are_groups(entries),
+        "agent": entries["agent_id"].codes(),
+        "group_start_s": entries["t"].required().seconds(),
+        "group_preamble_tokens": entries["tool_tokens"].tokens() + entries["system_tokens"].tokens(),
+        "duration_s": entries["duration_ms"].seconds(1000),
+    }
+    requests, entry, start_s = _flatten(entries)
+    session = np.repeat(np.arange(len(records)), counts)[entry]
+    think_time = requests["think_time"].only(Kind.NUMBER)
+    return {
+        **take(of_sessions, session),
+        **take(of_entries, entry),
+        **file_and_line(requests),
+        "start_s": start_s,
+        "api_time_s": np.fmax(requests["api_time"].seconds(signed=True), 0),
+        "think_time_s": np.where(think_time.given, think_time.column("number"), np.nan),
+        "input_tokens": requests["in"].required().tokens(),
+        "output_tokens": requests["out"].required().tokens(),
+        "model": requests["model"].codes(),
+        **prompts(requests["hash_ids"].ids(), reading, np.where(is_global, 0, 1 + serial)[session]),
+    }
+
+
+def _names(codes: Ints, stem: str, reading: Reading) -> tuple[str, ...]:
+    texts = reading.labels.texts
+    return tuple(f"{stem}-{at}" if code == ABSENT else texts[code] for at, code in enumerate(codes.tolist()))
+
+
+def _arrange(columns: Columns, reading: Reading) -> Arranged:
+    session, first_rows = in_order_of_appearance(columns["serial"])
+    names = _names(columns["name"][first_rows], "session", reading)
+    reading.tally("sessions left out for having no requests", reading.records - len(names))
+    reading.tally(
+        "sessions that repeat an earlier one's id, and are kept apart", len(names) - len(set(names))
+    )
+    sessions = Sessions(names, np.append(first_rows, len(session)), columns["preamble_tokens"][first_rows])
+    opens_entry = (np.diff(session, prepend=-1) != 0) | (np.diff(columns["outer"], prepend=-1) != 0)
+    heads = opens_entry & columns["in_group"]
+    groups = Groups(
+        agent_id=_names(columns["agent"][heads], "agent", reading),
+        session=session[heads],
+        outer=columns["outer"][heads],
+        start_s=columns["group_start_s"][heads],
+        duration_s=columns["duration_s"][heads],
+        preamble_tokens=columns["group_preamble_tokens"][heads],
+    )
+    columns["group"] = np.where(columns["in_group"], np.cumsum(heads) - 1, -1)
+    return Arranged(columns, groups, sessions, global_ids=bool(columns["is_global"].any()))
+
+
+WEKA = Format(
+    "weka",
+    recognise=lambda records: records["requests"].given & ~records["input_length"].given,
+    read=_read,
+    arrange=_arrange,
+    hashes_partial_block=False,
+)

@@ -1,0 +1,1 @@
+"""From files, archives and tables to batches of values that a format reads."""

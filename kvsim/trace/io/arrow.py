@@ -1,0 +1,155 @@
+"""Turns Parquet files and tables into the tapes that JSON gives, so every format reads from them too."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from kvsim.trace.chains import IdRuns
+from kvsim.trace.formats.keys import ID_KEYS, KEY_CODES
+from kvsim.trace.io.context import Reading
+from kvsim.trace.io.streams import Stream
+from kvsim.trace.io.token_batch import VALUE, Tape
+from kvsim.util.errors import InputError
+from kvsim_kernels.jit import Ints
+from kvsim_kernels.scan.state import NO_KEY, Kind
+
+_EXACT_FLOATS = 2**53
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+_TEXTS = (pa.string(), pa.large_string(), pa.string_view())
+
+
+def _numpy(array: Any) -> NDArray[Any]:
+    return array.to_numpy(zero_copy_only=False)
+
+
+def _plain(array: Any) -> Any:
+    return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+
+
+class _Builder:
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+        self._values: list[NDArray[Any]] = []
+        self._runs = [IdRuns.of(np.empty(0, np.int64), np.empty(0, np.int64))]
+
+    def tape(self) -> Tape:
+        first_id, length = (
+            np.concatenate([getattr(r, name) for r in self._runs]) for name in ("first_id", "length")
+        )
+        return Tape.of(np.concatenate(self._values), first_id, length, self._reading.labels)
+
+    def add(self, array: Any, key: str, parents: Ints, rows: Ints) -> None:
+        """Add one value for each parent. Nulls under a key are left out, since a table has to fill every cell."""
+        array = _plain(array)
+        if array.null_count and key:
+            given = _numpy(array.is_valid())
+            array, parents, rows = array.drop_null(), parents[given], rows[given]
+        values = np.zeros(len(array), VALUE)
+        values["key"], values["parent"] = KEY_CODES.get(key, NO_KEY), parents
+        values["file"], values["line"] = len(self._reading.files) - 1, rows
+        places = sum(map(len, self._values)) + np.arange(len(array))
+        self._values.append(values)
+        if pa.types.is_struct(array.type):
+            values["kind"] = Kind.OBJECT
+            for field, column in zip(array.type, array.flatten(), strict=True):
+                if field.name in KEY_CODES:
+                    self.add(column, field.name, places, rows)
+        elif isinstance(array.type, _LISTS):
+            counts = _numpy(pc.list_value_length(array).fill_null(0)).astype(np.int64)
+            items = _plain(array.flatten())
+            values["kind"] = Kind.IDS if key in ID_KEYS else Kind.LIST
+            if key in ID_KEYS:
+                values["number"], strays = self._add_ids(items, counts)
+                owners = np.searchsorted(np.cumsum(counts), strays, side="right")
+                items = items.take(strays) if len(strays) else items[:0]
+            else:
+                owners = np.repeat(np.arange(len(counts)), counts)
+            self.add(items, "", places[owners], rows[owners])
+        else:
+            values["kind"], values["number"] = self._scalars(array)
+        if array.null_count:
+            values["kind"][_numpy(array.is_null())] = Kind.NULL
+
+    def _add_ids(self, items: Any, counts: Ints) -> tuple[Ints, Ints]:
+        """Gives each list's first run, and the items that are no ids."""
+        sound = _numpy(items.is_valid())
+        if pa.types.is_integer(items.type):
+            ids = _numpy(items.fill_null(0)).astype(np.int64, copy=False)
+        elif items.type in _TEXTS:
+            ids = self._codes(items)
+        elif pa.types.is_floating(items.type):
+            numbers = _numpy(items)
+            sound &= (abs(numbers) < 2.0 ** (np.finfo(numbers.dtype).nmant + 1)) & (
+                numbers == np.floor(numbers)
+            )
+            ids = np.where(sound, numbers, 0).astype(np.int64)
+        else:
+            ids, sound = np.zeros(len(items), np.int64), np.zeros(len(items), bool)
+        earlier = sum(len(runs.length) for runs in self._runs)
+        self._runs.append(IdRuns.of(ids, counts))
+        return earlier + self._runs[-1].first_run[:-1], np.flatnonzero(~sound)
+
+    def _codes(self, array: Any) -> Ints:
+        coded = array.cast(pa.large_string()).fill_null("").dictionary_encode()
+        codes = [self._reading.labels.code(text) for text in coded.dictionary.to_pylist()]
+        return np.array(codes, np.int64)[_numpy(coded.indices)]
+
+    def _scalars(self, array: Any) -> tuple[Any, Any]:
+        kind = array.type
+        if pa.types.is_boolean(kind):
+            return np.where(_numpy(array.fill_null(False)), Kind.TRUE, Kind.FALSE), 0
+        if pa.types.is_timestamp(kind):
+            return Kind.TEXT, self._codes(array.cast(pa.timestamp(kind.unit)))
+        if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+            numbers = _numpy(array).astype(np.float64)
+            if pa.types.is_floating(kind) or not (abs(numbers) >= _EXACT_FLOATS).any():
+                return Kind.NUMBER, numbers
+        elif not (kind in _TEXTS or pa.types.is_decimal(kind)):
+            return Kind.OTHER, 0
+        return Kind.TEXT, self._codes(array)
+
+
+def _tapes(batches: Iterable[Any], reading: Reading) -> Iterator[Tape]:
+    rows = 0
+    for batch in batches:
+        if len(batch):
+            builder = _Builder(reading)
+            builder.add(
+                batch.to_struct_array(), "", np.full(len(batch), -1), rows + 1 + np.arange(len(batch))
+            )
+            rows += len(batch)
+            yield builder.tape()
+
+
+def columns_tape(columns: Mapping[str, Sequence[Any]], lines: list[int], reading: Reading) -> Tape:
+    builder = _Builder(reading)
+    builder.add(pa.record_batch(columns).to_struct_array(), "", np.full(len(lines), -1), np.array(lines))
+    return builder.tape()
+
+
+def _batch_rows(names: list[str]) -> int:
+    """A row may be a whole session, with millions of ids."""
+    return 4 if "requests" in names else 4096
+
+
+def parquet_tapes(stream: Stream, reading: Reading) -> Iterator[Tape]:
+    try:
+        with pq.ParquetFile(stream.seekable()) as file:
+            names = file.schema_arrow.names
+            known = [name for name in names if name in KEY_CODES] or None
+            yield from _tapes(file.iter_batches(_batch_rows(names), columns=known), reading)
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{stream.name}: is a truncated or damaged Parquet file ({reason}). Copy or download it again."
+        ) from None
+
+
+def table_tapes(table: Any, reading: Reading) -> Iterator[Tape]:
+    table = table.to_arrow() if hasattr(table, "to_arrow") else pa.table(table)
+    return _tapes(table.to_batches(_batch_rows(table.column_names)), reading)

@@ -1,0 +1,52 @@
+"""What the steps of reading one trace share."""
+
+from dataclasses import dataclass, field
+from typing import SupportsInt
+
+from kvsim.trace.chains import IdRuns, PrefixTree
+from kvsim.trace.io.token_batch import Labels
+from kvsim.util import limits
+from kvsim.util.errors import InputError
+
+
+@dataclass(eq=False)
+class Reading:
+    source: str
+    block_size: int | None  # if the user gave one
+    skip_bad: bool
+    files: list[str] = field(default_factory=list)
+    empty_files: list[int] = field(default_factory=list)
+    container: str = "JSON"  # or CSV, Parquet or table
+    labels: Labels = field(default_factory=Labels)
+    tree: PrefixTree = field(default_factory=PrefixTree)
+    openings: list[IdRuns] = field(default_factory=list)  # the ids of rows that may open a session
+    records: int = 0  # in earlier tapes
+    skipped: int = 0
+    first_fault: str = ""
+    notes: list[str] = field(default_factory=list)
+
+    def place(self, file: int, line: int) -> str:
+        return f"{self.files[file]}, {'line' if self.container in ('JSON', 'CSV') else 'row'} {line}"
+
+    def drop(self, records: int, fault: str) -> None:
+        """Count broken records if the user asked to go on, or else stop at them."""
+        if not self.skip_bad:
+            raise InputError(f"{fault}. Mend it, or drop broken records with --skip-bad.")
+        self.skipped += records
+        self.first_fault = self.first_fault or fault
+        if self.skipped > limits.MAX_SKIPPED_RECORDS:
+            raise InputError(
+                f"{self.first_fault}. The broken records are over the limit of "
+                f"{limits.MAX_SKIPPED_RECORDS:,} for --skip-bad, so mend the file."
+            )
+
+    def tally(self, what: str, count: SupportsInt) -> None:
+        """Note how often something happened, if it did."""
+        if int(count):
+            self.notes.append(f"{what}: {int(count):,}")
+
+    def all_notes(self) -> tuple[str, ...]:
+        if not self.skipped:
+            return tuple(self.notes)
+        records = "record" if self.skipped == 1 else "records"
+        return (f"dropped {self.skipped:,} broken {records}. The first: {self.first_fault}", *self.notes)

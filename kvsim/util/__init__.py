@@ -1,0 +1,1 @@
+"""What any layer may use: errors, units, files, limits and number formats."""

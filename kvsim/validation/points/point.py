@@ -1,0 +1,182 @@
+"""A measured point: what was set, and what was seen."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvsim.config.workload import FIXED
+from kvsim.simulation.expected_errors import HOST_HIT_FLOOR, ROOMY_SHORTFALL
+from kvsim.util.cells import Kind
+from kvsim.validation.lengths import Lengths
+
+# A `name` is text whose case means nothing.
+SETTINGS: dict[str, Kind] = {
+    "date": "text",
+    "model": "text",
+    "gpu": "text",
+    "engine": "name",
+    "version": "text",
+    "image": "text",
+    "precision": "name",
+    "kv_dtype": "name",
+    "corpus": "name",
+    "pacing": "name",
+    "warmup": "name",
+    "duration_s": "seconds",
+    "input_tokens": "count",
+    "output_tokens": "count",
+    "length_ratio": "fraction",
+    "prefix_tokens": "whole",
+    "prefix_groups": "count",
+    "prompts": "count",
+    "rate": "number",
+    "concurrency": "count",
+    "gpus": "count",
+    "workers": "count",
+    "tp": "count",
+    "dp": "count",
+    "dcp": "count",
+    "ep": "count",
+    "decode_workers": "whole",
+    "decode_tp": "count",
+    "decode_dp": "count",
+    "memory_fraction": "fraction",
+    "max_running_per_rank": "number",  # SGLang's limits are divided by `dp`, not always evenly
+    "chunk_tokens_per_rank": "number",
+    "long_prefill_threshold": "whole",
+    "prefill_interval": "whole",
+    "stream_interval": "count",
+    "block_size": "count",
+    "match_unit": "count",
+    "retention_interval": "whole",
+    "window_ratio": "number",
+    "decode_memory_fraction": "fraction",
+    "decode_max_running_per_rank": "number",
+    "reported_pool_tokens": "count",
+    "pool_gib_per_rank": "gib",
+    "host_backend": "name",
+    "host_policy": "name",
+    "host_gb_per_rank": "gb",
+    "host_gb_total": "gb",
+    "host_ratio": "number",
+    "draft_tokens": "whole",
+    "acceptance_length": "number",
+    "router": "name",
+    "settings_basis": "name",
+    "hit_window": "name",
+}
+MEASURED: dict[str, Kind] = {
+    "gpu_hit": "fraction",
+    "host_hit": "fraction",
+    "theoretical_hit": "fraction",
+    "peak_kv_usage": "fraction",
+    "total_tokens_per_s": "number",
+    "output_tokens_per_s": "number",
+    "requests": "number",
+    "mean_input_tokens": "number",
+    "p50_input_tokens": "number",
+    "p90_input_tokens": "number",
+    "mean_output_tokens": "number",
+    "mean_ttft_s": "seconds",
+    "p50_ttft_s": "seconds",
+    "p90_ttft_s": "seconds",
+    "mean_itl_s": "seconds",
+    "p50_itl_s": "seconds",
+    "p90_itl_s": "seconds",
+    "mean_latency_s": "seconds",
+}
+# Another simulator's predictions, and the measured figure that each stands beside. Only the scores read them.
+PEER = {"peer_ttft_s": "mean_ttft_s", "peer_itl_s": "mean_itl_s"}
+LABELS = ("id", "sweep", "other_settings", "flags", "source", "script")
+COLUMNS: dict[str, Kind] = {
+    **SETTINGS,
+    **MEASURED,
+    **dict.fromkeys(PEER, "seconds"),
+    **dict.fromkeys(LABELS, "text"),
+}
+# What a result file says of its prompts: that they are lone requests, and that some begin alike.
+RANDOM_PROMPTS, SHARED_PREFIXES = "random_prompts", "shared_prefixes"
+
+USUAL_THEORETICAL_HIT = 0.97
+_NOT_OF_A_PAIR = (
+    "host_",
+    "host.",
+    "lmcache_",
+    "mooncake_",
+    "decode_store_",
+    "date",
+    "hit_window",
+    "settings_basis",
+)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a prediction may read. Empty cells are absent."""
+
+    columns: Mapping[str, Any]
+    other: Mapping[str, str] = field(default_factory=dict)  # `other_settings`, and columns of unknown names
+    flags: frozenset[str] = frozenset()  # the names alone, since a flag's value can be a measurement
+    # For a run that names no corpus, its reported lengths are all that describes the workload.
+    lengths: Lengths = field(default_factory=Lengths)
+    in_flight: int = 0  # requests that a server held throughout, where the client's concurrency is unknown
+    obstacle: str | None = None  # why the run cannot be predicted
+
+    @property
+    def without_tier(self) -> str:
+        """A digest that is equal for runs that differ in nothing but their tier."""
+        settings = {**self.columns, **self.other}
+        kept = sorted(
+            (name, str(value)) for name, value in settings.items() if not name.startswith(_NOT_OF_A_PAIR)
+        )
+        return hashlib.sha256(repr(kept).encode()).hexdigest()[:8]
+
+    @property
+    def has_nominal_lengths(self) -> bool:
+        return "input_tokens" in self.columns or "output_tokens" in self.columns
+
+    @property
+    def is_fixed_length(self) -> bool:
+        return self.has_nominal_lengths or RANDOM_PROMPTS in self.flags or self.columns.get("corpus") == FIXED
+
+
+@dataclass(frozen=True)
+class Point:
+    id: str
+    place: str  # the file, and the line
+    sweep: str
+    setup: Setup
+    measured: Mapping[str, float]
+    peer: Mapping[str, float] = field(default_factory=dict)  # by the measured figure's name
+    overall_hit: float | None = None  # the sum of both hit rates, where only that is known
+
+    @property
+    def lanes(self) -> int:
+        """Its concurrency; 1 where only a scenario gives that."""
+        return self.setup.columns.get("concurrency", 1)
+
+    @property
+    def has_tier_split(self) -> bool:
+        """Whether its hits can be told apart: some P/D runs count the KV that decoders receive as hits."""
+        return "transfer_counted_as_hit" not in self.setup.flags
+
+    @property
+    def prefill_avoided(self) -> float | None:
+        no_tier = 0.0 if self.setup.columns.get("host_backend") == "none" else None
+        gpu_hit, host_hit = self.measured.get("gpu_hit"), self.measured.get("host_hit", no_tier)
+        return self.overall_hit if gpu_hit is None or host_hit is None else gpu_hit + host_hit
+
+    @property
+    def theoretical_hit(self) -> float:
+        """As measured, or else the usual one of its kind of workload."""
+        return self.measured.get(
+            "theoretical_hit", 0.0 if self.setup.is_fixed_length else USUAL_THEORETICAL_HIT
+        )
+
+    @property
+    def is_under_pressure(self) -> bool:
+        ceiling = self.theoretical_hit
+        most_gpu_hit = ceiling if self.overall_hit is None else self.overall_hit
+        shortfall = round(ceiling - self.measured.get("gpu_hit", most_gpu_hit), 9)
+        return self.measured.get("host_hit", 0) > HOST_HIT_FLOOR or shortfall > ROOMY_SHORTFALL

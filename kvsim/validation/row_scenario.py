@@ -1,0 +1,172 @@
+"""Builds the scenario of a measured point from its settings alone."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+from kvsim.catalog.lookup import MODELS
+from kvsim.deploy.deploy import deploy
+from kvsim.scenario.resolve import concurrencies, resolve
+from kvsim.scenario.scenario import Scenario
+from kvsim.scenario.sources import Source, option_layer
+from kvsim.simulation.metrics import HitWindow
+from kvsim.studies.workloads import scenario_trace, trace_key
+from kvsim.timing.calibration import load_calibration
+from kvsim.trace.trace import Trace
+from kvsim.util.errors import InputError
+from kvsim.util.fields import fold
+from kvsim.validation.points.point import Point, Setup
+from kvsim.validation.points.read import shipped_points
+from kvsim.validation.row_settings import RowSettings, layout_settings, row_settings
+from kvsim.validation.row_workload import (
+    ACCEPTANCE,
+    check_acceptance,
+    load_settings,
+    with_own_lengths,
+    workload_settings,
+)
+from kvsim.validation.siblings import with_sibling_settings
+
+_CONCURRENCY = "workload.concurrency"
+_HIGHEST_FRACTION = 0.97
+_TRTLLM = {fold(name) for name in ("trt", "trtllm", "tensorrt-llm")}
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the rows of one table share."""
+
+    siblings: Sequence[Point] = ()
+    base: Source | None = None  # a scenario, which the row's cells amend
+    overrides: Mapping[str, Any] = field(default_factory=dict)  # these win over the row
+    _traces: dict[object, Trace] = field(default_factory=dict, repr=False, compare=False)
+
+    def trace(self, scenario: Scenario) -> Trace:
+        key = trace_key(scenario, scenario.workload.seed)
+        if key not in self._traces:
+            self._traces[key] = scenario_trace(scenario, scenario.workload.seed)
+        return self._traces[key]
+
+
+@dataclass(frozen=True)
+class RowScenario:
+    scenario: Scenario
+    hit_window: HitWindow
+    assumed: tuple[str, ...]
+    ignored: tuple[str, ...]
+    pair: str  # equal for rows that differ in nothing but their tier
+
+
+def table_context(
+    points: Sequence[Point],
+    base: Source | None = None,
+    trace: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Context:
+    """Checks what every row depends on, so that a fault in it is reported once."""
+    overrides = {**(settings or {}), **({"workload.trace": trace} if trace else {})}
+    load_calibration(option_layer("--set", overrides).settings.get("timing.calibration"))
+    if base is not None:
+        resolve(base)
+    return Context((*points, *shipped_points()), base, overrides)
+
+
+def row_scenario(setup: Setup, context: Context) -> RowScenario:
+    """The run did take place, so a setting that kvsim refuses is listed as ignored and the rest is predicted."""
+    if setup.obstacle:
+        raise InputError(setup.obstacle)
+    given = setup
+    setup, borrowed = with_sibling_settings(setup, context.siblings)
+
+    def resolved(settings: Mapping[str, Any]) -> Scenario:
+        concurrency = None if _CONCURRENCY in context.overrides else setup.columns.get("concurrency")
+        if context.base is None:
+            return resolve({"name": "row", **settings}, concurrency=concurrency, settings=context.overrides)
+        return resolve(context.base, concurrency=concurrency, settings=settings, varied=context.overrides)
+
+    missing = [key for key in ("model", "gpu", "engine") if key not in {*setup.columns, *context.overrides}]
+    if context.base is None and missing:
+        raise InputError(
+            f"it does not name its {', '.join(missing)}; give --scenario, or --set {missing[0]}=NAME"
+        )
+    is_disaggregated = context.base is not None and resolved({}).decode is not None
+    essential = _essential_settings(setup, context, is_disaggregated)
+    setup, derived = with_own_lengths(setup, resolved(essential), context.overrides, context.trace)
+    if "concurrency" not in setup.columns and len(concurrencies(context.base or {}, context.overrides)) != 1:
+        raise InputError(f"it does not say its concurrency; add --set {_CONCURRENCY}=N")
+    essential = _essential_settings(setup, context, is_disaggregated)
+    layout = resolved(essential)
+    row = row_settings(setup, layout)
+    load_settings(row, setup, layout, context.trace, context.base is not None)
+    check_acceptance(row, layout, context.overrides)
+    first_refusal = None
+    while True:
+        try:
+            scenario = resolved(essential | row.values)
+            deployed = deploy(scenario)
+            break
+        except InputError as error:
+            first_refusal = first_refusal or error
+            if not _relax(row, layout, str(error)):
+                raise first_refusal from None
+
+    defaults = [
+        f"{key}={str(value).lower()}"
+        for key, value in deployed.assumed.items()
+        if not key.startswith("switches.")
+    ]
+    window: HitWindow = "with-warmup" if setup.columns.get("hit_window") == "with-warmup" else "profile"
+    if window != setup.columns.get("hit_window"):
+        defaults.append(f"hit_window={window}")
+    assumed = (*borrowed, *derived, *row.assumed, *defaults)
+    pair = (setup if derived else given).without_tier  # what it borrows may depend on its tier
+    return RowScenario(scenario, window, assumed, tuple(dict.fromkeys(row.ignored)), pair)
+
+
+def _essential_settings(setup: Setup, context: Context, is_disaggregated: bool) -> dict[str, Any]:
+    settings = layout_settings(setup, is_disaggregated) | workload_settings(setup)
+    # What `--set` replaces is not even looked up, so that a file can stand for a model that the catalog lacks.
+    settings = {key: value for key, value in settings.items() if not _is_replaced(key, context.overrides)}
+    if fold(settings.get("engine")) in _TRTLLM:
+        raise InputError("TensorRT-LLM is not modelled; only vLLM and SGLang runs can be predicted")
+    if context.base is None and any(key.startswith("decode.") for key in settings):
+        settings.setdefault("prefill.workers", 1)
+    return settings
+
+
+def _is_replaced(key: str, overrides: Mapping[str, Any]) -> bool:
+    """A table amends a model or GPU. Only a name or a file replaces it."""
+    return overrides.get(key) is not None and not isinstance(overrides[key], Mapping)
+
+
+def _usual_acceptance(draft_tokens: int) -> float:
+    """Nearer the truth, for a drafter that was never measured, than a run with no drafts."""
+    curves = (draft.acceptance for name in MODELS.names for draft in MODELS.get(name).drafts.values())
+    return round(median(curve[min(draft_tokens, len(curve)) - 1] for curve in curves if curve), 2)
+
+
+def _relax(row: RowSettings, layout: Scenario, refusal: str) -> bool:
+    """Change one setting that caused the refusal. False if the row has none to change."""
+    for role in layout.roles:
+        key, engram = f"{role}.memory_fraction", f"{role}.engram"
+        is_crowded = any(f": {each}: " in refusal for each in (key, f"{role}.tp"))
+        if is_crowded and layout.model.engram and engram not in row.values:
+            row.assume(engram, "host", "so that the weights fit")
+            return True
+        if f": {key}: " in refusal and row.values.get(key, 0) < _HIGHEST_FRACTION:
+            if key in row.values:
+                row.drop(key, "by kvsim's arithmetic it leaves no pool")
+            row.assume(key, _HIGHEST_FRACTION, "so that the weights fit")
+            return True
+    drafts = row.values.get("speculation.draft_tokens")
+    if drafts and ": speculation.draft_tokens: " in refusal and ACCEPTANCE not in row.values:
+        row.assume(ACCEPTANCE, _usual_acceptance(drafts), "the median of the catalog's drafters")
+        return True
+    for key in row.values:
+        _, found, reason = refusal.partition(f": {key}: ")
+        if found and not key.endswith("memory_fraction"):
+            row.drop(key, reason)
+            return True
+    return False

@@ -1,0 +1,136 @@
+"""The load that a measured row was run under."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from kvsim.config.workload import FIXED
+from kvsim.scenario.scenario import Scenario
+from kvsim.trace.trace import Trace
+from kvsim.util.errors import InputError
+from kvsim.validation.lengths import Lengths
+from kvsim.validation.points.point import SHARED_PREFIXES, Setup
+from kvsim.validation.row_keys import FIXED_LENGTH_COLUMNS
+from kvsim.validation.row_settings import RowSettings
+from kvsim.workload.agentx import STAND_INS
+
+ACCEPTANCE = "speculation.acceptance_length"
+_TRACE = "workload.trace"
+# A run plays a part of its trace. The means of measured AgentX runs are within this factor of the whole corpus's.
+_MOST_APART = 4.0
+_NAME_THE_WORKLOAD = "give its requests with --trace, or its shared prefix as workload.fixed.prefix_tokens"
+
+Traces = Callable[[Scenario], Trace]
+
+
+def workload_settings(setup: Setup) -> dict[str, Any]:
+    """A row's own lengths. Unlike its other cells, none of them can be left out of a prediction."""
+    columns = setup.columns
+    if "rate" in columns:
+        raise InputError(
+            f"it was sent at {columns['rate']:g} requests a second, and only a fixed number in flight is "
+            "modelled; repeat the run with a concurrency and no request rate"
+        )
+    if not setup.has_nominal_lengths:
+        return {}
+    if missing := [name for name in ("input_tokens", "output_tokens") if name not in columns]:
+        raise InputError(f"it has only one of its two lengths; add {missing[0]}")
+    if columns.get("corpus", FIXED) != FIXED:
+        raise InputError(f"it has both corpus={columns['corpus']} and fixed lengths; empty one of them")
+    lengths = {rule.key: columns[name] for name, rule in FIXED_LENGTH_COLUMNS.items() if name in columns}
+    return {_TRACE: FIXED, **lengths}
+
+
+def with_own_lengths(
+    setup: Setup, layout: Scenario, overrides: Mapping[str, Any], trace: Traces
+) -> tuple[Setup, list[str]]:
+    """A row that names no corpus is never set against a workload that its lengths contradict.
+
+    It gets those lengths as a fixed-length workload, with a note, or is refused. `layout` is its scenario so far.
+    """
+    seen, is_forced = setup.lengths, overrides.get(_TRACE) not in (None, FIXED)
+    if setup.has_nominal_lengths:
+        seen = replace(seen, **{name: setup.columns[name] for name in ("input_tokens", "output_tokens")})
+    if is_forced:
+        if conflict := seen.conflict(_lengths(trace(layout)), _MOST_APART):
+            raise InputError(f"{conflict}; give the trace that it was run with, or no --trace")
+        return setup, []
+    has_prefix = bool(setup.columns.get("prefix_tokens") or layout.fixed.prefix_tokens)
+    if not setup.is_fixed_length and layout.workload.trace != FIXED:
+        if not seen.is_known:
+            return setup, []
+        if not (conflict := seen.conflict(_lengths(trace(layout)), _MOST_APART)):
+            is_agentx = seen.shows_reuse or not setup.columns.keys().isdisjoint(("pacing", "warmup"))
+            if seen.input_tokens and not is_agentx and _TRACE not in layout.settings:
+                raise InputError(
+                    "its lengths could be those of AgentX or of long random prompts; say which with "
+                    "--trace agentx or --trace fixed, or fill in corpus, or input_tokens and output_tokens"
+                )
+            return setup, []
+        if seen.shows_reuse and not has_prefix:
+            raise InputError(f"{conflict}, and its prompts share prefixes; {_NAME_THE_WORKLOAD}")
+        if not (seen.input_tokens and seen.output_tokens):
+            raise InputError(f"{conflict}; add input_tokens and output_tokens, or give its --trace")
+    if (seen.shows_reuse or SHARED_PREFIXES in setup.flags) and not has_prefix:
+        raise InputError(f"its prompts share prefixes, and it does not say which; {_NAME_THE_WORKLOAD}")
+    if setup.has_nominal_lengths:
+        return setup, []
+    if not (seen.input_tokens and seen.output_tokens):
+        if "workload.fixed.input_tokens" in layout.settings and layout.workload.trace == FIXED:
+            return setup, []
+        raise InputError("it does not say its lengths; add input_tokens and output_tokens")
+    ratio = setup.columns.get("length_ratio", layout.fixed.length_ratio)
+    own = {
+        "input_tokens": max(round(2 * seen.input_tokens / (1 + ratio)), 1),
+        "output_tokens": max(round(2 * seen.output_tokens / (1 + ratio)), 1),
+    }
+    notes = [f"workload.fixed.{name}={tokens} (from its mean length)" for name, tokens in own.items()]
+    if setup.in_flight:
+        own["concurrency"] = setup.in_flight
+        notes.append(f"workload.concurrency={setup.in_flight} (the requests in flight at both scrapes)")
+    return replace(setup, columns={**own, **setup.columns}), notes
+
+
+def _lengths(trace: Trace) -> Lengths:
+    prompt, reply = float(trace._requests.input_tokens.mean()), float(trace._requests.output_tokens.mean())
+    return Lengths(prompt, reply, prompt / max(reply, 1))
+
+
+def load_settings(
+    row: RowSettings, setup: Setup, layout: Scenario, trace: Traces, has_scenario: bool
+) -> None:
+    """What the benchmark tools do, and no column says."""
+    if layout.workload.trace != FIXED:
+        row.ignored += [
+            f"{name}={setup.columns[name]} (the workload is not of fixed lengths)"
+            for name in FIXED_LENGTH_COLUMNS
+            if name in setup.columns and name != "prompts"
+        ]
+        # A measured run of sessions is a harness's replay: in its order, at its pace, and with no compaction.
+        if layout.workload.driver == "auto" and (
+            layout.workload.trace in STAND_INS or trace(layout)._sessions
+        ):
+            row.put("workload.driver", "agentx", "workload.driver=agentx")
+        if "workload.overflow" not in layout.settings:
+            row.put("workload.overflow", "reject", "workload.overflow=reject")
+        return
+    if layout.workload.driver != "auto":
+        row.put("workload.driver", "auto", "workload.driver=auto")
+    if (
+        not has_scenario
+        and not layout.fixed.prefix_tokens
+        and row.values.get("host.backend", "none") == "none"
+    ):
+        for role in layout.roles:
+            if f"{role}.prefix_caching" not in row.values:
+                row.assume(f"{role}.prefix_caching", False, "as in InferenceX's fixed-length runs")
+
+
+def check_acceptance(row: RowSettings, layout: Scenario, overrides: Mapping[str, Any]) -> None:
+    """The catalog's acceptance lengths are for real text, which the prompts of a fixed-length run are not."""
+    key = "speculation.draft_tokens"
+    drafts = (layout.settings if key in overrides else layout.settings | row.values).get(key)
+    if layout.workload.trace == FIXED and drafts and ACCEPTANCE not in layout.settings | row.values:
+        raise InputError(
+            "it drafts on random prompts, and does not say how many drafts were accepted; add acceptance_length"
+        )

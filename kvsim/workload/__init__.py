@@ -1,0 +1,1 @@
+"""What is asked of a deployment, and when it is sent."""

@@ -1,0 +1,1 @@
+"""From a trace and the workload's settings to the tables of a load driver."""

@@ -1,0 +1,155 @@
+"""The state of the AgentX driver: the harness's rules, the plan as tables, and the lanes' start points."""
+
+import functools
+import hashlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kvsim.trace.chains import offsets_of
+from kvsim.trace.trace import Trace
+from kvsim.workload.load_spec import GRACE_S, LoadSpec
+from kvsim.workload.replay.memo import once_per_trace
+from kvsim.workload.replay.schedule import ReplayPlan, build_plan
+from kvsim_kernels.jit import Floats, Ints, Table
+from kvsim_kernels.sim.clock import NEVER, PS_PER_S
+from kvsim_kernels.sim.drivers.agentx.state import (
+    HORIZON_US,
+    US_PER_S,
+    Cursor,
+    Lane,
+    Loop,
+    Rules,
+    Stream,
+    Turn,
+)
+from kvsim_kernels.sim.drivers.agentx.timers import Timer
+from kvsim_kernels.sim.drivers.send import Window
+
+_START_RANGE = (0.25, 0.75)
+_MAX_GAP_S = 10
+_SYSTEM_CAP_S = 10
+_TREE_CAP_S = 300
+_PRIMER_LEAD_S = 10
+_FAST_FORWARD_S = 600
+_DRAIN_S = 1800
+_QUOTAS = {"10-per-lane": 10, "timed-600s": NEVER, "primers": 0, "none": 0}
+_ROOMY_CURSORS = 2**20  # enough for nearly any run; rows that stay untouched take no memory
+
+
+def _rules(spec: LoadSpec) -> Rules:
+    assert spec.duration_s
+    timed, gap_cut = spec.warmup == "timed-600s", spec.pacing == "gap-cut"
+    return Rules(
+        primers=spec.warmup != "none",
+        primer_lead_us=_PRIMER_LEAD_S * US_PER_S,
+        quota=_QUOTAS[spec.warmup],
+        fast_forward_us=_FAST_FORWARD_S * US_PER_S if timed else HORIZON_US,
+        drain_us=_DRAIN_S * US_PER_S,
+        resume_after_delay=timed,
+        max_pause_us=_MAX_GAP_S * US_PER_S if gap_cut else HORIZON_US,
+        tree_cap_us=_TREE_CAP_S * US_PER_S if spec.pacing == "v1" else HORIZON_US,
+        system_cap_us=HORIZON_US if gap_cut else _SYSTEM_CAP_S * US_PER_S,
+        duration_ps=round(spec.duration_s * PS_PER_S),
+        grace_ps=GRACE_S * PS_PER_S,
+    )
+
+
+def _pause_us(pause_ms: Floats) -> Ints:
+    return np.rint(np.minimum(pause_ms * 1000.0, HORIZON_US)).astype(np.int64)
+
+
+@once_per_trace
+def plan_members(trace: Trace, max_gap_s: float) -> dict[str, Any]:
+    plan = build_plan(trace, max_gap_s)
+    streams, rows = plan.streams, len(plan.start_ms) + 1
+    # A join is a wait for the last turn of a child.
+    joined = np.flatnonzero(streams.join_turn >= 0)
+    waiter = np.concatenate((streams.join_turn[joined], plan.waiter))
+    awaited = np.concatenate((streams.first_turn[joined + 1] - 1, plan.awaited))
+    children = np.flatnonzero(streams.spawn_turn >= 0)
+
+    turns = Table(Turn, rows)
+    turns.array["start_ms"][:-1] = plan.start_ms
+    turns.array["delay_us"][:-1] = _pause_us(plan.delay_ms)
+    turns.array["source"][:-1] = streams.request
+    turns.array["stream"][:-1] = streams.stream
+    turns.array["first_join"] = first_join = offsets_of(np.bincount(waiter, minlength=rows - 1))
+    turns.array["first_barrier"] = first_join + np.bincount(streams.join_turn[joined], minlength=rows)
+    turns.array["first_child"] = offsets_of(np.bincount(streams.spawn_turn[children], minlength=rows - 1))
+    table = Table(Stream, len(streams.first_turn))
+    table.array["first_turn"] = streams.first_turn
+    table.array["spawn_turn"][:-1] = streams.spawn_turn
+    table.array["branch_start_ms"][:-1] = plan.branch_start_ms
+    table.array["launch_delay_us"][:-1] = _pause_us(plan.launch_delay_ms)
+    table.array["launched_on_send"][:-1] = plan.launched_on_send
+    return {
+        "driver_turns": turns,
+        "driver_streams": table,
+        "driver_first_stream": streams.first_stream,
+        "driver_awaited": awaited[np.argsort(waiter, kind="stable")],
+        "driver_children": children[np.argsort(streams.spawn_turn[children], kind="stable")],
+    }
+
+
+@functools.lru_cache(maxsize=2**14)  # the points of a sweep share their lanes
+def start_draw(seed: int, session_id: str, lane: int) -> float:
+    """Where in its range a lane starts, from 0 to 1. The same draw as the harness makes."""
+    digest = hashlib.sha256(f"{seed}:{session_id}:{lane}".encode(errors="surrogatepass")).digest()
+    return np.random.default_rng(int.from_bytes(digest[:8], "big")).random()
+
+
+def _start_points_ms(trace: Trace, plan: ReplayPlan, seed: int, lanes: int) -> Floats:
+    assert trace._sessions
+    roots = plan.streams.first_stream[:-1]
+    taken = np.arange(lanes) % len(roots)
+    first_ms = np.minimum.reduceat(plan.start_ms, plan.streams.first_turn[roots])[taken]
+    last_ms = np.maximum.reduceat(plan.start_ms, plan.streams.first_turn[roots])[taken]
+    low_ms, high_ms = (first_ms + share * (last_ms - first_ms) for share in _START_RANGE)
+    sessions = plan.streams.session[roots[taken]].tolist()
+    draws = [start_draw(seed, trace._sessions.id[session], lane) for lane, session in enumerate(sessions)]
+    return low_ms + (high_ms - low_ms) * draws
+
+
+def agentx_members(trace: Trace, spec: LoadSpec) -> Callable[[int], dict[str, Any]]:
+    assert spec.concurrency
+    lanes, max_gap_s = spec.concurrency, _MAX_GAP_S if spec.pacing == "gap-cut" else math.inf
+    plan = build_plan(trace, max_gap_s)
+    sessions = len(plan.streams.first_stream) - 1
+    return lane_members(
+        plan_members(trace, max_gap_s),
+        _rules(spec),
+        first_session=np.arange(lanes) % sessions,
+        origin_ms=_start_points_ms(trace, plan, spec.seed, lanes),
+        deck=(lanes + np.arange(sessions)) % sessions,
+    )
+
+
+def lane_members(
+    plan: dict[str, Any], rules: Rules, first_session: Ints, origin_ms: Floats, deck: Ints
+) -> Callable[[int], dict[str, Any]]:
+    """What makes fresh members of an `AgentxState`, with tables of a given scale."""
+    lanes, tree_streams = len(first_session), np.diff(plan["driver_first_stream"])
+    likely_cursors = max(_ROOMY_CURSORS, 8 * lanes * math.ceil(tree_streams.mean()))
+
+    def members(scale: int) -> dict[str, Any]:
+        cursors = min(scale * likely_cursors, 4 * lanes * int(tree_streams.max()))
+        lane_table = Table(Lane, lanes)
+        lane_table.array["session"] = first_session
+        lane_table.array["origin_ms"] = origin_ms
+        return plan | {
+            "driver_window": Window(start_ps=NEVER, end_ps=NEVER, stop_ps=NEVER),
+            "driver_rules": rules,
+            "driver_deck": deck,
+            "driver_loop": Loop(),
+            "driver_lanes": lane_table,
+            "driver_cursors": Table(Cursor, cursors),
+            "driver_barren_phase": np.zeros(len(tree_streams), np.int64),
+            "driver_cursor_timers": Table(Timer, 2 * cursors),
+            "driver_lane_timers": Table(Timer, 2 * lanes),
+            "driver_idle_timers": Table(Timer, 2 * lanes),
+        }
+
+    return members

@@ -1,0 +1,122 @@
+"""What a server's cache sees of each request when sessions are played again and again."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvsim.trace.chains import cut_into_chains, run_numbers
+from kvsim.trace.trace import Chains, Trace
+from kvsim.workload.replay.memo import once_per_trace
+from kvsim.workload.replay.paths import common_blocks, path_members, seen_blocks
+from kvsim.workload.replay.streams import Streams, session_of_requests, split_streams
+from kvsim_kernels.jit import Ints, Table
+from kvsim_kernels.replay.messages import Count, Messages, Piece, Turn, count_pieces, cut_into_messages
+from kvsim_kernels.tree.grow import Node
+
+
+@dataclass(frozen=True, eq=False)
+class Prompts:
+    chains: Chains
+    shared_tokens: Ints  # for each request: the prefix that is the same in every play
+
+
+def _blocks(tokens: Ints, block_size: int) -> Ints:
+    return -(-tokens // block_size)
+
+
+def _preamble_blocks(trace: Trace, streams: Streams) -> Ints:
+    """For each stream, what its session or its group declares."""
+    assert trace._sessions
+    tokens = trace._sessions.preamble_tokens[streams.session]
+    grouped = streams.group >= 0
+    tokens[grouped] = trace._groups.preamble_tokens[streams.group[grouped]]
+    return _blocks(tokens, trace.block_size)
+
+
+def _turns(trace: Trace, streams: Streams) -> Table[Turn]:
+    requests, size = trace._requests, trace.block_size
+    request, before, opening = streams.request, np.roll(streams.request, 1), streams.first_turn[:-1]
+    hashed = trace._chains.hashed_tokens // size
+    # A side stream has the system message only if it starts with the whole of the main stream's.
+    system = _preamble_blocks(trace, streams)
+    has_system = common_blocks(trace, request[opening], streams.anchor) >= system
+    has_system[streams.scope_starts[:-1]] = True
+    turns = Table(Turn, len(request))
+    columns = turns.array
+    columns["request"] = request
+    columns["hashed"] = hashed[request]
+    columns["has_filler"] = (requests.input_tokens > hashed * size)[request]
+    columns["kept"] = np.minimum.reduce(
+        [common_blocks(trace, request, before), hashed[request], hashed[before]]
+    )
+    columns["reply"] = _blocks(requests.output_tokens[before], size)
+    columns["opens_stream"][opening] = True
+    columns["kept"][opening] = 0
+    columns["system"][opening] = np.minimum(system * has_system, hashed[request[opening]])
+    return turns
+
+
+def _as_messages(trace: Trace, streams: Streams) -> Prompts:
+    messages = Messages(
+        **path_members(trace),
+        turns=_turns(trace, streams),
+        pieces=Table(Piece, 0),
+        first_root=np.full(len(trace._chains.parent), -1),
+        count=Count(),
+    )
+    messages.pieces = Table(Piece, count_pieces(messages))
+    cut_into_messages(messages)
+    turns, pieces = messages.turns.array, messages.pieces.array[: messages.count.pieces]
+    start = np.append(pieces["start"], 0)  # the last entry serves "no piece"
+    nodes = Table(Node, len(pieces))
+    nodes.array["parent"] = pieces["parent"]
+    nodes.array["offset"] = pieces["start"] - start[pieces["parent"]]
+    piece, hashed, system = np.full(len(trace), -1), *np.zeros((2, len(trace)), np.int64)
+    for column, name in ((piece, "piece"), (hashed, "hashed"), (system, "system")):
+        column[streams.request] = turns[name]
+    size = trace.block_size
+    return Prompts(
+        cut_into_chains(nodes, piece, hashed - start[piece], hashed, hashed * size, size), system * size
+    )
+
+
+def _in_root_preamble(trace: Trace, streams: Streams) -> Ints:
+    root = streams.first_stream[run_numbers(streams.first_stream)][streams.stream]
+    common = common_blocks(trace, streams.request, streams.anchor[root])
+    blocks = np.zeros(len(trace), np.int64)
+    blocks[streams.request] = np.minimum(common, _preamble_blocks(trace, streams)[root])
+    return blocks
+
+
+def _in_other_sessions(trace: Trace) -> Ints:
+    assert trace._sessions
+    order, starts = np.arange(len(trace)), trace._sessions.first_request
+    return np.maximum(
+        seen_blocks(trace, order, starts), seen_blocks(trace, order[::-1], len(trace) - starts[::-1])
+    )
+
+
+@once_per_trace
+def replayed_prompts(trace: Trace, fork_effect: bool) -> Prompts:
+    """With global ids, plays share what different sessions share. Otherwise they share a declared preamble."""
+    streams = split_streams(trace)
+    if trace._global_ids:
+        shared_blocks = _in_other_sessions(trace)
+    elif fork_effect:
+        return _as_messages(trace, streams)
+    else:
+        shared_blocks = _in_root_preamble(trace, streams)
+    return Prompts(trace._chains, np.minimum(shared_blocks * trace.block_size, trace._chains.hashed_tokens))
+
+
+@once_per_trace
+def recorded_order(trace: Trace) -> Ints:
+    """The requests that are replayed: session by session, in recorded order."""
+    requests, request = trace._requests, split_streams(trace).request
+    keys = (requests.outer, requests.start_s, session_of_requests(trace))
+    return request[np.lexsort([key[request] for key in keys])]
+
+
+def replayed_hit_blocks(trace: Trace) -> Ints:
+    """For each request, the leading ids that an earlier one listed."""
+    return seen_blocks(trace, recorded_order(trace))
