@@ -12,7 +12,7 @@ import polars as pl
 
 import kvsim
 from experiments.accuracy.figures import fill_page, markdown
-from kvsim.report.format import percent, times
+from kvsim.util.format import percent, times
 
 PRESET = "kimi-k3-b300"
 SEEDS = 8

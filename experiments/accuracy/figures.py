@@ -8,12 +8,12 @@ from pathlib import Path
 import polars as pl
 
 from kvsim.deploy.deploy import deploy
-from kvsim.report import format as formats
 from kvsim.scenario.resolve import concurrencies, resolve
 from kvsim.scenario.sources import preset_names
 from kvsim.simulation.expected_errors import SHARES
 from kvsim.timing.calibration import shipped_calibration
 from kvsim.timing.efficiencies import COEFFICIENTS
+from kvsim.util import format as formats
 from kvsim.util.files import write_atomically
 from kvsim.validation.scores import (
     GAIN_RANGE,

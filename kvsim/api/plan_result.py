@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from kvsim.api.reportable import Reportable
 from kvsim.api.result import Result
-from kvsim.report.format import dollars, dram, sessions, times
 from kvsim.report.series import tier_name
 from kvsim.simulation.uncertainty import may_collapse
 from kvsim.studies.execute import describe_error
 from kvsim.studies.grid import describe_varied
 from kvsim.studies.planner.objective import Prices, Targets
 from kvsim.studies.planner.setup_search import Answer, Planner
+from kvsim.util.format import dollars, dram, sessions, times
 
 if TYPE_CHECKING:
     import polars as pl

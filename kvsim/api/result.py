@@ -93,7 +93,7 @@ class Result(Reportable):
         return as_text(print_result, self)
 
     def __repr__(self) -> str:
-        from kvsim.report.format import compact, percent
+        from kvsim.util.format import compact, percent
 
         metrics = self.metrics
         return escape_controls(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kvsim.cli.options import SetOption, parse_settings
-from kvsim.report.format import counted
+from kvsim.util.format import counted
 
 if TYPE_CHECKING:
     from kvsim.api.import_recipe import Outcome

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvsim.config.schema import SIZE_FORMS
-from kvsim.report.format import dram, sessions
 from kvsim.studies.grid import describe_varied
+from kvsim.util.format import dram, sessions
 
 Row = Mapping[str, Any]
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from kvsim.api.check_result import Check, CheckedPoint
 from kvsim.api.study import Study
-from kvsim.report.format import setting
 from kvsim.scenario.resolve import concurrencies, resolve
 from kvsim.scenario.scenario import Scenario
 from kvsim.scenario.sources import preset_names
@@ -29,6 +28,7 @@ from kvsim.studies.workloads import Workloads
 from kvsim.util.errors import InputError, warn
 from kvsim.util.fields import located
 from kvsim.util.files import write_atomically
+from kvsim.util.format import setting
 from kvsim.util.outputs import claim_file
 
 

@@ -6,7 +6,6 @@ from contextlib import closing
 
 from kvsim.api.result import Result
 from kvsim.deploy.deploy import deploy
-from kvsim.report.format import counted
 from kvsim.report.text.console import progress_bar
 from kvsim.simulation.job import Job, Run
 from kvsim.simulation.point import Point, member_draws
@@ -15,6 +14,7 @@ from kvsim.studies.run_store import RunStore
 from kvsim.studies.threads import map_on_threads
 from kvsim.studies.workloads import Workloads
 from kvsim.util.errors import InputError, warn
+from kvsim.util.format import counted
 from kvsim.workload.load_spec import complete_spec
 
 Finished = Generator[tuple[Job, Run | BaseException], None, None]

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvsim.report.format import setting
 from kvsim.scenario.keys import plain_setting
 from kvsim.scenario.resolve import concurrencies, resolve
 from kvsim.scenario.scenario import Scenario
@@ -15,6 +14,7 @@ from kvsim.simulation.point import DEFAULT_MEMBERS
 from kvsim.studies.workloads import Workloads
 from kvsim.util.errors import InputError
 from kvsim.util.fields import located, parse_list, parse_table
+from kvsim.util.format import setting
 from kvsim.util.limits import MAX_GRID_POINTS, MAX_SEEDS
 from kvsim.util.units import parse_whole
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
 from kvsim.api.result import Result
-from kvsim.report.format import number, percent, sessions, span, times
 from kvsim.simulation.expected_errors import COVERAGE
 from kvsim.simulation.uncertainty import has_collapsed, may_collapse
 from kvsim.studies.gains import (
@@ -21,6 +20,7 @@ from kvsim.studies.gains import (
     seems_better,
 )
 from kvsim.studies.wording import ByLoad, at_loads, by_load, group, listed, size_text, ttft_text
+from kvsim.util.format import number, percent, sessions, span, times
 
 _LITTLE_LOST_SHARE = 0.03  # of the prefill work, which is then all that more DRAM could save
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from kvsim.api.result import Result
 from kvsim.config.schema import SIZE_FORMS
-from kvsim.report.format import number, times
 from kvsim.studies.gains import (
     baselines,
     change,
@@ -13,6 +12,7 @@ from kvsim.studies.gains import (
 from kvsim.studies.grid import describe_varied
 from kvsim.studies.tier_verdict import tier_paragraphs
 from kvsim.studies.wording import at_loads, by_load, group, ttft_text
+from kvsim.util.format import number, times
 
 _SIZE_KEYS = SIZE_FORMS[0]
 _PER_GPU = "tokens_per_s_per_gpu"

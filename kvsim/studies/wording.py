@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from kvsim.api.result import Result
-from kvsim.report.format import seconds
 from kvsim.simulation.metrics import hides_waits
 from kvsim.studies.gains import (
     WAIT,
 )
+from kvsim.util.format import seconds
 from kvsim.util.units import format_bytes
 
 Item = TypeVar("Item")

@@ -1,6 +1,8 @@
 """What kvsim raises and warns with."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from kvsim.util.terminal import escape_controls
 
@@ -13,7 +15,35 @@ class _Escaped(Exception):
 
 
 class InputError(_Escaped, ValueError):
-    """Bad input. The message names the file, the place and the cure; the command line exits 2 with it."""
+    """Bad input. The message names the file, the place and the cure; the command line exits 2 with it.
+
+    The message is for people, and its wording may change. Code that reacts to an error reads these:
+
+    - `key`: the dotted setting at fault, such as `serving.tp`, or None.
+    - `code`: the kind of fault, such as `not_modelled`, or None where no caller tells it from others.
+    - `places`: what `at` has put before the message, outermost first; `reason` is the message without them.
+    """
+
+    def __init__(self, message: str, *, key: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.key, self.code = key, code
+        self.places: tuple[str, ...] = ()
+        self.reason = str(self)
+
+    def at(self, place: object, *, key: str | None = None) -> "InputError":
+        """The same error, with a file or a key before its message. A key that it already has stays."""
+        error = InputError(f"{place}: {self}", key=self.key or key, code=self.code)
+        error.places, error.reason = (str(place), *self.places), self.reason
+        return error
+
+
+@contextmanager
+def located(place: object, *, key: str | None = None) -> Iterator[None]:
+    """Puts a file or a key before the message of any `InputError`."""
+    try:
+        yield
+    except InputError as error:
+        raise error.at(place, key=key) from None
 
 
 class KvsimWarning(_Escaped, UserWarning):

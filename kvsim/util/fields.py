@@ -7,14 +7,13 @@ import dataclasses
 import difflib
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from kvsim.util import units
-from kvsim.util.errors import InputError
+from kvsim.util.errors import InputError, located
 from kvsim.util.terminal import escape_controls
 from kvsim.util.units import expected
 
@@ -33,15 +32,6 @@ Seconds = Annotated[float, units.parse_seconds]
 _PUNCTUATION = re.compile(r"[\s_-]+")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
-
-
-@contextmanager
-def located(place: str) -> Iterator[None]:
-    """Puts a file or a key before the message of any `InputError`."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from None
 
 
 def fold(name: object) -> str:

@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 from kvsim.report.figures.axes import linear_axis
 from kvsim.report.figures.sheet import bars_grid, name_bars, sheet, thinned
 from kvsim.report.figures.style import BLUE, SMALL_PT
-from kvsim.report.format import dollars, sessions
 from kvsim.report.series import Origin, Row
+from kvsim.util.format import dollars, sessions
 
 _COST = "dollars_per_million_tokens"
 _MOST_BARS = 40

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from kvsim.report.figures import style
 from kvsim.report.figures.axes import linear_axis, log_axis, share
 from kvsim.report.figures.sheet import Grid, sheet
-from kvsim.report.format import percent
 from kvsim.report.series import Origin
+from kvsim.util.format import percent
 from kvsim.util.units import format_bytes
 
 _POLICIES = {"hit_rate": "LRU", "optimal_hit_rate": "optimal (Belady)"}

@@ -16,8 +16,8 @@ from kvsim.report.figures import style
 from kvsim.report.figures.axes import slots_axis
 from kvsim.report.figures.sheet import Grid, Legend, name_bars, sheet, thinned
 from kvsim.report.figures.text import fit, width_in
-from kvsim.report.format import dram, span, times
 from kvsim.report.series import Origin, Row, Series, concurrencies_of
+from kvsim.util.format import dram, span, times
 
 _TITLE = "Throughput with a DRAM tier, against none"
 _MOST_PANELS, _MOST_SIZES = 8, 50

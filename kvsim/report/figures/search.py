@@ -11,9 +11,9 @@ from matplotlib.patches import Patch
 from kvsim.report.figures import style
 from kvsim.report.figures.axes import log_axis, sessions_axis
 from kvsim.report.figures.sheet import Grid, even_columns, sheet, thinned
-from kvsim.report.format import dram, sessions
 from kvsim.report.series import Origin, Row
 from kvsim.studies.planner.objective import Targets
+from kvsim.util.format import dram, sessions
 
 _MOST_SETUPS = 12
 _MISS: dict[str, Any] = {"color": style.RED, "alpha": 0.1, "linewidth": 0}

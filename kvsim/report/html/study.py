@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from kvsim.report.format import count, counted, percent, sessions
 from kvsim.report.html.page import Chart, Label, Page, Section, Text
 from kvsim.report.html.transcript import transcript
 from kvsim.report.series import Row, Series, group_series, origin_of, tier_name
@@ -16,6 +15,7 @@ from kvsim.report.text.sweep import print_study
 from kvsim.simulation.causes import CAUSES
 from kvsim.simulation.expected_errors import COVERAGE
 from kvsim.studies.gains import THROUGHPUT, baselines, change, is_overloaded, may_be_better
+from kvsim.util.format import count, counted, percent, sessions
 
 if TYPE_CHECKING:
     from kvsim.api.result import Result

@@ -3,9 +3,9 @@
 import polars as pl
 from rich.console import Console
 
-from kvsim.report.format import counted, number, percent
 from kvsim.report.text.columns import Column, print_columns
 from kvsim.timing.step_costs import PARTS
+from kvsim.util.format import counted, number, percent
 
 _TITLES = {"throughput": "Throughput", "itl": "ITL", "ttft": "TTFT"}
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 
 from kvsim import __version__
-from kvsim.report.format import number, percent
 from kvsim.studies.drift import Drift, is_figure
+from kvsim.util.format import number, percent
 
 if TYPE_CHECKING:
     from kvsim.api.check_result import Check

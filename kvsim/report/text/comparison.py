@@ -9,8 +9,8 @@ import polars as pl
 from rich.console import Console
 
 from kvsim.api.comparison import Comparison
-from kvsim.report import format as formats
 from kvsim.report.text.columns import Column, print_columns
+from kvsim.util import format as formats
 from kvsim.validation.scores import (
     LEAST_SCORED_CONCURRENCY,
     TITLES,

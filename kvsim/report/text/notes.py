@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from kvsim.report.format import count, percent
 from kvsim.simulation.uncertainty import COLLAPSE_SHORTFALL
+from kvsim.util.format import count, percent
 
 CLIFF = "near the cache cliff, where a small change in load or memory moves the figures a lot."
 COLLAPSE = f"that share of the perturbed runs lose over {COLLAPSE_SHORTFALL * 100:.0f} points of hits."

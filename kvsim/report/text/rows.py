@@ -5,9 +5,9 @@ from typing import Any
 
 from rich.console import Console
 
-from kvsim.report.format import MISSING, setting, span
 from kvsim.report.text.columns import Column, key_header
 from kvsim.simulation.expected_errors import COVERAGE
+from kvsim.util.format import MISSING, setting, span
 
 Rows = Sequence[Mapping[str, Any]]
 

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.table import Table
 
-from kvsim.report.format import MISSING, compact, count, counted, number, percent, seconds, span
 from kvsim.report.text.console import table
 from kvsim.report.text.notes import CLIFF, COLLAPSE, basis_notes
 from kvsim.scenario.scenario import Scenario
 from kvsim.simulation.causes import CAUSES, Cause
 from kvsim.simulation.expected_errors import COVERAGE
 from kvsim.simulation.uncertainty import may_collapse
+from kvsim.util.format import MISSING, compact, count, counted, number, percent, seconds, span
 from kvsim.util.units import format_bytes
 
 if TYPE_CHECKING:

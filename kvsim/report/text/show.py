@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from kvsim.report.format import setting
 from kvsim.report.text.console import console, table
 from kvsim.report.text.notes import TIMINGS
+from kvsim.util.format import setting
 
 _HEADINGS = {"serving": "Memory", "prefill": "Prefill memory", "decode": "Decode memory", "host": "Store"}
 

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
-from kvsim.report.format import compact, count, dram, number, percent, seconds, times
 from kvsim.report.text.columns import Column, print_columns
 from kvsim.report.text.notes import CLIFF, basis_notes
 from kvsim.report.text.rows import Rows, label_columns, metric_column, print_paragraphs, range_columns
 from kvsim.simulation.metrics import hides_waits
 from kvsim.simulation.uncertainty import may_collapse
 from kvsim.studies.gains import is_overloaded
+from kvsim.util.format import compact, count, dram, number, percent, seconds, times
 
 if TYPE_CHECKING:
     from kvsim.api.study import Study

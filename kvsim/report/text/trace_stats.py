@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from kvsim.report.format import count, number, percent, seconds
 from kvsim.report.text.console import console, table
 from kvsim.trace.stats import GAP_CAP_S
+from kvsim.util.format import count, number, percent, seconds
 
 _SPREADS = (
     ("input_tokens", "Input tokens", count),

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from kvsim.api.result import Result
-from kvsim.report.format import number, seconds
 from kvsim.simulation.metrics import Metrics
 from kvsim.util.errors import InputError
 from kvsim.util.fields import Parser, fold, located
+from kvsim.util.format import number, seconds
 from kvsim.util.units import parse_number, parse_seconds
 
 DEFAULT_TTFT_S = 5.0
