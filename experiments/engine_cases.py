@@ -7,10 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from kvsim.engines.versions import VERSIONS, switches_of
-from kvsim.simulation.sglang_options import SglangOptions
-from kvsim.simulation.vllm_options import VllmOptions
-from kvsim.spec import CacheGroup, Deployment, HostTier, Link, Role, Store
-from kvsim.timing.step_costs import StepCosts
+from kvsim.spec import (
+    CacheGroup,
+    Deployment,
+    HostTier,
+    Link,
+    PagedOptions,
+    RadixOptions,
+    Role,
+    StepCosts,
+    Tier,
+)
 from kvsim.util.errors import InputError
 
 # Serial runs have no clock. Any delay before the scheduler gives the empty step that follows each request.
@@ -21,7 +28,7 @@ _SET_BY_CASE = {"drop_last_block", "mid_chunk_checkpoint", "lmcache_skips_retrie
 
 def release_switches(engine: str, version: str) -> dict[str, Any]:
     """The product's own switches for a release, less those that also depend on the model or the tier."""
-    options = VllmOptions if engine == "vllm" else SglangOptions
+    options = PagedOptions if engine == "vllm" else RadixOptions
     names = {field.name for field in fields(options)} - _SET_BY_CASE
     return {name: value for name, value in switches_of(engine, version).items() if name in names}
 
@@ -83,7 +90,7 @@ class Case:
         )
         return Deployment(
             role,
-            store=self._store() if self.uses_store else None,
+            tiers=(self._store(),) if self.uses_store else (),
             max_context_tokens=self.count("max_model_len", NO_CONTEXT_LIMIT),
             draft_tokens=self.count("draft_tokens"),
             acceptance_length=self.number("acceptance_length", 1.0),
@@ -92,7 +99,7 @@ class Case:
     def _usable(self, column: str) -> int:
         return max(0, self.count(column) - self.count("null_blocks"))
 
-    def _vllm(self) -> VllmOptions:
+    def _vllm(self) -> PagedOptions:
         version = self.text("version") or "0.35"
         switches, older = switches_of("vllm", version), version.startswith("0.27")
         drafting, has_state, dcp = (
@@ -105,7 +112,7 @@ class Case:
             unit = unit or block if switches["dcp_sub_block_hits"] else 0
         if not has_state or unit == block * dcp or (self.count("window_groups") and not older):
             unit = 0
-        return VllmOptions(
+        return PagedOptions(
             pool_blocks=self._usable("gpu_blocks"),
             long_prefill_threshold=self.count("long_prefill_threshold"),
             match_unit=unit,
@@ -120,14 +127,14 @@ class Case:
             **release_switches("vllm", version),
         )
 
-    def _sglang(self) -> SglangOptions:
+    def _sglang(self) -> RadixOptions:
         """Only one of the two drivers keeps a page spare in decode, as the server does."""
         spares = {
             "spare_page": bool(self.count("spare_page")),
             "decode_spare_page": self.text("driver") != "oracle_sglang",
         }
         queue: Any = self.text("queue") or "fcfs"
-        return SglangOptions(queue, **release_switches("sglang", self.text("version") or "1.0") | spares)
+        return RadixOptions(queue, **release_switches("sglang", self.text("version") or "1.0") | spares)
 
     def _vllm_groups(self) -> tuple[CacheGroup, ...]:
         """The recorded load time is for each of `block_size` tokens of a block, so a token is one byte."""
@@ -169,10 +176,10 @@ class Case:
         policy: Any = self.text("offload")
         return HostTier(policy, link, self._usable("cpu_blocks"))
 
-    def _store(self) -> Store:
+    def _store(self) -> Tier:
         """The OffloadingConnector, which has no null block."""
         size_bytes = self.count("cpu_blocks") * self.count("block_size")
-        return Store("rank", size_bytes, Link(math.inf, 0.0), tail_first=True)
+        return Tier("rank", size_bytes, Link(math.inf, 0.0), tail_first=True)
 
     def _costs(self) -> StepCosts:
         if not self.concurrent:

@@ -4,13 +4,81 @@ A *rank* is one scheduler with one cache: a DP-attention rank, or a whole TP gro
 that step together. Block counts are usable blocks, so vLLM's null block is already taken off.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
-from kvsim.config.routing import AffinityStart, RouterPolicy
-from kvsim.simulation.sglang_options import SglangOptions
-from kvsim.simulation.vllm_options import VllmOptions
-from kvsim.timing.step_costs import StepCosts
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+RouterPolicy = Literal[
+    "round-robin",
+    "random",
+    "consistent-hash",
+    "least-loaded",
+    "least-tokens",
+    "cache-aware",
+    "kv-cost",
+    "vllm-internal",
+]
+AffinityStart = Literal["end", "send"]
+QueuePolicy = Literal["fcfs", "lpm", "shortest-prefill-first"]
+WritePolicy = Literal["eager", "lazy", "write_through", "write_through_selective", "write_back"]
+Scope = Literal["rank", "worker", "node", "cluster"]
+Vector = NDArray[np.float64]
+
+# The parts of the time that a build's correction and an ensemble's member scale, each with its costs.
+PARTS = {
+    "delays": ("step_s",),
+    "weights": ("weights_s",),
+    "tokens": (
+        "shared_prefill_token_s",
+        "shared_decode_request_s",
+        "prefill_token_s",
+        "prefill_chunk_s",
+        "decode_request_s",
+    ),
+    "prefill_attention": ("prefill_context_s", "prefill_pair_s"),
+    "decode_attention": ("decode_context_s",),
+    "launches": ("prefill_step_s", "launch_s"),
+    "front_end": ("front_end_s", "front_end_token_s"),
+}
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    """How a role spreads over GPUs. Every count of GPUs, ranks or shards is computed here."""
+
+    workers: int = 1
+    dp: int = 1  # the ranks of a worker
+    tp: int = 1
+    dcp: int = 1  # of a rank's GPUs that would hold the same KV, so many share its tokens instead
+    ep: int = 1
+    prefill_cp: int = 1  # so many of a rank's GPUs share a prefill chunk
+    layer_split: bool = False  # and each keeps the KV of only its own layers
+
+    @property
+    def ranks(self) -> int:
+        return self.workers * self.dp
+
+    @property
+    def gpus_per_rank(self) -> int:
+        return self.tp
+
+    @property
+    def gpus_per_worker(self) -> int:
+        return self.dp * self.gpus_per_rank
+
+    @property
+    def gpus(self) -> int:
+        return self.workers * self.gpus_per_worker
+
+    def kv_shards(self, kv_heads: int) -> int:
+        """How many of a rank's GPUs hold different attention KV; the others hold copies."""
+        return self.tp if self.layer_split else min(self.tp, kv_heads * self.dcp)
+
+    def workers_per_node(self, gpus_per_node: int) -> int:
+        return max(gpus_per_node // self.gpus_per_worker, 1)
 
 
 @dataclass(frozen=True)
@@ -18,15 +86,15 @@ class CacheGroup:
     """Layers that are paged together. The first group of a role is its full attention."""
 
     kind: Literal["full", "window", "state"]
-    span_tokens: int  # of one block, DCP included; in SGLang, the page
+    span_tokens: int  # of one block, DCP included; in a radix tree, the page
     block_bytes: int  # of one block on one GPU: what a host load or a P/D transfer moves over its link
     window_tokens: int = 0
     cached: bool = True  # False: never keyed, only scratch for running requests (bounded replay)
-    copies: int = 1  # vLLM: this many equal groups that are not cached, handled as one
-    holds_draft: bool = False  # vLLM: `drop_last_block` acts on the groups marked so, or on all if none is
-    store_bytes: int = 0  # what one block takes in a `Store`, over all the rank's GPUs, after de-duplication
-    pool_blocks: int = 0  # SGLang: this group's own GPU pool, in pages or state slots
-    host_blocks: int = 0  # SGLang: and its own HiCache pool
+    copies: int = 1  # paged: this many equal groups that are not cached, handled as one
+    holds_draft: bool = False  # paged: `drop_last_block` acts on the groups marked so, or on all if none is
+    store_bytes: int = 0  # what one block takes in a `Tier`, over all the rank's GPUs, after de-duplication
+    pool_blocks: int = 0  # radix: this group's own GPU pool, in pages or state slots
+    host_blocks: int = 0  # radix: and its own host pool
 
 
 @dataclass(frozen=True)
@@ -37,18 +105,18 @@ class Link:
 
 @dataclass(frozen=True)
 class HostTier:
-    """A tier that is private to one rank: SimpleCPUOffload under vLLM, HiCache under SGLang."""
+    """The host pool inside one rank's engine, such as vLLM's SimpleCPUOffload or SGLang's HiCache."""
 
-    policy: Literal["eager", "lazy", "write_through", "write_through_selective", "write_back"]
+    policy: WritePolicy
     link: Link
-    blocks: int = 0  # vLLM; SGLang's are in its groups
+    blocks: int = 0  # paged; a radix tree's are in its groups
 
 
 @dataclass(frozen=True)
-class Store:
-    """A write-through key-value tier: Mooncake, LMCache or the OffloadingConnector."""
+class Tier:
+    """A level of write-through key-value stores outside the engine, one for each holder of its scope."""
 
-    scope: Literal["rank", "worker", "node", "cluster"]  # who shares one store
+    scope: Scope  # who shares one store
     capacity_bytes: int  # of one store
     link: Link
     chunk_tokens: int = 0  # the unit of storage and of hits, where that is coarser than a block
@@ -58,6 +126,10 @@ class Store:
     tail_first: bool = False  # whether a prefix that was touched as a whole leaves from its tail
     stores_output: bool = False
     workers_per_node: int = 1  # scope "node": this many consecutive workers share a store
+
+    def count_stores(self, workers: int, ranks: int) -> int:
+        nodes = -(-workers // self.workers_per_node)
+        return {"rank": ranks, "worker": workers, "node": nodes, "cluster": 1}[self.scope]
 
 
 @dataclass(frozen=True)
@@ -77,34 +149,141 @@ class Router:
 
 
 @dataclass(frozen=True)
+class PagedOptions:
+    """What only the paged scheduler and its block pool read. The defaults are the rules of vLLM 0.35."""
+
+    pool_blocks: int
+    long_prefill_threshold: int = 0
+    match_unit: int = 0  # tokens; 0: hits end on whole blocks only
+    retention_interval: int | None = 0  # None: keep every window block and state
+    replay_tokens: int = 0  # bounded window replay: tokens before the end of a hit that are run again
+    drop_last_block: bool = False  # drafting takes one block, or match unit, off each hit
+    checkpoints_before_drop: bool = True  # and retention keeps the checkpoint that such a hit ends on
+    lookahead_tokens: int = 0  # drafting: a block's key also covers this many tokens after it
+    mid_chunk_checkpoint: bool = False  # the state kernel can leave a checkpoint inside a chunk
+    async_scheduling: bool = False  # window blocks are released one step later, which doubles the scratch
+    threshold_spares_lone_request: bool = True
+    interval_needs_dp: bool = False
+    keeps_aligned_end: bool = True  # retention 0 also keeps an aligned prompt's end, and decode's last state
+    retires_old_states: bool = True
+    host_refresh_on_hit: bool = True
+    host_evicts_tail_first: bool = True
+    host_stores_last_step: bool = True
+    host_continues_attention_hit: bool = False  # with states: the host may supply just the state (0.27)
+    lazy_scans_from_front: bool = True
+    # A store's connector. The defaults are Mooncake's.
+    store_continues_hit: bool = False  # its lookup goes on from the GPU hit, and not from the first token
+    store_renews_at_admission: bool = True
+    store_renews_at_finish: bool = False
+    store_copies_in_step: bool = False  # the batch waits for loads and a prefill's stores; no state groups
+    lmcache_skips_retried: bool = False  # a request that hit the store and was refused blocks writes nothing
+
+
+@dataclass(frozen=True)
+class RadixOptions:
+    """What only the radix scheduler and its tree read. The defaults are the rules of SGLang 1.0."""
+
+    queue: QueuePolicy = "fcfs"
+    decoder_replay: bool = False  # bounded window replay in the model's upper half
+    encoder_replay: bool = False  # window KV is never cached, and a hit runs one window again
+    lookahead_tokens: int = 0  # EAGLE and MTP key the tree by token pairs, so a page's key covers one more
+    prefill_delayer: bool = False
+    delayer_low_watermark: float = 0.0
+    state_track_interval: int = 256
+    request_states: int = 3  # the live one, and two that take turns at holding its latest checkpoint
+    spare_page: bool = True  # evict for a chunk and one more page
+    decode_spare_page: bool = True  # before each decode step, evict until each request has a page free
+    write_back_reclaims_copies: bool = True  # host copies of GPU-resident data go first
+    frees_window_in_prefill: bool = True  # False: a chunk leaves all its window KV in the tree
+    keeps_window_at_forks: bool = True  # a hit that lacked its window leaves one there
+    inserts_past_fork: bool = True  # a last chunk that holds the fork leaves a window at its own end too
+    keeps_state_every_chunk: bool = False  # False: at forks and request ends, and one on a path
+    refreshes_waiting: bool = True  # queued requests keep their prefixes fresh under any queue policy
+    looks_up_when_spent: bool = False  # the queue's head is refreshed in a pass that a chunk fills
+    reserves_whole_output: bool = True  # False: admission counts at most 4,096 tokens of output
+
+
+@dataclass(frozen=True)
+class StepCosts:
+    """A step takes its fixed costs, plus the shared work of all ranks, plus the slowest rank's own work.
+
+    A decoding request counts once a step, whatever its draft length: the coefficients include the drafts.
+    """
+
+    step_s: float
+    prefill_step_s: float = 0.0  # more for a step with any prefill in it
+    launch_s: float = 0.0  # the host's time for such a step, which adds to the GPU's in quadrature
+    weights_s: tuple[float, ...] = (0.0,)  # by prefill tokens + decoding requests x (1 + drafts); saturates
+    weights_tokens: tuple[int, ...] = ()  # the counts that `weights_s` is for, if not 0, 1, 2, ...
+    shared_prefill_token_s: float = 0.0
+    shared_decode_request_s: float = 0.0
+
+    prefill_token_s: float = 0.0
+    prefill_chunk_s: float = 0.0  # for each request that prefills in the step
+    prefill_context_s: float = 0.0  # for each token before such a request's chunk
+    prefill_pair_s: float = 0.0  # for each pair of a new token and a token before it
+    decode_request_s: float = 0.0
+    decode_context_s: float = 0.0  # for each context token of each decoding request
+
+    front_end_s: float = 0.0  # from the send until the scheduler sees the request
+    front_end_token_s: float = 0.0  # and for each prompt token
+
+    def weights_at(self, tokens: ArrayLike) -> Vector:
+        return np.interp(
+            np.asarray(tokens, float), self.weights_tokens or range(len(self.weights_s)), self.weights_s
+        )
+
+    def scaled(self, factors: Mapping[str, float]) -> Self:
+        """With the time of each of the `PARTS` multiplied by its factor."""
+        changes: dict[str, Any] = {}
+        for part, factor in factors.items():
+            for name in PARTS[part]:
+                cost = getattr(self, name)
+                changes[name] = (
+                    tuple(each * factor for each in cost) if name == "weights_s" else cost * factor
+                )
+        return replace(self, **changes)
+
+
+@dataclass(frozen=True)
 class Role:
     """The workers that serve whole requests, or only prefill, or only decode."""
 
-    engine: VllmOptions | SglangOptions
+    engine: PagedOptions | RadixOptions
     groups: tuple[CacheGroup, ...]
     costs: StepCosts
     max_running: int  # for each rank, as are the chunk and the pools
     chunk_tokens: int
-    workers: int = 1
-    ranks_per_worker: int = 1
-    gpus_per_rank: int = 1
+    parallelism: Parallelism = Parallelism()
     prefill_interval: int = 0  # by the engine's own rule; 0 is off
     prefix_caching: bool = True
     host: HostTier | None = None
-    uses_store: bool = False
+    uses_store: bool = False  # whether it reads and writes `Deployment.tiers`
     router: Router = Router()
     front_end_processes: int = 1  # API servers or tokenizers of each worker, which take a prompt at a time
     plans_ahead: bool = True  # a step is planned while the one before runs; modelled on prefill workers only
 
     @property
+    def workers(self) -> int:
+        return self.parallelism.workers
+
+    @property
+    def ranks_per_worker(self) -> int:
+        return self.parallelism.dp
+
+    @property
     def ranks(self) -> int:
-        return self.workers * self.ranks_per_worker
+        return self.parallelism.ranks
+
+    @property
+    def gpus_per_rank(self) -> int:
+        return self.parallelism.gpus_per_rank
 
     @property
     def context_tokens(self) -> int:
         """What one rank's GPU pool holds, with no checkpoint and no scratch."""
         full = self.groups[0]
-        return full.span_tokens * (self.engine if isinstance(self.engine, VllmOptions) else full).pool_blocks
+        return full.span_tokens * (self.engine if isinstance(self.engine, PagedOptions) else full).pool_blocks
 
 
 @dataclass(frozen=True)
@@ -113,7 +292,7 @@ class Deployment:
     max_context_tokens: int
     decode: Role | None = None
     transfer: Link | None = None  # from prefill to decode
-    store: Store | None = None
+    tiers: tuple[Tier, ...] = ()  # below the engines' own pools, the nearest first
     draft_tokens: int = 0
     acceptance_length: float = 1.0
 
@@ -123,4 +302,4 @@ class Deployment:
 
     @property
     def gpus(self) -> int:
-        return sum(role.ranks * role.gpus_per_rank for role in self.roles)
+        return sum(role.parallelism.gpus for role in self.roles)

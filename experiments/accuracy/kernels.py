@@ -15,6 +15,7 @@ from kvsim.catalog.cache_format import CacheFormat
 from kvsim.catalog.gpu import Gpu
 from kvsim.catalog.lookup import GPUS, MODELS
 from kvsim.catalog.model import BYTES_PER_PARAMETER, Attention, Recurrent
+from kvsim.spec import Vector
 from kvsim.timing.efficiencies import COEFFICIENTS, GUESSES
 from kvsim.timing.roofline import (
     ACTIVATION_BYTES,
@@ -23,7 +24,6 @@ from kvsim.timing.roofline import (
     dense_coefficient,
 )
 from kvsim.timing.roofline_attention import AttentionRoofline
-from kvsim.timing.step_costs import Vector
 
 FOLDERS = {
     "a100_sxm": "a100",

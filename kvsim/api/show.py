@@ -11,8 +11,7 @@ from kvsim.engines.log import Step
 from kvsim.scenario.resolve import concurrencies, resolve
 from kvsim.scenario.scenario import Scenario
 from kvsim.scenario.sources import Source
-from kvsim.simulation.vllm_options import VllmOptions
-from kvsim.spec import Role
+from kvsim.spec import PagedOptions, Role
 from kvsim.tiers.host import count_stores
 from kvsim.util.errors import warn
 from kvsim.util.fields import plain
@@ -108,7 +107,7 @@ def _blocks(role: Role) -> dict[str, int]:
     """As the engine counts them, so with the one that vLLM keeps back."""
     full = role.groups[0]
     pool_blocks, host_blocks = full.pool_blocks, full.host_blocks
-    if isinstance(role.engine, VllmOptions):
+    if isinstance(role.engine, PagedOptions):
         pool_blocks, host_blocks = role.engine.pool_blocks + 1, role.host.blocks + 1 if role.host else 0
     return {
         "block_tokens": full.span_tokens,
@@ -120,7 +119,11 @@ def _blocks(role: Role) -> dict[str, int]:
 
 def _distinct_tokens(deployed: Deployed) -> tuple[int, str]:
     """The different context that can give hits, over all ranks that prefill and all their tiers."""
-    role, memory, store = deployed.deployment.serving, deployed.roles[0], deployed.deployment.store
+    role, memory, store = (
+        deployed.deployment.serving,
+        deployed.roles[0],
+        next(iter(deployed.deployment.tiers), None),
+    )
     ranks = role.ranks
     tokens, working = memory.gpu_tokens, "the GPU pool"
     if role.host and role.host.policy in _EXCLUSIVE_POLICIES:

@@ -1,8 +1,9 @@
 """[router] and [transfer]: how requests and their KV reach a worker."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal, get_args
+from typing import Annotated, get_args
 
+from kvsim.spec import AffinityStart, RouterPolicy
 from kvsim.util.fields import (
     BytesPerSecond,
     Fraction,
@@ -12,17 +13,6 @@ from kvsim.util.fields import (
     choice,
 )
 
-RouterPolicy = Literal[
-    "round-robin",
-    "random",
-    "consistent-hash",
-    "least-loaded",
-    "least-tokens",
-    "cache-aware",
-    "kv-cost",
-    "vllm-internal",
-]
-AffinityStart = Literal["end", "send"]
 _ROUTER_ALIASES = {
     "kv": "kv-cost",
     "consistent-hashing": "consistent-hash",

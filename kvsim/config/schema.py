@@ -14,6 +14,7 @@ from kvsim.config.switches import Switches
 from kvsim.config.timing import TimingSettings
 from kvsim.config.values import PoolSize, RequestLimit, parse_retention, parse_version
 from kvsim.config.workload import Concurrency, FixedSettings, WorkloadSettings
+from kvsim.spec import WritePolicy
 from kvsim.util.errors import InputError
 from kvsim.util.fields import (
     Bytes,
@@ -33,7 +34,6 @@ FORMAT_VERSION = 1
 
 Engine = Literal["vllm", "sglang"]
 Backend = Literal["none", "simple-cpu", "hicache", "mooncake", "lmcache", "offloading"]
-WritePolicy = Literal["eager", "lazy", "write_through", "write_through_selective", "write_back"]
 KvDtype = Literal["bf16", "fp8", "fp32"]
 
 _DTYPE_ALIASES = {"bfloat16": "bf16", "fp16": "bf16", "float16": "bf16", "float32": "fp32"}

@@ -25,7 +25,7 @@ from kvsim.engines.versions import engine_rules
 from kvsim.engines.vllm.memory import vllm_pools
 from kvsim.scenario.scenario import Scenario
 from kvsim.simulation.perturbation import Spread
-from kvsim.spec import Deployment, Role
+from kvsim.spec import Deployment, Parallelism, Role
 from kvsim.tiers.host import (
     RoleHost,
     build_store,
@@ -108,7 +108,7 @@ def deploy(scenario: Scenario, calibration: Calibration | None = None) -> Deploy
         max_context_tokens=setups[0].max_context_tokens,
         decode=roles[1] if scenario.decode else None,
         transfer=transfer_link(scenario, notes) if scenario.decode else None,
-        store=store,
+        tiers=(store,) if store else (),
         draft_tokens=checkpoint.draft_tokens,
         acceptance_length=checkpoint.acceptance_length,
     )
@@ -141,9 +141,7 @@ def _role(setup: RoleSetup, pools: Pools, host: RoleHost, timing: Timing) -> Rol
         plans_ahead=settings.async_scheduling is not False,
         max_running=setup.max_running,
         chunk_tokens=setup.chunk_tokens,
-        workers=settings.workers,
-        ranks_per_worker=settings.dp,
-        gpus_per_rank=settings.tp,
+        parallelism=Parallelism(settings.workers, settings.dp, settings.tp),
         # In vLLM every step is a multiple of 1, so that is off too.
         prefill_interval=0 if setup.is_vllm and settings.prefill_interval == 1 else settings.prefill_interval,
         prefix_caching=setup.prefix_caching,

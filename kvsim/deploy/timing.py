@@ -7,11 +7,11 @@ from functools import cached_property
 from kvsim.config.workload import FIXED
 from kvsim.engines.role import RoleSetup
 from kvsim.simulation.perturbation import Spread
+from kvsim.spec import StepCosts
 from kvsim.timing.borrowing import System, architecture_of
 from kvsim.timing.calibration import AGENT_PROMPT_TOKENS, Basis, Calibration
 from kvsim.timing.efficiencies import Coefficients
 from kvsim.timing.roofline import Layout, step_costs
-from kvsim.timing.step_costs import StepCosts
 
 _RUST_THREADS = 16
 _UNLIMITED_PROCESSES = 256

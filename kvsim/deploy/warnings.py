@@ -4,8 +4,7 @@ from kvsim.engines.log import Notes
 from kvsim.engines.pools import Pools
 from kvsim.engines.role import RoleSetup
 from kvsim.scenario.scenario import Scenario
-from kvsim.simulation.vllm_options import VllmOptions
-from kvsim.spec import Store
+from kvsim.spec import PagedOptions, Tier
 from kvsim.tiers.host import STORE_BACKENDS, RoleHost, count_stores, has_tier, node_dram_bytes, size_key
 from kvsim.util.units import format_bytes, format_gib
 
@@ -74,7 +73,7 @@ def warn_of_tier(role: RoleSetup, pools: Pools, host: RoleHost) -> None:
 def warn_of_engine_faults(role: RoleSetup, pools: Pools, host: RoleHost) -> None:
     """Where older releases of vLLM themselves go wrong, with recurrent states and a tier."""
     options = pools.options
-    if not (isinstance(options, VllmOptions) and role.model.recurrent and (host.tier or host.uses_store)):
+    if not (isinstance(options, PagedOptions) and role.model.recurrent and (host.tier or host.uses_store)):
         return
     if options.host_continues_attention_hit:
         role.notes.warn(
@@ -91,7 +90,7 @@ def warn_of_engine_faults(role: RoleSetup, pools: Pools, host: RoleHost) -> None
         )
 
 
-def warn_of_store(role: RoleSetup, pools: Pools, store: Store, tokens: int) -> None:
+def warn_of_store(role: RoleSetup, pools: Pools, store: Tier, tokens: int) -> None:
     settings = role.settings
     all_ranks = settings.dp * settings.workers
     ranks = all_ranks // count_stores(store, settings.workers, all_ranks)

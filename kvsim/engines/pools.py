@@ -4,15 +4,13 @@ import math
 from dataclasses import dataclass
 
 from kvsim.engines.role import RoleSetup
-from kvsim.simulation.sglang_options import SglangOptions
-from kvsim.simulation.vllm_options import VllmOptions
-from kvsim.spec import CacheGroup
+from kvsim.spec import CacheGroup, PagedOptions, RadixOptions
 
 
 @dataclass(frozen=True)
 class Pools:
     groups: tuple[CacheGroup, ...]
-    options: VllmOptions | SglangOptions
+    options: PagedOptions | RadixOptions
     size_bytes: int  # on one GPU
     context_tokens: int  # that fit, with no checkpoint and no scratch
     beside_token_bytes: float = 0.0  # SGLang: the part of a token that `hicache-size` does not count

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from kvsim.simulation.state_parts import Shelves
-from kvsim.simulation.vllm_options import VllmOptions
-from kvsim.spec import CacheGroup, Deployment, Role
+from kvsim.spec import CacheGroup, Deployment, PagedOptions, Role
 from kvsim_kernels.jit import Table
 from kvsim_kernels.sim.paged import state
 from kvsim_kernels.sim.paged.state import DENSE, GroupRules, Rules, Tier
@@ -38,7 +37,7 @@ def _tier(role: Role) -> Tier:
     return Tier[role.host.policy.upper()] if role.host and role.prefix_caching else Tier.NONE
 
 
-def _can_defer_output(role: Role, options: VllmOptions) -> bool:
+def _can_defer_output(role: Role, options: PagedOptions) -> bool:
     """The refresh at a request's end moves its output to the back of the host's queue, wherever it was.
 
     Where it was matters only if the whole tier turns over while one request decodes, as a small one can.
@@ -69,7 +68,7 @@ def _decode_slack(role: Role, drafts: int) -> int:
     return blocks
 
 
-def _rules(deployment: Deployment, role: Role, options: VllmOptions) -> Rules:
+def _rules(deployment: Deployment, role: Role, options: PagedOptions) -> Rules:
     cached = [group for group in role.groups if group.cached and role.prefix_caching]
     state_span = next((group.span_tokens for group in cached if group.kind == "state"), 0)
     block = math.lcm(role.groups[0].span_tokens, *(group.span_tokens for group in cached))
@@ -116,7 +115,7 @@ def vllm_members(deployment: Deployment, shelves: Shelves, slots: int) -> dict[s
     """Under another engine the tables are there, and empty."""
     rules, group_rules, engines = [], [], []
     for role in deployment.roles:
-        if not isinstance(role.engine, VllmOptions):
+        if not isinstance(role.engine, PagedOptions):
             slots = 0
             continue
         rules.append(_rules(deployment, role, role.engine))

@@ -7,9 +7,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from kvsim.simulation.vllm_options import VllmOptions
-from kvsim.spec import Deployment, Role
-from kvsim.timing.step_costs import PARTS, Vector
+from kvsim.spec import PARTS, Deployment, PagedOptions, Role, Vector
 
 _DESIGN_TRIES = 64
 
@@ -29,7 +27,7 @@ def perturbed(deployment: Deployment, spread: Spread, member: int, members: int)
     log_times = np.linalg.cholesky(np.array(spread.parts) + 1e-9 * np.eye(len(PARTS))) @ parts
     factors = dict(zip(PARTS, np.exp(log_times).tolist(), strict=True))
 
-    tier_share, store = math.exp(spread.tier * pool), deployment.store
+    tier_share = math.exp(spread.tier * pool)
 
     def vary(role: Role) -> Role:
         # A pool that holds the longest request still does, since the engine would not start otherwise.
@@ -41,12 +39,14 @@ def perturbed(deployment: Deployment, spread: Spread, member: int, members: int)
         deployment,
         serving=vary(deployment.serving),
         decode=deployment.decode and vary(deployment.decode),
-        store=store and replace(store, capacity_bytes=round(store.capacity_bytes * tier_share)),
+        tiers=tuple(
+            replace(tier, capacity_bytes=round(tier.capacity_bytes * tier_share)) for tier in deployment.tiers
+        ),
     )
 
 
 def _with_pool(role: Role, share: float) -> Role:
-    if isinstance(role.engine, VllmOptions):
+    if isinstance(role.engine, PagedOptions):
         return replace(role, engine=replace(role.engine, pool_blocks=round(role.engine.pool_blocks * share)))
     full, *others = role.groups
     return replace(role, groups=(replace(full, pool_blocks=round(full.pool_blocks * share)), *others))

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kvsim.simulation.sglang_options import SglangOptions
-from kvsim.spec import Deployment, Role
+from kvsim.spec import Deployment, RadixOptions, Role
 from kvsim_kernels.jit import Table, assign
 from kvsim_kernels.sim.cache.heap import Entry, Heap
 from kvsim_kernels.sim.radix import state
@@ -54,7 +53,7 @@ def _pools(role: Role) -> list[state.Pool]:
 
 def _rules(role: Role, only_decodes: bool) -> state.Rules:
     options = role.engine
-    assert isinstance(options, SglangOptions)
+    assert isinstance(options, RadixOptions)
     page, pools = role.groups[0].span_tokens, _pools(role)
     has_state = pools[STATE].size > 0
     replayed = pools[WINDOW].reach if options.decoder_replay else 0
@@ -127,7 +126,7 @@ def _heaps(victim_rooms: list[int], milestone_rooms: list[int]) -> dict[str, Any
 
 def sglang_members(deployment: Deployment, slots: int, expected_nodes: int) -> dict[str, Any]:
     """The members of `SglangState`, for `slots` requests in flight. Under another engine they are empty."""
-    roles = [role for role in deployment.roles if isinstance(role.engine, SglangOptions)]
+    roles = [role for role in deployment.roles if isinstance(role.engine, RadixOptions)]
     slots = slots if roles else 0
     rank_roles = [role for role in roles for _ in range(role.ranks)]
     ranks, workers = len(rank_roles), sum(role.workers for role in roles)

@@ -9,8 +9,7 @@ from kvsim.simulation.paged_state import vllm_members
 from kvsim.simulation.radix_state import sglang_members
 from kvsim.simulation.state_parts import Shelves, picoseconds
 from kvsim.simulation.timing_state import scaled_acceptance, timing_members
-from kvsim.simulation.vllm_options import VllmOptions
-from kvsim.spec import Deployment, Link, Role
+from kvsim.spec import Deployment, Link, PagedOptions, Role
 from kvsim.workload.load import Load
 from kvsim_kernels.jit import Ints, Table
 from kvsim_kernels.sim import routers, state
@@ -37,7 +36,7 @@ def _groups(role: Role) -> list[state.Group]:
     for group in role.groups:
         cached = group.cached and role.prefix_caching
         # A state that is never cached is one block, overwritten in place.
-        in_place = group.kind == "state" and not cached and isinstance(role.engine, VllmOptions)
+        in_place = group.kind == "state" and not cached and isinstance(role.engine, PagedOptions)
         records.append(
             state.Group(
                 kind=GroupKind[group.kind.upper()],
@@ -57,7 +56,7 @@ def _processes(role: Role) -> int:
 
 
 def _role(deployment: Deployment, role: Role, duty: Duty, first_rank: int, first_group: int) -> state.Role:
-    vllm = role.engine if isinstance(role.engine, VllmOptions) else None
+    vllm = role.engine if isinstance(role.engine, PagedOptions) else None
     link = role.host.link if role.host else None
     lone = vllm is not None and vllm.interval_needs_dp and role.ranks_per_worker == 1
     return state.Role(
@@ -102,8 +101,7 @@ def _router(role: Role) -> routers.Router:
 
 
 def _store(deployment: Deployment, role: Role, first_group: int, shelves: Shelves) -> Store:
-    store = deployment.store
-    assert store is not None
+    (store,) = deployment.tiers
     node_ranks = min(role.ranks, role.ranks_per_worker * store.workers_per_node)
     sharers = {"rank": 1, "worker": role.ranks_per_worker, "node": node_ranks, "cluster": role.ranks}
     return Store(
@@ -139,10 +137,10 @@ def _cluster(deployment: Deployment, shelves: Shelves) -> dict[str, Any]:
             workers.append(state.Worker(role=role_at, first_rank=len(ranks), ranks=role.ranks_per_worker))
             for _ in range(role.ranks_per_worker):
                 rank = state.Rank(worker=len(workers) - 1, role=role_at)
-                if role.uses_store and deployment.store:
-                    node = (role_at, worker // deployment.store.workers_per_node)
+                if role.uses_store and deployment.tiers:
+                    node = (role_at, worker // deployment.tiers[0].workers_per_node)
                     owners = {"rank": len(ranks), "worker": len(workers), "node": node, "cluster": 0}
-                    owner = owners[deployment.store.scope]
+                    owner = owners[deployment.tiers[0].scope]
                     if owner not in store_of:
                         store_of[owner] = len(stores)
                         stores.append(_store(deployment, role, len(groups), shelves))

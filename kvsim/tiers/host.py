@@ -9,7 +9,7 @@ from kvsim.engines.memory import engram_dram_bytes
 from kvsim.engines.pools import Pools, distinct_shards
 from kvsim.engines.role import RoleSetup
 from kvsim.scenario.scenario import Scenario
-from kvsim.spec import CacheGroup, HostTier, Link, Store
+from kvsim.spec import CacheGroup, HostTier, Link, Tier
 from kvsim.util.units import format_bytes
 
 STORE_BACKENDS = ("mooncake", "lmcache", "offloading")
@@ -156,24 +156,22 @@ def _keeps_one_copy(role: RoleSetup) -> bool:
     return can_share and (is_plain or role.rules.since("0.31"))
 
 
-def count_stores(store: Store, workers: int, ranks: int) -> int:
+def count_stores(store: Tier, workers: int, ranks: int) -> int:
     return {"rank": ranks, "worker": workers, "node": -(-workers // store.workers_per_node), "cluster": 1}[
         store.scope
     ]
 
 
-def build_store(role: RoleSetup, pools: Pools, total_bytes: int, users: list[RoleSetup]) -> Store:
+def build_store(role: RoleSetup, pools: Pools, total_bytes: int, users: list[RoleSetup]) -> Tier:
     """`role` is the one that prefills, and `users` are those that read and write the store."""
     host, notes = role.scenario.host, role.notes
     workers = sum(user.settings.workers for user in users)
     ranks = sum(user.settings.workers * user.settings.dp for user in users)
     link = _link(role.scenario, notes)
     store = {
-        "mooncake": Store(
-            "cluster", total_bytes, link, high_watermark=0.9, eviction_ratio=0.05, lease_s=10.0
-        ),
-        "lmcache": Store("worker", total_bytes, link, 256, 0.8, 0.2, tail_first=True),
-        "offloading": Store("rank", total_bytes, link, tail_first=True),
+        "mooncake": Tier("cluster", total_bytes, link, high_watermark=0.9, eviction_ratio=0.05, lease_s=10.0),
+        "lmcache": Tier("worker", total_bytes, link, 256, 0.8, 0.2, tail_first=True),
+        "offloading": Tier("rank", total_bytes, link, tail_first=True),
     }[host.backend]
     store = replace(store, scope=notes.fill("host.scope", host.scope, store.scope))
     if host.backend == "lmcache" and store.scope == "rank":
@@ -202,7 +200,7 @@ def build_store(role: RoleSetup, pools: Pools, total_bytes: int, users: list[Rol
     return store
 
 
-def store_tokens(role: RoleSetup, store: Store, full: CacheGroup) -> int:
+def store_tokens(role: RoleSetup, store: Tier, full: CacheGroup) -> int:
     """The context that one store holds on average, as its use saws between two evictions."""
     fill = store.high_watermark * (1 - store.eviction_ratio / 2)
     tokens = int(store.capacity_bytes * fill / full.store_bytes) * full.span_tokens

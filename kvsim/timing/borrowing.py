@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvsim.catalog.model import Model
+from kvsim.spec import PARTS
 from kvsim.timing.efficiencies import COEFFICIENTS, FITTED
 from kvsim.timing.roofline_attention import kernel_of
-from kvsim.timing.step_costs import PARTS
 
 STEPS = "steps"  # the name of a factor on every part but the front end
 Where = tuple[tuple[str, str], ...]  # the labels that a system must have for a factor to apply

@@ -10,6 +10,7 @@ from typing import Literal
 
 import numpy as np
 
+from kvsim.spec import PARTS, Vector
 from kvsim.timing.borrowing import (
     BUILD_EFFECTS,
     DIRECTIONS,
@@ -22,7 +23,6 @@ from kvsim.timing.borrowing import (
     Where,
 )
 from kvsim.timing.efficiencies import FITTED, GUESSES, Coefficients, from_log_times, log_times
-from kvsim.timing.step_costs import PARTS, Vector
 
 SHIPPED = Path(__file__).parent / "data" / "calibration.json"
 EFFECTS = (*HARDWARE_EFFECTS, *USE_EFFECTS, *BUILD_EFFECTS)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from kvsim.spec import PARTS
 from kvsim.timing.borrowing import STEPS, Where
 from kvsim.timing.calibration import (
     AGENT_PROMPT_TOKENS,
@@ -19,7 +20,6 @@ from kvsim.timing.calibration import (
     shipped_calibration,
 )
 from kvsim.timing.efficiencies import COEFFICIENTS, NAMES
-from kvsim.timing.step_costs import PARTS
 from kvsim.util.errors import InputError
 from kvsim.util.fields import located, parse_boolean, parse_list, parse_table, parse_text, suggest
 from kvsim.util.files import read_text

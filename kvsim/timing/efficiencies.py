@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvsim.timing.step_costs import Vector
+from kvsim.spec import Vector
 
 Coefficients = Mapping[str, float]
 

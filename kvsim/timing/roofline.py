@@ -11,9 +11,9 @@ import numpy as np
 from kvsim.catalog.cache_format import CacheFormat
 from kvsim.catalog.gpu import Gpu
 from kvsim.catalog.model import BYTES_PER_PARAMETER, Attention, Draft, Model, Precision
+from kvsim.spec import StepCosts, Vector
 from kvsim.timing.efficiencies import Coefficients
 from kvsim.timing.roofline_attention import AttentionRoofline, AttentionTime
-from kvsim.timing.step_costs import StepCosts, Vector
 
 ACTIVATION_BYTES = 2
 DISPATCH_BYTES = 3  # for each value of a token that visits an expert: FP8 out, BF16 back

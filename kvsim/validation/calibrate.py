@@ -12,11 +12,11 @@ import numpy as np
 import polars as pl
 
 from kvsim.scenario.sources import Source
+from kvsim.spec import PARTS, Vector
 from kvsim.timing.borrowing import DIRECTIONS, STEPS, SWEEP_EFFECT, Effect, System
 from kvsim.timing.calibration import Calibration, Measured, part_covariance, shipped_calibration
 from kvsim.timing.calibration_file import calibration_text
 from kvsim.timing.efficiencies import from_log_times, log_times
-from kvsim.timing.step_costs import PARTS, Vector
 from kvsim.util.errors import InputError, warn
 from kvsim.util.files import write_atomically
 from kvsim.util.outputs import claim_file

@@ -8,9 +8,9 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, cg
 
+from kvsim.spec import Vector
 from kvsim.timing.borrowing import DIRECTIONS, Effect, Where
 from kvsim.timing.efficiencies import FITTED, LEAST_LOG_TIMES
-from kvsim.timing.step_costs import Vector
 from kvsim.validation.observations import Observation
 from kvsim.validation.work import Response
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kvsim.spec import PARTS, Vector
 from kvsim.timing.borrowing import DIRECTIONS
 from kvsim.timing.calibration import Calibration
-from kvsim.timing.step_costs import PARTS, Vector
 from kvsim.util.errors import InputError
 from kvsim.validation.observations import NOISE, Recorded
 from kvsim.validation.predict import Predictor

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from kvsim.spec import Vector
 from kvsim.timing.borrowing import System
 from kvsim.timing.calibration import Calibration
 from kvsim.timing.efficiencies import log_times
-from kvsim.timing.step_costs import Vector
 from kvsim.util.errors import InputError
 from kvsim.validation.audit import length_conflict
 from kvsim.validation.points.point import Point

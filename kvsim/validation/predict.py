@@ -13,11 +13,11 @@ from kvsim.simulation.metrics import Metrics, measure
 from kvsim.simulation.point import member_draws, member_jobs
 from kvsim.simulation.simulate import simulate
 from kvsim.simulation.uncertainty import ranged_metrics
+from kvsim.spec import StepCosts
 from kvsim.studies.grid import parse_seeds
 from kvsim.studies.threads import map_on_threads
 from kvsim.studies.workloads import scenario_trace, trace_key
 from kvsim.timing.calibration import Calibration, load_calibration
-from kvsim.timing.step_costs import StepCosts
 from kvsim.trace.trace import Trace
 from kvsim.util.errors import InputError
 from kvsim.validation.points.point import Point, Setup

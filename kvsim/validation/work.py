@@ -12,9 +12,9 @@ from kvsim.deploy.timing import Timing
 from kvsim.engines.role import RoleSetup
 from kvsim.simulation.metrics import is_counted
 from kvsim.simulation.simulate import Outcome
+from kvsim.spec import StepCosts, Vector
 from kvsim.timing.borrowing import DIRECTIONS
 from kvsim.timing.efficiencies import COEFFICIENTS, FITTED
-from kvsim.timing.step_costs import StepCosts, Vector
 from kvsim_kernels.sim.clock import PS_PER_S
 from kvsim_kernels.sim.step_time import Term
 

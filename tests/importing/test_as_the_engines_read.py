@@ -129,13 +129,13 @@ def test_a_command_means_what_it_means_to_the_engine(text, expected):
     ],
 )
 def test_a_store_is_as_large_as_the_real_one(text, gib):
-    assert deploy(resolve(command(text))).deployment.store.capacity_bytes == pytest.approx(gib * GIB)
+    assert deploy(resolve(command(text))).deployment.tiers[0].capacity_bytes == pytest.approx(gib * GIB)
 
 
 def test_lmcache_inside_the_engine_fills_up_and_takes_its_file(tmp_path):
     (tmp_path / "lmcache.yaml").write_text("max_local_cpu_size: 120\nchunk_size: 512\nlocal_disk: null\n")
     lines = ("export LMCACHE_CONFIG_FILE=/etc/lmcache.yaml", f"{QWEN} {IN_PROCESS}")
-    store = deploy(resolve(script(tmp_path, *lines))).deployment.store
+    store = deploy(resolve(script(tmp_path, *lines))).deployment.tiers[0]
     assert (store.capacity_bytes, store.chunk_tokens, store.high_watermark) == (120 * GIB, 512, 1)
     (tmp_path / "lmcache.yaml").unlink()
     with pytest.raises(InputError, match="put a copy beside the script"):

@@ -96,11 +96,11 @@ class Cluster:
             self.worker_of |= ranks
             self.routers.append(Router(deployment, role, list(ranks)))
             for rank, worker in ranks.items() if role.uses_store else ():
-                node = (len(self.routers), workers.index(worker) // deployment.store.workers_per_node)
+                node = (len(self.routers), workers.index(worker) // deployment.tiers[0].workers_per_node)
                 owner = {"rank": rank, "worker": worker, "node": node, "cluster": self}[
-                    deployment.store.scope
+                    deployment.tiers[0].scope
                 ]
-                store = self.stores.setdefault(owner, Store(deployment.store))
+                store = self.stores.setdefault(owner, Store(deployment.tiers[0]))
                 rank.tier = rank.cache.tier = Connector(rank.cache, store, self)
 
     def post(self, time_ps, turn, action, *arguments):

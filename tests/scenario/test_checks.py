@@ -31,7 +31,7 @@ def test_presets_follow_their_recipes_along_the_sweep():
 
     assert [(d.draft_tokens, d.acceptance_length) for d in points(KIMI)[1:4]] == [(7, 3.84), (3, 3.0), (0, 1)]
     assert [d.serving.max_running for d in points(MUSE)] == [2, 4, 8, 8]
-    assert [(d.gpus, bool(d.store)) for d in points(MOONCAKE)] == [
+    assert [(d.gpus, bool(d.tiers)) for d in points(MOONCAKE)] == [
         (36, False),
         (20, True),
         (20, True),

@@ -209,7 +209,7 @@ def test_a_private_tier_keeps_every_copy():
 def test_who_shares_a_store():
     def store(backend):
         result = deployed("minimax-m2.5", tp=2, dp=2, workers=3, host={"backend": backend, "size": "1.2TB"})
-        return result.deployment.store.scope, result.deployment.store.capacity_bytes / 1e9
+        return result.deployment.tiers[0].scope, result.deployment.tiers[0].capacity_bytes / 1e9
 
     assert list(map(store, ("mooncake", "lmcache", "offloading"))) == [
         ("cluster", 1200),
@@ -221,7 +221,7 @@ def test_who_shares_a_store():
 def test_decoders_lend_to_mooncake_without_using_it():
     for concurrency, gib in ((128, 3600), (512, 4320)):
         deployment = deploy(resolve("deepseek-v4-gb300-mooncake", concurrency=concurrency)).deployment
-        assert deployment.store.capacity_bytes == gib * GIB
+        assert deployment.tiers[0].capacity_bytes == gib * GIB
         assert [role.uses_store for role in deployment.roles] == [True, False]
 
 

@@ -5,10 +5,18 @@ import math
 import numpy as np
 
 from experiments.conformance import load_of
-from kvsim.simulation.sglang_options import SglangOptions
 from kvsim.simulation.simulate import simulate
-from kvsim.spec import CacheGroup, Deployment, HostTier, Link, Role, Router
-from kvsim.timing.step_costs import StepCosts
+from kvsim.spec import (
+    CacheGroup,
+    Deployment,
+    HostTier,
+    Link,
+    Parallelism,
+    RadixOptions,
+    Role,
+    Router,
+    StepCosts,
+)
 
 BLOCK = 64  # tokens for each hash id
 COSTS = StepCosts(step_s=1e-3, prefill_token_s=1e-5, decode_request_s=1e-4)
@@ -25,10 +33,11 @@ def role(
         groups.append(CacheGroup("window", page, page, window_tokens=window[0], cached=cached, **sizes))
     if states:
         groups.append(CacheGroup("state", page, page, pool_blocks=states[0], host_blocks=states[1]))
-    options = {name: rest.pop(name) for name in list(rest) if name in SglangOptions.__annotations__}
+    options = {name: rest.pop(name) for name in list(rest) if name in RadixOptions.__annotations__}
     defaults = {"costs": COSTS, "max_running": 64, "chunk_tokens": 4096, "router": Router("round-robin")}
+    rest["parallelism"] = Parallelism(rest.pop("workers", 1), rest.pop("dp", 1))
     tier = HostTier(policy, Link(link)) if host else None
-    return Role(SglangOptions(**options), tuple(groups), host=tier, **defaults | rest)
+    return Role(RadixOptions(**options), tuple(groups), host=tier, **defaults | rest)
 
 
 def deployment(serving, **rest):

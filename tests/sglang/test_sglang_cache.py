@@ -2,11 +2,11 @@
 
 import pytest
 
-from kvsim.spec import Link, Store
+from kvsim.spec import Link, Tier
 from kvsim_kernels.sim.state import Status
 from tests.sglang.scenes import deployment, hits, line, outcome, role, rows
 
-UNLIMITED_STORE = Store("cluster", 10**12, Link(1e9))
+UNLIMITED_STORE = Tier("cluster", 10**12, Link(1e9))
 
 
 def rounds(sessions, tokens, count, growth=64):
@@ -120,15 +120,13 @@ def test_decoder_replay_never_hits_the_last_window_of_a_prompt():
 @pytest.mark.parametrize("extra", [{}, {"window": (128, 64, 256)}, {"states": (8, 64)}], ids=str)
 def test_a_store_serves_a_session_that_moves_to_another_rank(extra):
     lines = [line(0, 2048), line(0, 2100)]
-    setup = role(host=8192, ranks_per_worker=2, uses_store=True, **extra)
+    setup = role(host=8192, dp=2, uses_store=True, **extra)
     assert hits(setup, lines)[-1] == (0, 0)
-    assert hits(deployment(setup, store=UNLIMITED_STORE), lines)[-1] == (0, 2048)
+    assert hits(deployment(setup, tiers=(UNLIMITED_STORE,)), lines)[-1] == (0, 2048)
 
 
 def test_a_fetch_from_the_store_comes_before_the_prefill():
-    setup = deployment(
-        role(host=8192, ranks_per_worker=2, uses_store=True), store=Store("cluster", 10**9, Link(1e3))
-    )
+    setup = deployment(role(host=8192, dp=2, uses_store=True), tiers=(Tier("cluster", 10**9, Link(1e3)),))
     result = outcome(setup, [line(0, 2048), line(0, 2100)])
     assert result.rows["admitted_ps"][1] - result.rows["sent_ps"][1] == pytest.approx(2.048e12)
     assert result.store_read_bytes == 2048
@@ -139,7 +137,7 @@ def test_a_host_filled_by_copies_of_the_gpu_limits_hits_from_an_unlimited_store(
 
     def share(ratio):
         serving = role(pages=256, host=round(256 * ratio), uses_store=True)
-        return hit_share(deployment(serving, store=UNLIMITED_STORE), lines, concurrent=True)
+        return hit_share(deployment(serving, tiers=(UNLIMITED_STORE,)), lines, concurrent=True)
 
     assert share(1.6) + 0.2 < share(2.0) < share(8.0)
     assert share(8.0) > 0.85

@@ -78,14 +78,14 @@ def test_accepted_drafts_shorten_a_decode():
 
 @pytest.mark.parametrize(("drafts", "decode_steps"), [(0, 9), (1, 10)])
 def test_a_rank_decodes_through_the_prefill_of_another_unless_it_drafts(drafts, decode_steps):
-    setup = deployment(role(ranks_per_worker=2), draft_tokens=drafts)
+    setup = deployment(role(dp=2), draft_tokens=drafts)
     lines = [line(0, 100, output=11), line(1, 4000, at_ms=3)]
     assert times_ms(setup, lines, "finish_ps")[0] == pytest.approx(2 + 41 + decode_steps * 1.1)
 
 
 def test_the_delayer_waits_for_other_ranks_but_not_for_ever():
     lines = [line(0, 100, output=100), line(1, 1000, at_ms=1)]
-    delaying = {"ranks_per_worker": 2, "prefill_delayer": True}
+    delaying = {"dp": 2, "prefill_delayer": True}
     assert times_ms(role(**delaying), lines)[1] == pytest.approx(2 + 29 * 1.1 + 11)
     assert times_ms(role(**delaying, delayer_low_watermark=0.5), lines)[1] == pytest.approx(2 + 11)
     joined = times_ms(role(**delaying), [*lines, line(2, 1000, at_ms=7)])

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvsim.spec import Link, Router, Store
+from kvsim.spec import Link, Router, Tier
 from kvsim_kernels.sim.radix.state import KINDS, STATE
 from kvsim_kernels.sim.state import Status
 from tests.reference.request import Request
@@ -55,7 +55,7 @@ def random_role(draw):
         workers=draw.choice([1, 1, 2]),
         max_running=draw.choice([1, 3, 64]),
         chunk_tokens=draw.choice([256, 384, 2048]),
-        ranks_per_worker=draw.choice([1, 1, 2, 3]),
+        dp=draw.choice([1, 1, 2, 3]),
         prefill_interval=draw.choice([0, 0, 5]),
         prefix_caching=draw.random() < 0.95,
         queue=draw.choice(["fcfs", "fcfs", "lpm", "shortest-prefill-first"]),
@@ -83,7 +83,7 @@ def random_deployment(draw):
     setup = deployment(serving, draft_tokens=drafts, acceptance_length=2.75 if drafts else 1.0)
     if serving.host and draw.random() < 0.4:
         serving = replace(serving, uses_store=True)
-        setup = replace(setup, serving=serving, store=Store("cluster", 10**12, LINK))
+        setup = replace(setup, serving=serving, tiers=(Tier("cluster", 10**12, LINK),))
     if draw.random() < 0.3:
         decode = replace(serving, host=None, uses_store=False, prefix_caching=draw.random() < 0.5)
         setup = replace(setup, decode=decode, transfer=LINK)
@@ -96,9 +96,9 @@ def random_cluster(draw):
     costs = replace(COSTS, decode_context_s=1e-8)
     router = Router(draw.choice(["round-robin", "kv-cost", "least-loaded"]))
     serving = replace(setup.serving, costs=costs, router=router)
-    store = Store("cluster", draw.randint(500, 20_000), LINK, 0, 0.9, 0.1, draw.choice([0, 1]))
+    store = Tier("cluster", draw.randint(500, 20_000), LINK, 0, 0.9, 0.1, draw.choice([0, 1]))
     decode = setup.decode and replace(setup.decode, costs=costs)
-    return replace(setup, serving=serving, decode=decode, store=store)
+    return replace(setup, serving=serving, decode=decode, tiers=(store,))
 
 
 def tightened(draw, roomy, page):

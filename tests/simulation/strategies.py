@@ -7,9 +7,17 @@ from math import ceil
 from hypothesis import strategies as st
 
 from experiments.engine_cases import version_switches
-from kvsim.simulation.vllm_options import VllmOptions
-from kvsim.spec import CacheGroup, Deployment, HostTier, Role, Router, Store
-from kvsim.timing.step_costs import StepCosts
+from kvsim.spec import (
+    CacheGroup,
+    Deployment,
+    HostTier,
+    PagedOptions,
+    Parallelism,
+    Role,
+    Router,
+    StepCosts,
+    Tier,
+)
 from tests.simulation.support import BLOCK, BLOCK_BYTES, LINK, line
 
 MAX_TOKENS = 640  # of a prompt and its output
@@ -114,7 +122,7 @@ def roles(draw, kind, tiers, drafts):
     options |= {"drop_last_block": drafts > 0 and not newer, "lookahead_tokens": int(drafts > 0 and newer)}
     in_flight = chunk * (1 + options["async_scheduling"])
     pool_blocks = int(lone_peak(groups, in_flight, drafts) * draw(one_of(1.5, 1, 3)))
-    engine = VllmOptions(pool_blocks, draw(one_of(0, 0, 64)), **version_switches(newer) | options)
+    engine = PagedOptions(pool_blocks, draw(one_of(0, 0, 64)), **version_switches(newer) | options)
     return Role(
         engine,
         groups,
@@ -146,9 +154,9 @@ def spread(draw, role, routers):
     )
     return replace(
         role,
-        workers=draw(one_of(2, 1, 3)),
-        ranks_per_worker=draw(one_of(2, 1, 3)),
-        gpus_per_rank=draw(one_of(1, 4)),
+        parallelism=Parallelism(
+            workers=draw(one_of(2, 1, 3)), dp=draw(one_of(2, 1, 3)), tp=draw(one_of(1, 4))
+        ),
         plans_ahead=draw(one_of(True, True, False)),
         router=router,
     )
@@ -167,7 +175,7 @@ def with_stores(draw, kind, routers=TWIN_ROUTERS, eviction_ratios=(0.0,)):
     role = deployment.serving
     lease_s, tail_first = draw(one_of((0.0, False), (0.0, True), (0.1, False)))
     # A store full of leases refuses a run of blocks in the kernels, and single blocks in the twin.
-    store = Store(
+    store = Tier(
         scope=draw(one_of("cluster", "rank", "worker", "node")),
         workers_per_node=2,
         capacity_bytes=role.engine.pool_blocks * BLOCK_BYTES * (5 if lease_s else draw(one_of(2, 1, 5))),
@@ -179,7 +187,7 @@ def with_stores(draw, kind, routers=TWIN_ROUTERS, eviction_ratios=(0.0,)):
         tail_first=tail_first,
         stores_output=draw(st.booleans()),
     )
-    return replace(deployment, serving=replace(role, uses_store=True), store=store)
+    return replace(deployment, serving=replace(role, uses_store=True), tiers=(store,))
 
 
 @st.composite

@@ -6,9 +6,17 @@ import numpy as np
 
 from experiments.conformance import load_of
 from kvsim.simulation.simulate import simulate
-from kvsim.simulation.vllm_options import VllmOptions
-from kvsim.spec import CacheGroup, Deployment, HostTier, Link, Role, Store
-from kvsim.timing.step_costs import StepCosts
+from kvsim.spec import (
+    CacheGroup,
+    Deployment,
+    HostTier,
+    Link,
+    PagedOptions,
+    Parallelism,
+    Role,
+    StepCosts,
+    Tier,
+)
 
 BLOCK = 16  # tokens for each hash id
 BLOCK_BYTES = 1000
@@ -34,9 +42,10 @@ def line(hash_ids, tail=1, output=1, at_ms=0):
     }
 
 
-def role(pool_blocks, options=None, **settings):
+def role(pool_blocks, options=None, workers=1, dp=1, tp=1, **settings):
+    settings["parallelism"] = Parallelism(workers, dp, tp)
     defaults = {"groups": (FULL,), "costs": COSTS, "max_running": 256, "chunk_tokens": 512}
-    return Role(VllmOptions(pool_blocks, **options or {}), **defaults | settings)
+    return Role(PagedOptions(pool_blocks, **options or {}), **defaults | settings)
 
 
 def deployment(serving, **settings):
@@ -46,8 +55,8 @@ def deployment(serving, **settings):
 def with_tier(tier, pool_blocks, tier_blocks, options=None, **settings):
     """One rank, with an eager or a lazy tier, a store, or none."""
     if tier == "store":
-        store = Store("cluster", tier_blocks * BLOCK_BYTES, LINK)
-        return deployment(role(pool_blocks, options, uses_store=True), store=store, **settings)
+        store = Tier("cluster", tier_blocks * BLOCK_BYTES, LINK)
+        return deployment(role(pool_blocks, options, uses_store=True), tiers=(store,), **settings)
     host = HostTier(tier, LINK, tier_blocks) if tier and tier_blocks else None
     return deployment(role(pool_blocks, options, host=host), **settings)
 

@@ -80,7 +80,7 @@ def test_lmcache_in_the_engines_process_holds_up_the_batch(scope, waits_ms):
     """While one request decodes, another loads 16 blocks and stores 2, at 1 ms each."""
     deployment = with_lmcache(f"host.scope={scope}", 64)
     link = Link(1000 * deployment.serving.groups[0].block_bytes, 0.0)
-    deployment = replace(deployment, store=replace(deployment.store, link=link))
+    deployment = replace(deployment, tiers=(replace(deployment.tiers[0], link=link),))
     prompts = [(0, range(16), 1), (100, range(100, 164), 1), (1000, [200], 21), (1055, range(18), 1)]
     *_, decoding, loading = serve(deployment, lines_of(prompts), True)
     assert loading["gpu_hit_tokens"] == 0 and loading["host_hit_tokens"] == 16 * BLOCK

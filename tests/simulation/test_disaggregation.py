@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from kvsim.spec import Link
-from kvsim.timing.step_costs import StepCosts
+from kvsim.spec import Link, StepCosts
 from tests.simulation.support import BLOCK, BLOCK_BYTES, deployment, fresh, line, role, serve
 
 INSTANT = StepCosts(step_s=1e-9)
@@ -19,7 +18,7 @@ def first_tokens_s(prefill, decode, lines, link=FAST_LINK):
 
 @pytest.mark.parametrize(("prefill_tp", "decode_tp", "time_s"), [(1, 1, 1), (1, 8, 8), (4, 8, 2), (8, 1, 1)])
 def test_a_transfer_is_bound_by_the_busier_link(prefill_tp, decode_tp, time_s):
-    prefill, decode = (role(100, costs=INSTANT, gpus_per_rank=tp) for tp in (prefill_tp, decode_tp))
+    prefill, decode = (role(100, costs=INSTANT, tp=tp) for tp in (prefill_tp, decode_tp))
     link = Link(10 * BLOCK_BYTES)  # a decode GPU's share takes a second
     assert first_tokens_s(prefill, decode, [line(fresh(10), tail=0)], link) == [time_s]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvsim.timing.step_costs import StepCosts
+from kvsim.spec import StepCosts
 from tests.simulation.support import deployment, fresh, line, role, serve
 
 COSTS = StepCosts(step_s=1e-6, front_end_s=0.5, front_end_token_s=1e-3)

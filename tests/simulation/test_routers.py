@@ -6,7 +6,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from kvsim.spec import Router
+from kvsim.spec import Parallelism, Router
 from tests.reference.cluster import Cluster
 from tests.reference.request import Request
 from tests.simulation.strategies import clusters, disaggregated, one_of, streams
@@ -82,7 +82,9 @@ def test_kv_cost_gives_a_prefix_in_dram_the_host_credit(host_credit, returns):
     prompts = [first, fresh(30), fresh(38), first]
     system = with_tier("eager", 40, 400)
     router = Router("kv-cost", host_credit=host_credit, overlap_credit=0.0)
-    system = replace(system, serving=replace(system.serving, workers=2, router=router))
+    system = replace(
+        system, serving=replace(system.serving, parallelism=Parallelism(workers=2), router=router)
+    )
     rows = serve(system, [line(prompt, at_ms=1000 * at) for at, prompt in enumerate(prompts)], True)
     assert (rows["rank"][3] == rows["rank"][0]) == returns
 
@@ -98,6 +100,6 @@ def test_vllms_balancer_avoids_a_queue_behind_a_full_pool(policy, last_rank):
 def test_a_router_that_is_not_dp_aware_leaves_the_rank_to_the_engine():
     history = fresh(12)
     turns = [line(history[: 8 + turn], at_ms=1000 * turn) for turn in range(4)]
-    layout = {"workers": 2, "ranks_per_worker": 2}
+    layout = {"workers": 2, "dp": 2}
     assert ranks_chosen(Router("cache-aware"), turns, **layout) == [0, 0, 0, 0]
     assert ranks_chosen(Router("cache-aware", dp_aware=False), turns, **layout) == [1, 0, 1, 0]

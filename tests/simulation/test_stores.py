@@ -6,19 +6,19 @@ import pytest
 
 from experiments.conformance import load_of
 from kvsim.simulation.simulate import simulate
-from kvsim.spec import Router, Store
+from kvsim.spec import Router, Tier
 from tests.simulation.support import BLOCK, BLOCK_BYTES, LINK, deployment, fresh, line, role, serve, with_tier
 
 
 def test_the_workers_of_one_node_share_its_store():
-    store = Store("node", 100 * BLOCK_BYTES, LINK, workers_per_node=2)
-    system = deployment(role(100, workers=4, uses_store=True, router=Router("round-robin")), store=store)
+    store = Tier("node", 100 * BLOCK_BYTES, LINK, workers_per_node=2)
+    system = deployment(role(100, workers=4, uses_store=True, router=Router("round-robin")), tiers=(store,))
     assert serve(system, [line(fresh(8))] * 4)["host_hit_tokens"].tolist() == [0, 8 * BLOCK, 0, 8 * BLOCK]
 
 
 @pytest.mark.parametrize(("ratio", "left_blocks"), [(0.25, 60), (0.5, 40), (0.875, 10)])
 def test_the_eviction_ratio_is_a_share_of_what_the_store_holds(ratio, left_blocks):
     system = with_tier("store", 100, 100)
-    system = replace(system, store=replace(system.store, high_watermark=0.8, eviction_ratio=ratio))
+    system = replace(system, tiers=(replace(system.tiers[0], high_watermark=0.8, eviction_ratio=ratio),))
     outcome = simulate(system, load_of([line(fresh(1)) for _ in range(81)], BLOCK, concurrent=False))
     assert outcome.state.stores.array["used_bytes"][1] == left_blocks * BLOCK_BYTES

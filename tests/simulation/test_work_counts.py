@@ -11,7 +11,7 @@ import pytest
 from benchmarks.cases import PRESET_POINTS, preset_job, with_longer_outputs
 from kvsim import load_trace
 from kvsim.simulation import paged_state as _vllm_state
-from kvsim.timing.step_costs import StepCosts
+from kvsim.spec import StepCosts
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 from kvsim.engines.pools import Pools, distinct_shards
 from kvsim.engines.role import RoleSetup
-from kvsim.simulation.sglang_options import SglangOptions
-from kvsim.spec import CacheGroup
+from kvsim.spec import CacheGroup, RadixOptions
 from kvsim.util.units import format_bytes, format_gib
 
 _FP32_BYTES = 4
@@ -208,7 +207,7 @@ def _state_pool(role: RoleSetup, token_bytes: float, budget_bytes: int | None) -
 
 def _request_states(role: RoleSetup) -> int:
     """The lazy strategy takes a request's second checkpoint slot only for the step that fills it."""
-    return SglangOptions.request_states - role.settings.lazy_state_buffer
+    return RadixOptions.request_states - role.settings.lazy_state_buffer
 
 
 def _budgeted_states(role: RoleSetup) -> int:
@@ -250,10 +249,10 @@ def _request_bytes(role: RoleSetup) -> int:
     )
 
 
-def _options(role: RoleSetup) -> SglangOptions:
+def _options(role: RoleSetup) -> RadixOptions:
     settings, draft = role.settings, role.checkpoint.draft
     delays = settings.dp > 1 and role.fill("prefill_delayer", settings.delayer_low_watermark > 0)
-    return SglangOptions(
+    return RadixOptions(
         queue=settings.queue,
         decoder_replay=role.decoder_replay,
         encoder_replay=role.encoder_replay,

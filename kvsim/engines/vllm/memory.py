@@ -7,8 +7,7 @@ from typing import Any
 from kvsim.engines.pools import Pools
 from kvsim.engines.role import RoleSetup
 from kvsim.engines.vllm.paging import cache_groups
-from kvsim.simulation.vllm_options import VllmOptions
-from kvsim.spec import CacheGroup
+from kvsim.spec import CacheGroup, PagedOptions
 from kvsim.util.units import format_bytes, format_gib
 
 Groups = tuple[CacheGroup, ...]
@@ -105,7 +104,7 @@ def _has_mid_chunk(role: RoleSetup) -> bool:
     return bool(recurrent and recurrent.mid_chunk_checkpoint and role.rules.switches["mid_chunk_checkpoint"])
 
 
-def _options(role: RoleSetup, groups: Groups, usable_blocks: int) -> VllmOptions:
+def _options(role: RoleSetup, groups: Groups, usable_blocks: int) -> PagedOptions:
     switches, draft = role.rules.switches, role.checkpoint.draft
     retention: int | str = 0
     if any(group.cached for group in groups[1:]):
@@ -113,7 +112,7 @@ def _options(role: RoleSetup, groups: Groups, usable_blocks: int) -> VllmOptions
         is_sparse = role.rules.since("0.30" if draft and role.model.recurrent else "0.29")
         retention = role.fill("retention_interval", 0 if is_sparse else "all")
     looks_ahead = bool(draft and not draft.is_parallel and switches["key_covers_next_token"])
-    return VllmOptions(
+    return PagedOptions(
         pool_blocks=usable_blocks,
         long_prefill_threshold=role.settings.long_prefill_threshold,
         match_unit=_match_unit(role, groups),

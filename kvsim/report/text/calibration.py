@@ -4,7 +4,7 @@ import polars as pl
 from rich.console import Console
 
 from kvsim.report.text.columns import Column, print_columns
-from kvsim.timing.step_costs import PARTS
+from kvsim.spec import PARTS
 from kvsim.util.format import counted, number, percent
 
 _TITLES = {"throughput": "Throughput", "itl": "ITL", "ttft": "TTFT"}

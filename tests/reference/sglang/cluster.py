@@ -21,7 +21,7 @@ class Worker:
         for rank in self.ranks:
             rank.worker, rank.transfer_free_ps = self, 0
             if role.uses_store:
-                rank.fetcher, rank.tree.store = Fetcher(rank, cluster.deployment.store.link), cluster.store
+                rank.fetcher, rank.tree.store = Fetcher(rank, cluster.deployment.tiers[0].link), cluster.store
         self.recent_batches = deque(maxlen=16)
         self.steps = self.interval = self.delayed = 0
         self.awake = self.busy = False
