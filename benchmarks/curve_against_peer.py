@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from kvsim import load_trace
-from kvsim.studies.reuse import Reuses
+from kvsim.studies.curve import Reuses
 
 _CAPACITIES = (42_779, 184_581, 369_163)
 _BLOCK_BYTES = 64 * 126_976  # MiniMax-M2.5 with FP8 KV

@@ -17,8 +17,8 @@ from experiments.accuracy.figures import PAGE, coefficient_table, fill_page, sec
 from experiments.accuracy.kernels import fit_kernels
 from experiments.accuracy.shipped import KERNELS, fit_points
 from kvsim.api.comparison import Comparison
-from kvsim.simulation.expected_errors import PADDING, shipped_padding
 from kvsim.simulation.point import DEFAULT_MEMBERS
+from kvsim.simulation.uncertainty import PADDING, shipped_padding
 from kvsim.timing.calibration import SHIPPED
 from kvsim.util.files import write_atomically
 from kvsim.validation.observations import cheap_points

@@ -10,8 +10,7 @@ import polars as pl
 
 from experiments.accuracy.shipped import fit_recorded
 from kvsim.api.comparison import comparison_table
-from kvsim.simulation.expected_errors import COVERAGE, RATIOS, SHARES, padding_key
-from kvsim.simulation.ranges import figure_ranges, ratio_range
+from kvsim.simulation.uncertainty import COVERAGE, RATIOS, SHARES, figure_ranges, padding_key, ratio_range
 from kvsim.validation.observations import Recorded
 from kvsim.validation.points.point import Point
 from kvsim.validation.predict import Prediction, Predictor

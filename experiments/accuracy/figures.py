@@ -10,7 +10,7 @@ import polars as pl
 from kvsim.deploy.deploy import deploy
 from kvsim.scenario.resolve import concurrencies, resolve
 from kvsim.scenario.sources import preset_names
-from kvsim.simulation.expected_errors import SHARES
+from kvsim.simulation.uncertainty import SHARES
 from kvsim.timing.calibration import shipped_calibration
 from kvsim.timing.efficiencies import COEFFICIENTS
 from kvsim.util import format as formats

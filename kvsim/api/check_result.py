@@ -72,7 +72,7 @@ class Check:
 
     def _repr_html_(self) -> str:
         from kvsim.report.html.render import blocks_html
-        from kvsim.report.html.transcript import transcript
+        from kvsim.report.page import transcript
         from kvsim.report.text.check import print_check
 
         return blocks_html(transcript(print_check, self))

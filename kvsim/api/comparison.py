@@ -7,9 +7,8 @@ import polars as pl
 
 from kvsim.api.reportable import Reportable
 from kvsim.config.workload import FIXED
-from kvsim.report.html.page import Page
-from kvsim.simulation.expected_errors import RATIOS, SHARES, padding
-from kvsim.simulation.ranges import gain_range
+from kvsim.report.page import Page
+from kvsim.simulation.uncertainty import RATIOS, SHARES, gain_range, padding
 from kvsim.util.errors import InputError
 from kvsim.validation.audit import length_conflict
 from kvsim.validation.points.point import MEASURED, PEER, Point

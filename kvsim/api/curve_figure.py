@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
-from kvsim.report.html.page import Chart
+from kvsim.report.page import Chart
 from kvsim.util.errors import InputError
 from kvsim.util.outputs import claim_file
 

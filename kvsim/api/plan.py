@@ -11,10 +11,9 @@ from kvsim.report.text.console import progress_bar
 from kvsim.scenario.keys import plain_setting
 from kvsim.scenario.resolve import concurrencies
 from kvsim.studies import grid
-from kvsim.studies.execute import raise_if_all_failed
+from kvsim.studies.execute import map_on_threads, raise_if_all_failed
 from kvsim.studies.planner.objective import Prices, Targets
 from kvsim.studies.planner.setup_search import CONCURRENCIES, FEW_SESSIONS, Answer, Planner
-from kvsim.studies.threads import map_on_threads
 from kvsim.studies.workloads import Workloads
 from kvsim.util.errors import InputError, warn
 from kvsim.util.fields import located

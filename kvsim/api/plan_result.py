@@ -17,7 +17,7 @@ from kvsim.util.format import dollars, dram, sessions, times
 if TYPE_CHECKING:
     import polars as pl
 
-    from kvsim.report.html.page import Page
+    from kvsim.report.page import Page
 
 _COST = "dollars_per_million_tokens"
 _CLEAR_RATIO = 1.1  # about one step of the search
@@ -44,14 +44,14 @@ class Plan(Reportable):
     @cached_property
     def table(self) -> "pl.DataFrame":
         """A row for each set-up: its answer, and the cost and metrics at the load that it advises."""
-        from kvsim.report.frames import metrics_frame
+        from kvsim.report.export import metrics_frame
 
         return metrics_frame(self._rows)
 
     @cached_property
     def probes(self) -> "pl.DataFrame":
         """A row for each point that the search ran, with `meets_targets`, and `trial` from 1 if it tests an answer."""
-        from kvsim.report.frames import metrics_frame
+        from kvsim.report.export import metrics_frame
 
         distinct = {
             id(probe._runs[0]): probe.metrics | {"trial": trial}

@@ -9,7 +9,7 @@ from kvsim.util.outputs import claim_file
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from kvsim.report.html.page import Page
+    from kvsim.report.page import Page
 
 
 class Reportable:

@@ -5,16 +5,15 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from kvsim.api.reportable import Reportable
-from kvsim.simulation.expected_errors import padding
 from kvsim.simulation.job import Run
 from kvsim.simulation.point import Point
-from kvsim.simulation.uncertainty import ranged_metrics
+from kvsim.simulation.uncertainty import padding, ranged_metrics
 from kvsim.util.terminal import escape_controls
 
 if TYPE_CHECKING:
     import polars as pl
 
-    from kvsim.report.html.page import Page
+    from kvsim.report.page import Page
 
 
 class Result(Reportable):
@@ -47,7 +46,7 @@ class Result(Reportable):
     @property
     def table(self) -> "pl.DataFrame":
         """`metrics` as a table of one row."""
-        from kvsim.report.frames import metrics_frame
+        from kvsim.report.export import metrics_frame
 
         return metrics_frame([self.metrics])
 

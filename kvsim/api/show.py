@@ -37,7 +37,7 @@ class _Description(dict[str, Any]):
 
     def _repr_html_(self) -> str:
         from kvsim.report.html.render import blocks_html
-        from kvsim.report.html.transcript import as_blocks
+        from kvsim.report.page import as_blocks
         from kvsim.report.text.show import parts_of
 
         return blocks_html(as_blocks(parts_of(self)))

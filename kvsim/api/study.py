@@ -14,7 +14,7 @@ from kvsim.studies.verdict import verdict
 if TYPE_CHECKING:
     import polars as pl
 
-    from kvsim.report.html.page import Page
+    from kvsim.report.page import Page
 
 
 class Study(Reportable):
@@ -36,7 +36,7 @@ class Study(Reportable):
     @cached_property
     def table(self) -> "pl.DataFrame":
         """A row for each point. One that failed has its reason under `error`, and no figures."""
-        from kvsim.report.frames import metrics_frame
+        from kvsim.report.export import metrics_frame
 
         return metrics_frame(self._rows)
 

@@ -9,23 +9,23 @@ from kvsim.api.study import Study
 from kvsim.studies.execute import (
     execute,
     jobs_of,
+    parse_threads,
     prepare_all,
     raise_if_all_failed,
     setup_warnings,
     warn_of_runs,
 )
 from kvsim.studies.grid import Concurrencies, Settings, Sources, expand, parse_ensemble, parse_seeds
-from kvsim.studies.run_store import RunStore
 from kvsim.studies.saved import (
     RESULTS,
     RESULTS_CSV,
     Manifest,
+    RunStore,
     describe_sweep,
     open_folder,
     results_digest,
     write_manifest,
 )
-from kvsim.studies.threads import parse_threads
 from kvsim.studies.workloads import Workloads
 from kvsim.util.errors import InputError, warn
 from kvsim.util.outputs import OutputFolder
@@ -87,7 +87,7 @@ def sweep(
 
 
 def _save(study: Study, folder: OutputFolder, manifest: Manifest) -> None:
-    from kvsim.report.frames import write_table
+    from kvsim.report.export import write_table
     from kvsim.report.html.render import write_report_folder
 
     write_table(study.table, folder / RESULTS)

@@ -55,7 +55,7 @@ def run(
         skip_bad=skip_bad,
     )
     if file is not None:
-        from kvsim.report.frames import write_table
+        from kvsim.report.export import write_table
 
         write_table(result.requests, file)
     if as_json:

@@ -113,7 +113,7 @@ def check(
         checked.append(CheckedPoint(cell, tuple(changes), tuple(faults), tuple(drifts), warnings))
     made = Check(checked, tolerances, manifest.kvsim_version)
     if junit is not None:
-        from kvsim.report.junit import junit_xml
+        from kvsim.report.export import junit_xml
 
         write_atomically(junit, junit_xml(made))
     return made

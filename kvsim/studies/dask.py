@@ -6,7 +6,7 @@ from concurrent.futures import CancelledError
 
 from kvsim.simulation.job import Job, Run
 from kvsim.spec import Deployment
-from kvsim.studies.run_store import code_digest
+from kvsim.studies.saved import code_digest
 from kvsim.trace.trace import Trace
 from kvsim.util.errors import InputError, warn
 from kvsim.workload.load import LoadSpec

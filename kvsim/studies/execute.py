@@ -1,8 +1,12 @@
-"""Running the points of a study, here or on a cluster. One that fails does not stop the rest."""
+"""Running the points of a study, on threads or on a cluster. One that fails does not stop the rest."""
 
+import os
+import threading
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, as_completed
+from contextlib import AbstractContextManager, closing, nullcontext
+from typing import TypeVar
 
 from kvsim.api.result import Result
 from kvsim.deploy.deploy import deploy
@@ -10,15 +14,25 @@ from kvsim.report.text.console import progress_bar
 from kvsim.simulation.job import Job, Run
 from kvsim.simulation.point import Point, member_draws
 from kvsim.studies.grid import Cell
-from kvsim.studies.run_store import RunStore
-from kvsim.studies.threads import map_on_threads
+from kvsim.studies.saved import RunStore
 from kvsim.studies.workloads import Workloads
 from kvsim.util.errors import InputError, warn
+from kvsim.util.fields import located
 from kvsim.util.format import counted
+from kvsim.util.units import parse_whole
 from kvsim.workload.load_spec import complete_spec
 
 Finished = Generator[tuple[Job, Run | BaseException], None, None]
 Advance = Callable[[float], None]
+Progress = Callable[[str, float | None], AbstractContextManager[Advance]]
+"""Given a label and the total work, if known, it yields the function that is told of work done."""
+
+Item = TypeVar("Item")
+Value = TypeVar("Value")
+
+
+def no_progress(_label: str, _total: float | None) -> AbstractContextManager[Advance]:
+    return nullcontext(lambda _amount: None)
 
 
 def prepare_all(
@@ -134,3 +148,34 @@ def run_warnings(cells: Sequence[Cell], results: Sequence[Result | BaseException
             more = f" (and {counted(others, 'more point')})" if others else ""
             text = f"{cell}{more}: {text}"
         yield text
+
+
+def map_on_threads(
+    work: Callable[[Item, Callable[[], None]], Value], items: Iterable[Item], threads: int | None = None
+) -> Generator[tuple[Item, Future[Value]], None, None]:
+    """Start the items in order, and yield each with its future as it ends. The kernels release the GIL.
+
+    `work` also gets a function to call now and then, which raises once the caller has stopped listening.
+    """
+    stopped = threading.Event()
+
+    def check_stop() -> None:
+        if stopped.is_set():
+            raise CancelledError
+
+    pool = ThreadPoolExecutor(parse_threads(threads))
+    try:
+        futures = {pool.submit(work, item, check_stop): item for item in items}
+        for future in as_completed(futures):
+            yield futures.pop(future), future
+    finally:
+        stopped.set()
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def parse_threads(threads: object) -> int:
+    """None stands for one on each core."""
+    if threads is not None:
+        with located("--threads"):
+            return parse_whole(threads, least=1)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -9,8 +9,7 @@ from typing import Any
 
 from kvsim.api.result import Result
 from kvsim.simulation.metrics import Metrics
-from kvsim.simulation.ranges import gain_range, ratio_range
-from kvsim.simulation.uncertainty import has_collapsed
+from kvsim.simulation.uncertainty import gain_range, has_collapsed, ratio_range
 
 THROUGHPUT = "total_tokens_per_s"
 WAIT = "p90_wait_s"  # not the TTFT, which leaves out the requests that an overload starves

@@ -1,22 +1,31 @@
-"""A sweep's folder: what was run, in sweep.json, and what came of it, in results.parquet."""
+"""A sweep's folder: what was run, in sweep.json, what came of it, in results.parquet, and each finished run.
 
+An interrupted sweep resumes from those runs.
+"""
+
+import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 from types import GenericAlias
 from typing import Any, TypeVar
 
+import kvsim
+import kvsim_kernels
 from kvsim import __version__
 from kvsim.scenario.scenario import Scenario
+from kvsim.simulation.job import Job, Run
 from kvsim.simulation.point import Point
-from kvsim.studies.folder import marker_path, read_marker, write_marker
 from kvsim.studies.grid import Cell
 from kvsim.studies.workloads import Workloads
 from kvsim.util.errors import InputError
-from kvsim.util.files import write_atomically
+from kvsim.util.files import read_text, write_atomically
+from kvsim.util.json import to_json
 from kvsim.util.outputs import OutputFolder, claim_folder
 
 T = TypeVar("T")
@@ -25,7 +34,10 @@ FORMAT_VERSION = 2
 RESULTS = "results.parquet"
 RESULTS_CSV = "results.csv"
 PATH_KEYS = ("workload.trace", "timing.calibration")
+MANIFEST = "sweep.json"
 _COMMAND = "sweep"
+
+_OWN_FILE = re.compile(r"([0-9a-f]{32}|\.partial-[0-9a-f]+)\.json")
 
 
 @dataclass(frozen=True)
@@ -189,14 +201,21 @@ def _difference(earlier: Manifest, new: Manifest) -> str | None:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    write_marker(folder, _COMMAND, asdict(manifest))
+    write_atomically(folder / MANIFEST, to_json({"kvsim": _COMMAND, **asdict(manifest)}) + "\n")
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    content = read_marker(folder, _COMMAND)
-    if content is None or "format_version" not in content:
+    """None if the folder is not the output of a sweep."""
+    path = folder / MANIFEST
+    if not os.path.isfile(path):
         return None
-    path = marker_path(folder, _COMMAND)
+    text = read_text(path)
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: is not valid JSON ({error}). Restore it, or use another folder.") from None
+    if not isinstance(content, dict) or content.get("kvsim") != _COMMAND or "format_version" not in content:
+        return None
     try:
         if (version := content["format_version"]) > FORMAT_VERSION:
             raise InputError(
@@ -244,3 +263,44 @@ def read_results(folder: Path) -> list[dict[str, Any]]:
 
 def _damaged(path: Path, error: BaseException) -> InputError:
     return InputError(f"{path}: cannot be read ({error}). Restore it, or save the sweep anew.")
+
+
+@cache
+def code_digest() -> str:
+    """Tells apart two builds of kvsim, also when they carry the same version number."""
+    digest = hashlib.sha256()
+    for package in (kvsim, kvsim_kernels):
+        for path in sorted(Path(package.__path__[0]).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+class RunStore:
+    """A file's name is a hash of all that its run depends on, the code included, so none is ever stale."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def load(self, jobs: Mapping[str, Job]) -> Iterator[tuple[str, Run]]:
+        """The runs that are there, and whole."""
+        for key, job in jobs.items():
+            with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+                saved = json.loads(self._path(job).read_bytes())
+                if saved["checksum"] == _checksum(saved["run"]):
+                    yield key, Run(**saved["run"])
+
+    def save(self, job: Job, run: Run) -> None:
+        write_atomically(self._path(job), json.dumps({"checksum": _checksum(vars(run)), "run": vars(run)}))
+
+    def keep_only(self, jobs: Iterable[Job]) -> None:
+        kept = set(map(self._path, jobs))
+        for path in self._folder.glob("*.json"):
+            if path not in kept and _OWN_FILE.fullmatch(path.name):
+                path.unlink(missing_ok=True)
+
+    def _path(self, job: Job) -> Path:
+        return self._folder / f"{_checksum([job.key, code_digest()])}.json"
+
+
+def _checksum(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 
 from kvsim.catalog.lookup import GPUS, MODELS
-from kvsim.simulation.expected_errors import HOST_HIT_FLOOR
 from kvsim.simulation.metrics import Metrics
+from kvsim.simulation.uncertainty import HOST_HIT_FLOOR
 from kvsim.tiers.host import has_tier
 from kvsim.util.errors import InputError
 from kvsim.util.units import parse_number

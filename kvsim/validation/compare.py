@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kvsim.api.comparison import Comparison, comparison_table
-from kvsim.report.csv import write_csv
+from kvsim.report.export import write_csv
 from kvsim.scenario.sources import Source
 from kvsim.studies.grid import parse_ensemble
 from kvsim.util.errors import InputError

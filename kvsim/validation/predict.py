@@ -8,14 +8,13 @@ from typing import Any
 
 from kvsim.deploy.deploy import Deployed, deploy
 from kvsim.report.text.console import progress_bar
-from kvsim.simulation.expected_errors import padding
 from kvsim.simulation.metrics import Metrics, measure
 from kvsim.simulation.point import member_draws, member_jobs
 from kvsim.simulation.simulate import simulate
-from kvsim.simulation.uncertainty import ranged_metrics
+from kvsim.simulation.uncertainty import padding, ranged_metrics
 from kvsim.spec import StepCosts
+from kvsim.studies.execute import map_on_threads
 from kvsim.studies.grid import parse_seeds
-from kvsim.studies.threads import map_on_threads
 from kvsim.studies.workloads import scenario_trace, trace_key
 from kvsim.timing.calibration import Calibration, load_calibration
 from kvsim.trace.trace import Trace

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from kvsim.simulation.expected_errors import SHARES
+from kvsim.simulation.uncertainty import SHARES
 from kvsim.validation.points.point import PEER, USUAL_THEORETICAL_HIT
 
 LEAST_SCORED_CONCURRENCY = 16  # fewer lanes replay only a few particular sessions

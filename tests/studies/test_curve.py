@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import kvsim
 from benchmarks.inputs import FLAT100_SHA256, build_flat100, first_sessions
-from kvsim.studies.reuse import Reuses
+from kvsim.studies.curve import Reuses
 from kvsim.trace.chains import IdRuns, build_chains
 from kvsim.trace.trace import Requests, assemble_trace
 from tests.replay import sessions as weka

@@ -10,7 +10,7 @@ import pytest
 
 import kvsim
 from kvsim.studies import dask as _dask
-from kvsim.studies.run_store import RunStore
+from kvsim.studies.saved import RunStore
 from tests.studies.toys import SIZES
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")

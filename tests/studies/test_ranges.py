@@ -3,8 +3,7 @@ import math
 import pytest
 
 import kvsim
-from kvsim.simulation.ranges import RANGED, gain_range, middle_of
-from kvsim.simulation.uncertainty import ranged_metrics
+from kvsim.simulation.uncertainty import RANGED, gain_range, middle_of, ranged_metrics
 from tests.studies.toys import SIZES, prompts
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")

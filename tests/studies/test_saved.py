@@ -7,7 +7,6 @@ import polars as pl
 import pytest
 
 import kvsim
-from kvsim.studies import run_store as _run_store
 from tests.studies.toys import SIZES, contents, kvsim_process, write_sessions
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")
@@ -73,7 +72,7 @@ def test_a_saved_run_is_never_stale(toy, out, jobs_run, monkeypatch, changed):
     elif changed == "trace":
         write_sessions(toy.parent / "sessions.jsonl", sessions=20)
     else:
-        monkeypatch.setattr(_run_store, "code_digest", lambda: "another build")
+        monkeypatch.setattr("kvsim.studies.saved.code_digest", lambda: "another build")
     kvsim.sweep(toy, out=out, ensemble=0)
     assert (len(jobs_run), len(list((out / "runs").iterdir()))) == (4, 2)
 

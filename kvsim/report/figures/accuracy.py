@@ -13,7 +13,7 @@ from kvsim.report.figures import style
 from kvsim.report.figures.axes import Side, linear_axis, log_axis, share
 from kvsim.report.figures.sheet import Grid, even_columns, sheet
 from kvsim.report.series import Origin
-from kvsim.simulation.expected_errors import SHARES
+from kvsim.simulation.uncertainty import SHARES
 from kvsim.validation.scores import (
     GROUPS,
     IS_FIXED_LENGTH,

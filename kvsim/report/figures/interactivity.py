@@ -10,7 +10,7 @@ from kvsim.report.figures.sheet import Grid, sheet, thinned
 from kvsim.report.figures.style import GREY, key
 from kvsim.report.figures.text import label_points
 from kvsim.report.series import Origin, Series, concurrencies_of
-from kvsim.simulation.expected_errors import COVERAGE
+from kvsim.simulation.uncertainty import COVERAGE
 
 _X, _Y = "p90_interactivity", "tokens_per_s_per_gpu"
 _MOST_LABELS = 14  # on a line

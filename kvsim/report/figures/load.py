@@ -10,7 +10,7 @@ from kvsim.report.figures.lines import THROUGHPUT_AXIS, have_ranges, lines_of
 from kvsim.report.figures.sheet import Grid, sheet
 from kvsim.report.figures.style import MUTED
 from kvsim.report.series import Origin, Series
-from kvsim.simulation.expected_errors import COVERAGE
+from kvsim.simulation.uncertainty import COVERAGE
 
 _THROUGHPUT, _TTFT = "tokens_per_s_per_gpu", "p90_ttft_s"
 _MOST_BANDS = 4  # more would be a blur

@@ -12,7 +12,7 @@ from matplotlib.transforms import Affine2D, Bbox
 from numpy.typing import NDArray
 
 from kvsim.report.figures.style import FONT_PT, MUTED, SMALL_PT
-from kvsim.report.html.page import printable
+from kvsim.report.page import printable
 
 PT_PER_IN = 72
 _MOST_CHARACTERS = 600

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import polars as pl
 
 from kvsim.api.comparison import Comparison
-from kvsim.report.html.page import Block, Chart, Label, Page, Section, Text
 from kvsim.report.html.study import basis_labels
+from kvsim.report.page import Block, Chart, Label, Page, Section, Text
 from kvsim.report.series import Origin, origin_of
 from kvsim.report.text.columns import Column
 from kvsim.report.text.comparison import FORMATS, GROUP_TITLES, comparison_notes, further_scores
-from kvsim.simulation.expected_errors import COVERAGE
+from kvsim.simulation.uncertainty import COVERAGE
 from kvsim.util.format import MISSING, count, counted
 from kvsim.validation.scores import TITLES, error, format_error, shown_metrics
 

@@ -3,9 +3,8 @@
 from typing import TYPE_CHECKING
 
 from kvsim.api.result import Result
-from kvsim.report.html.page import Chart, Page, Section
 from kvsim.report.html.study import basis_labels
-from kvsim.report.html.transcript import transcript
+from kvsim.report.page import Chart, Page, Section, transcript
 from kvsim.report.series import Row, origin_of
 from kvsim.report.text.notes import basis_notes
 from kvsim.report.text.plan import advised_concurrency, print_plan

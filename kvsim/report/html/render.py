@@ -10,7 +10,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from kvsim import __version__
-from kvsim.report.html.page import Block, Page, Section, Text, printable
+from kvsim.report.page import Block, Page, Section, Text, printable
 from kvsim.util.files import write_atomically
 from kvsim.util.outputs import OutputFolder
 

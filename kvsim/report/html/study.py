@@ -4,16 +4,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from kvsim.report.html.page import Chart, Label, Page, Section, Text
-from kvsim.report.html.transcript import transcript
+from kvsim.report.page import Chart, Label, Page, Section, Text, transcript
 from kvsim.report.series import Row, Series, group_series, origin_of, tier_name
-from kvsim.report.text.columns import Column
+from kvsim.report.text.columns import Column, metric_column
 from kvsim.report.text.notes import basis_notes
-from kvsim.report.text.rows import metric_column
 from kvsim.report.text.run import advice, print_result
 from kvsim.report.text.sweep import print_study
 from kvsim.simulation.causes import CAUSES
-from kvsim.simulation.expected_errors import COVERAGE
+from kvsim.simulation.uncertainty import COVERAGE
 from kvsim.studies.gains import THROUGHPUT, baselines, change, is_overloaded, may_be_better
 from kvsim.util.format import count, counted, percent, sessions
 

@@ -1,15 +1,20 @@
-"""Tables that fit the terminal, by giving up their least needed columns."""
+"""Tables of metrics that fit the terminal, by giving up their least needed columns."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from string import ascii_uppercase
+from typing import Any
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.padding import Padding
 
 from kvsim.report.text.console import table
+from kvsim.simulation.uncertainty import COVERAGE
+from kvsim.util.format import MISSING, setting, span
+
+Rows = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -65,3 +70,33 @@ def _lettered(column: Column, legend: list[str]) -> Column:
     letters = dict(zip(dict.fromkeys(column.cells), ascii_uppercase[len(legend) :], strict=False))
     legend += [f"{letter} = {name}" for name, letter in letters.items()]
     return Column("", [letters[cell] for cell in column.cells], is_label=True)
+
+
+def label_columns(rows: Rows, varied_keys: Sequence[str]) -> list[Column]:
+    names = [row["scenario"] for row in rows]
+    columns = [Column("scenario", names, is_label=True)] if len(set(names)) > 1 else []
+    return columns + [
+        Column(key_header(key), [setting(key, row[key]) for row in rows], is_label=True)
+        for key in varied_keys
+    ]
+
+
+def metric_column(rows: Rows, header: str, name: str, write: Callable[[Any], str], spare: int = 0) -> Column:
+    return Column(
+        header, [MISSING if row.get(name) is None else write(row[name]) for row in rows], spare=spare
+    )
+
+
+def range_columns(
+    rows: Rows, name: str, write: Callable[[Any], str], spare: int, unit: str = ""
+) -> list[Column]:
+    """A column of the figure's ranges, if it has any."""
+    cells = [span(row, name, write, "-") for row in rows]
+    return [Column(f"{COVERAGE:.0%}\nrange{unit}", cells, spare=spare)] if any(cells) else []
+
+
+def print_paragraphs(console: Console, text: str) -> None:
+    console.print()
+    for paragraph in text.splitlines():
+        console.print(paragraph)
+        console.print()

@@ -5,9 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
-from kvsim.report.text.columns import Column, print_columns
+from kvsim.report.text.columns import (
+    Column,
+    label_columns,
+    metric_column,
+    print_columns,
+    print_paragraphs,
+    range_columns,
+)
 from kvsim.report.text.notes import basis_notes
-from kvsim.report.text.rows import label_columns, metric_column, print_paragraphs, range_columns
 from kvsim.util.format import MISSING, compact, count, dollars, dram, number, seconds
 
 if TYPE_CHECKING:

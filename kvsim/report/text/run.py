@@ -10,8 +10,7 @@ from kvsim.report.text.console import table
 from kvsim.report.text.notes import CLIFF, COLLAPSE, basis_notes
 from kvsim.scenario.scenario import Scenario
 from kvsim.simulation.causes import CAUSES, Cause
-from kvsim.simulation.expected_errors import COVERAGE
-from kvsim.simulation.uncertainty import may_collapse
+from kvsim.simulation.uncertainty import COVERAGE, may_collapse
 from kvsim.util.format import MISSING, compact, count, counted, number, percent, seconds, span
 from kvsim.util.units import format_bytes
 

@@ -6,9 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
-from kvsim.report.text.columns import Column, print_columns
+from kvsim.report.text.columns import (
+    Column,
+    Rows,
+    label_columns,
+    metric_column,
+    print_columns,
+    print_paragraphs,
+    range_columns,
+)
 from kvsim.report.text.notes import CLIFF, basis_notes
-from kvsim.report.text.rows import Rows, label_columns, metric_column, print_paragraphs, range_columns
 from kvsim.simulation.metrics import hides_waits
 from kvsim.simulation.uncertainty import may_collapse
 from kvsim.studies.gains import is_overloaded

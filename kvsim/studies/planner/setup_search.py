@@ -11,9 +11,9 @@ from kvsim.api.result import Result
 from kvsim.deploy.deploy import deploy
 from kvsim.scenario.scenario import Scenario
 from kvsim.scenario.sources import Source
-from kvsim.simulation.expected_errors import COVERAGE
 from kvsim.simulation.job import Job, OnProgress, Run
 from kvsim.simulation.point import Point, member_draws
+from kvsim.simulation.uncertainty import COVERAGE
 from kvsim.studies.grid import Settings
 from kvsim.studies.planner.objective import Targets
 from kvsim.studies.planner.search import last_holding

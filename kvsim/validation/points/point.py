@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvsim.config.workload import FIXED
-from kvsim.simulation.expected_errors import HOST_HIT_FLOOR, ROOMY_SHORTFALL
+from kvsim.simulation.uncertainty import HOST_HIT_FLOOR, ROOMY_SHORTFALL
 from kvsim.util.cells import Kind
 from kvsim.validation.lengths import Lengths
 

@@ -1,10 +1,15 @@
-"""The content of a report, apart from how it looks."""
+"""The content of a report, apart from how it looks: its text, its tables and the figures yet to be drawn."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from io import StringIO
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from rich.console import Console
+from rich.table import Table
 
 from kvsim.report.text.columns import Column
 from kvsim.util.errors import InputError
@@ -12,10 +17,12 @@ from kvsim.util.errors import InputError
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Chart:
-    """A figure that is yet to be drawn, by `draw` in the module of `_figures` that has its name."""
+    """A figure that is yet to be drawn, by `draw` in the module of `figures` that has its name."""
 
     name: str
     caption: str
@@ -83,3 +90,38 @@ class Page:
 def printable(text: str) -> str:
     """Without what XML forbids, UTF-8 cannot hold, or would reorder the text around it."""
     return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in text)
+
+
+class _Recorder(Console):
+    def __init__(self) -> None:
+        # So wide that no table gives up a column.
+        super().__init__(file=StringIO(), width=1 << 30, force_jupyter=False)
+        self.blocks: list[Block] = []
+
+    def print(self, *parts: Any, style: Any = None, **_options: Any) -> None:
+        self.blocks += as_blocks(parts, style or "")
+
+
+def transcript(write: Callable[[Console, T], None], subject: T, without: Iterable[str] = ()) -> list[Block]:
+    """What the terminal would show, as blocks of a page, so that the two cannot drift apart.
+
+    `without` lists the texts that the page has elsewhere.
+    """
+    recorder, dropped = _Recorder(), set(without)
+    write(recorder, subject)
+    return [block for block in recorder.blocks if not (isinstance(block, Text) and block.text in dropped)]
+
+
+def as_blocks(parts: Iterable[str | Table], style: str = "") -> list[Block]:
+    return [_columns(part) if isinstance(part, Table) else Text(part, style) for part in parts if part != ""]
+
+
+def _columns(table: Table) -> list[Column]:
+    return [
+        Column(_unbroken(str(column.header)), list(map(str, column.cells)), column.justify == "left")
+        for column in table.columns
+    ]
+
+
+def _unbroken(header: str) -> str:
+    return re.sub(r"-\n|(?<=[._])\n", "", header).replace("\n", " ")

@@ -1,19 +1,29 @@
-"""Rows of metrics as polars tables, and tables as files."""
+"""Results as data for other programs: polars tables, Parquet, JSON, CSV and JUnit XML."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 import polars as pl
 
-from kvsim.report.csv import write_csv
+from kvsim.report.text.check import describe_drift
 from kvsim.util.files import write_atomically
 from kvsim.util.json import to_json
 
 _EMPTY_TYPES = {"error": pl.String, "concurrency": pl.Int64, "tier_pays": pl.Boolean}
 _WARNINGS = "warnings"
+
+# A spreadsheet runs a cell that starts like this. A leading apostrophe makes it text.
+_FORMULA = r"^([\t\r]|\s*[=+\-@])"
+
+if TYPE_CHECKING:
+    from kvsim.api.check_result import Check
+
+_NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def metrics_frame(rows: Sequence[Mapping[str, Any]]) -> pl.DataFrame:
@@ -48,3 +58,30 @@ def write_table(table: pl.DataFrame, path: str | os.PathLike[str]) -> None:
         # Python writes the bytes, since polars reports a full disk as an error of its own.
         table.write_parquet(buffer := BytesIO())
         write_atomically(path, buffer.getvalue())
+
+
+def write_csv(table: pl.DataFrame, path: str | os.PathLike[str]) -> None:
+    """Safe to open in a spreadsheet."""
+    text = pl.col(pl.String, pl.Categorical, pl.Enum).cast(pl.String)
+    safe = table.with_columns(text.str.replace(_FORMULA, "'$1"))
+    safe = safe.rename(lambda name: re.sub(_FORMULA, r"'\1", name))
+    write_atomically(path, safe.write_csv())
+
+
+def junit_xml(check: "Check") -> str:
+    """A test case for each point, which CI servers display."""
+    counts = {
+        "tests": str(len(check._points)),
+        "failures": str(sum(not point.passed for point in check._points)),
+        "errors": "0",
+    }
+    root = Element("testsuites", counts)
+    suite = SubElement(root, "testsuite", counts, name="kvsim check")
+    for point in check._points:
+        case = SubElement(suite, "testcase", classname=point.cell.name, name=str(point.cell))
+        if lines := [*point.faults, *map(describe_drift, point.drifts)]:
+            SubElement(case, "failure", message=lines[0]).text = "\n".join([*lines, *point.changes])
+    indent(root)
+    return (
+        f'<?xml version="1.0" encoding="utf-8"?>\n{_NOT_XML.sub("?", tostring(root, encoding="unicode"))}\n'
+    )
