@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from kvsim.importers.imported import Imported, can_join
-from kvsim.importers.launch import Launch
-from kvsim.importers.point import CONCURRENCY, PathLike, Point, Request, to_point
+from kvsim.importers.launch import Launch, parse_concurrencies
 from kvsim.importers.sources import Source, read_source
-from kvsim.importers.workload import parse_concurrencies
+from kvsim.importers.translate import CONCURRENCY, ImportedPoint, PathLike, Request, translate
 from kvsim.scenario.sources import option_layer
 from kvsim.util.errors import InputError, KvsimWarning
 from kvsim.util.fields import located
@@ -81,10 +80,10 @@ def _convert_all(source: Source, request: Request, wanted: tuple[int, ...]) -> O
             f" as in {source.label}:{next(iter(launches))}, or with --concurrency"
         )
     for group, choices in source.groups.items():
-        points: dict[str, list[Point]] = {}
+        points: dict[str, list[ImportedPoint]] = {}
         for selector in (choice.selector for choice in choices if choice.selector in launches):
             try:
-                points[selector] = [to_point(launch, request) for launch in launches[selector]]
+                points[selector] = [translate(launch, request) for launch in launches[selector]]
             except InputError as error:
                 outcome.refused[selector] = str(error)
         joined = [point for each in points.values() for point in each]

@@ -52,7 +52,7 @@ def import_recipe(
     Prints the scenario. If RECIPE holds several, lists them with their selectors.
     """
     from kvsim.api.import_recipe import convert
-    from kvsim.importers.point import Request
+    from kvsim.importers.translate import Request
 
     source = recipe[0] if len(recipe) == 1 else shlex.join(recipe)
     request = Request(model, gpu, concurrency, recipes, log, decode_log, parse_settings(settings))

@@ -3,16 +3,22 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from datetime import date
 from pathlib import Path
 
 from kvsim.catalog.gpu import Gpu
 from kvsim.catalog.lookup import GPUS, MODELS
 from kvsim.catalog.model import Model
+from kvsim.engines.arguments import (
+    Options,
+    Translation,
+    as_list,
+    parse_count,
+    parse_word,
+)
 from kvsim.engines.versions import ENGINE_NAMES, VERSIONS, release_at, switches_of
 from kvsim.importers.launch import Launch
-from kvsim.importers.options import Options, as_list, parse_count, parse_word
-from kvsim.importers.translation import Translation
 from kvsim.util.errors import InputError
 from kvsim.util.fields import located
 
@@ -179,15 +185,15 @@ def translate_version(launch: Launch, model: Model, out: Translation) -> None:
         for build in builds
         if (match := _RELEASE.search(build)) and not match[1].startswith("0.1.")
     ]
-    dates = [(day, build) for build in builds if (day := _build_date(build))]
-    needs_dcp_unit = launch.engine == "vllm" and any(
+    dates = [(day, build) for build in builds if (day := build_date(build))]
+    needs_dcp_unit = any(
         f"{role}.match_unit" in out.settings and out.settings.get(f"{role}.dcp", 1) > 1
         for role in launch.servers
     )
     dated = release_at(launch.engine, dates[0][0], model.family) if dates else None
     if releases:
         out.put("engine_version", releases[0][0])
-    elif needs_dcp_unit and not (dated and switches_of("vllm", dated)["dcp_sub_block_hits"]):
+    elif needs_dcp_unit and not (dated and switches_of(launch.engine, dated).get("dcp_sub_block_hits")):
         out.guess("engine_version", newer, f"{older} has no use for a match unit under DCP")
     elif dated:
         out.guess("engine_version", dated, f"from the date of {dates[0][1]}")
@@ -203,9 +209,9 @@ def translate_version(launch: Launch, model: Model, out: Translation) -> None:
         )
 
 
-def _build_date(build: str) -> date | None:
-    match = _DATE.search(build)
-    try:
-        return date.fromisoformat(match[1] or match[2]) if match else None
-    except ValueError:
-        return None
+def build_date(build: str) -> date | None:
+    """The day in an image's tag or a version: 20260811, d20260811, dev20260811, or with a time after it."""
+    for match in _DATE.finditer(build):
+        with suppress(ValueError):
+            return date.fromisoformat(match[1] or match[2])
+    return None

@@ -6,41 +6,37 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kvsim.importers.launch import Launch, Server, engine_named
-from kvsim.importers.options import Options
+from kvsim.engines.arguments import (
+    Options,
+    Server,
+)
+from kvsim.importers.launch import (
+    OTHER_ENGINES,
+    Launch,
+    engine_named,
+    importable_engines,
+    parse_concurrencies,
+    read_workload,
+)
 from kvsim.importers.shell import Command, parse_flags, split_commands
-from kvsim.importers.spelling import spelled_out
-from kvsim.importers.workload import parse_concurrencies, read_workload
 from kvsim.importers.yaml import read_yaml
 from kvsim.util.errors import InputError
 from kvsim.util.fields import fold, located
 from kvsim.util.limits import MAX_NESTING
 
 # The last word of each pattern is the last before the program's own arguments.
-_SERVERS = {
-    "vllm": r"vllm serve|vllm\.entrypoints\.[\w.]*api_server|dynamo\.vllm"
-    r"|vllm-openai[\w-]*([:@]\S+)?( serve)?(?= (?!(\S*/)?(vllm|python[\d.]*|bash|sh|env|lmcache) |-m |serve )\S)",
-    "sglang": r"sglang serve|sglang(_router)?\.launch_server|dynamo\.sglang|sglang(?= --)",
-    "trtllm": r"trtllm-serve|dynamo\.trtllm",
-    "atom": r"atom\.entrypoints\.\w+",
-}
 _ROUTERS = {
     "dynamo": r"dynamo\.frontend",
     "sglang-router": r"sglang_router\.launch_router",
     "vllm-router": r"vllm-router",
 }
 _COMPANIONS = {"store": r"lmcache server|mooncake_master", "benchmark": r"aiperf profile"}
-_PROGRAMS = {
-    kind: re.compile(rf"(?:^|(?<=[\s/]))(?:{pattern})(?=\s|$)")
-    for kind, pattern in (_SERVERS | _ROUTERS | _COMPANIONS).items()
-}
 _NOT_STARTING = ("echo", "printf", "pip", "pkill", "grep")
 _DOCKER_CHORES = ("pull", "push", "tag", "build", "save", "inspect", "rmi")
 _SHELLS = ("sh", "bash", "zsh")
 # Flags in which the workers of one role differ.
 _ADDRESSES = re.compile(r"port$|host$|addr|endpoint|gpuid|eventsconfig|device$")
 _JSON_ADDRESS = re.compile(r'"[\w.]*(port|host|ip|engine_id)" *: *("[^"]*"|\d+)')
-_IMAGE = re.compile(r"[\w./-]+/(vllm|sglang)[\w-]*:\S+")
 _UNEXPANDED = re.compile(r"\$(\{\w+\[[@*]\]\}|\{?[@*]\}?)")
 
 
@@ -50,10 +46,31 @@ class _Program:
     flags: dict[str, Any]
     command: Command
 
+    @property
+    def is_server(self) -> bool:
+        return self.kind not in _ROUTERS | _COMPANIONS
+
+
+def _server_commands() -> dict[str, str]:
+    engines = {name: flags.command for name, flags in importable_engines().items()}
+    return engines | {name: each.command for name, each in OTHER_ENGINES.items() if name not in engines}
+
+
+def _find_program(line: str, commands: Mapping[str, str]) -> tuple[str, int] | None:
+    """The first kind of program that the line starts, and where its arguments begin."""
+    for kind, pattern in commands.items():
+        if match := re.search(rf"(?:^|(?<=[\s/]))(?:{pattern})(?=\s|$)", line):
+            return kind, match.end()
+    return None
+
+
+def _images(words: list[str]) -> list[str]:
+    pattern = rf"[\w./-]+/({'|'.join(importable_engines())})[\w-]*:\S+"
+    return [word for word in words if re.fullmatch(pattern, word)]
+
 
 def has_server(text: str) -> bool:
-    unquoted = re.sub("['\"]", " ", text)
-    return any(_PROGRAMS[engine].search(unquoted) for engine in _SERVERS)
+    return _find_program(re.sub("['\"]", " ", text), _server_commands()) is not None
 
 
 def read_commands(text: str, folder: Path, beside: Mapping[str, str]) -> Launch:
@@ -65,7 +82,7 @@ def read_commands(text: str, folder: Path, beside: Mapping[str, str]) -> Launch:
     for name, other in beside.items():
         with located(name):
             programs += _programs(other, folder, {})
-    servers = [each for each in programs if each.kind in _SERVERS and not _is_further_node(each.flags)]
+    servers = [each for each in programs if each.is_server and not _is_further_node(each.flags)]
     engines = {engine_named(each.kind) for each in servers}
     if len(engines) != 1:
         raise InputError("expected the `vllm serve` or the `sglang` commands of one deployment")
@@ -73,7 +90,7 @@ def read_commands(text: str, folder: Path, beside: Mapping[str, str]) -> Launch:
     servers = [_without_router(each, launch) for each in servers]
     _read_servers(servers, launch)
     for program in programs:
-        if program.kind not in _SERVERS:
+        if not program.is_server:
             _read_companion(program, launch)
     return launch
 
@@ -104,22 +121,23 @@ def _shell_script(words: list[str]) -> str | None:
 
 
 def _programs(text: str, folder: Path, inherited: Mapping[str, str], depth: int = 0) -> Iterator[_Program]:
+    servers = _server_commands()
     for command in split_commands(text, inherited):
         if depth < MAX_NESTING and (script := _shell_script(command.words)):
-            images = list(filter(_IMAGE.fullmatch, command.words))
+            images = _images(command.words)
             for inner in _programs(script, folder, command.variables, depth + 1):
                 yield replace(inner, command=replace(inner.command, words=[*inner.command.words, *images]))
             continue
         # One word stands for each, so that spaces inside quotes neither match nor shift the count.
         line = " ".join(re.sub(r"\s", "_", word) or "_" for word in command.words)
-        found = ((kind, match) for kind, pattern in _PROGRAMS.items() if (match := pattern.search(line)))
-        kind, match = next(found, ("", None))
+        found = _find_program(line, servers | _ROUTERS | _COMPANIONS)
         is_chore = any(f"{tool} {verb} " in line for tool in ("docker", "podman") for verb in _DOCKER_CHORES)
-        if match and command.words[0] not in _NOT_STARTING and not is_chore:
-            arguments = command.words[line.count(" ", 0, match.end()) + 1 :]
+        if found and command.words[0] not in _NOT_STARTING and not is_chore:
+            kind, end = found
+            arguments = command.words[line.count(" ", 0, end) + 1 :]
             with located(f"line {command.line}"):
                 flags = (
-                    _server_flags(kind, arguments, folder) if kind in _SERVERS else parse_flags(arguments)[0]
+                    _server_flags(kind, arguments, folder) if kind in servers else parse_flags(arguments)[0]
                 )
             yield _Program(kind, flags, command)
         elif command.words[0].startswith("--"):
@@ -134,16 +152,19 @@ def _server_flags(engine: str, arguments: list[str], folder: Path) -> dict[str, 
         raise InputError(f"{hidden[0]} may hold flags, and its value is not known here; write it out")
     if leading[1:]:
         raise InputError(f"{leading[1]!r} is neither the model nor a flag; begin flags with --")
-    if engine in ("vllm", "sglang"):
-        flags = spelled_out(engine, flags)
+    flags = _spelled_out(engine, flags)
     if leading:
         flags["model"] = leading[0]
     if "config" in flags:
         given = set(map(fold, flags))
-        config = read_yaml(folder / str(flags.pop("config")))
-        config = spelled_out(engine, config) if engine in ("vllm", "sglang") else config
+        config = _spelled_out(engine, read_yaml(folder / str(flags.pop("config"))))
         flags |= {name: value for name, value in config.items() if fold(name) not in given}
     return flags
+
+
+def _spelled_out(engine: str, flags: dict[str, Any]) -> dict[str, Any]:
+    known = importable_engines().get(engine)
+    return {known.full_name(name): value for name, value in flags.items()} if known else flags
 
 
 def _is_further_node(flags: Mapping[str, Any]) -> bool:
@@ -175,7 +196,7 @@ def _read_servers(programs: list[_Program], launch: Launch) -> None:
                 for word in program.flags.values()
                 if str(word).startswith("$")
             )
-            launch.builds += filter(_IMAGE.fullmatch, program.command.words)
+            launch.builds += _images(program.command.words)
         elif _without_addresses(first.flags) == _without_addresses(program.flags):
             launch.servers[role].workers += 1
         else:

@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any
 
 from kvsim.config.schema import FORMAT_VERSION, ROLES
-from kvsim.importers.point import CONCURRENCY, Point
+from kvsim.importers.translate import CONCURRENCY, ImportedPoint
 from kvsim.scenario.keys import PARSERS, SHELVES
 from kvsim.util.units import GIB
 
@@ -44,7 +44,7 @@ class Imported(dict[str, Any]):
     `warnings` says what was doubtful or is not modelled, and `unused` names what was not read, by its place.
     """
 
-    def __init__(self, name: str, source: str, points: Sequence[Point]) -> None:
+    def __init__(self, name: str, source: str, points: Sequence[ImportedPoint]) -> None:
         self._source = source
         self._top, *self._ranges = _tables(name, _with_multiples(_with_one_backend(points)))
         self.warnings = tuple(_gather_warnings(points))
@@ -75,7 +75,7 @@ class Imported(dict[str, Any]):
             yield from _wrap(f"{place}: {', '.join(names)}".removeprefix(": "), f"{prefix}  ")
 
 
-def can_join(points: Sequence[Point]) -> bool:
+def can_join(points: Sequence[ImportedPoint]) -> bool:
     """Whether the concurrency alone tells the points apart."""
     listed = [concurrency for point in points for concurrency in point.concurrencies]
     is_one_system = (
@@ -84,7 +84,7 @@ def can_join(points: Sequence[Point]) -> bool:
     return is_one_system and all(point.concurrencies for point in points) and len(set(listed)) == len(listed)
 
 
-def _with_one_backend(points: Sequence[Point]) -> list[Point]:
+def _with_one_backend(points: Sequence[ImportedPoint]) -> list[ImportedPoint]:
     """Points with no tier get the others' backend at size 0, so that a sweep can vary host.size on all."""
     backends = {point.settings["host.backend"] for point in points if "host.backend" in point.settings}
     off = {"host.backend": backends.pop(), "host.size": 0} if len(backends) == 1 else {}
@@ -94,7 +94,7 @@ def _with_one_backend(points: Sequence[Point]) -> list[Point]:
     ]
 
 
-def _with_multiples(points: list[Point]) -> list[Point]:
+def _with_multiples(points: list[ImportedPoint]) -> list[ImportedPoint]:
     """A limit that follows the concurrency becomes "2x", and so stays right between the recipe's points."""
     for key in (f"{role}.max_running" for role in ROLES):
         limits = [(point.settings.get(key, ""), each) for point in points for each in point.concurrencies]
@@ -107,7 +107,7 @@ def _with_multiples(points: list[Point]) -> list[Point]:
     return points
 
 
-def _tables(name: str, points: Sequence[Point]) -> Iterator[_Table]:
+def _tables(name: str, points: Sequence[ImportedPoint]) -> Iterator[_Table]:
     """What all points share, and then ranges that leave no concurrency without its settings."""
     first = points[0]
     shared = {
@@ -132,7 +132,7 @@ def _tables(name: str, points: Sequence[Point]) -> Iterator[_Table]:
             yield _Table(bounds, _readable(own), point.guesses, point.remarks)
 
 
-def _gather_warnings(points: Sequence[Point]) -> Iterator[str]:
+def _gather_warnings(points: Sequence[ImportedPoint]) -> Iterator[str]:
     for warning in sorted({warning for point in points for warning in point.warnings}):
         affected = [point for point in points if warning in point.warnings]
         where = ", ".join(map(str, sorted(each for point in affected for each in point.concurrencies)))

@@ -1,32 +1,39 @@
 """What every kind of input is read into: how a deployment was started, still in the engine's own words."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from kvsim.importers.options import Options, parse_word
+from kvsim.config.workload import WorkloadSettings
+from kvsim.engines.arguments import (
+    Options,
+    Server,
+)
+from kvsim.engines.flags import EngineFlags
+from kvsim.engines.sglang.flags import SglangFlags
+from kvsim.engines.versions import ENGINE_NAMES
+from kvsim.engines.vllm.flags import VllmFlags
 from kvsim.importers.yaml import read_yaml
 from kvsim.util.errors import InputError
-from kvsim.util.fields import Parser, fold
-
-_OTHER_ENGINES = {"trt": "TensorRT-LLM (trtllm)", "trtllm": "TensorRT-LLM (trtllm)", "atom": "ATOM (atom)"}
+from kvsim.util.fields import fold, parsers
 
 
-@dataclass
-class Server:
-    """The workers of one role."""
+class OtherEngine(NamedTuple):
+    title: str
+    command: str  # as `EngineFlags.command`
+    aliases: tuple[str, ...] = ()
 
-    flags: Options
-    environments: tuple[Options, ...] = ()  # the first that sets a variable counts
-    workers: int = 1
-    gpus: int | None = None  # of one worker, where a scheduler was told
-    publishes_events: bool = False  # of its cache, where a launcher adds the flag for that
 
-    def variable(self, name: str, parse: Parser = parse_word) -> Any:
-        values = [each.take(name, parse) for each in self.environments if name in each]
-        return values[0] if values else None
+# Engines that are recognised only so that they can be refused by name.
+OTHER_ENGINES = {
+    "trtllm": OtherEngine("TensorRT-LLM", r"trtllm-serve|dynamo\.trtllm", ("trt",)),
+    "atom": OtherEngine("ATOM", r"atom\.entrypoints\.\w+"),
+}
+_WORKLOAD_PARSERS = parsers(WorkloadSettings)
 
 
 @dataclass
@@ -66,6 +73,10 @@ class Launch:
     warnings: list[str] = field(default_factory=list)
     sources: list[Options] = field(default_factory=list)  # whose unread names are listed
 
+    @property
+    def engine_flags(self) -> EngineFlags:
+        return importable_engines()[self.engine]
+
     def config_file(self, server: Server, variable: str) -> Options:
         """The file that a variable names, or a copy of it beside the script. Empty if it names none."""
         if not (name := server.variable(variable)):
@@ -87,11 +98,39 @@ class Choice:
     launches: Callable[[], list[Launch]]
 
 
+@cache
+def importable_engines() -> dict[str, EngineFlags]:
+    return {"vllm": VllmFlags(), "sglang": SglangFlags()}
+
+
 def engine_named(framework: str) -> str:
     """From `vllm`, `dynamo-sglang` or `sglang-disagg`."""
-    name = fold(framework).removeprefix("dynamo").removesuffix("disagg")
-    if name not in ("vllm", "sglang"):
-        raise InputError(
-            f"the engine {_OTHER_ENGINES.get(name, framework)} is not modelled; kvsim has vLLM and SGLang"
-        )
-    return name
+    asked, engines = fold(framework).removeprefix("dynamo").removesuffix("disagg"), importable_engines()
+    for name, flags in engines.items():
+        if asked in (name, *flags.aliases):
+            return name
+    others = (
+        f"{each.title} ({name})" for name, each in OTHER_ENGINES.items() if asked in (name, *each.aliases)
+    )
+    known = " and ".join(ENGINE_NAMES[name] for name in engines)
+    raise InputError(f"the engine {next(others, framework)} is not modelled; kvsim has {known}")
+
+
+def parse_concurrencies(value: object) -> tuple[int, ...]:
+    """A list, or text such as `4x8x16`."""
+    listed = re.sub(r"(?<=\d)[x ](?=\d)", ",", value) if isinstance(value, str) else value
+    return tuple(dict.fromkeys(_WORKLOAD_PARSERS["concurrency"](listed)))
+
+
+def read_workload(options: Options, launch: Launch) -> None:
+    """From aiperf's flags, or from the variables that InferenceX makes them of."""
+    launch.workload = {
+        "duration": options.take("DURATION benchmark-duration", _WORKLOAD_PARSERS["duration"]),
+        "seed": options.take("random-seed", _WORKLOAD_PARSERS["seed"]),
+    }
+    corpora = [options.take(name) for name in ("WEKA_LOADER_OVERRIDE", "public-dataset", "HF_WEKA_DATASET")]
+    if corpus := next(filter(None, corpora), options.take("input-file")):
+        if re.search(r"weka.062126(.256k)?$", corpus):
+            launch.workload["trace"] = "agentx-256k" if corpus.endswith("256k") else "agentx"
+        else:
+            launch.warnings.append(f"the data set {corpus} is not built in; give its file to --trace")

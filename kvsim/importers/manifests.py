@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kvsim.importers.options import as_list
+from kvsim.engines.arguments import as_list
 from kvsim.util.errors import InputError
 from kvsim.util.fields import located
 from kvsim.util.limits import MAX_RANKS

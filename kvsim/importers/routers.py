@@ -1,8 +1,7 @@
-"""The router in front of the workers, or the engine's own balancing where there is none."""
+"""What stands before the workers: the router, or the engine's own balancing, and the front end that tokenises."""
 
-from kvsim.importers.launch import Launch, Server
-from kvsim.importers.options import Options, parse_count
-from kvsim.importers.translation import Translation, Unmodelled
+from kvsim.engines.arguments import Options, Refused, Server, Translation, Unmodelled, parse_count
+from kvsim.importers.launch import Launch, importable_engines
 from kvsim.scenario.keys import PARSERS
 from kvsim.util.errors import InputError
 from kvsim.util.fields import fold, parse_boolean
@@ -26,7 +25,7 @@ _UNMODELLED = {
     "active-prefill-tokens-threshold-frac": Unmodelled("passing over busy workers"),
     "router-queue-threshold": Unmodelled("a queue in the router"),
     "router-policy-config": Unmodelled("a cost function of your own"),
-    "router-conditional-disagg": Unmodelled("prefill on decode workers", is_fatal=True),
+    "router-conditional-disagg": Refused("prefill on decode workers"),
     "router-prefill-load-model": Unmodelled("a model of the prefill load"),
     "router-track-output-blocks": Unmodelled("counting output blocks as load"),
     "router-predicted-ttl-secs": Unmodelled("guessing beside the workers' events"),
@@ -35,7 +34,6 @@ _UNMODELLED = {
     "max-concurrent-requests": Unmodelled("a queue in the router", harmless="-1"),
 }
 _AUTOMATIC = (None, "auto", "follow_bootstrap_room")
-_OWN_POLICIES = {"vllm": "vllm-internal", "sglang": "round-robin"}
 # Far above the 0 to 1 that tuning uses: such a temperature is set to make the choice uniform.
 _UNIFORM_TEMPERATURE = 100
 
@@ -55,7 +53,7 @@ def translate_router(launch: Launch, out: Translation) -> None:
         or "prefill-policy" in flags
     ):
         _gateway(launch, flags, out)
-    elif product not in ("", "vllm", "sglang", "none"):
+    elif product not in ("", "none", *importable_engines()):
         raise InputError(
             f"the frontend {launch.router} is not modelled; kvsim has Dynamo's and the engines' routers"
         )
@@ -66,10 +64,21 @@ def translate_router(launch: Launch, out: Translation) -> None:
             if server.flags.peek("load-balance-method") not in _AUTOMATIC:
                 out.put(key, server.flags.take("load-balance-method", _parse_policy))
     if "router.policy" not in out.settings:
-        policy = _OWN_POLICIES[launch.engine]
+        policy = launch.engine_flags.balancing_policy
         out.guess("router.policy", policy, "no router chooses among the ranks, so the engine balances them")
     for options in (flags, *(each.prefixed("DYN_") for each in launch.router_options.environments)):
         out.check(options, _UNMODELLED)
+
+
+def translate_front_end(launch: Launch, out: Translation) -> None:
+    """Under P/D the prefill role's counts, since it reads the prompts."""
+    if fold(launch.router or "").startswith("dynamo"):
+        # It tokenises by itself, unless it is told to call the engine's Python code.
+        processor = launch.router_options.flags.take("dyn-chat-processor chat-processor", default="dynamo")
+        if processor == "dynamo":
+            out.put("timing.front_end", "rust")
+    elif launch.servers:
+        launch.engine_flags.read_front_end(next(iter(launch.servers.values())), out)
 
 
 def _parse_policy(value: object) -> str:
@@ -117,8 +126,7 @@ def _check_events(launch: Launch, out: Translation) -> None:
     if out.settings["router.policy"] != "kv-cost" or out.settings.get("router.kv_events") is False:
         return
     role, server = next(iter(launch.servers.items()))
-    config = server.flags.table("kv-events-config")
-    is_on = config.switch("enable_kv_cache_events") if launch.engine == "vllm" else bool(config)
+    is_on = launch.engine_flags.publishes_events(server)
     if _ranks(role, out) > 1 and not (is_on or server.publishes_events):
         out.guess("router.overlap_credit", 0.0, "no worker publishes what it caches")
         out.warn(
@@ -167,7 +175,7 @@ def _without_ranks(launch: Launch, out: Translation) -> None:
         key = "router.decode_policy" if role == "decode" else "router.policy"
         if addresses[role] == 1:
             own = launch.servers[role].flags.peek("load-balance-method")
-            policy = _OWN_POLICIES[launch.engine] if own in _AUTOMATIC else _parse_policy(own)
+            policy = launch.engine_flags.balancing_policy if own in _AUTOMATIC else _parse_policy(own)
             out.guess(key, policy, "the router is not DP-aware, so the engine chooses the rank")
         elif out.settings[f"{role}.workers"] == addresses[role]:
             out.put("router.dp_aware", False)

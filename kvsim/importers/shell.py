@@ -1,12 +1,16 @@
-"""Splits shell text into commands, and a command into flags. Nothing is run."""
+"""Splits shell text into commands, and a command into flags. Nothing is run.
+
+Keys and tokens are taken out here, so that no message or comment can show them.
+"""
 
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvsim.importers.secrets import without_secrets
+from kvsim.engines.arguments import dashed
+from kvsim.importers.launch import importable_engines
 from kvsim.util.errors import InputError
 from kvsim.util.limits import MAX_COMMAND_CHARACTERS
 
@@ -20,6 +24,13 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _DOCKER_ASSIGNMENT = re.compile(rf"--env={_ASSIGNMENT.pattern}", re.DOTALL)
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?[-=]([^{}]*))?\})")
 _FLAG = re.compile(r"--?([A-Za-z][^=\s]*)(?:=(.*))?", re.DOTALL)
+_SECRET_FLAG = re.compile(
+    r"--?(?:[\w.-]*[-_.])?(?:api-?)?(?:keys?|token|secret|password|passwd|pass|credentials?|auth|headers?)(=.*)?",
+    re.IGNORECASE | re.DOTALL,
+)
+_URL_SECRET = re.compile(r"(?<=://)[^/\s]*@|(?<=[?&])((?:\w*token|\w*key|sig\w*)=)[^&\s]*", re.IGNORECASE)
+_LONG_FLAG = re.compile(r"--[a-z][a-z0-9]*([-_.][a-z0-9]+)*(=.*)?", re.DOTALL)
+_HIDDEN = "hidden"
 
 
 @dataclass(frozen=True)
@@ -45,7 +56,7 @@ def split_commands(text: str, inherited: Mapping[str, str]) -> Iterator[Command]
             _check_length(length := length + sum(map(len, added)))
             words += added
         elif token.lastgroup == "end" and words:
-            words = without_secrets(words)
+            words = _without_secrets(words)
             assigned = {match[1]: match[2] for match in map(_ASSIGNMENT.fullmatch, words) if match}
             assigned |= {match[1]: match[2] for match in map(_DOCKER_ASSIGNMENT.fullmatch, words) if match}
             if words[0] == "export" or all(map(_ASSIGNMENT.fullmatch, words)):
@@ -79,7 +90,7 @@ def parse_flags(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     """The flags, of which a repeated one keeps its last value, and the words before the first."""
     values: dict[str, list[str]] = {}
     current = leading = list[str]()
-    for word in without_secrets(words):
+    for word in _without_secrets(words):
         if flag := _FLAG.fullmatch(word):
             current = values[flag[1]] = [] if flag[2] is None else [flag[2]]
         else:
@@ -87,3 +98,27 @@ def parse_flags(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     return {
         name: each if len(each) > 1 else each[0] if each else True for name, each in values.items()
     }, leading
+
+
+def _without_secrets(words: Iterable[str]) -> list[str]:
+    """The values of a flag such as --api-key are taken out, however much they look like flags."""
+    kept: list[str] = []
+    values_seen: int | None = None  # of the secret flag before this word
+    takes_several = False
+    for word in words:
+        if values_seen is not None and not _is_flag(word, is_value_due=not values_seen):
+            values_seen = values_seen + 1 if takes_several else None
+        elif secret := _SECRET_FLAG.fullmatch(word):
+            name = word.partition("=")[0]
+            kept.append(f"{name}={_HIDDEN}")
+            values_seen, takes_several = None if secret[1] else 0, "api" in name.lower()
+        else:
+            kept.append(_URL_SECRET.sub(r"\1", word))
+            values_seen = None
+    return kept
+
+
+def _is_flag(word: str, *, is_value_due: bool) -> bool:
+    name = dashed(word.partition("=")[0].partition(".")[0].lstrip("-")).removeprefix("no-")
+    is_known = any(name in each.short_flags or name in each.names for each in importable_engines().values())
+    return (word.startswith("-") and is_known) or (not is_value_due and bool(_LONG_FLAG.fullmatch(word)))

@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from kvsim.importers.commands import has_server, read_commands
+from kvsim.importers.inferencex import Master, is_master
 from kvsim.importers.launch import Choice, Launch
 from kvsim.importers.manifests import as_script, is_manifest
-from kvsim.importers.master import Master, is_master
-from kvsim.importers.recipe import RECIPE_KEYS, read_recipe
-from kvsim.importers.variants import variants
+from kvsim.importers.recipes import RECIPE_KEYS, read_recipe, variants
 from kvsim.importers.yaml import read_yaml, read_yaml_documents
 from kvsim.util.errors import InputError
 from kvsim.util.fields import located

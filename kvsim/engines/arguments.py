@@ -1,15 +1,22 @@
-"""Flags, environment variables and recipe fields, with a record of which were read."""
+"""The flags and variables that a server was started with, and the settings that they are translated into."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from kvsim.config.schema import SIZE_FORMS
 from kvsim.util.errors import InputError
-from kvsim.util.fields import Parser, fold, located, parse_boolean, parse_table
+from kvsim.util.fields import Parser, fold, located, parse_boolean, parse_table, plain
 from kvsim.util.units import expected, parse_whole
 
 parse_count = partial(parse_whole, least=1, most=2**30)
+_OFF = ("false", "0", "0.0", "none", "off", "no", "", "[]", "{}")
+
+
+def dashed(flag: str) -> str:
+    return flag.lower().replace("_", "-")
 
 
 def parse_word(value: object) -> str:
@@ -32,7 +39,10 @@ def as_list(value: object) -> list[Any]:
 
 
 class Options:
-    """A table whose names match whatever their case, dashes and underscores. A null counts as absent."""
+    """Flags, variables or a recipe's fields, with a record of which were read.
+
+    Names match whatever their case, dashes and underscores. A null counts as absent.
+    """
 
     def __init__(self, table: Mapping[str, Any] | None = None, place: str = "") -> None:
         self.place = place
@@ -123,3 +133,71 @@ def _parse_map(value: object) -> Mapping[str, Any]:
         raise InputError("expected a map, or a JSON object in quotes") from None  # which may hold a password
     except ValueError as error:
         raise InputError(str(error)[:120]) from None
+
+
+@dataclass
+class Server:
+    """The workers of one role."""
+
+    flags: Options
+    environments: tuple[Options, ...] = ()  # the first that sets a variable counts
+    workers: int = 1
+    gpus: int | None = None  # of one worker, where a scheduler was told
+    publishes_events: bool = False  # of its cache, where a launcher adds the flag for that
+
+    def variable(self, name: str, parse: Parser = parse_word) -> Any:
+        values = [each.take(name, parse) for each in self.environments if name in each]
+        return values[0] if values else None
+
+
+@dataclass(frozen=True)
+class Unmodelled:
+    """A feature that would change the results, and the option that turns it on."""
+
+    feature: str
+    harmless: str = ""  # values that leave it off, with spaces between them
+    is_fatal: bool = False  # it changes what fits or what is cached
+
+
+Refused = partial(Unmodelled, is_fatal=True)
+
+
+@dataclass
+class Translation:
+    """A scenario's settings as they are gathered, with what was guessed and what could not be carried over."""
+
+    parsers: Mapping[str, Parser]  # of every scenario key
+    settings: dict[str, Any] = field(default_factory=dict)  # by dotted key
+    guesses: dict[str, str] = field(default_factory=dict)  # the reason for each
+    warnings: list[str] = field(default_factory=list)
+
+    def put(self, key: str, value: Any) -> None:
+        """None leaves the key as it is. A size replaces its other forms."""
+        if value is None:
+            return
+        for form in next((forms for forms in SIZE_FORMS if key in forms), (key,)):
+            self.settings.pop(form, None)
+            self.guesses.pop(form, None)
+        self.settings[key] = plain(value)
+
+    def guess(self, key: str, value: Any, reason: str) -> None:
+        self.put(key, value)
+        self.guesses[key] = reason
+
+    def copy(self, options: Options, section: str, names: Mapping[str, str]) -> None:
+        """For options that mean just what a key means. `names` has each key's aliases."""
+        for name, aliases in names.items():
+            key = f"{section}.{name}"
+            self.put(key, options.take(aliases, self.parsers[key]))
+
+    def warn(self, text: str) -> None:
+        self.warnings.append(text)
+
+    def check(self, options: Options, features: Mapping[str, Unmodelled]) -> None:
+        for name, each in features.items():
+            value = options.peek(name)
+            if value is None or dashed(str(value).strip()) in (*_OFF, *dashed(each.harmless).split()):
+                continue
+            if each.is_fatal:
+                raise InputError(f"{options.place_of(name)}: {each.feature} is not modelled; remove it")
+            self.warn(f"{name}: {each.feature} is not modelled, and is left out")
