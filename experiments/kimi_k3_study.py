@@ -3,7 +3,7 @@
     python -m experiments.kimi_k3_study
 
 It runs the preset as it is, then with the memory fraction held fixed, and with finer hits,
-and writes the tables into docs/accuracy.md.
+and prints a table for each. The first also goes into docs/validation/accuracy.md.
 """
 
 from typing import Any
@@ -69,10 +69,6 @@ def match_unit_table() -> str:
 
 
 if __name__ == "__main__":
-    tables = {
-        "kimi-k3": recipe_table(),
-        "kimi-k3-fraction": fraction_table(),
-        "kimi-k3-unit": match_unit_table(),
-    }
-    fill_page(tables)
-    print(*tables.values(), sep="\n")
+    recipe = recipe_table()
+    fill_page({"kimi-k3": recipe})
+    print(recipe, fraction_table(), match_unit_table(), sep="\n")

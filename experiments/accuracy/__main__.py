@@ -1,4 +1,4 @@
-"""Fit the shipped calibration, cross-validate it, and write the ranges' padding and the tables of docs/accuracy.md.
+"""Fit the shipped calibration, cross-validate it, and write the ranges' padding and the accuracy tables in docs/.
 
     python -m experiments.accuracy [--kernel-tables FOLDER] [--fit-only | --figures-only]
 
@@ -13,7 +13,7 @@ import polars as pl
 import tomli_w
 
 from experiments.accuracy.cross_validation import by_label, by_sweep, held_out, paddings, results_table
-from experiments.accuracy.figures import PAGE, coefficient_table, fill_page, sections, worst_misses
+from experiments.accuracy.figures import DOCS, coefficient_table, fill_page, sections, worst_misses
 from experiments.accuracy.kernels import fit_kernels
 from experiments.accuracy.shipped import KERNELS, fit_points
 from kvsim.api.comparison import Comparison
@@ -71,11 +71,11 @@ def publish() -> None:
     tables = {name: pl.read_csv(_result_file(name), schema=sweeps.schema) for name in _LEFT_OUT}
     filled = sections(**tables)
     fill_page(filled)
-    fill_page({"coefficients": coefficient_table()}, PAGE.with_name("timing.md"))
+    fill_page({"coefficients": coefficient_table()}, DOCS / "reference" / "coefficients.md")
     unnoted = sweeps.filter(~IS_FIXED_LENGTH).with_columns(
         pl.lit(None, pl.String).alias(name) for name in _NOTES
     )
-    Comparison(unnoted, CREDIT).figure("accuracy", PAGE.parent / "figures" / "accuracy.png", overwrite=True)
+    Comparison(unnoted, CREDIT).figure("accuracy", DOCS / "figures" / "accuracy.png", overwrite=True)
     print(*filled.values(), worst_misses(sweeps), sep="\n")
 
 

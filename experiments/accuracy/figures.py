@@ -1,4 +1,4 @@
-"""The tables of docs/accuracy.md, from the held-out predictions, and that of the coefficients in docs/timing.md."""
+"""The tables of docs/validation/accuracy.md, from the held-out predictions, and of docs/reference/coefficients.md."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,9 +7,6 @@ from pathlib import Path
 
 import polars as pl
 
-from kvsim.deploy.deploy import deploy
-from kvsim.scenario.resolve import concurrencies, resolve
-from kvsim.scenario.sources import preset_names
 from kvsim.simulation.uncertainty import SHARES
 from kvsim.timing.calibration import shipped_calibration
 from kvsim.timing.efficiencies import COEFFICIENTS
@@ -28,7 +25,8 @@ from kvsim.validation.scores import (
     tier_gains,
 )
 
-PAGE = Path(__file__).parents[2] / "docs" / "accuracy.md"
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = DOCS / "validation" / "accuracy.md"
 _GROUP_TITLES = {"all": "All", "under_pressure": "Under pressure"}
 _RANGED = HEADLINE | {"p90_ttft_s": "p90 TTFT"}
 _WORST = 15
@@ -61,7 +59,6 @@ def sections(sweeps: pl.DataFrame, models: pl.DataFrame, gpus: pl.DataFrame) -> 
         "pairs": _pairs(sweeps, models),
         "cliffs": _cliffs(sweeps),
         "ranges": _ranges({"Its sweep": sweeps, **_by_commonest(models)}),
-        "presets": _presets(),
     }
 
 
@@ -216,11 +213,3 @@ def worst_misses(table: pl.DataFrame) -> str:
         for row in rows.drop_nulls("miss").sort("miss", descending=True).head(_WORST).iter_rows(named=True)
     ]
     return markdown(("Point, measured / predicted", *HEADLINE.values()), cells)
-
-
-def _presets() -> str:
-    rows = [
-        (f"`{name}`", deploy(resolve(name, concurrency=concurrencies(name)[0])).timing_basis)
-        for name in preset_names()
-    ]
-    return markdown(("Preset", "Timing"), rows)

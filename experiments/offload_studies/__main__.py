@@ -1,6 +1,6 @@
 """Replay the published offload experiments, and print the errors.
 
-python -m experiments.offload_studies             # all; rewrites the tables of docs/offload-studies.md
+python -m experiments.offload_studies             # all; rewrites the table of docs/validation/offload-studies.md
 python -m experiments.offload_studies lmcache     # some; prints each figure, and leaves the page alone
 """
 
@@ -16,7 +16,7 @@ from experiments.offload_studies.errors import RATES, gains, replay, with_errors
 from experiments.offload_studies.studies import STUDIES
 from kvsim.util.files import write_atomically
 
-PAGE = Path(__file__).parents[2] / "docs" / "offload-studies.md"
+PAGE = Path(__file__).parents[2] / "docs" / "validation" / "offload-studies.md"
 _KINDS = {
     "Hit rate": pl.col("metric") == "hit_rate",
     "Throughput": pl.col("metric").is_in(RATES),

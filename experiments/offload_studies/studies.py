@@ -1,4 +1,4 @@
-"""Each published experiment's deployment and load. docs/offload-studies.md lists what is assumed."""
+"""Each published experiment's deployment and load. docs/validation/offload-studies.md lists what is assumed."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
