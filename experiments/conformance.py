@@ -23,11 +23,12 @@ if not __package__:  # run as a script, from a checkout that need not be install
 
 from experiments.engine_cases import Case, read_cases
 from kvsim.simulation.simulate import simulate
+from kvsim.spec import LoadSpec
 from kvsim.trace.chains import IdRuns, build_chains
 from kvsim.trace.trace import Requests, assemble_trace
 from kvsim.util.errors import InputError
 from kvsim.util.files import write_atomically
-from kvsim.workload.load import Load, LoadSpec, build_load
+from kvsim.workload.load import Load, build_load
 
 COLUMNS = ("request", "input_length", "gpu_hit_tokens", "cpu_hit_tokens")
 TIMING_COLUMNS = ("first_token_ms", "finish_ms", "preemptions")

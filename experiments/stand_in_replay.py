@@ -12,12 +12,12 @@ from collections.abc import Mapping
 import numpy as np
 import polars as pl
 
+from kvsim.spec import LoadSpec
 from kvsim.trace.trace import Trace
 from kvsim.validation.points.point import Point
 from kvsim.validation.points.read import shipped_points
 from kvsim.workload.agentx import stand_in
 from kvsim.workload.load import build_load
-from kvsim.workload.load_spec import LoadSpec
 from kvsim_kernels.jit import Ints, Table, entry
 from kvsim_kernels.sim import events
 from kvsim_kernels.sim.clock import PS_PER_S

@@ -6,7 +6,7 @@ that step together. Block counts are usable blocks, so vLLM's null block is alre
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -303,3 +303,47 @@ class Deployment:
     @property
     def gpus(self) -> int:
         return sum(role.parallelism.gpus for role in self.roles)
+
+
+@dataclass(frozen=True)
+class ClosedLoad:
+    """A number of clients, each of which sends its next request or session only when its last has ended."""
+
+    concurrency: int
+
+
+@dataclass(frozen=True)
+class OpenLoad:
+    """Arrivals that do not wait for the server. The trace's own timestamps set them."""
+
+    concurrency: ClassVar[None] = None
+
+
+OfferedLoad = ClosedLoad | OpenLoad
+
+IDLE_TIMEOUT_S = 3600.0
+"""A user who is silent for this long has left."""
+
+Driver = Literal["auto", "sessions", "agentx", "open-loop", "sequential"]
+Overflow = Literal["compact", "reject"]
+Pacing = Literal["v1", "no-tree-cap", "gap-cut"]
+Warmup = Literal["10-per-lane", "timed-600s", "primers", "none"]
+
+
+@dataclass(frozen=True)
+class LoadSpec:
+    """How a trace is sent."""
+
+    driver: Driver = "auto"
+    concurrency: int | None = None
+    duration_s: float | None = None
+    """None means an hour under `agentx`, enough for a stable answer under `sessions`, and else the whole trace."""
+    seed: int = 42
+    overflow: Overflow = "compact"
+    output_tokens: int | None = None
+    """For requests that are recorded with none."""
+    idle_timeout_s: float = IDLE_TIMEOUT_S
+    pacing: Pacing = "v1"
+    warmup: Warmup = "10-per-lane"
+    fork_effect: bool = True
+    """Whether a fork's prompt matches its parent's only up to the first difference in message roles."""

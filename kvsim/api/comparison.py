@@ -6,7 +6,6 @@ from typing import Any
 import polars as pl
 
 from kvsim.api.reportable import Reportable
-from kvsim.config.workload import FIXED
 from kvsim.report.page import Page
 from kvsim.simulation.uncertainty import RATIOS, SHARES, gain_range, padding
 from kvsim.util.errors import InputError
@@ -14,6 +13,7 @@ from kvsim.validation.audit import length_conflict
 from kvsim.validation.points.point import MEASURED, PEER, Point
 from kvsim.validation.predict import Prediction
 from kvsim.validation.scores import GAIN_RANGE, cliff_positions, scores, tier_gains
+from kvsim.workload import generator_of
 
 _METRICS = ("gpu_hit", "host_hit", "prefill_avoided", *(name for name in MEASURED if name not in SHARES))
 _RANGES = [f"{name}_{end}" for name in (*SHARES, *RATIOS) for end in ("std", "low", "high")]
@@ -134,6 +134,6 @@ def _row(point: Point, prediction: Prediction | InputError, findings: Sequence[s
 
 
 def _workload_kind(prediction: Prediction) -> str:
-    if prediction.row.scenario.workload.trace == FIXED:
-        return "synthetic"
+    if generator := generator_of(prediction.row.scenario):
+        return generator.kind
     return "stand-in" if prediction.is_stand_in else "real"

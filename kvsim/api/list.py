@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 from kvsim.catalog.gpu import Gpu
 from kvsim.catalog.lookup import GPUS, MODELS
 from kvsim.catalog.model import Attention, Model
-from kvsim.scenario.keys import BUILT_IN_TRACES
 from kvsim.scenario.resolve import resolve
 from kvsim.scenario.sources import preset_names
 from kvsim.util.units import GIB, format_bytes
+from kvsim.workload import GENERATORS
 
 if TYPE_CHECKING:
     import polars as pl
@@ -27,7 +27,7 @@ def entries() -> Iterator[dict[str, str]]:
         "preset": {name: resolve(name).description for name in preset_names()},
         "model": {name: _describe_model(MODELS.get(name)) for name in MODELS.names},
         "gpu": {name: _describe_gpu(GPUS.get(name)) for name in GPUS.names},
-        "workload": BUILT_IN_TRACES,
+        "workload": {name: each.description for name, each in GENERATORS.items()},
     }
     for kind, descriptions in described.items():
         for name, description in descriptions.items():

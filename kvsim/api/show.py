@@ -4,10 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from kvsim.config.schema import SECTIONS
-from kvsim.config.workload import FIXED
 from kvsim.deploy.deploy import Deployed, deploy
 from kvsim.engines.log import Step
+from kvsim.scenario.keys import sections
 from kvsim.scenario.resolve import concurrencies, resolve
 from kvsim.scenario.scenario import Scenario
 from kvsim.scenario.sources import Source
@@ -16,6 +15,7 @@ from kvsim.tiers.host import count_stores
 from kvsim.util.errors import warn
 from kvsim.util.fields import plain
 from kvsim.util.units import format_bytes
+from kvsim.workload import generator_of
 
 _EXCLUSIVE_POLICIES = ("lazy", "write_back")
 _ALWAYS_SHOWN = {
@@ -23,7 +23,6 @@ _ALWAYS_SHOWN = {
     "host": ("backend",),
     "speculation": ("draft_tokens",),
     "workload": ("trace", "seed", "driver", "pacing", "warmup", "overflow"),
-    "workload.fixed": ("input_tokens", "output_tokens", "length_ratio", "requests"),
 }
 
 
@@ -87,11 +86,12 @@ def show(
 def _settings(point: Scenario, deployed: Deployed) -> dict[str, dict[str, Any]]:
     defaults = {"engine": point.engine, **deployed.assumed}
     tables = {**point.roles, "host": point.host, "speculation": point.speculation, "workload": point.workload}
-    if point.workload.trace == FIXED:
-        tables["workload.fixed"] = point.fixed
     for section, table in tables.items():
         for name in _ALWAYS_SHOWN.get(section, _ALWAYS_SHOWN["role"]):
             defaults[f"{section}.{name}"] = getattr(table, name)
+    if generator := generator_of(point):
+        for name in generator.always_shown:
+            defaults[f"{generator.table}.{name}"] = getattr(generator.settings_in(point), name)
     entries = {
         key: {"value": value, "source": point.origins[key].label}
         for key, value in point.plain_settings().items()
@@ -99,7 +99,7 @@ def _settings(point: Scenario, deployed: Deployed) -> dict[str, dict[str, Any]]:
     }
     for key, value in defaults.items():
         entries.setdefault(key, {"value": plain(value), "source": "default"})
-    order = ["", *SECTIONS]
+    order = ["", *sections()]
     return dict(sorted(entries.items(), key=lambda entry: order.index(entry[0].rpartition(".")[0])))
 
 

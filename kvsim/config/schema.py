@@ -13,7 +13,7 @@ from kvsim.config.routing import RouterSettings, TransferSettings
 from kvsim.config.switches import Switches
 from kvsim.config.timing import TimingSettings
 from kvsim.config.values import PoolSize, RequestLimit, parse_retention, parse_version
-from kvsim.config.workload import Concurrency, FixedSettings, WorkloadSettings
+from kvsim.config.workload import Concurrency, WorkloadSettings
 from kvsim.spec import WritePolicy
 from kvsim.util.errors import InputError
 from kvsim.util.fields import (
@@ -164,7 +164,6 @@ SECTIONS: dict[str, type] = {
     "router": RouterSettings,
     "speculation": SpeculationSettings,
     "workload": WorkloadSettings,
-    "workload.fixed": FixedSettings,
     "timing": TimingSettings,
     "switches": Switches,
 }

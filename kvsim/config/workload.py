@@ -2,57 +2,41 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated
 
-from kvsim.config.values import RequestLimit, parse_duration
-from kvsim.util.fields import (
-    Count,
-    Fraction,
-    Total,
-    Whole,
-)
+from kvsim.config.values import parse_duration
+from kvsim.spec import IDLE_TIMEOUT_S, Driver, Overflow, Pacing, Warmup
+from kvsim.util.fields import Count, Total
 from kvsim.util.limits import MAX_CONCURRENCY
 from kvsim.util.units import parse_whole
 
-FIXED = "fixed"
-"""The name of the trace that [workload.fixed] describes."""
-
-IDLE_TIMEOUT_S = 3600.0
-"""A user who is silent for this long has left."""
-
-Driver = Literal["auto", "sessions", "agentx", "open-loop", "sequential"]
-Overflow = Literal["compact", "reject"]
-Pacing = Literal["v1", "no-tree-cap", "gap-cut"]
-Warmup = Literal["10-per-lane", "timed-600s", "primers", "none"]
 Concurrency = Annotated[int, partial(parse_whole, least=1, most=MAX_CONCURRENCY)]
 
 
 @dataclass(frozen=True)
 class WorkloadSettings:
     trace: str = "agentx"
+    """`agentx`, `agentx-256k`, `fixed`, a path, or `hf://...`."""
     trace_block_size: Count | None = None
+    """Tokens for each hash id, where the trace does not settle it."""
     concurrency: tuple[Concurrency, ...] = ()
+    """The points of a sweep. One that was chosen for a built-in trace yields to a log's timestamps."""
     duration: Annotated[float, parse_duration] | None = None
+    """Of the measured window. Default: under `agentx` an hour; under `sessions` about 1,000 sessions or 50,000
+    requests, and at least an hour; else the whole trace."""
     seed: Total = 42
+    """Of the draw of sessions, start points, a generated workload and random routing."""
     driver: Driver = "auto"
+    """When requests are sent: `auto`, `sessions`, `agentx`, `open-loop` or `sequential`."""
     overflow: Overflow = "compact"
+    """What a prompt over the context limit does: `compact`, as agents do, or `reject`."""
     output_tokens: Count | None = None
+    """The length of replies that the trace records with none. A trace with no lengths at all needs it."""
     idle_timeout: Annotated[float, parse_duration] = IDLE_TIMEOUT_S
+    """Under `sessions`, the pause after which a user has left. Default: `1h`."""
     pacing: Pacing = "v1"
+    """Under `agentx`: `v1`, `no-tree-cap` or `gap-cut`."""
     warmup: Warmup = "10-per-lane"
+    """Under `agentx`: `10-per-lane`, `timed-600s`, `primers` or `none`."""
     fork_effect: bool = True
-
-
-_TEN_FOR_EACH_CLIENT = RequestLimit(10, is_multiple=True)
-
-
-@dataclass(frozen=True)
-class FixedSettings:
-    """[workload.fixed]: prompts of random tokens, as `vllm bench serve` and InferenceX send them."""
-
-    input_tokens: Count = 1024  # the whole prompt, its shared prefix included
-    output_tokens: Count = 128
-    length_ratio: Fraction = 1.0  # each length is uniform between this share of the nominal and the nominal
-    requests: Annotated[RequestLimit, RequestLimit.parse] = _TEN_FOR_EACH_CLIENT
-    prefix_tokens: Whole = 0
-    prefix_groups: Count = 1
+    """Under `agentx`, a fork matches its parent only up to the first difference in message roles."""

@@ -5,12 +5,12 @@ from itertools import chain
 
 from kvsim.config.routing import RouterSettings
 from kvsim.config.schema import HOST_SIZE_FORMS
-from kvsim.config.workload import FIXED, FixedSettings
 from kvsim.engines.role import RoleSetup
 from kvsim.engines.versions import ENGINE_NAMES, SWITCHES
 from kvsim.scenario.scenario import Scenario
 from kvsim.tiers.host import STORE_BACKENDS, has_hicache, has_tier, size_key
 from kvsim.util.fields import parsers
+from kvsim.workload import unused_settings
 
 # Names of settings with spaces between them, whether they are inert, and why.
 Rules = Iterable[tuple[str, object, str]]
@@ -30,7 +30,6 @@ _SWITCH_SUBJECTS = {
     "threshold_spares_lone_request": ("long_prefill_threshold", 0),
     "interval_needs_dp": ("prefill_interval", 0),
 }
-_NOT_FOR_FIXED = "trace_block_size overflow output_tokens"
 _NO_DECODE = "there is no decode role"
 _NO_DRAFTS = "speculation.draft_tokens is 0"
 _NO_STATES = "no layer is recurrent"
@@ -43,8 +42,6 @@ def warn_of_inert(roles: list[RoleSetup]) -> None:
         "router": _router_rules(roles),
         "speculation": _speculation_rules(scenario),
         "transfer": [("bandwidth latency", not scenario.decode, _NO_DECODE)],
-        "workload": [(_NOT_FOR_FIXED, scenario.workload.trace == FIXED, "[workload.fixed] sets the lengths")],
-        "workload.fixed": _fixed_rules(scenario),
         "switches": _switch_rules(roles),
     }
     for section, rules in sections.items():
@@ -52,6 +49,9 @@ def warn_of_inert(roles: list[RoleSetup]) -> None:
             for key in (f"{section}.{name}" for name in names.split() if is_inert):
                 if key in scenario.settings:
                     notes.warn_inert(key, reason)
+    for key, reason in unused_settings(scenario).items():
+        if key in scenario.settings:
+            notes.warn_inert(key, reason)
 
 
 def _cache_rules(role: RoleSetup) -> Rules:
@@ -131,11 +131,6 @@ def _speculation_rules(scenario: Scenario) -> Rules:
     speculation = scenario.speculation
     yield "acceptance_length method thinking", not speculation.draft_tokens, _NO_DRAFTS
     yield "thinking", speculation.acceptance_length, "it picks an acceptance length, and one is given"
-
-
-def _fixed_rules(scenario: Scenario) -> Rules:
-    yield " ".join(parsers(FixedSettings)), scenario.workload.trace != FIXED, f"workload.trace is not {FIXED}"
-    yield "prefix_groups", not scenario.fixed.prefix_tokens, "prefix_tokens is 0"
 
 
 def _switch_rules(roles: list[RoleSetup]) -> Rules:

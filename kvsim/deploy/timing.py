@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from kvsim.config.workload import FIXED
 from kvsim.engines.role import RoleSetup
 from kvsim.simulation.perturbation import Spread
 from kvsim.spec import StepCosts
@@ -12,6 +11,7 @@ from kvsim.timing.borrowing import System, architecture_of
 from kvsim.timing.calibration import AGENT_PROMPT_TOKENS, Basis, Calibration
 from kvsim.timing.efficiencies import Coefficients
 from kvsim.timing.roofline import Layout, step_costs
+from kvsim.workload import mean_prompt_tokens
 
 _RUST_THREADS = 16
 _UNLIMITED_PROCESSES = 256
@@ -48,10 +48,7 @@ class Timing:
     @cached_property
     def prompt_tokens(self) -> int | None:
         """Their mean, where the scenario sets it."""
-        scenario = self.setups[0].scenario
-        if scenario.workload.trace != FIXED:
-            return None
-        return max(round(scenario.fixed.input_tokens * (1 + scenario.fixed.length_ratio) / 2), 1)
+        return mean_prompt_tokens(self.setups[0].scenario)
 
     @property
     def basis(self) -> Basis:

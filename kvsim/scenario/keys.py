@@ -7,20 +7,34 @@ from typing import Any
 
 from kvsim.catalog.lookup import GPUS, MODELS, Shelf
 from kvsim.config.schema import SECTIONS, TopSettings
-from kvsim.config.workload import FIXED
 from kvsim.util.errors import InputError
-from kvsim.util.fields import fold, located, parse_table, parsers, plain, suggest
+from kvsim.util.fields import Parser, fold, located, parse_table, parsers, plain, suggest
+from kvsim.workload import GENERATORS
 
 SHELVES: dict[str, Shelf[Any]] = {"model": MODELS, "gpu": GPUS}
 PARSERS = parsers(TopSettings) | {
     f"{section}.{name}": parse for section, cls in SECTIONS.items() for name, parse in parsers(cls).items()
 }
-BUILT_IN_TRACES = {
-    "agentx": "A seeded stand-in for the AgentX corpus of coding-agent sessions",
-    "agentx-256k": "The same for its variant with contexts of up to 256k tokens",
-    FIXED: "Random prompts of set lengths, as `vllm bench serve` sends them; see [workload.fixed]",
-}
 FILE_KEYS = ("extends", "points", "estimated", "format_version")
+
+
+def sections() -> dict[str, type]:
+    """Every table of a scenario. Those of the workload generators follow [workload]."""
+    tables: dict[str, type] = {}
+    for section, cls in SECTIONS.items():
+        tables[section] = cls
+        if section == "workload":
+            tables |= {each.table: each.settings for each in GENERATORS.values() if each.table}
+    return tables
+
+
+def known_parsers() -> dict[str, Parser]:
+    """`PARSERS`, and those for the tables of the workload generators."""
+    return PARSERS | {
+        f"{each.table}.{name}": parse
+        for each in GENERATORS.values()
+        for name, parse in parsers(each.settings).items()
+    }
 
 
 def parse_settings(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -51,7 +65,7 @@ def plain_setting(key: str, value: object) -> Any:
 
 def _flatten(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
-        if key in SECTIONS:
+        if key in sections():
             with located(key):
                 members = {f"{key}.{name}": item for name, item in parse_table(value).items()}
             yield from _flatten(members)
@@ -60,10 +74,10 @@ def _flatten(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _parse_setting(key: str, value: object, folder: Path) -> Any:
-    if key not in PARSERS:
+    if (parse := known_parsers().get(key)) is None:
         raise InputError(f"unknown key {key}; {_suggest_key(key)}")
     with located(key):
-        parsed = PARSERS[key](value)
+        parsed = parse(value)
         if key == "timing.calibration" or (key == "workload.trace" and not _is_built_in(parsed)):
             if not parsed.strip():
                 raise InputError("expected a path, not empty text")
@@ -72,20 +86,22 @@ def _parse_setting(key: str, value: object, folder: Path) -> Any:
 
 
 def _is_built_in(trace: str) -> bool:
-    return trace in BUILT_IN_TRACES or "://" in trace
+    return trace in GENERATORS or "://" in trace
 
 
 def _suggest_key(key: str) -> str:
     section, _, name = key.rpartition(".")
     if name in FILE_KEYS:
         return f"{name} belongs at the top of a scenario file"
-    same_name = [known for known in (*PARSERS, *SHELVES) if fold(known.rpartition(".")[2]) == fold(name)]
+    same_name = [
+        known for known in (*known_parsers(), *SHELVES) if fold(known.rpartition(".")[2]) == fold(name)
+    ]
     otherwise = "docs/scenarios.md lists the keys"
     if same_name:
         nearest = suggest(key, same_name, f"did you mean {same_name[0]}?")
         return nearest if "." in same_name[0] or not section else f"{nearest} It goes above the first table."
-    if section in SECTIONS:
-        names = parsers(SECTIONS[section])
+    if section in sections():
+        names = parsers(sections()[section])
         cure = suggest(name, names, f"[{section}] takes {', '.join(names)}" if len(names) < 16 else otherwise)
         return cure.replace("did you mean ", f"did you mean {section}.")
-    return suggest(key, (*SHELVES, *SECTIONS, *FILE_KEYS, *PARSERS), otherwise)
+    return suggest(key, (*SHELVES, *sections(), *FILE_KEYS, *known_parsers()), otherwise)

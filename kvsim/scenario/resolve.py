@@ -8,12 +8,13 @@ from typing import Any
 
 from kvsim.catalog.lookup import merge_tables
 from kvsim.config.schema import HOST_SIZE_FORMS, SECTIONS, SIZE_FORMS
-from kvsim.scenario.keys import BUILT_IN_TRACES, SHELVES
+from kvsim.scenario.keys import SHELVES
 from kvsim.scenario.outdated import FIGURES, changes_under
 from kvsim.scenario.scenario import Origin, Scenario
 from kvsim.scenario.sources import Layer, Source, option_layer, read_layers
 from kvsim.util.errors import InputError
 from kvsim.util.fields import located
+from kvsim.workload import GENERATORS
 
 _CONCURRENCY = "workload.concurrency"
 
@@ -65,7 +66,7 @@ def resolve(
 
 def _files(layers: tuple[Layer, ...], values: Mapping[str, Any]) -> Iterable[str]:
     names = [layer.file for layer in layers] + [values.get("timing.calibration")]
-    names += [trace for trace in [values.get("workload.trace")] if trace not in BUILT_IN_TRACES]
+    names += [trace for trace in [values.get("workload.trace")] if trace not in GENERATORS]
     for layer in layers:
         shelved = (each for key in SHELVES for each in layer.settings.get(key, ()))
         names += [layer.folder / each for each in shelved if isinstance(each, str | os.PathLike)]
@@ -77,7 +78,7 @@ def _has_built_in_load(own: tuple[Layer, ...], layers: tuple[Layer, ...]) -> boo
     layer = next((layer for layer in reversed(layers) if _CONCURRENCY in layer.settings), None)
     if layer is None or layer not in own:
         return False
-    return layer.label.startswith("preset ") or layer.settings.get("workload.trace") in BUILT_IN_TRACES
+    return layer.label.startswith("preset ") or layer.settings.get("workload.trace") in GENERATORS
 
 
 def _join(layers: list[Layer]) -> tuple[dict[str, Any], dict[str, Origin], list[dict[str, Any]]]:
@@ -170,11 +171,14 @@ def _assemble(values: dict[str, Any], origins: dict[str, Origin]) -> Scenario:
     tables: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
     for key, value in values.items():
         section, _, name = key.rpartition(".")
-        (tables[section] if section else top)[name] = value
+        if not section:
+            top[name] = value
+        elif section in tables:  # a workload generator reads its own table from `settings`
+            tables[section][name] = value
     if bool(tables["prefill"]) != bool(tables["decode"]):
         key = next(key for key in values if key.startswith(("prefill.", "decode.")))
         raise InputError(f"{origins[key].label}: {key}: give both [prefill] and [decode], or else [serving]")
-    sections = {section.rpartition(".")[2]: cls(**tables[section]) for section, cls in SECTIONS.items()}
+    sections = {section: cls(**tables[section]) for section, cls in SECTIONS.items()}
     prefill = sections.pop("prefill")
     sections |= {"serving": prefill} if tables["decode"] else {"decode": None}
     return Scenario(**top, **sections, settings=values, origins=origins)

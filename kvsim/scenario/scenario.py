@@ -1,18 +1,15 @@
 """One point of a scenario, with every source applied."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kvsim.catalog.gpu import Gpu
 from kvsim.catalog.model import Model
 from kvsim.config import schema
-from kvsim.config.workload import FixedSettings
 from kvsim.scenario.keys import SHELVES
+from kvsim.spec import ClosedLoad, LoadSpec, OfferedLoad, OpenLoad
 from kvsim.util.errors import InputError
 from kvsim.util.fields import plain
-
-if TYPE_CHECKING:
-    from kvsim.workload.load import LoadSpec
 
 
 @dataclass(frozen=True)
@@ -33,7 +30,6 @@ class Scenario(schema.TopSettings):
     router: schema.RouterSettings
     speculation: schema.SpeculationSettings
     workload: schema.WorkloadSettings
-    fixed: FixedSettings = field(default_factory=FixedSettings)
     timing: schema.TimingSettings
     switches: schema.Switches
     settings: dict[str, Any] = field(repr=False)  # those that some source set, by dotted key
@@ -49,6 +45,10 @@ class Scenario(schema.TopSettings):
         return self.workload.concurrency[0] if self.workload.concurrency else None
 
     @property
+    def load(self) -> OfferedLoad:
+        return OpenLoad() if self.concurrency is None else ClosedLoad(self.concurrency)
+
+    @property
     def roles(self) -> dict[str, schema.RoleSettings]:
         return {"prefill": self.serving, "decode": self.decode} if self.decode else {"serving": self.serving}
 
@@ -56,9 +56,7 @@ class Scenario(schema.TopSettings):
         source = self.origins.get(key, self.origins["model"]).label
         return InputError(f"{source}: {key}: {reason}")
 
-    def load_spec(self) -> "LoadSpec":
-        from kvsim.workload.load import LoadSpec
-
+    def load_spec(self) -> LoadSpec:
         workload = self.workload
         is_unused = workload.driver == "open-loop" and self.has_built_in_load
         return LoadSpec(

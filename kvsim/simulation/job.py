@@ -7,12 +7,12 @@ from functools import cached_property
 
 import numpy as np
 
-from kvsim.config.workload import Driver
 from kvsim.simulation.metrics import MOST_REJECTED, Metrics, hides_waits, is_rejected, measure
 from kvsim.simulation.simulate import Outcome, simulate
-from kvsim.spec import Deployment
+from kvsim.spec import Deployment, Driver, LoadSpec
 from kvsim.trace.trace import Trace
-from kvsim.workload.load import Load, LoadSpec, build_load
+from kvsim.workload.agentx import STAND_INS
+from kvsim.workload.load import Load, build_load
 from kvsim.workload.load_spec import complete_spec
 from kvsim_kernels.sim.clock import PS_PER_S
 from kvsim_kernels.sim.state import Status
@@ -113,9 +113,8 @@ class Job:
 
 
 def _shorter_corpus(limit_tokens: int) -> str:
-    from kvsim.workload.agentx import STAND_INS
-
-    fitting = (name for name, longest in STAND_INS.items() if longest and longest <= limit_tokens)
+    longest = {name: each.max_context_tokens for name, each in STAND_INS.items()}
+    fitting = (name for name, tokens in longest.items() if tokens and tokens <= limit_tokens)
     return next((f", or use --trace {name}" for name in fitting), "")
 
 

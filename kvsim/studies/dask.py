@@ -5,11 +5,10 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import CancelledError
 
 from kvsim.simulation.job import Job, Run
-from kvsim.spec import Deployment
+from kvsim.spec import Deployment, LoadSpec
 from kvsim.studies.saved import code_digest
 from kvsim.trace.trace import Trace
 from kvsim.util.errors import InputError, warn
-from kvsim.workload.load import LoadSpec
 
 try:
     import distributed

@@ -11,6 +11,7 @@ from kvsim.scenario.resolve import concurrencies, resolve
 from kvsim.scenario.scenario import Scenario
 from kvsim.scenario.sources import Source
 from kvsim.simulation.point import DEFAULT_MEMBERS
+from kvsim.spec import ClosedLoad, OfferedLoad
 from kvsim.studies.workloads import Workloads
 from kvsim.util.errors import InputError
 from kvsim.util.fields import located, parse_list, parse_table
@@ -54,20 +55,17 @@ def expand(
 ) -> list[Cell]:
     """In the order scenario, concurrency, varied settings."""
     axes, concurrency = parse_axes(vary, concurrency)
-    loads = [
-        (source, _concurrencies(source, concurrency, settings, workloads))
-        for source in listed_sources(sources)
-    ]
+    loads = [(source, _loads(source, concurrency, settings, workloads)) for source in listed_sources(sources)]
     check_grid_size(sum(len(each) for _, each in loads) * math.prod(map(len, axes.values())))
     variants, names = combinations(axes), names_of([source for source, _ in loads], settings)
     lists = [
-        own if concurrency is None and (own := concurrencies(source)) == each else ()
+        own if concurrency is None and tuple(map(ClosedLoad, own := concurrencies(source))) == each else ()
         for source, each in loads
     ]
     return [
-        Cell(name, source, workloads.resolve(source, sessions, settings, raw), plain, listed)
+        Cell(name, source, workloads.resolve(source, load, settings, raw), plain, listed)
         for name, (source, each), listed in zip(names, loads, lists, strict=True)
-        for sessions in each
+        for load in each
         for raw, plain in variants
     ]
 
@@ -160,9 +158,9 @@ def parse_concurrencies(concurrency: Concurrencies) -> tuple[int, ...]:
     return tuple(dict.fromkeys(listed))
 
 
-def _concurrencies(
+def _loads(
     source: Source, asked: Concurrencies | None, settings: Settings | None, workloads: Workloads
-) -> Sequence[int | None]:
+) -> Sequence[OfferedLoad]:
     if asked is not None:
-        return parse_concurrencies(asked)
-    return (not workloads.is_open(source, settings) and concurrencies(source, settings)) or (None,)
+        return tuple(map(ClosedLoad, parse_concurrencies(asked)))
+    return workloads.loads(source, settings)

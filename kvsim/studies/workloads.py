@@ -5,27 +5,30 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from kvsim.config.workload import FIXED
-from kvsim.scenario.keys import BUILT_IN_TRACES
-from kvsim.scenario.resolve import resolve
+from kvsim.scenario.resolve import concurrencies, resolve
 from kvsim.scenario.scenario import Scenario
 from kvsim.scenario.sources import Source
+from kvsim.spec import ClosedLoad, OfferedLoad, OpenLoad
 from kvsim.trace.sessions import has_one_clock
 from kvsim.trace.trace import Trace
 from kvsim.util.errors import InputError
 from kvsim.util.fields import parse_table
-from kvsim.workload.agentx import STAND_INS
-from kvsim.workload.fixed import generate
+from kvsim.workload import generator_of
 from kvsim.workload.sources import load_trace
 
 
 def scenario_trace(scenario: Scenario, seed: int, skip_bad: bool = False, given: Any = None) -> Trace:
-    """The scenario's workload: a draw of the fixed-length one or of a stand-in, or a file; or else `given`."""
-    workload = scenario.workload
-    if given is None and workload.trace == FIXED:
-        return generate(scenario.fixed, seed, scenario.concurrency)
+    """The scenario's workload, a generator's draw or a file; or else `given`."""
+    workload, generator = scenario.workload, generator_of(scenario)
     source = workload.trace if given is None else given
-    trace = load_trace(source, block_size=workload.trace_block_size, skip_bad=skip_bad, seed=seed)
+    if generator and given is None:
+        settings = generator.settings_in(scenario)
+        if generator.at_load:
+            settings = generator.at_load(settings, scenario.load)
+        source = generator.generate(settings, seed)
+        if generator.kind == "synthetic":
+            return source
+    trace = load_trace(source, block_size=workload.trace_block_size, skip_bad=skip_bad)
     if not workload.output_tokens and not trace._requests.output_tokens.any():
         raise InputError(
             f"{trace.name}: has no output lengths, so it cannot be timed or priced. Add them to its records, "
@@ -36,13 +39,12 @@ def scenario_trace(scenario: Scenario, seed: int, skip_bad: bool = False, given:
 
 def trace_key(scenario: Scenario, seed: int) -> tuple[Any, ...]:
     """Equal where `scenario_trace` gives equal traces."""
-    workload = scenario.workload
-    if workload.trace == FIXED:
-        return FIXED, scenario.fixed, scenario.concurrency, seed
-    return workload.trace, seed if workload.trace in STAND_INS else None, *_reading(scenario)
+    generator = generator_of(scenario)
+    draw = (seed, generator.settings_in(scenario), generator.at_load and scenario.load) if generator else ()
+    return scenario.workload.trace, *draw, *_read_options(scenario)
 
 
-def _reading(scenario: Scenario) -> tuple[Any, ...]:
+def _read_options(scenario: Scenario) -> tuple[Any, ...]:
     return scenario.workload.trace_block_size, bool(scenario.workload.output_tokens)
 
 
@@ -60,17 +62,26 @@ class Workloads:
     def resolve(
         self,
         source: Source,
-        concurrency: int | None,
+        load: OfferedLoad | None,
         settings: Mapping[str, Any] | None,
         varied: Mapping[str, Any] | None = None,
     ) -> Scenario:
-        """A concurrency that was chosen for a built-in trace yields to this one's timestamps."""
+        """Without a closed `load`, the scenario's first concurrency holds.
+
+        One that was chosen for a built-in trace yields to this trace's timestamps.
+        """
+        concurrency = load.concurrency if load else None
         settings = {**parse_table(settings or {}), **self._settings}
         scenario = resolve(source, concurrency=concurrency, trace=self.path, settings=settings, varied=varied)
         if not self._trace_sent_by_time(scenario):
             return scenario
         settings["workload.driver"] = "open-loop"
         return resolve(source, trace=self.path, settings=settings, varied=varied)
+
+    def loads(self, source: Source, settings: Mapping[str, Any] | None) -> tuple[OfferedLoad, ...]:
+        """The loads at which a scenario runs when the user gives none."""
+        listed = () if self.is_open(source, settings) else concurrencies(source, settings)
+        return tuple(map(ClosedLoad, listed)) or (OpenLoad(),)
 
     def is_open(
         self,
@@ -97,7 +108,7 @@ class Workloads:
     def _trace_sent_by_time(self, scenario: Scenario) -> Trace | None:
         """The trace, if it is a server's log and the concurrency was chosen for a built-in one."""
         workload = scenario.workload
-        is_own = self.given is not None or workload.trace not in BUILT_IN_TRACES
+        is_own = self.given is not None or generator_of(scenario) is None
         if is_own and workload.driver == "auto" and scenario.has_built_in_load:
             with suppress(InputError):  # each point reports a trace that cannot be read
                 trace = self._trace(scenario, workload.seed)
@@ -106,7 +117,7 @@ class Workloads:
         return None
 
     def _trace(self, scenario: Scenario, seed: int) -> Trace:
-        key = trace_key(scenario, seed) if self.given is None else _reading(scenario)
+        key = trace_key(scenario, seed) if self.given is None else _read_options(scenario)
         if key not in self._loaded:
             self._loaded[key] = scenario_trace(scenario, seed, self.skip_bad, self.given)
         return self._loaded[key]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kvsim.config.workload import IDLE_TIMEOUT_S
+from kvsim.spec import IDLE_TIMEOUT_S
 from kvsim.trace.chains import run_numbers
 from kvsim.trace.trace import Trace
 from kvsim.workload.replay.memo import once_per_trace

@@ -100,6 +100,11 @@ class Trace:
             return "synthetic"
         return "stand-in" if self.stand_in else "real"
 
+    @property
+    def _warnings(self) -> list[str]:
+        """What the reader assumed or left out."""
+        return [f"{self.name}: {note}." for note in self._origin.notes]
+
     def __len__(self) -> int:
         return len(self._requests.start_s)
 

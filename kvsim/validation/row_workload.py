@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from kvsim.config.workload import FIXED
 from kvsim.scenario.scenario import Scenario
 from kvsim.trace.trace import Trace
 from kvsim.util.errors import InputError
@@ -12,7 +11,9 @@ from kvsim.validation.lengths import Lengths
 from kvsim.validation.points.point import SHARED_PREFIXES, Setup
 from kvsim.validation.row_keys import FIXED_LENGTH_COLUMNS
 from kvsim.validation.row_settings import RowSettings
+from kvsim.workload import generator_of
 from kvsim.workload.agentx import STAND_INS
+from kvsim.workload.fixed import FIXED
 
 ACCEPTANCE = "speculation.acceptance_length"
 _TRACE = "workload.trace"
@@ -35,10 +36,10 @@ def workload_settings(setup: Setup) -> dict[str, Any]:
         return {}
     if missing := [name for name in ("input_tokens", "output_tokens") if name not in columns]:
         raise InputError(f"it has only one of its two lengths; add {missing[0]}")
-    if columns.get("corpus", FIXED) != FIXED:
+    if columns.get("corpus", FIXED.name) != FIXED.name:
         raise InputError(f"it has both corpus={columns['corpus']} and fixed lengths; empty one of them")
     lengths = {rule.key: columns[name] for name, rule in FIXED_LENGTH_COLUMNS.items() if name in columns}
-    return {_TRACE: FIXED, **lengths}
+    return {_TRACE: FIXED.name, **lengths}
 
 
 def with_own_lengths(
@@ -48,15 +49,15 @@ def with_own_lengths(
 
     It gets those lengths as a fixed-length workload, with a note, or is refused. `layout` is its scenario so far.
     """
-    seen, is_forced = setup.lengths, overrides.get(_TRACE) not in (None, FIXED)
+    seen, is_forced = setup.lengths, overrides.get(_TRACE) not in (None, FIXED.name)
     if setup.has_nominal_lengths:
         seen = replace(seen, **{name: setup.columns[name] for name in ("input_tokens", "output_tokens")})
     if is_forced:
         if conflict := seen.conflict(_lengths(trace(layout)), _MOST_APART):
             raise InputError(f"{conflict}; give the trace that it was run with, or no --trace")
         return setup, []
-    has_prefix = bool(setup.columns.get("prefix_tokens") or layout.fixed.prefix_tokens)
-    if not setup.is_fixed_length and layout.workload.trace != FIXED:
+    has_prefix = bool(setup.columns.get("prefix_tokens") or FIXED.settings_in(layout).prefix_tokens)
+    if not setup.is_fixed_length and generator_of(layout) is not FIXED:
         if not seen.is_known:
             return setup, []
         if not (conflict := seen.conflict(_lengths(trace(layout)), _MOST_APART)):
@@ -76,10 +77,10 @@ def with_own_lengths(
     if setup.has_nominal_lengths:
         return setup, []
     if not (seen.input_tokens and seen.output_tokens):
-        if "workload.fixed.input_tokens" in layout.settings and layout.workload.trace == FIXED:
+        if "workload.fixed.input_tokens" in layout.settings and generator_of(layout) is FIXED:
             return setup, []
         raise InputError("it does not say its lengths; add input_tokens and output_tokens")
-    ratio = setup.columns.get("length_ratio", layout.fixed.length_ratio)
+    ratio = setup.columns.get("length_ratio", FIXED.settings_in(layout).length_ratio)
     own = {
         "input_tokens": max(round(2 * seen.input_tokens / (1 + ratio)), 1),
         "output_tokens": max(round(2 * seen.output_tokens / (1 + ratio)), 1),
@@ -100,7 +101,7 @@ def load_settings(
     row: RowSettings, setup: Setup, layout: Scenario, trace: Traces, has_scenario: bool
 ) -> None:
     """What the benchmark tools do, and no column says."""
-    if layout.workload.trace != FIXED:
+    if generator_of(layout) is not FIXED:
         row.ignored += [
             f"{name}={setup.columns[name]} (the workload is not of fixed lengths)"
             for name in FIXED_LENGTH_COLUMNS
@@ -118,7 +119,7 @@ def load_settings(
         row.put("workload.driver", "auto", "workload.driver=auto")
     if (
         not has_scenario
-        and not layout.fixed.prefix_tokens
+        and not FIXED.settings_in(layout).prefix_tokens
         and row.values.get("host.backend", "none") == "none"
     ):
         for role in layout.roles:
@@ -130,7 +131,7 @@ def check_acceptance(row: RowSettings, layout: Scenario, overrides: Mapping[str,
     """The catalog's acceptance lengths are for real text, which the prompts of a fixed-length run are not."""
     key = "speculation.draft_tokens"
     drafts = (layout.settings if key in overrides else layout.settings | row.values).get(key)
-    if layout.workload.trace == FIXED and drafts and ACCEPTANCE not in layout.settings | row.values:
+    if generator_of(layout) is FIXED and drafts and ACCEPTANCE not in layout.settings | row.values:
         raise InputError(
             "it drafts on random prompts, and does not say how many drafts were accepted; add acceptance_length"
         )

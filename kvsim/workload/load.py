@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from kvsim.config.workload import Driver
+from kvsim.spec import Driver, LoadSpec
 from kvsim.trace.trace import Trace
 from kvsim.util.errors import InputError
-from kvsim.workload.load_spec import GRACE_S, LoadSpec, complete_spec, spec_warnings
+from kvsim.workload.load_spec import GRACE_S, complete_spec, spec_warnings
 from kvsim.workload.replay.agentx import agentx_members
 from kvsim.workload.replay.sent_prompts import SentPrompts, sent_prompts, stream_of_requests
 from kvsim.workload.replay.sessions import sessions_members

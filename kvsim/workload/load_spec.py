@@ -1,8 +1,8 @@
 """The settings of a workload, and what they mean for a given trace."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from kvsim.config.workload import IDLE_TIMEOUT_S, Driver, Overflow, Pacing, Warmup
+from kvsim.spec import Driver, LoadSpec
 from kvsim.trace.sessions import is_agentx, timeline
 from kvsim.trace.trace import Trace
 from kvsim.util import limits
@@ -15,23 +15,6 @@ _HOUR_S = 3600.0
 _ENOUGH_SESSIONS = 1_000
 _ENOUGH_REQUESTS = 50_000
 _OWN_SETTINGS = {"sessions": ("idle_timeout_s",), "agentx": ("pacing", "warmup", "fork_effect")}
-
-
-@dataclass(frozen=True)
-class LoadSpec:
-    driver: Driver = "auto"
-    concurrency: int | None = None
-    duration_s: float | None = None
-    """None means an hour under `agentx`, enough for a stable answer under `sessions`, and else the whole trace."""
-    seed: int = 42
-    overflow: Overflow = "compact"
-    output_tokens: int | None = None
-    """For requests that are recorded with none."""
-    idle_timeout_s: float = IDLE_TIMEOUT_S
-    pacing: Pacing = "v1"
-    warmup: Warmup = "10-per-lane"
-    fork_effect: bool = True
-    """Whether a fork's prompt matches its parent's only up to the first difference in message roles."""
 
 
 def _check(spec: LoadSpec) -> None:

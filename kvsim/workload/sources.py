@@ -1,12 +1,10 @@
 """From whatever names a workload to a `Trace`."""
 
-import functools
 import os
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from kvsim.config.workload import FIXED
 from kvsim.trace.cache import cached, file_identity
 from kvsim.trace.io.context import Reading
 from kvsim.trace.io.streams import trace_files
@@ -15,7 +13,7 @@ from kvsim.trace.stored import is_stored_trace, read_trace
 from kvsim.trace.trace import Trace
 from kvsim.util.errors import InputError, warn
 from kvsim.util.limits import MAX_REQUEST_TOKENS
-from kvsim.workload.agentx import STAND_INS, source_digest, stand_in
+from kvsim.workload import GENERATORS
 
 
 def load_trace(
@@ -47,8 +45,8 @@ def load_trace(
             f"{trace.name}: has a block size of {trace.block_size}, but {block_size} was given. "
             "Leave out --block-size."
         )
-    for note in () if trace is source else trace._origin.notes:
-        warn(f"{trace.name}: {note}.")
+    if trace is not source:
+        warn(*trace._warnings)
     return trace
 
 
@@ -59,13 +57,13 @@ def _find(source: Any, block_size: int | None, skip_bad: bool, seed: int) -> Tra
         raise InputError(
             f"A trace is a path, a name, or a polars or Arrow table, not a {type(source).__name__}."
         )
-    if source in STAND_INS:
-        return _stand_in(source, seed)
-    if source == FIXED:
-        raise InputError(
-            f"{FIXED} is made from a scenario's [workload.fixed], as in `kvsim run SCENARIO --trace {FIXED}`. "
-            f"For a file of that name, write ./{FIXED}."
-        )
+    if isinstance(source, str) and (generator := GENERATORS.get(source)):
+        if generator.table:
+            raise InputError(
+                f"{source} is made from a scenario's [{generator.table}], as in "
+                f"`kvsim run SCENARIO --trace {source}`. For a file of that name, write ./{source}."
+            )
+        return generator.generate(generator.settings(), seed)
     if str(source).startswith("hf://"):
         from kvsim.trace.io.hub import download
 
@@ -73,16 +71,12 @@ def _find(source: Any, block_size: int | None, skip_bad: bool, seed: int) -> Tra
     return _from_path(os.fspath(source), block_size, skip_bad)
 
 
-@functools.lru_cache(maxsize=4)  # so that a notebook's next study finds its replay plan made
-def _stand_in(name: str, seed: int) -> Trace:
-    return cached((name, seed, source_digest()), lambda: stand_in(name, seed))
-
-
 def _from_path(source: str, block_size: int | None, skip_bad: bool) -> Trace:
     path = Path(os.path.expanduser(source))
     if not source or not os.path.exists(path):
+        names = ", ".join(name for name, each in GENERATORS.items() if not each.table)
         raise InputError(
-            f"{source}: no such trace. Give a file, a folder, an hf:// address, or one of {', '.join(STAND_INS)}."
+            f"{source}: no such trace. Give a file, a folder, an hf:// address, or one of {names}."
         )
     if is_stored_trace(path):
         return read_trace(path)

@@ -3,7 +3,8 @@
 import heapq
 from dataclasses import dataclass
 
-from kvsim.workload.load import LoadSpec, build_load
+from kvsim.spec import LoadSpec
+from kvsim.workload.load import build_load
 from kvsim_kernels.sim.clock import NEVER, PS_PER_S
 from kvsim_kernels.sim.drivers import driver
 from kvsim_kernels.sim.drivers.send import Send

@@ -10,7 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvsim.workload.load import LoadSpec, build_load
+from kvsim.spec import LoadSpec
+from kvsim.workload.load import build_load
 from kvsim.workload.replay import agentx as _load_agentx
 from kvsim.workload.replay.schedule import build_plan
 from kvsim_kernels.sim.drivers.driver import DriverState, driver_fire

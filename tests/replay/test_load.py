@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from kvsim.spec import LoadSpec
 from kvsim.util import limits
 from kvsim.util.errors import InputError
-from kvsim.workload.load import LoadSpec, build_load
+from kvsim.workload.load import build_load
 from kvsim.workload.replay.schedule import build_plan
 from tests.replay.fake_server import play
 from tests.replay.sessions import call, conversation, group, trace_of, trace_of_lines

@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kvsim.workload.load import LoadSpec, build_load
+from kvsim.spec import LoadSpec
+from kvsim.workload.load import build_load
 from kvsim.workload.replay.agentx import start_draw
 from kvsim.workload.replay.schedule import build_plan
 from kvsim.workload.sources import load_trace

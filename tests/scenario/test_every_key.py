@@ -8,11 +8,11 @@ import pytest
 from kvsim import InputError
 from kvsim.catalog.gpu import Gpu
 from kvsim.catalog.model import Attention, Draft, Model, Precision, Recurrent
-from kvsim.config.schema import ROLES, SECTIONS, PointRange
+from kvsim.config.schema import ROLES, PointRange
 from kvsim.config.switches import Switches
 from kvsim.deploy.deploy import deploy
 from kvsim.engines.versions import SWITCHES
-from kvsim.scenario.keys import FILE_KEYS, PARSERS
+from kvsim.scenario.keys import FILE_KEYS, known_parsers, sections
 from kvsim.scenario.resolve import concurrencies, resolve
 from kvsim.scenario.sources import preset_names
 from kvsim.studies.workloads import trace_key
@@ -139,7 +139,7 @@ def simulated(base, key, value):
 
 
 def test_every_key_is_tried():
-    keys = {re.sub(f"^({'|'.join(ROLES)})\\.", "role.", key) for key in PARSERS}
+    keys = {re.sub(f"^({'|'.join(ROLES)})\\.", "role.", key) for key in known_parsers()}
     assert keys == {*VALUES, *LABELS, "timing.calibration"}
 
 
@@ -175,10 +175,10 @@ def documented_keys(page, heading):
     return {key for cell in cells for key in re.findall(r"`(\w+)`", cell)}
 
 
-@pytest.mark.parametrize("section", SECTIONS)
+@pytest.mark.parametrize("section", sections())
 def test_the_docs_list_exactly_the_keys_of_each_table(section):
     place = ("engines.md", "Releases") if section == "switches" else ("scenarios.md", f"`[{section}]`")
-    assert documented_keys(*place) == set(parsers(SECTIONS[section]))
+    assert documented_keys(*place) == set(parsers(sections()[section]))
 
 
 def test_the_docs_give_the_releases_of_each_switch():
@@ -189,7 +189,7 @@ def test_the_docs_give_the_releases_of_each_switch():
 
 
 def test_the_docs_list_the_other_keys():
-    top = {key for key in PARSERS if "." not in key} | {"model", "gpu", *FILE_KEYS}
+    top = {key for key in known_parsers() if "." not in key} | {"model", "gpu", *FILE_KEYS}
     assert documented_keys("scenarios.md", "Top level") == top
     assert documented_keys("scenarios.md", "`[[points]]`") == set(parsers(PointRange))
     assert documented_keys("catalog.md", "Keys of a GPU") == set(parsers(Gpu))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from kvsim import InputError
 from kvsim.deploy.deploy import deploy
-from kvsim.scenario.keys import PARSERS, plain_setting
+from kvsim.scenario.keys import known_parsers, plain_setting
 from kvsim.scenario.resolve import concurrencies, resolve
 from kvsim.scenario.sources import preset_names
 from kvsim.util.limits import MAX_EXTENDS_DEPTH
@@ -248,7 +248,7 @@ GPU_AND_MODEL_KEYS = [
 
 @given(preset=st.sampled_from(preset_names()), data=st.data())
 def test_any_settings_deploy_or_give_a_clean_error(preset, data):
-    keys = st.sampled_from([*PARSERS, *GPU_AND_MODEL_KEYS])
+    keys = st.sampled_from([*known_parsers(), *GPU_AND_MODEL_KEYS])
     accepted = {}
     for key, value in data.draw(
         st.lists(st.tuples(keys, st.sampled_from(ODD_VALUES)), min_size=8, max_size=8)

@@ -7,6 +7,7 @@ import pytest
 
 import kvsim
 from kvsim.scenario.resolve import resolve
+from kvsim.workload import GENERATORS
 from tests.studies.toys import prompts
 
 PRESET = "minimax-m2.5-h100"
@@ -40,7 +41,11 @@ def test_fixed_keys_are_varied_saved_and_written_back(tmp_path):
     ]
     assert kvsim.check(tmp_path / "out").passed
     scenario = resolve(PRESET, trace="fixed", settings={"workload.fixed.requests": "3x"})
-    assert resolve(tomllib.loads(scenario.to_toml())).fixed == scenario.fixed != resolve(PRESET).fixed
+    assert (
+        GENERATORS["fixed"].settings_in(resolve(tomllib.loads(scenario.to_toml())))
+        == GENERATORS["fixed"].settings_in(scenario)
+        != GENERATORS["fixed"].settings_in(resolve(PRESET, trace="fixed"))
+    )
 
 
 @pytest.mark.parametrize(

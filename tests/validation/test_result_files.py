@@ -8,6 +8,7 @@ import kvsim
 from kvsim import InputError
 from kvsim.validation.points.read import read_points
 from kvsim.validation.row_scenario import row_scenario, table_context
+from kvsim.workload import GENERATORS
 
 SCENARIO = {"model": "llama-3.1-8b", "gpu": "h100"}
 TOTALS = {"duration": 20.0, "completed": 80, "total_input_tokens": 81920, "total_output_tokens": 10240}
@@ -50,7 +51,7 @@ def built(sources, scenario=SCENARIO, **settings):
 )
 def test_each_tool_gives_its_lengths_concurrency_and_times(write, run):
     point, scenario = built(write(run), SCENARIO | {"extends": "minimax-m2.5-h100"})
-    fixed = scenario.fixed
+    fixed = GENERATORS["fixed"].settings_in(scenario)
     assert (scenario.workload.trace, scenario.concurrency) == ("fixed", 8)
     assert (fixed.input_tokens, fixed.output_tokens, fixed.requests.amount) == (1024, 128, 80)
     assert (point.measured["mean_ttft_s"], point.measured["mean_itl_s"]) == pytest.approx((0.09, 0.008))
@@ -74,7 +75,7 @@ def test_appended_runs_are_points_and_one_at_a_rate_stops_no_other(write):
     ],
 )
 def test_the_spread_of_the_lengths_is_kept(write, run):
-    fixed = built(write(run))[1].fixed
+    fixed = GENERATORS["fixed"].settings_in(built(write(run))[1])
     assert (fixed.input_tokens, fixed.output_tokens, fixed.length_ratio) == pytest.approx(
         (1280, 160, 0.6), 0.01
     )
@@ -93,7 +94,7 @@ def test_the_spread_of_the_lengths_is_kept(write, run):
     ],
 )
 def test_shared_prefixes_and_repeated_prompts_are_kept(write, run, prefixes):
-    fixed = built(write(run))[1].fixed
+    fixed = GENERATORS["fixed"].settings_in(built(write(run))[1])
     assert (fixed.prefix_tokens, fixed.prefix_groups) == prefixes
 
 
@@ -163,7 +164,15 @@ def test_two_scrapes_give_what_happened_between_them(write_scrapes, engine):
     with pytest.raises(InputError, match="share prefixes"):
         built(paths)
     point, scenario = built(paths, **{"workload.fixed.prefix_tokens": 768})
-    assert (scenario.engine, scenario.concurrency, scenario.fixed.output_tokens) == (engine, 8, 129)
+    assert (
+        scenario.engine,
+        scenario.concurrency,
+        GENERATORS["fixed"].settings_in(scenario).output_tokens,
+    ) == (
+        engine,
+        8,
+        129,
+    )
     expected = {"requests": 80, "gpu_hit": 0.5, "host_hit": 0.25, "mean_ttft_s": 0.09, "mean_itl_s": 0.008}
     assert {name: point.measured[name] for name in expected} == pytest.approx(expected)
     assert point.measured["output_tokens_per_s"] == pytest.approx(80 * 129 / 20)

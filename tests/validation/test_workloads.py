@@ -8,6 +8,7 @@ import kvsim
 from kvsim import InputError
 from kvsim.validation.points.read import read_points, shipped_points
 from kvsim.validation.row_scenario import row_scenario, table_context
+from kvsim.workload import GENERATORS
 
 SYSTEM = {"model": "llama-3.1-8b", "gpu": "h100", "engine": "vllm", "concurrency": 4}
 SYSTEM_SCENARIO = {"model": "qwen3-32b", "gpu": "h100"}
@@ -28,7 +29,7 @@ def test_every_shipped_fixed_length_row_runs_with_its_own_settings():
     points, context = shipped_points("fixed-length"), table_context([])
     for point in {point.sweep: point for point in points}.values():
         row, columns = row_scenario(point.setup, context), point.setup.columns
-        fixed, serving = row.scenario.fixed, row.scenario.serving
+        fixed, serving = GENERATORS["fixed"].settings_in(row.scenario), row.scenario.serving
         assert (fixed.input_tokens, fixed.length_ratio) == (columns["input_tokens"], columns["length_ratio"])
         assert (serving.tp, serving.ep, serving.prefix_caching) == (columns["tp"], columns["ep"], False)
         assert serving.memory_fraction == columns["memory_fraction"] and not row.ignored, point.id
@@ -63,7 +64,7 @@ def test_a_peers_predictions_are_no_input(write_points):
 )
 def test_a_row_with_short_lengths_is_run_with_them(build, row, context):
     built = build(row, **context)
-    fixed = built.scenario.fixed
+    fixed = GENERATORS["fixed"].settings_in(built.scenario)
     assert (built.scenario.workload.trace, fixed.input_tokens, fixed.output_tokens) == ("fixed", 1024, 64)
     assert "workload.fixed.input_tokens=1024 (from its mean length)" in built.assumed
 

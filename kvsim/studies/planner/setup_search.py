@@ -14,6 +14,7 @@ from kvsim.scenario.sources import Source
 from kvsim.simulation.job import Job, OnProgress, Run
 from kvsim.simulation.point import Point, member_draws
 from kvsim.simulation.uncertainty import COVERAGE
+from kvsim.spec import ClosedLoad, OpenLoad
 from kvsim.studies.grid import Settings
 from kvsim.studies.planner.objective import Targets
 from kvsim.studies.planner.search import last_holding
@@ -122,9 +123,8 @@ class Planner:
         return next((probe for probe in self.probes.values() if isinstance(probe, Result)), None)
 
     def scenario(self, concurrency: int | None, more: Settings | None = None) -> Scenario:
-        return self.workloads.resolve(
-            self.source, concurrency, self.settings, {**self.raw_varied, **(more or {})}
-        )
+        load = OpenLoad() if concurrency is None else ClosedLoad(concurrency)
+        return self.workloads.resolve(self.source, load, self.settings, {**self.raw_varied, **(more or {})})
 
     def _most_sessions(self, size: Size, guess: int) -> int | None:
         loads = [concurrency or 0 for concurrency in self.concurrencies]

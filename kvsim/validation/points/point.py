@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvsim.config.workload import FIXED
 from kvsim.simulation.uncertainty import HOST_HIT_FLOOR, ROOMY_SHORTFALL
 from kvsim.util.cells import Kind
 from kvsim.validation.lengths import Lengths
+from kvsim.workload.fixed import FIXED
 
 # A `name` is text whose case means nothing.
 SETTINGS: dict[str, Kind] = {
@@ -138,7 +138,11 @@ class Setup:
 
     @property
     def is_fixed_length(self) -> bool:
-        return self.has_nominal_lengths or RANDOM_PROMPTS in self.flags or self.columns.get("corpus") == FIXED
+        return (
+            self.has_nominal_lengths
+            or RANDOM_PROMPTS in self.flags
+            or self.columns.get("corpus") == FIXED.name
+        )
 
 
 @dataclass(frozen=True)

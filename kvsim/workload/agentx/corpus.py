@@ -8,11 +8,12 @@ import numpy as np
 
 from kvsim.trace.chains import IdRuns, build_chains, offsets_of
 from kvsim.trace.trace import Groups, Requests, Sessions, Trace, assemble_trace
-from kvsim.workload.agentx import CORPUS_SESSIONS
 from kvsim.workload.agentx.knobs import scale_context, scale_subagents, scale_think_time
 from kvsim.workload.agentx.session import draw_session
 from kvsim.workload.agentx.session_record import Listing, agent_id, list_session
 from kvsim.workload.agentx.session_stats import BLOCK_TOKENS, corpus_facts
+
+CORPUS_SESSIONS = 393
 
 
 @dataclass(frozen=True)

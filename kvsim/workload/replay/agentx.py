@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from kvsim.spec import LoadSpec
 from kvsim.trace.chains import offsets_of
 from kvsim.trace.trace import Trace
-from kvsim.workload.load_spec import GRACE_S, LoadSpec
+from kvsim.workload.load_spec import GRACE_S
 from kvsim.workload.replay.memo import once_per_trace
 from kvsim.workload.replay.schedule import ReplayPlan, build_plan
 from kvsim_kernels.jit import Floats, Ints, Table

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from kvsim.config.workload import Driver
+from kvsim.spec import Driver
 from kvsim.trace.trace import Chains, Trace
 from kvsim.workload.replay.compaction import compact, cut_chains, output_lengths
 from kvsim.workload.replay.memo import once_per_trace

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from kvsim.spec import LoadSpec
 from kvsim.trace.chains import ranges, run_numbers
 from kvsim.trace.sessions import Timeline, timeline
 from kvsim.trace.trace import Trace
-from kvsim.workload.load_spec import GRACE_S, LoadSpec
+from kvsim.workload.load_spec import GRACE_S
 from kvsim.workload.replay.agentx import lane_members, plan_members
 from kvsim.workload.replay.memo import once_per_trace
 from kvsim_kernels.jit import Floats, Ints, Table
