@@ -6,8 +6,7 @@ python experiments/pool_errors.py
 from dataclasses import replace
 from statistics import median
 
-from kvsim.deploy.deploy import deploy
-from kvsim.validation.points.point import Setup
+from kvsim.validation.points.base import Setup
 from kvsim.validation.points.read import shipped_points
 from kvsim.validation.row_scenario import Context, row_scenario
 
@@ -15,7 +14,7 @@ _LOGGED = ("reported_pool_tokens", "pool_gib_per_rank")
 
 
 def _pool_tokens(setup: Setup) -> int:
-    return deploy(row_scenario(setup, Context()).scenario).roles[0].gpu_tokens
+    return row_scenario(setup, Context()).deployed.roles[0].gpu_tokens
 
 
 def pool_errors() -> dict[str, float]:

@@ -14,7 +14,7 @@ import polars as pl
 
 from kvsim.spec import LoadSpec
 from kvsim.trace.trace import Trace
-from kvsim.validation.points.point import Point
+from kvsim.validation.points.base import Point
 from kvsim.validation.points.read import shipped_points
 from kvsim.workload.agentx import stand_in
 from kvsim.workload.load import build_load

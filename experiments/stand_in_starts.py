@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from experiments.stand_in_replay import RATIOS, offered_load, replayable_points
-from kvsim.validation.points.point import Point
+from kvsim.validation.points.base import Point
 from kvsim.workload.agentx import session_stats as _facts
 from kvsim.workload.agentx.corpus import compile_listings
 from kvsim.workload.agentx.session import draw_session

@@ -19,8 +19,8 @@ _EXPORTS = {
     "sweep": "api.sweep",
     "Trace": "trace.trace",
     "Comparison": "api.comparison",
-    "calibrate": "validation.calibrate",
-    "compare": "validation.compare",
+    "calibrate": "api.calibrate",
+    "compare": "api.comparison",
     "curve": "studies.curve",
     "curve_figure": "api.curve_figure",
     "import_recipe": "api.import_recipe",
@@ -31,8 +31,10 @@ _EXPORTS = {
 __all__ = sorted(_EXPORTS.keys() - {"list"})  # `from kvsim import *` must leave the builtin alone
 
 if TYPE_CHECKING:
+    from kvsim.api.calibrate import calibrate as calibrate
     from kvsim.api.check_result import Check as Check
     from kvsim.api.comparison import Comparison as Comparison
+    from kvsim.api.comparison import compare as compare
     from kvsim.api.curve_figure import curve_figure as curve_figure
     from kvsim.api.import_recipe import import_recipe as import_recipe
     from kvsim.api.list import list as list
@@ -48,8 +50,6 @@ if TYPE_CHECKING:
     from kvsim.trace.trace import Trace as Trace
     from kvsim.util.errors import InputError as InputError
     from kvsim.util.errors import KvsimWarning as KvsimWarning
-    from kvsim.validation.calibrate import calibrate as calibrate
-    from kvsim.validation.compare import compare as compare
     from kvsim.workload.sources import load_trace as load_trace
 else:
 

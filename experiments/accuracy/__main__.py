@@ -17,10 +17,12 @@ from experiments.accuracy.figures import DOCS, coefficient_table, fill_page, sec
 from experiments.accuracy.kernels import fit_kernels
 from experiments.accuracy.shipped import KERNELS, fit_points
 from kvsim.api.comparison import Comparison
+from kvsim.report.text.console import progress_bar
 from kvsim.simulation.point import DEFAULT_MEMBERS
 from kvsim.simulation.uncertainty import PADDING, shipped_padding
 from kvsim.timing.calibration import SHIPPED
 from kvsim.util.files import write_atomically
+from kvsim.validation.compare import ComparisonRecord
 from kvsim.validation.observations import cheap_points
 from kvsim.validation.points.read import CREDIT, FIXED_LENGTH, shipped_points
 from kvsim.validation.predict import Predictor
@@ -35,7 +37,7 @@ _PADDING_HEADER = "# The padding of the ranges, written by `python -m experiment
 
 def simulate(fit_only: bool) -> None:
     points = [*shipped_points(), *shipped_points(FIXED_LENGTH)]
-    predictor = Predictor(table_context(points), ensemble=DEFAULT_MEMBERS)
+    predictor = Predictor(table_context(points), ensemble=DEFAULT_MEMBERS, progress=progress_bar)
     calibration, recorded = fit_points(points, predictor.overriding({}))
     write_atomically(SHIPPED, calibration.to_json())
     if fit_only:
@@ -75,7 +77,9 @@ def publish() -> None:
     unnoted = sweeps.filter(~IS_FIXED_LENGTH).with_columns(
         pl.lit(None, pl.String).alias(name) for name in _NOTES
     )
-    Comparison(unnoted, CREDIT).figure("accuracy", DOCS / "figures" / "accuracy.png", overwrite=True)
+    Comparison(ComparisonRecord(unnoted, CREDIT)).figure(
+        "accuracy", DOCS / "figures" / "accuracy.png", overwrite=True
+    )
     print(*filled.values(), worst_misses(sweeps), sep="\n")
 
 

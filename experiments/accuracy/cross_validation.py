@@ -9,10 +9,10 @@ import numpy as np
 import polars as pl
 
 from experiments.accuracy.shipped import fit_recorded
-from kvsim.api.comparison import comparison_table
 from kvsim.simulation.uncertainty import COVERAGE, RATIOS, SHARES, figure_ranges, padding_key, ratio_range
+from kvsim.validation.compare import comparison_table
 from kvsim.validation.observations import Recorded
-from kvsim.validation.points.point import Point
+from kvsim.validation.points.base import Point
 from kvsim.validation.predict import Prediction, Predictor
 from kvsim.validation.row_scenario import row_scenario
 from kvsim.validation.scores import HEADLINE, LEAST_SCORED_CONCURRENCY, tier_gains

@@ -1,9 +1,7 @@
 """The one fit behind the shipped calibration: kernel timings, fixed-length points and AgentX points together."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -12,11 +10,12 @@ from kvsim.catalog.lookup import GPUS
 from kvsim.timing.borrowing import DIRECTIONS, SWEEP_EFFECT, Effect, System
 from kvsim.timing.calibration import EFFECTS, Calibration, Measured
 from kvsim.timing.efficiencies import COEFFICIENTS, FITTED, GUESSES, from_log_times, log_times
+from kvsim.util.grouping import group
 from kvsim.validation.fit import Fit, Group
 from kvsim.validation.observations import Observation, Recorded, cheap_points, longest_prompt, record
-from kvsim.validation.points.point import Point
+from kvsim.validation.points.base import Point
 from kvsim.validation.predict import Predictor
-from kvsim.validation.work import Response
+from kvsim.validation.sensitivity import Response
 
 KERNELS = Path(__file__).parent / "kernels.csv"
 _KERNEL_NOISE = 0.2  # between a table's mix of kernels and shapes, and a server's
@@ -47,16 +46,9 @@ def _kernel_groups() -> Iterator[Group]:
         yield Group(hardware, log_times(GUESSES), observations)
 
 
-def _grouped(recorded: Iterable[Recorded], key: Callable[[Recorded], Any]) -> dict[Any, list[Recorded]]:
-    groups = defaultdict(list)
-    for run in recorded:
-        groups[key(run)].append(run)
-    return dict(sorted(groups.items()))
-
-
 def fit_recorded(recorded: Sequence[Recorded], restraint: float = 0.0) -> Calibration:
     groups = list(_kernel_groups())
-    for (system, sweep), runs in _grouped(recorded, lambda run: (run.system, run.point.sweep)).items():
+    for (system, sweep), runs in sorted(group(recorded, lambda run: (run.system, run.point.sweep)).items()):
         labels = system.labels | {"server": "", "sweep": sweep}
         observations = [each for run in runs for each in run.observations]
         groups.append(Group(labels, log_times(GUESSES), observations))
@@ -64,11 +56,11 @@ def fit_recorded(recorded: Sequence[Recorded], restraint: float = 0.0) -> Calibr
     shared = log_times(GUESSES)
     for where in ((), (("server", ""),)):
         shared += sum(np.log(factor) * DIRECTIONS[name] for name, factor in factors.pop(where, {}).items())
-    systems = _grouped(recorded, lambda run: run.system.name)
+    systems = group(recorded, lambda run: run.system.name)
     return Calibration(
         from_log_times(shared),
         {where: each for where, each in factors.items() if where[0][0] != "sweep"},
-        [Measured(*name, longest_prompt(runs)) for name, runs in systems.items()],
+        [Measured(*name, longest_prompt(runs)) for name, runs in sorted(systems.items())],
     )
 
 

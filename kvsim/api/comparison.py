@@ -1,33 +1,26 @@
-"""Predictions beside measurements, as a table."""
+"""`kvsim.compare`, and the `Comparison` that it returns."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import polars as pl
 
 from kvsim.api.reportable import Reportable
+from kvsim.report.export import write_csv
 from kvsim.report.page import Page
-from kvsim.simulation.uncertainty import RATIOS, SHARES, gain_range, padding
-from kvsim.util.errors import InputError
-from kvsim.validation.audit import length_conflict
-from kvsim.validation.points.point import MEASURED, PEER, Point
-from kvsim.validation.predict import Prediction
-from kvsim.validation.scores import GAIN_RANGE, cliff_positions, scores, tier_gains
-from kvsim.workload import generator_of
+from kvsim.report.text.console import progress_bar
+from kvsim.scenario.sources import Source
+from kvsim.studies.grid import parse_ensemble
+from kvsim.util.outputs import claim_folder
+from kvsim.validation.compare import ComparisonRecord, compare_points
+from kvsim.validation.points.read import Sources, listed, read_points
+from kvsim.validation.predict import Predictor
+from kvsim.validation.row_scenario import table_context
+from kvsim.validation.scores import cliff_positions, scores, tier_gains
 
-_METRICS = ("gpu_hit", "host_hit", "prefill_avoided", *(name for name in MEASURED if name not in SHARES))
-_RANGES = [f"{name}_{end}" for name in (*SHARES, *RATIOS) for end in ("std", "low", "high")]
-_SCHEMA: dict[str, Any] = {
-    **dict.fromkeys(("id", "sweep", "pair", "model", "gpu", "engine", "host_backend"), pl.String),
-    "concurrency": pl.Int64,
-    **{f"{prefix}{name}": pl.Float64 for name in _METRICS for prefix in ("", "predicted_")},
-    **{f"predicted_{name}": pl.Float64 for name in _RANGES},
-    **dict.fromkeys(GAIN_RANGE, pl.Float64),
-    **{f"peer_{name}": pl.Float64 for name in PEER.values()},
-    **dict.fromkeys(("under_pressure", "hits_scored", "scored", "near_cliff", "valid"), pl.Boolean),
-    "seeds": pl.Int64,
-    **dict.fromkeys(("workload", "timing", "assumed", "ignored", "warnings", "audit", "error"), pl.String),
-}
+_KEYS_OF_FILES = ("model", "gpu", "workload.trace", "timing.calibration")
+_OUTPUTS = ("points.csv", "scores.csv", "report.html")
 
 
 class Comparison(Reportable):
@@ -38,9 +31,13 @@ class Comparison(Reportable):
             `ignored`, `warnings`, `audit` and `error`, which are null where there is nothing to say.
     """
 
-    def __init__(self, table: pl.DataFrame, credit: str = "", inputs: Sequence[object] = ()) -> None:
-        self.table = table
-        self._credit, self._read = credit, inputs
+    def __init__(self, record: ComparisonRecord, inputs: Sequence[object] = ()) -> None:
+        self.table = record.table
+        self._credit, self._read = record.credit, inputs
+
+    @property
+    def _record(self) -> ComparisonRecord:
+        return ComparisonRecord(self.table, self._credit)
 
     def _inputs(self) -> Sequence[object]:
         return self._read
@@ -63,77 +60,64 @@ class Comparison(Reportable):
     def _page(self) -> Page:
         from kvsim.report.html.comparison import comparison_page
 
-        return comparison_page(self)
+        return comparison_page(self._record)
 
     def __str__(self) -> str:
         from kvsim.report.text.comparison import print_comparison
         from kvsim.report.text.console import as_text
 
-        return as_text(print_comparison, self)
+        return as_text(print_comparison, self._record)
 
     def __repr__(self) -> str:
         return f"<Comparison of {len(self.table)} points>"
 
 
-def comparison_table(
-    points: Sequence[Point], predictions: Sequence[Prediction | InputError], audits: Sequence[Sequence[str]]
-) -> pl.DataFrame:
-    rows = [_row(*each) for each in zip(points, predictions, audits, strict=True)]
-    predicted = [
-        (row, each) for row, each in zip(rows, predictions, strict=True) if isinstance(each, Prediction)
-    ]
-    without_tier = {row["pair"]: prediction for row, prediction in predicted if row["host_backend"] == "none"}
-    for row, prediction in predicted:
-        if row["host_backend"] != "none" and row["pair"] in without_tier:
-            row |= _gain_range(prediction, without_tier[row["pair"]])
-    return pl.DataFrame(rows, _SCHEMA)
+def compare(
+    points: Sources,
+    *,
+    scenario: Source | None = None,
+    trace: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    seeds: int | None = None,
+    ensemble: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    skip_bad: bool = False,
+) -> Comparison:
+    """Predict each measured point from its settings alone, and audit its labels.
 
+    Args:
+        points: A CSV of points; result files of `vllm bench serve`, `bench_serving`, aiperf or InferenceX; pairs of
+            Prometheus scrapes; or `"inferencex"` or `"fixed-length"` for a shipped table.
+        scenario: The settings that the points do not give. Result files need one.
+        trace: A workload in place of each point's `corpus`.
+        settings: Scenario keys that win over every point's, such as `{"timing.calibration": "mine.toml"}`.
+        seeds: Runs of each point. By default, 1 to 8 draws of the stand-in: more where there are few sessions.
+        ensemble: The perturbed runs behind each range; 0 gives no ranges. By default 8, and none above
+            concurrency 1,024, where they would take most of the time.
+        out: A folder for `points.csv`, `scores.csv` and `report.html`.
+        overwrite: Replace files in `out` that were edited, or that answer another question.
+        skip_bad: Drop rows that cannot be read, instead of stopping at the first.
 
-def _gain_range(tiered: Prediction, bare: Prediction) -> dict[str, float]:
-    with_tier, without = (each.metrics["total_tokens_per_s"] for each in (tiered, bare))
-    if not (with_tier and without and tiered.members and bare.members):
-        return {}
-    ends = gain_range(
-        with_tier / without, tiered.members, bare.members, padding(tiered.deployed.timing_basis)
+    Raises:
+        InputError: The input is broken, or no point can be predicted. Otherwise a point that cannot be has
+            its reason in the table's `error`.
+    """
+    found = read_points(points, skip_bad=skip_bad)
+    predictor = Predictor(
+        table_context(found, scenario, trace, settings), seeds, parse_ensemble(ensemble), progress_bar
     )
-    return dict(zip(GAIN_RANGE, ends, strict=True))
+    folder = None
+    overrides = predictor.context.overrides
+    inputs = [*listed(points), scenario, *(overrides.get(key) for key in _KEYS_OF_FILES)]
+    if out is not None:
+        question = [scenario if isinstance(scenario, Mapping) else None, overrides, seeds, ensemble, skip_bad]
+        folder = claim_folder(out, "compare", question, inputs=inputs, overwrite=overwrite, names=_OUTPUTS)
+    comparison = Comparison(compare_points(found, predictor, ranges_all=ensemble is not None), inputs)
+    if folder:
+        from kvsim.report.html.render import write_report_folder
 
-
-def _row(point: Point, prediction: Prediction | InputError, findings: Sequence[str]) -> dict[str, Any]:
-    row = {
-        "id": point.id,
-        "sweep": point.sweep,
-        **{name: value for name, value in point.setup.columns.items() if name in _SCHEMA},
-        **point.measured,
-        **{f"peer_{name}": value for name, value in point.peer.items()},
-        "prefill_avoided": point.prefill_avoided,
-        "under_pressure": point.is_under_pressure,
-        "hits_scored": point.has_tier_split,
-    }
-    if isinstance(prediction, InputError):
-        return row | {"error": str(prediction), "scored": False}
-    scenario, metrics = prediction.row.scenario, prediction.metrics
-    notes = {"assumed": prediction.row.assumed, "ignored": prediction.row.ignored, "audit": findings}
-    notes["warnings"] = prediction.deployed.warnings
-    return row | {
-        "pair": prediction.row.pair,
-        "model": scenario.model.name,
-        "gpu": scenario.gpu.name,
-        "engine": scenario.engine,
-        "host_backend": scenario.host.backend,
-        "concurrency": scenario.concurrency,
-        **{f"predicted_{name}": metrics[name] for name in (*_METRICS, *_RANGES)},
-        "scored": not length_conflict(point, prediction),
-        "near_cliff": metrics["near_cliff"],
-        "valid": metrics["valid"],
-        "seeds": prediction.seeds,
-        "workload": _workload_kind(prediction),
-        "timing": prediction.deployed.timing_basis,
-        **{name: " | ".join(items) or None for name, items in notes.items()},
-    }
-
-
-def _workload_kind(prediction: Prediction) -> str:
-    if generator := generator_of(prediction.row.scenario):
-        return generator.kind
-    return "stand-in" if prediction.is_stand_in else "real"
+        write_csv(comparison.table, folder / "points.csv")
+        write_csv(comparison.scores, folder / "scores.csv")
+        write_report_folder(comparison._page(), folder)
+    return comparison

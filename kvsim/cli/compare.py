@@ -65,7 +65,7 @@ def compare(
     if as_json:
         print(to_json(comparison.table.to_dicts()))
     else:
-        print_comparison(console(), comparison)
+        print_comparison(console(), comparison._record)
     if out is not None:
         print(f"Saved in {out}", file=sys.stderr)
     if comparison.table["error"].count():

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvsim.cli.options import SetOption, parse_settings
+from kvsim.cli.options import OverwriteOption, SetOption, parse_settings
 from kvsim.util.format import counted
 
 if TYPE_CHECKING:
@@ -43,9 +43,7 @@ def import_recipe(
     out: Annotated[
         str | None, typer.Option(metavar="PATH", help="The file to write, or a folder for several scenarios.")
     ] = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace --out, even if it was edited.")
-    ] = False,
+    overwrite: OverwriteOption = False,
 ) -> None:
     """Turn an InferenceX or srt-slurm recipe, or a server's command line, into a scenario.
 

@@ -9,8 +9,7 @@ from kvsim.simulation.uncertainty import HOST_HIT_FLOOR
 from kvsim.tiers.host import has_tier
 from kvsim.util.errors import InputError
 from kvsim.util.units import parse_number
-from kvsim.validation.lengths import Lengths
-from kvsim.validation.points.point import Point
+from kvsim.validation.points.base import Lengths, Point
 from kvsim.validation.points.read import shipped_points
 from kvsim.validation.predict import Prediction, Predictor
 from kvsim.validation.scores import LEAST_SCORED_CONCURRENCY

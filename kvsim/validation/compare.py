@@ -1,85 +1,55 @@
-"""Sets predictions beside measurements."""
+"""Sets predictions beside measurements, as one table."""
 
 import math
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from kvsim.api.comparison import Comparison, comparison_table
-from kvsim.report.export import write_csv
-from kvsim.scenario.sources import Source
-from kvsim.studies.grid import parse_ensemble
+import polars as pl
+
+from kvsim.simulation.uncertainty import RATIOS, SHARES, gain_range, padding
 from kvsim.util.errors import InputError
-from kvsim.util.outputs import claim_folder
-from kvsim.validation.audit import audit
-from kvsim.validation.points.point import Point
-from kvsim.validation.points.read import CREDIT, SHIPPED_PATHS, Sources, listed, read_points, shipped_points
+from kvsim.validation.audit import audit, length_conflict
+from kvsim.validation.points.base import MEASURED, PEER, Point
+from kvsim.validation.points.read import CREDIT, SHIPPED_PATHS, shipped_points
 from kvsim.validation.predict import Prediction, Predictor
-from kvsim.validation.row_scenario import table_context
+from kvsim.validation.scores import GAIN_RANGE
+from kvsim.workload import generator_of
 
-_KEYS_OF_FILES = ("model", "gpu", "workload.trace", "timing.calibration")
 _MOST_RANGED_LANES = 1024
-_OUTPUTS = ("points.csv", "scores.csv", "report.html")
+_METRICS = ("gpu_hit", "host_hit", "prefill_avoided", *(name for name in MEASURED if name not in SHARES))
+_RANGES = [f"{name}_{end}" for name in (*SHARES, *RATIOS) for end in ("std", "low", "high")]
+_SCHEMA: dict[str, Any] = {
+    **dict.fromkeys(("id", "sweep", "pair", "model", "gpu", "engine", "host_backend"), pl.String),
+    "concurrency": pl.Int64,
+    **{f"{prefix}{name}": pl.Float64 for name in _METRICS for prefix in ("", "predicted_")},
+    **{f"predicted_{name}": pl.Float64 for name in _RANGES},
+    **dict.fromkeys(GAIN_RANGE, pl.Float64),
+    **{f"peer_{name}": pl.Float64 for name in PEER.values()},
+    **dict.fromkeys(("under_pressure", "hits_scored", "scored", "near_cliff", "valid"), pl.Boolean),
+    "seeds": pl.Int64,
+    **dict.fromkeys(("workload", "timing", "assumed", "ignored", "warnings", "audit", "error"), pl.String),
+}
 
 
-def compare(
-    points: Sources,
-    *,
-    scenario: Source | None = None,
-    trace: str | os.PathLike[str] | None = None,
-    settings: Mapping[str, Any] | None = None,
-    seeds: int | None = None,
-    ensemble: int | None = None,
-    out: str | os.PathLike[str] | None = None,
-    overwrite: bool = False,
-    skip_bad: bool = False,
-) -> Comparison:
-    """Predict each measured point from its settings alone, and audit its labels.
+@dataclass(frozen=True)
+class ComparisonRecord:
+    table: pl.DataFrame  # a row for each point
+    credit: str = ""  # for the measurements, if any is a shipped one
 
-    Args:
-        points: A CSV of points; result files of `vllm bench serve`, `bench_serving`, aiperf or InferenceX; pairs of
-            Prometheus scrapes; or `"inferencex"` or `"fixed-length"` for a shipped table.
-        scenario: The settings that the points do not give. Result files need one.
-        trace: A workload in place of each point's `corpus`.
-        settings: Scenario keys that win over every point's, such as `{"timing.calibration": "mine.toml"}`.
-        seeds: Runs of each point. By default, 1 to 8 draws of the stand-in: more where there are few sessions.
-        ensemble: The perturbed runs behind each range; 0 gives no ranges. By default 8, and none above
-            concurrency 1,024, where they would take most of the time.
-        out: A folder for `points.csv`, `scores.csv` and `report.html`.
-        overwrite: Replace files in `out` that were edited, or that answer another question.
-        skip_bad: Drop rows that cannot be read, instead of stopping at the first.
 
-    Raises:
-        InputError: The input is broken, or no point can be predicted. Otherwise a point that cannot be has
-            its reason in the table's `error`.
-    """
-    found = read_points(points, skip_bad=skip_bad)
-    predictor = Predictor(table_context(found, scenario, trace, settings), seeds, parse_ensemble(ensemble))
-    folder = None
-    overrides = predictor.context.overrides
-    inputs = [*listed(points), scenario, *(overrides.get(key) for key in _KEYS_OF_FILES)]
-    if out is not None:
-        question = [scenario if isinstance(scenario, Mapping) else None, overrides, seeds, ensemble, skip_bad]
-        folder = claim_folder(out, "compare", question, inputs=inputs, overwrite=overwrite, names=_OUTPUTS)
-    predictions = _predict(found, predictor, _MOST_RANGED_LANES if ensemble is None else math.inf)
+def compare_points(points: Sequence[Point], predictor: Predictor, *, ranges_all: bool) -> ComparisonRecord:
+    """Without `ranges_all` the largest points get no ranges, which would take most of the time."""
+    predictions = _predict(points, predictor, math.inf if ranges_all else _MOST_RANGED_LANES)
     if all(isinstance(each, InputError) for each in predictions):
-        raise InputError(f"{found[0].place}: {predictions[0]}")
+        raise InputError(f"{points[0].place}: {predictions[0]}")
     audits = [
-        [] if isinstance(prediction, InputError) else audit(point, prediction, found, predictor)
-        for point, prediction in zip(found, predictions, strict=True)
+        [] if isinstance(prediction, InputError) else audit(point, prediction, points, predictor)
+        for point, prediction in zip(points, predictions, strict=True)
     ]
     shipped = {point.id for name in SHIPPED_PATHS for point in shipped_points(name)}
-    is_shipped = any(point.id in shipped for point in found)
-    comparison = Comparison(
-        comparison_table(found, predictions, audits), CREDIT if is_shipped else "", inputs
-    )
-    if folder:
-        from kvsim.report.html.render import write_report_folder
-
-        write_csv(comparison.table, folder / "points.csv")
-        write_csv(comparison.scores, folder / "scores.csv")
-        write_report_folder(comparison._page(), folder)
-    return comparison
+    is_shipped = any(point.id in shipped for point in points)
+    return ComparisonRecord(comparison_table(points, predictions, audits), CREDIT if is_shipped else "")
 
 
 def _predict(
@@ -90,3 +60,67 @@ def _predict(
     ranged = iter(predictor.predict_all(small, "Predicting") if small else ())
     plain = iter(predictor.overriding({}).predict_all(large, "Predicting the largest") if large else ())
     return [next(plain if point.lanes > most_ranged_lanes else ranged) for point in points]
+
+
+def comparison_table(
+    points: Sequence[Point], predictions: Sequence[Prediction | InputError], audits: Sequence[Sequence[str]]
+) -> pl.DataFrame:
+    rows = [_row(*each) for each in zip(points, predictions, audits, strict=True)]
+    predicted = [
+        (row, each) for row, each in zip(rows, predictions, strict=True) if isinstance(each, Prediction)
+    ]
+    without_tier = {row["pair"]: prediction for row, prediction in predicted if row["host_backend"] == "none"}
+    for row, prediction in predicted:
+        if row["host_backend"] != "none" and row["pair"] in without_tier:
+            row |= _gain_range(prediction, without_tier[row["pair"]])
+    return pl.DataFrame(rows, _SCHEMA)
+
+
+def _gain_range(tiered: Prediction, bare: Prediction) -> dict[str, float]:
+    with_tier, without = (each.metrics["total_tokens_per_s"] for each in (tiered, bare))
+    if not (with_tier and without and tiered.members and bare.members):
+        return {}
+    ends = gain_range(
+        with_tier / without, tiered.members, bare.members, padding(tiered.deployed.timing_basis)
+    )
+    return dict(zip(GAIN_RANGE, ends, strict=True))
+
+
+def _row(point: Point, prediction: Prediction | InputError, findings: Sequence[str]) -> dict[str, Any]:
+    row = {
+        "id": point.id,
+        "sweep": point.sweep,
+        **{name: value for name, value in point.setup.columns.items() if name in _SCHEMA},
+        **point.measured,
+        **{f"peer_{name}": value for name, value in point.peer.items()},
+        "prefill_avoided": point.prefill_avoided,
+        "under_pressure": point.is_under_pressure,
+        "hits_scored": point.has_tier_split,
+    }
+    if isinstance(prediction, InputError):
+        return row | {"error": str(prediction), "scored": False}
+    scenario, metrics = prediction.row.scenario, prediction.metrics
+    notes = {"assumed": prediction.row.assumed, "ignored": prediction.row.ignored, "audit": findings}
+    notes["warnings"] = prediction.deployed.warnings
+    return row | {
+        "pair": prediction.row.pair,
+        "model": scenario.model.name,
+        "gpu": scenario.gpu.name,
+        "engine": scenario.engine,
+        "host_backend": scenario.host.backend,
+        "concurrency": scenario.concurrency,
+        **{f"predicted_{name}": metrics[name] for name in (*_METRICS, *_RANGES)},
+        "scored": not length_conflict(point, prediction),
+        "near_cliff": metrics["near_cliff"],
+        "valid": metrics["valid"],
+        "seeds": prediction.seeds,
+        "workload": _workload_kind(prediction),
+        "timing": prediction.deployed.timing_basis,
+        **{name: " | ".join(items) or None for name, items in notes.items()},
+    }
+
+
+def _workload_kind(prediction: Prediction) -> str:
+    if generator := generator_of(prediction.row.scenario):
+        return generator.kind
+    return "stand-in" if prediction.is_stand_in else "real"

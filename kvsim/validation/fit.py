@@ -12,7 +12,7 @@ from kvsim.spec import Vector
 from kvsim.timing.borrowing import DIRECTIONS, Effect, Where
 from kvsim.timing.efficiencies import FITTED, LEAST_LOG_TIMES
 from kvsim.validation.observations import Observation
-from kvsim.validation.work import Response
+from kvsim.validation.sensitivity import Response
 
 _TAIL_DEGREES = 4  # errors are Student's t, so a point that misses for another reason has little pull
 _NORMAL_DEGREES = 1000

@@ -10,9 +10,10 @@ from kvsim.timing.calibration import Calibration
 from kvsim.timing.efficiencies import log_times
 from kvsim.util.errors import InputError
 from kvsim.validation.audit import length_conflict
-from kvsim.validation.points.point import Point
+from kvsim.validation.inferencex import follows_recipe, has_unknown_recipe
+from kvsim.validation.points.base import Point
 from kvsim.validation.predict import Prediction, Predictor
-from kvsim.validation.work import Response
+from kvsim.validation.sensitivity import Response
 
 # The standard deviation of ln(predicted / measured) that is left when the coefficients are right.
 NOISE = {
@@ -90,13 +91,13 @@ def longest_prompt(recorded: Sequence[Recorded]) -> int:
 
 def _observations(point: Point, prediction: Prediction) -> Iterator[Observation]:
     is_fixed = prediction.deployed.timing.prompt_tokens is not None
-    doubt = _cache_doubt(point, prediction)
+    noise_factor = _cache_noise_factor(point, prediction)
     if not is_fixed:
-        doubt *= math.sqrt(1 + _FEW_LANES / (prediction.metrics["concurrency"] or _FEW_LANES))
-    if "acceptance_not_forced" in point.setup.flags:
-        doubt *= _GUESSED_SETTINGS
-    if point.setup.columns.get("settings_basis") == "unknown":
-        doubt *= _GUESSED_SETTINGS
+        noise_factor *= math.sqrt(1 + _FEW_LANES / (prediction.metrics["concurrency"] or _FEW_LANES))
+    if not follows_recipe(point.setup):
+        noise_factor *= _GUESSED_SETTINGS
+    if has_unknown_recipe(point.setup):
+        noise_factor *= _GUESSED_SETTINGS
     # Where the stand-in drew longer or shorter prompts than the run had, the times are off by about as much.
     inputs = point.measured.get("mean_input_tokens"), prediction.metrics["mean_input_tokens"]
     workload_error = math.log(inputs[1] / inputs[0]) if inputs[0] and inputs[1] else 0.0
@@ -108,7 +109,9 @@ def _observations(point: Point, prediction: Prediction) -> Iterator[Observation]
         ):
             continue  # it follows from those two
         if (measured := point.measured.get(metric)) and (predicted := prediction.metrics[metric]):
-            noise = math.hypot(NOISE[metric] * doubt, workload_error / (1 if "tokens" in metric else 2))
+            noise = math.hypot(
+                NOISE[metric] * noise_factor, workload_error / (1 if "tokens" in metric else 2)
+            )
             if "tokens" in metric:  # the more of their time the clients think, the more the workload sets it
                 noise = math.hypot(noise, _PACING_NOISE * (1 + response.power))
             yield Observation(
@@ -121,7 +124,7 @@ def _observations(point: Point, prediction: Prediction) -> Iterator[Observation]
             )
 
 
-def _cache_doubt(point: Point, prediction: Prediction) -> float:
+def _cache_noise_factor(point: Point, prediction: Prediction) -> float:
     """A run that computed far more or less than its simulation says little about the speed of computing."""
     if "gpu_hit" not in point.measured or not point.has_tier_split or not prediction.responses:
         return 1.0

@@ -1,27 +1,23 @@
 """Simulates measured points from their settings."""
 
 import copy
-import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kvsim.deploy.deploy import Deployed, deploy
-from kvsim.report.text.console import progress_bar
+from kvsim.deploy.deploy import Deployed
 from kvsim.simulation.metrics import Metrics, measure
 from kvsim.simulation.point import member_draws, member_jobs
 from kvsim.simulation.simulate import simulate
 from kvsim.simulation.uncertainty import padding, ranged_metrics
 from kvsim.spec import StepCosts
-from kvsim.studies.execute import map_on_threads
+from kvsim.studies.execute import Progress, map_on_threads, no_progress
 from kvsim.studies.grid import parse_seeds
-from kvsim.studies.workloads import scenario_trace, trace_key
-from kvsim.timing.calibration import Calibration, load_calibration
-from kvsim.trace.trace import Trace
+from kvsim.timing.calibration import Calibration
 from kvsim.util.errors import InputError
-from kvsim.validation.points.point import Point, Setup
+from kvsim.validation.points.base import Point, Setup
 from kvsim.validation.row_scenario import Context, RowScenario, row_scenario
-from kvsim.validation.work import Response, Sensitivity, responses
+from kvsim.validation.sensitivity import Response, Sensitivity, responses
 from kvsim.workload.agentx import STAND_INS
 from kvsim.workload.load import build_load
 
@@ -33,26 +29,29 @@ _MOST_DRAWS = 8
 @dataclass(frozen=True)
 class Prediction:
     row: RowScenario
-    deployed: Deployed
     metrics: Metrics
     members: Sequence[Metrics]
     responses: dict[str, Response]  # empty unless asked for
     seeds: int
     is_stand_in: bool
 
+    @property
+    def deployed(self) -> Deployed:
+        return self.row.deployed
+
 
 class Predictor:
-    """Keeps the traces between points. It never sees a measurement: only a point's `Setup`."""
+    """It never sees a measurement: only a point's `Setup`."""
 
-    def __init__(self, context: Context, seeds: int | None = None, ensemble: int = 0) -> None:
+    def __init__(
+        self, context: Context, seeds: int | None = None, ensemble: int = 0, progress: Progress = no_progress
+    ) -> None:
         self.context, self._seeds = context, None if seeds is None else parse_seeds(seeds)
-        self._ensemble = ensemble
-        self._traces: dict[Hashable, Trace] = {}
+        self._ensemble, self._progress = ensemble, progress
         self._by_costs: dict[StepCosts, Sensitivity] = {}
-        self._lock = threading.Lock()
 
     def overriding(self, settings: Mapping[str, Any]) -> "Predictor":
-        """One that shares these traces, and gives no ranges."""
+        """One that shares the context's traces, and gives no ranges."""
         other = copy.copy(self)
         other.context = replace(self.context, overrides={**self.context.overrides, **settings})
         other._ensemble = 0
@@ -70,17 +69,16 @@ class Predictor:
         record: bool = False,
         check_stop: Callable[[], None] = lambda: None,
     ) -> Prediction:
-        row = row_scenario(setup, self.context)
+        row = row_scenario(setup, self.context, calibration)
         scenario, spec = row.scenario, row.scenario.load_spec()
-        calibration = calibration or load_calibration(scenario.timing.calibration)
-        deployed = deploy(scenario, calibration)
+        deployed = row.deployed
         deployment, lanes = deployed.deployment, scenario.concurrency or 1
         is_drawn = scenario.workload.trace in STAND_INS
         seeds = self._seeds or (min(max(_ENOUGH_LANES // lanes, 1), _MOST_DRAWS) if is_drawn else 1)
         runs, recorded = [], []
         for seed in range(spec.seed, spec.seed + seeds):
             # The measured run's start points are known from its seed. What the stand-in makes up is not.
-            trace = self._trace(row, seed if is_drawn else spec.seed)
+            trace = self.context.trace(scenario, seed if is_drawn else spec.seed)
             load = build_load(
                 trace, spec if is_drawn else replace(spec, seed=seed), deployment.max_context_tokens
             )
@@ -94,7 +92,8 @@ class Predictor:
                     responses(outcome, first, last, lanes, thinks=deployed.timing.prompt_tokens is None)
                 )
         draws = [
-            self._trace(row, spec.seed + draw * is_drawn) for draw in range(member_draws(self._ensemble))
+            self.context.trace(scenario, spec.seed + draw * is_drawn)
+            for draw in range(member_draws(self._ensemble))
         ]
         members = [
             measure(*job.replay(lambda _: check_stop()), deployment.gpus, row.hit_window)
@@ -102,7 +101,6 @@ class Predictor:
         ]
         return Prediction(
             row=row,
-            deployed=deployed,
             metrics=ranged_metrics(runs, members, padding(deployed.timing_basis)),
             members=members,
             responses=_mean_responses([each for each in recorded if each]),
@@ -129,7 +127,7 @@ class Predictor:
             except Exception as error:  # a fault of kvsim's on one point must not lose the others
                 return InputError(f"kvsim itself failed on this point: {error!r}")
 
-        with progress_bar(label, sum(lanes)) as advance:
+        with self._progress(label, sum(lanes)) as advance:
             for at, future in map_on_threads(work, sorted(range(len(points)), key=lambda at: -lanes[at])):
                 results[at] = future.result()
                 advance(lanes[at])
@@ -141,13 +139,6 @@ class Predictor:
             if role.costs not in self._by_costs:
                 self._by_costs[role.costs] = Sensitivity(deployed.timing, setup)
         return [self._by_costs[role.costs] for role in deployed.deployment.roles]
-
-    def _trace(self, row: RowScenario, seed: int) -> Trace:
-        key = trace_key(row.scenario, seed)
-        with self._lock:
-            if key not in self._traces:
-                self._traces[key] = scenario_trace(row.scenario, seed)
-            return self._traces[key]
 
 
 def _mean_responses(runs: Sequence[dict[str, Response]]) -> dict[str, Response]:

@@ -1,23 +1,26 @@
 """Builds the scenario of a measured point from its settings alone."""
 
 import os
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
 from kvsim.catalog.lookup import MODELS
-from kvsim.deploy.deploy import deploy
+from kvsim.deploy.deploy import Deployed, deploy
+from kvsim.engines.versions import ENGINE_NAMES
 from kvsim.scenario.resolve import concurrencies, resolve
 from kvsim.scenario.scenario import Scenario
 from kvsim.scenario.sources import Source, option_layer
 from kvsim.simulation.metrics import HitWindow
 from kvsim.studies.workloads import scenario_trace, trace_key
-from kvsim.timing.calibration import load_calibration
+from kvsim.timing.calibration import Calibration, load_calibration
 from kvsim.trace.trace import Trace
 from kvsim.util.errors import InputError
 from kvsim.util.fields import fold
-from kvsim.validation.points.point import Point, Setup
+from kvsim.validation.inferencex import assume_recipe_settings, with_sibling_settings
+from kvsim.validation.points.base import Point, Setup
 from kvsim.validation.points.read import shipped_points
 from kvsim.validation.row_settings import RowSettings, layout_settings, row_settings
 from kvsim.validation.row_workload import (
@@ -27,11 +30,11 @@ from kvsim.validation.row_workload import (
     with_own_lengths,
     workload_settings,
 )
-from kvsim.validation.siblings import with_sibling_settings
 
 _CONCURRENCY = "workload.concurrency"
 _HIGHEST_FRACTION = 0.97
-_TRTLLM = {fold(name) for name in ("trt", "trtllm", "tensorrt-llm")}
+# By their labels, folded.
+_UNMODELLED_ENGINES = dict.fromkeys(("trt", "trtllm", "tensorrtllm"), "TensorRT-LLM")
 
 
 @dataclass(frozen=True)
@@ -42,17 +45,22 @@ class Context:
     base: Source | None = None  # a scenario, which the row's cells amend
     overrides: Mapping[str, Any] = field(default_factory=dict)  # these win over the row
     _traces: dict[object, Trace] = field(default_factory=dict, repr=False, compare=False)
+    _lock: threading.Lock = field(default_factory=threading.Lock, repr=False, compare=False)
 
-    def trace(self, scenario: Scenario) -> Trace:
-        key = trace_key(scenario, scenario.workload.seed)
-        if key not in self._traces:
-            self._traces[key] = scenario_trace(scenario, scenario.workload.seed)
-        return self._traces[key]
+    def trace(self, scenario: Scenario, seed: int | None = None) -> Trace:
+        """Each is built once, whichever thread or copy of the context asks. By default of the scenario's seed."""
+        seed = scenario.workload.seed if seed is None else seed
+        key = trace_key(scenario, seed)
+        with self._lock:
+            if key not in self._traces:
+                self._traces[key] = scenario_trace(scenario, seed)
+            return self._traces[key]
 
 
 @dataclass(frozen=True)
 class RowScenario:
     scenario: Scenario
+    deployed: Deployed
     hit_window: HitWindow
     assumed: tuple[str, ...]
     ignored: tuple[str, ...]
@@ -73,8 +81,11 @@ def table_context(
     return Context((*points, *shipped_points()), base, overrides)
 
 
-def row_scenario(setup: Setup, context: Context) -> RowScenario:
-    """The run did take place, so a setting that kvsim refuses is listed as ignored and the rest is predicted."""
+def row_scenario(setup: Setup, context: Context, calibration: Calibration | None = None) -> RowScenario:
+    """The run did take place, so a setting that kvsim refuses is listed as ignored and the rest is predicted.
+
+    `calibration` stands in for the scenario's own.
+    """
     if setup.obstacle:
         raise InputError(setup.obstacle)
     given = setup
@@ -99,13 +110,14 @@ def row_scenario(setup: Setup, context: Context) -> RowScenario:
     essential = _essential_settings(setup, context, is_disaggregated)
     layout = resolved(essential)
     row = row_settings(setup, layout)
+    assume_recipe_settings(row, setup, layout)
     load_settings(row, setup, layout, context.trace, context.base is not None)
     check_acceptance(row, layout, context.overrides)
     first_refusal = None
     while True:
         try:
             scenario = resolved(essential | row.values)
-            deployed = deploy(scenario)
+            deployed = deploy(scenario, calibration)
             break
         except InputError as error:
             first_refusal = first_refusal or error
@@ -122,15 +134,16 @@ def row_scenario(setup: Setup, context: Context) -> RowScenario:
         defaults.append(f"hit_window={window}")
     assumed = (*borrowed, *derived, *row.assumed, *defaults)
     pair = (setup if derived else given).without_tier  # what it borrows may depend on its tier
-    return RowScenario(scenario, window, assumed, tuple(dict.fromkeys(row.ignored)), pair)
+    return RowScenario(scenario, deployed, window, assumed, tuple(dict.fromkeys(row.ignored)), pair)
 
 
 def _essential_settings(setup: Setup, context: Context, is_disaggregated: bool) -> dict[str, Any]:
     settings = layout_settings(setup, is_disaggregated) | workload_settings(setup)
     # What `--set` replaces is not even looked up, so that a file can stand for a model that the catalog lacks.
     settings = {key: value for key, value in settings.items() if not _is_replaced(key, context.overrides)}
-    if fold(settings.get("engine")) in _TRTLLM:
-        raise InputError("TensorRT-LLM is not modelled; only vLLM and SGLang runs can be predicted")
+    if title := _UNMODELLED_ENGINES.get(fold(settings.get("engine"))):
+        known = " and ".join(ENGINE_NAMES.values())
+        raise InputError(f"{title} is not modelled; only {known} runs can be predicted", code="not_modelled")
     if context.base is None and any(key.startswith("decode.") for key in settings):
         settings.setdefault("prefill.workers", 1)
     return settings

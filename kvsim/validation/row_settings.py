@@ -2,16 +2,16 @@
 
 import re
 from dataclasses import dataclass, field
-from datetime import date
 from typing import Any
 
-from kvsim.engines.versions import release_at, version_number
+from kvsim.engines.versions import SWITCHES, release_at, switches_of
+from kvsim.importers.checkpoint import build_date
 from kvsim.scenario.keys import plain_setting
 from kvsim.scenario.scenario import Scenario
 from kvsim.tiers.host import has_tier
 from kvsim.util.errors import InputError
 from kvsim.util.units import GIB, format_bytes, parse_number
-from kvsim.validation.points.point import Setup
+from kvsim.validation.points.base import Setup
 from kvsim.validation.row_keys import (
     COLUMNS,
     IRRELEVANT,
@@ -21,14 +21,11 @@ from kvsim.validation.row_keys import (
     Rule,
     is_scenario_key,
 )
-from kvsim.validation.siblings import follows_recipe, run_date
 from kvsim.workload.agentx import STAND_INS
 
 _ROUTER_DEFAULTS = {"dynamo": "kv-cost", "sglang-router": "cache-aware", "vllm-router": "consistent-hash"}
-_DECODE_TOKENS_PER_REQUEST = 10  # the step budget that InferenceX's vLLM recipes give a decode worker
 _SMALLEST_PAGE = 64
 _USUAL_DRAM_SHARE = 0.75
-_TUNED_FRONT_END_PROCESSES = 8
 # Dynamo scales the workers' costs to a range of 1 and draws by softmax, so from here the odds are even within 10%.
 _RANDOM_TEMPERATURE = 10
 
@@ -134,29 +131,22 @@ def _version(row: RowSettings, setup: Setup, layout: Scenario) -> None:
     columns = setup.columns
     column = "version" if "version" in columns else "image"
     name = columns.get(column, "")
-    built, release = _build_date(name), re.search(r"(?:^v?|:v)(\d+\.\d+(?:\.\d+)?)", name)
+    built, release = build_date(name), re.search(r"(?:^v?|:v)(\d+\.\d+(?:\.\d+)?)", name)
     if release and not built:
         row.put("engine_version", release[1], f"{column}={name}")
     elif "engine_version" in layout.settings and not built:
         return
-    elif day := built or run_date(setup):
+    elif day := built or setup.run_date:
         nearest = release_at(layout.engine, day, layout.model.family)
         row.assume("engine_version", nearest, f"{'built' if built else 'run'} on {day}")
     elif "date" in columns:
         row.ignored.append(f"date={columns['date']} (write it as 2026-11-21)")
 
 
-def _build_date(image: str) -> date | None:
-    found = re.search(r"(?<![0-9a-f])20\d{6}(?![0-9a-f])", image)
-    try:
-        return date.fromisoformat(found[0]) if found else None
-    except ValueError:
-        return None
-
-
-def _is_before(row: RowSettings, *release: int) -> bool:
+def release_switch(row: RowSettings, layout: Scenario, name: str) -> bool | None:
+    """Its value in the row's release. None if the row has no release, or its engine no such switch."""
     version = row.values.get("engine_version")
-    return version is not None and version_number(version) < release
+    return None if version is None else switches_of(layout.engine, version).get(name)
 
 
 def _pool(row: RowSettings, setup: Setup, layout: Scenario) -> None:
@@ -241,44 +231,26 @@ def _router(row: RowSettings, setup: Setup, layout: Scenario) -> None:
 
 
 def _front_end(row: RowSettings, setup: Setup, layout: Scenario) -> None:
-    kind, processes = "timing.front_end", "timing.front_end_processes"
-    given = layout.settings | row.values
     is_dynamo = any(setup.columns.get(name, "").startswith("dynamo") for name in ("router", "engine"))
-    if is_dynamo and kind not in given:
-        row.assume(kind, "rust", "Dynamo's own")
-    elif (
-        "settings_basis" in setup.columns
-        and not setup.is_fixed_length
-        and not {kind, processes} & given.keys()
-    ):
-        count = max(_TUNED_FRONT_END_PROCESSES, layout.serving.dp)
-        row.assume(processes, count, "the table does not record it, and the runs were tuned")
+    if is_dynamo and "timing.front_end" not in layout.settings | row.values:
+        row.assume("timing.front_end", "rust", "Dynamo's own")
 
 
 def _implied(row: RowSettings, setup: Setup, layout: Scenario) -> None:
-    """Settings that have no column, and that the recipes tie to those that do."""
+    """Settings that have no column, and follow from those that do."""
     role, values, decode = next(iter(layout.roles)), row.values, layout.decode
     if f"{role}.delayer_low_watermark" in values and f"{role}.prefill_delayer" not in values:
         row.assume(f"{role}.prefill_delayer", True, "it has a watermark")
     if decode and f"{role}.ep" in values and decode.dp > 1:
         row.assume("decode.ep", decode.tp * decode.dp, "the prefill role has EP")
-    if layout.engine == "vllm" and layout.model.recurrent:
-        if f"{role}.match_unit" in values and layout.serving.dcp > 1 and _is_before(row, 0, 29):
-            row.assume("engine_version", "0.29", "the first release with hits by match unit under DCP")
-        if values.get("host.backend", "none") != "none" and _is_before(row, 0, 28):
-            row.assume(
-                "switches.host_continues_attention_hit", False, "no measured build shows that fault of 0.27"
-            )
-    if "settings_basis" not in setup.columns:
+    if not layout.model.recurrent:
         return
-    if layout.engine == "vllm" and "decode.max_running" in values and follows_recipe(setup):
-        budget = _DECODE_TOKENS_PER_REQUEST * values["decode.max_running"]
-        row.assume("decode.chunk_tokens", budget, "as in InferenceX's recipes")
-    if layout.engine == "sglang" and layout.model.family == "deepseek-v4" and _is_before(row, 0, 5, 18):
-        row.assume("switches.frees_window_in_prefill", True, "as in InferenceX's DeepSeek-V4 recipes")
-    if f"{role}.prefill_cp" in values and layout.engine == "sglang":
-        reason = "as in InferenceX's recipe with context-parallel prefill"
-        row.assume(f"{role}.layer_split", True, reason)
-        for each in layout.roles:
-            if f"{each}.max_pool_tokens" not in values:
-                row.assume(f"{each}.max_pool_tokens", layout.model.context_tokens, reason)
+    has_dcp_unit = f"{role}.match_unit" in values and layout.serving.dcp > 1
+    if has_dcp_unit and release_switch(row, layout, "dcp_sub_block_hits") is False:
+        release = SWITCHES[layout.engine]["dcp_sub_block_hits"].release
+        row.assume("engine_version", release, "the first release with hits by match unit under DCP")
+    has_host = values.get("host.backend", "none") != "none"
+    if has_host and release_switch(row, layout, "host_continues_attention_hit"):
+        row.assume(
+            "switches.host_continues_attention_hit", False, "no measured build shows that fault of 0.27"
+        )

@@ -7,8 +7,7 @@ from typing import Any
 from kvsim.scenario.scenario import Scenario
 from kvsim.trace.trace import Trace
 from kvsim.util.errors import InputError
-from kvsim.validation.lengths import Lengths
-from kvsim.validation.points.point import SHARED_PREFIXES, Setup
+from kvsim.validation.points.base import SHARED_PREFIXES, Lengths, Setup
 from kvsim.validation.row_keys import FIXED_LENGTH_COLUMNS
 from kvsim.validation.row_settings import RowSettings
 from kvsim.workload import generator_of

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import polars as pl
 
 from kvsim.simulation.uncertainty import SHARES
-from kvsim.validation.points.point import PEER, USUAL_THEORETICAL_HIT
+from kvsim.validation.points.base import PEER, USUAL_THEORETICAL_HIT
 
 LEAST_SCORED_CONCURRENCY = 16  # fewer lanes replay only a few particular sessions
 HEADLINE = {

@@ -16,7 +16,7 @@ from kvsim.validation.points.read import FIXED_LENGTH, shipped_points
 from kvsim.validation.predict import Predictor
 from kvsim.validation.row_scenario import table_context
 from kvsim.validation.scores import error, scores
-from kvsim.validation.work import Response
+from kvsim.validation.sensitivity import Response
 
 SLOW = Path(__file__).parents[1] / "fixtures" / "formats" / "calibration-v1.toml"
 SCENARIO = {

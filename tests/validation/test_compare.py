@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 import kvsim
-from kvsim.validation.points.point import MEASURED
+from kvsim.validation.points.base import MEASURED
 from kvsim.validation.scores import scores
 
 SMALL = (

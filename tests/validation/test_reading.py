@@ -3,7 +3,7 @@ import json
 import pytest
 
 from kvsim import InputError, KvsimWarning
-from kvsim.validation.points.point import COLUMNS
+from kvsim.validation.points.base import COLUMNS
 from kvsim.validation.points.read import SHIPPED_PATHS, read_points, shipped_points
 
 CLEAN = """\

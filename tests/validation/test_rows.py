@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from kvsim.validation.points.point import SETTINGS
+from kvsim.validation.points.base import SETTINGS
 from kvsim.validation.points.read import shipped_points
 from kvsim.validation.row_keys import COLUMNS, IRRELEVANT, LAYOUT_COLUMNS, OTHER
 from kvsim.validation.row_scenario import row_scenario, table_context

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from kvsim.api.comparison import Comparison
 from kvsim.report.html.study import basis_labels
 from kvsim.report.page import Block, Chart, Label, Page, Section, Text
 from kvsim.report.series import Origin, origin_of
@@ -12,14 +11,15 @@ from kvsim.report.text.columns import Column
 from kvsim.report.text.comparison import FORMATS, GROUP_TITLES, comparison_notes, further_scores
 from kvsim.simulation.uncertainty import COVERAGE
 from kvsim.util.format import MISSING, count, counted
-from kvsim.validation.scores import TITLES, error, format_error, shown_metrics
+from kvsim.validation.compare import ComparisonRecord
+from kvsim.validation.scores import TITLES, error, format_error, scores, shown_metrics
 
 
-def comparison_page(comparison: Comparison) -> Page:
-    table, scores = comparison.table, comparison.scores
+def comparison_page(comparison: ComparisonRecord) -> Page:
+    table, summary = comparison.table, scores(comparison.table)
     rows = table.to_dicts()
     points = counted(len(rows), "point")
-    origin = Origin(points, f"{origin_of(rows, points).basis} {comparison._credit}".strip())
+    origin = Origin(points, f"{origin_of(rows, points).basis} {comparison.credit}".strip())
     has_pairs = any(table.select(error(metric)).to_series().count() for metric in shown_metrics(table))
     chart = Chart(
         "accuracy",
@@ -32,7 +32,7 @@ def comparison_page(comparison: Comparison) -> Page:
     if failed := table["error"].count():
         labels.append(Label(f"{failed:,} not predicted", is_caveat=True))
     sections = [
-        Section("Errors", _scores(scores)),
+        Section("Errors", _scores(summary)),
         Section("Points", _points(table), is_detail=len(rows) > 12),
         Section("Assumed and ignored settings", _settings(table), is_detail=True),
     ]
@@ -40,7 +40,7 @@ def comparison_page(comparison: Comparison) -> Page:
         "comparison",
         "Predicted against measured",
         labels,
-        [*_verdict(scores), *further_scores(comparison)],
+        [*_verdict(summary), *further_scores(comparison)],
         list(_warnings(table)),
         [chart],
         [section for section in sections if section.blocks],
@@ -48,9 +48,9 @@ def comparison_page(comparison: Comparison) -> Page:
     )
 
 
-def _verdict(scores: pl.DataFrame) -> Iterator[str]:
+def _verdict(summary: pl.DataFrame) -> Iterator[str]:
     for group, title in GROUP_TITLES.items():
-        scored = scores.filter(pl.col("points") > 0, group=group).select("metric", "error").rows()
+        scored = summary.filter(pl.col("points") > 0, group=group).select("metric", "error").rows()
         if scored:
             errors = (
                 f"{format_error(name, size)} for {_in_a_sentence(TITLES[name])}" for name, size in scored
@@ -72,8 +72,8 @@ def _warnings(table: pl.DataFrame) -> Iterator[str]:
             yield f"{name}: audit: {audit}"
 
 
-def _scores(scores: pl.DataFrame) -> list[Block]:
-    rows = scores.filter(pl.col("points") > 0).to_dicts()
+def _scores(summary: pl.DataFrame) -> list[Block]:
+    rows = summary.filter(pl.col("points") > 0).to_dicts()
     if not rows:
         return []
     titles = [GROUP_TITLES[row["group"]] for row in rows]

@@ -8,15 +8,18 @@ from typing import Any
 import polars as pl
 from rich.console import Console
 
-from kvsim.api.comparison import Comparison
 from kvsim.report.text.columns import Column, print_columns
 from kvsim.util import format as formats
+from kvsim.validation.compare import ComparisonRecord
 from kvsim.validation.scores import (
     LEAST_SCORED_CONCURRENCY,
     TITLES,
+    cliff_positions,
     format_error,
     peer_scores,
+    scores,
     shown_metrics,
+    tier_gains,
 )
 
 _MOST_ROWS = 40
@@ -37,13 +40,13 @@ GROUP_TITLES = {
 }
 
 
-def print_comparison(console: Console, comparison: Comparison) -> None:
+def print_comparison(console: Console, comparison: ComparisonRecord) -> None:
     table = comparison.table
     if len(table) <= _MOST_ROWS:
         _print_points(console, table)
     else:
         console.print(f"{len(table)} points. --out DIR saves each one's figures and notes.\n")
-    _print_scores(console, comparison.scores)
+    _print_scores(console, scores(table))
     if sentences := list(further_scores(comparison)):
         console.print("\n".join(sentences) + "\n")
     for title, column in (("Not predicted", "error"), ("Audit", "audit")):
@@ -65,15 +68,15 @@ def _first_and_more(names: list[str]) -> str:
     return names[0] + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
 
 
-def further_scores(comparison: Comparison) -> Iterator[str]:
+def further_scores(comparison: ComparisonRecord) -> Iterator[str]:
     """Those that only some tables allow."""
-    if len(gains := comparison.gains):
+    if len(gains := tier_gains(comparison.table)):
         median, worst = gains.select(pl.col("error").abs().median(), worst=pl.col("error").abs().max()).row(0)
         yield (
             f"A tier's gain in throughput, over {formats.counted(len(gains), 'pair')} of runs: "
             f"the median error is {median:.0%}, and the worst {worst:.0%}."
         )
-    if len(cliffs := comparison.cliffs):
+    if len(cliffs := cliff_positions(comparison.table)):
         size, lean = cliffs.select(pl.col("error").abs().median(), lean=pl.col("error").median()).row(0)
         outside = cliffs["is_bound"].sum()
         yield (
@@ -92,11 +95,11 @@ def further_scores(comparison: Comparison) -> Iterator[str]:
         )
 
 
-def comparison_notes(comparison: Comparison) -> list[str]:
+def comparison_notes(comparison: ComparisonRecord) -> list[str]:
     """What a reader must know to weigh the errors."""
     table = comparison.table
-    notes = [comparison._credit] if comparison._credit else []
-    if comparison._credit:
+    notes = [comparison.credit] if comparison.credit else []
+    if comparison.credit:
         notes.append(
             "The shipped calibration was fitted to InferenceX's points; docs/accuracy.md has held-out errors."
         )
@@ -123,10 +126,10 @@ def _print_points(console: Console, table: pl.DataFrame) -> None:
     console.print()
 
 
-def _print_scores(console: Console, scores: pl.DataFrame) -> None:
+def _print_scores(console: Console, errors: pl.DataFrame) -> None:
     cells = {
         (group, metric): f"{format_error(metric, error)} ({points})"
-        for group, metric, points, error, _ in scores.iter_rows()
+        for group, metric, points, error, _ in errors.iter_rows()
         if points
     }
     if not cells:

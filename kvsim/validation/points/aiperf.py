@@ -9,8 +9,16 @@ from kvsim.util.errors import InputError
 from kvsim.util.fields import located
 from kvsim.util.files import read_text
 from kvsim.util.units import parse_number
-from kvsim.validation.points.point import RANDOM_PROMPTS, SHARED_PREFIXES, Point
-from kvsim.validation.points.run import Values, dig, failures, figure, hit_shares, run_point, uniform_lengths
+from kvsim.validation.points.base import RANDOM_PROMPTS, SHARED_PREFIXES, Point, Reader
+from kvsim.validation.points.results import (
+    Values,
+    dig,
+    failures,
+    figure,
+    hit_shares,
+    run_point,
+    uniform_lengths,
+)
 
 _SERVER_METRICS = "server_metrics_export.csv"
 _DEFAULT_ENTRIES = 100  # the prompts that aiperf makes, and then sends again and again
@@ -34,11 +42,7 @@ _AIPERF = {
 _UNIT_SCALES = {"ms": 1e-3, "us": 1e-6, "ns": 1e-9, "%": 1e-2}
 
 
-def is_aiperf_csv(text: str) -> bool:
-    return text.lstrip().startswith("Metric,")
-
-
-def aiperf_csv_point(text: str, path: Path) -> Point:
+def _csv_point(text: str, path: Path) -> Point:
     """The CSV has the JSON's figures under titles such as `Request Latency (ms)`, and no settings."""
     document: dict[str, Any] = {}
     for row in _sections(text, "Metric"):
@@ -48,10 +52,10 @@ def aiperf_csv_point(text: str, path: Path) -> Point:
     with located(str(path)):
         if "request_count" not in document:
             raise InputError("has no Request Count; give the whole of aiperf's summary")
-        return aiperf_point(document, path)
+        return _point(document, path)
 
 
-def aiperf_point(document: Mapping[str, Any], path: Path) -> Point:
+def _point(document: Mapping[str, Any], path: Path) -> Point:
     values: Values = {
         column: figure(
             document, f"{metric}.{statistic}", _UNIT_SCALES.get(str(dig(document, f"{metric}.unit")), 1)
@@ -160,3 +164,12 @@ def _sections(text: str, first_column: str) -> Iterator[dict[str, str]]:
                 yield dict(zip(header, cells, strict=False))
     except csv.Error as error:
         raise InputError(f"is not CSV ({error}); export it again") from None
+
+
+JSON_READER = Reader(
+    lambda entry: "request_count" in entry.document, lambda entry: [_point(entry.document, entry.path)]
+)
+CSV_READER = Reader(
+    lambda entry: entry.text.lstrip().startswith("Metric,"),
+    lambda entry: [_csv_point(entry.text, entry.path)],
+)

@@ -3,19 +3,28 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-from kvsim.util.errors import InputError
+from kvsim.util.errors import InputError, located
 from kvsim.util.files import read_text
-from kvsim.validation.points.aiperf import aiperf_csv_point, is_aiperf_csv
-from kvsim.validation.points.csv import parse_csv_points
-from kvsim.validation.points.exports import json_point
-from kvsim.validation.points.point import Point
-from kvsim.validation.points.run import AIPERF_SUMMARY
-from kvsim.validation.points.scrapes import Scrape, is_scrape, parse_scrape, scrape_point
+from kvsim.validation.points import aggregate, aiperf, bench_serving, prometheus, table
+from kvsim.validation.points.base import Entry, Point, Reader
+from kvsim.validation.points.results import AIPERF_SUMMARY
+
+# The first that recognises an entry reads it. A table takes any text, so it stands last.
+READERS = {
+    "inferencex-aggregate": aggregate.READER,
+    "aiperf-json": aiperf.JSON_READER,
+    "aiperf-csv": aiperf.CSV_READER,
+    "bench-serving": bench_serving.READER,
+    "prometheus": prometheus.READER,
+    "table": table.READER,
+}
 
 SHIPPED = "inferencex"
 FIXED_LENGTH = "fixed-length"
@@ -32,31 +41,42 @@ Sources = Source | Sequence[Source]
 
 @cache
 def shipped_points(name: str = SHIPPED) -> tuple[Point, ...]:
-    return tuple(parse_csv_points(read_text(SHIPPED_PATHS[name]), name))
+    return tuple(table.parse_csv_points(read_text(SHIPPED_PATHS[name]), name))
 
 
 def read_points(sources: Sources, *, skip_bad: bool = False) -> list[Point]:
-    found = [each for source in listed(sources) for each in _read(source, skip_bad)]
-    scrapes = [each for each in found if isinstance(each, Scrape)]
-    if len(scrapes) % 2:
-        raise InputError(
-            f"{scrapes[-1].path}: one scrape holds only totals since the server started. "
-            "Give two, from before and after the run."
-        )
-    points = [each for each in found if isinstance(each, Point)]
-    return points + [scrape_point(*pair) for pair in zip(scrapes[::2], scrapes[1::2], strict=True)]
+    """In the order of the sources. Points that take several files come last."""
+    points: list[Point] = []
+    parts: dict[Reader, list[Any]] = {}
+    for source in listed(sources):
+        if isinstance(source, str) and source in SHIPPED_PATHS:
+            points += shipped_points(source)
+            continue
+        for path in _files(Path(source).expanduser()):
+            points += _read_file(path, skip_bad, parts)
+    for reader, found in parts.items():
+        points += reader.join(found) if reader.join else ()
+    return points
+
+
+def _read_file(path: Path, skip_bad: bool, parts: dict[Reader, list[Any]]) -> list[Point]:
+    """Its whole points. It adds to `parts` what is only a part of one."""
+    entries, points = _entries(path, skip_bad), list[Point]()
+    for entry in entries:
+        reader = _reader_of(entry)
+        # A reader of text names the file itself, with the line.
+        with nullcontext() if entry.text else located(path):
+            (parts.setdefault(reader, []) if reader.join else points).extend(reader.read(entry))
+    if len(entries) == 1:
+        return points
+    return [replace(run, id=f"{run.id}-{at}", place=f"{path}, run {at}") for at, run in enumerate(points, 1)]
 
 
 def listed(sources: Sources) -> list[Source]:
     return [sources] if isinstance(sources, str | os.PathLike) else list(sources)
 
 
-def _read(source: Source, skip_bad: bool) -> Sequence[Point | Scrape]:
-    if isinstance(source, str) and source in SHIPPED_PATHS:
-        return shipped_points(source)
-    path = Path(source).expanduser()
-    if path.is_dir():
-        return [point for file in _result_files(path) for point in _read(file, skip_bad)]
+def _entries(path: Path, skip_bad: bool) -> list[Entry]:
     if not path.exists():
         raise InputError(
             f"{path}: no such file. Give a CSV of points, a run's result file, `{SHIPPED}` or `{FIXED_LENGTH}`."
@@ -67,29 +87,35 @@ def _read(source: Source, skip_bad: bool) -> Sequence[Point | Scrape]:
     if not text.strip():
         raise InputError(f"{path}: is empty. Save it again.")
     if text.lstrip().startswith(("{", "[")) or {".json", ".jsonl"} & set(path.suffixes[-2:]):
-        return _json_points(text, path)
-    if is_aiperf_csv(text):
-        return [aiperf_csv_point(text, path)]
-    if is_scrape(text):
-        return [parse_scrape(text, path)]
-    return parse_csv_points(text, str(path), skip_bad=skip_bad)
+        return [
+            Entry(path, document=each if isinstance(each, Mapping) else {}) for each in _documents(text, path)
+        ]
+    return [Entry(path, text, skip_bad=skip_bad)]
 
 
-def _json_points(text: str, path: Path) -> list[Point]:
+def _documents(text: str, path: Path) -> Iterator[object]:
     """The benchmark tools append each run to the file, as a document of its own."""
-    runs, end, decoder = [], 0, json.JSONDecoder()
+    end, decoder = 0, json.JSONDecoder()
     while start := _NOT_SPACE.search(text, end):
         try:
             document, end = decoder.raw_decode(text, start.start())
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path}: is not valid JSON ({error}). Is the file cut short?") from None
-        runs += [
-            json_point(run, path)
-            for run in (document if isinstance(document, list) and document else [document])
-        ]
-    if len(runs) == 1:
-        return runs
-    return [replace(run, id=f"{run.id}-{at}", place=f"{path}, run {at}") for at, run in enumerate(runs, 1)]
+        yield from document if isinstance(document, list) and document else [document]
+
+
+def _reader_of(entry: Entry) -> Reader:
+    for reader in READERS.values():
+        if reader.recognises(entry):
+            return reader
+    raise InputError(
+        f"{entry.path}: is not a result of `vllm bench serve` or SGLang's `bench_serving`, an InferenceX aggregate, "
+        f"or aiperf's {AIPERF_SUMMARY}.json. Requests and traces go in --trace."
+    )
+
+
+def _files(path: Path) -> list[Path]:
+    return [file for each in _result_files(path) for file in _files(each)] if path.is_dir() else [path]
 
 
 def _result_files(folder: Path) -> list[Path]:

@@ -1,17 +1,13 @@
-"""Tells the JSON result files apart, and reads InferenceX's aggregates."""
+"""Reads the JSON in which InferenceX aggregates one run."""
 
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kvsim.util.errors import InputError
-from kvsim.util.fields import located
 from kvsim.util.units import parse_number
-from kvsim.validation.points.aiperf import aiperf_point
-from kvsim.validation.points.bench_results import bench_point, is_bench_result
-from kvsim.validation.points.point import Point
-from kvsim.validation.points.run import AIPERF_SUMMARY, dig, hit_shares, run_point
+from kvsim.validation.points.base import Point, Reader
+from kvsim.validation.points.results import dig, hit_shares, run_point
 
 _AGGREGATE = {
     "concurrency": "conc",
@@ -34,22 +30,7 @@ _AGGREGATE = {
 }
 
 
-def json_point(document: object, path: Path) -> Point:
-    with located(str(path)):
-        if isinstance(document, Mapping):
-            if "request_metrics" in document:
-                return _aggregate_point(document, path)
-            if "request_count" in document:
-                return aiperf_point(document, path)
-            if is_bench_result(document):
-                return bench_point(document, path)
-        raise InputError(
-            "is not a result of `vllm bench serve` or SGLang's `bench_serving`, an InferenceX aggregate, "
-            f"or aiperf's {AIPERF_SUMMARY}.json. Requests and traces go in --trace."
-        )
-
-
-def _aggregate_point(document: Mapping[str, Any], path: Path) -> Point:
+def _point(document: Mapping[str, Any], path: Path) -> Point:
     values = {column: dig(document, source) for column, source in _AGGREGATE.items()}
     by_source = [
         dig(document, f"server_metrics.tokens.prompt_by_source.{source}")
@@ -72,3 +53,8 @@ def _aggregate_point(document: Mapping[str, Any], path: Path) -> Point:
         ["transfer_counted_as_hit"] if document.get("disagg") and (values.get("host_hit") or 0) >= 0.5 else []
     )
     return run_point(path, values, other, flags)
+
+
+READER = Reader(
+    lambda entry: "request_metrics" in entry.document, lambda entry: [_point(entry.document, entry.path)]
+)

@@ -1,15 +1,18 @@
-"""Guesses the settings of a point whose recipe is unknown, from the most similar point whose recipe is known.
+"""What holds for InferenceX's runs alone: the habits of its recipes, and guesses where a recipe is unknown.
 
-Tuned recipes seldom keep an engine's defaults, so a sibling is the better guess. Only settings are read.
+Its rows are those with a `settings_basis`. Tuned recipes seldom keep an engine's defaults, so an unknown setting is
+taken from a sibling, the most similar point whose recipe is known. Only settings are read, never a measurement.
 """
 
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from datetime import date
+from typing import NamedTuple
 
+from kvsim.scenario.scenario import Scenario
 from kvsim.util.fields import fold
-from kvsim.validation.points.point import Point, Setup
+from kvsim.validation.points.base import Point, Setup
+from kvsim.validation.row_settings import RowSettings, release_switch
 
 _LIMITS = ("max_running_per_rank", "decode_max_running_per_rank")
 _DRAFTING = ("draft_tokens", "acceptance_length")
@@ -41,12 +44,47 @@ _RECIPE_KEYS = (
 _SAME_PERIOD_DAYS = 14
 _UNDATED_DAYS = 30
 _DAYS_FOR_A_DOUBLING = 60  # a sibling this much older is as far off as one at twice the load
+_TUNED_FRONT_END_PROCESSES = 8
+
+
+class _Habits(NamedTuple):
+    """What the recipes for one engine set, and the table has no column for."""
+
+    decode_tokens_per_request: int = 0  # the step budget of a decode worker
+    splits_layers_under_cp: bool = False
+
+
+_HABITS = {"vllm": _Habits(decode_tokens_per_request=10), "sglang": _Habits(splits_layers_under_cp=True)}
+
+
+def assume_recipe_settings(row: RowSettings, setup: Setup, layout: Scenario) -> None:
+    """Adds to `row` the settings that the recipes tie to those that have a column."""
+    if "settings_basis" not in setup.columns:
+        return
+    role, values, habits = next(iter(layout.roles)), row.values, _HABITS.get(layout.engine, _Habits())
+    kind, processes = "timing.front_end", "timing.front_end_processes"
+    if not setup.is_fixed_length and (layout.settings | values).keys().isdisjoint((kind, processes)):
+        count = max(_TUNED_FRONT_END_PROCESSES, layout.serving.dp)
+        row.assume(processes, count, "the table does not record it, and the runs were tuned")
+    if habits.decode_tokens_per_request and "decode.max_running" in values and follows_recipe(setup):
+        budget = habits.decode_tokens_per_request * values["decode.max_running"]
+        row.assume("decode.chunk_tokens", budget, "as in InferenceX's recipes")
+    if (
+        layout.model.family == "deepseek-v4"
+        and release_switch(row, layout, "frees_window_in_prefill") is False
+    ):
+        row.assume("switches.frees_window_in_prefill", True, "as in InferenceX's DeepSeek-V4 recipes")
+    if habits.splits_layers_under_cp and f"{role}.prefill_cp" in values:
+        reason = "as in InferenceX's recipe with context-parallel prefill"
+        row.assume(f"{role}.layer_split", True, reason)
+        for each in layout.roles:
+            if f"{each}.max_pool_tokens" not in values:
+                row.assume(f"{each}.max_pool_tokens", layout.model.context_tokens, reason)
 
 
 def with_sibling_settings(setup: Setup, points: Iterable[Point]) -> tuple[Setup, list[str]]:
     """The setup with its unknowns filled in, and a note of each. An empty cell of a known recipe is a default."""
-    basis = setup.columns.get("settings_basis")
-    if basis is None or not _is_sibling(setup):
+    if "settings_basis" not in setup.columns or not _is_sibling(setup):
         return setup, []
     same_model = [
         point for point in points if _agree(setup, point.setup, "model") and _is_sibling(point.setup)
@@ -72,7 +110,7 @@ def with_sibling_settings(setup: Setup, points: Iterable[Point]) -> tuple[Setup,
     def having(*names: str) -> list[Point]:
         return [point for point in same_model if any(name in point.setup.columns for name in names)]
 
-    if basis == "unknown":
+    if has_unknown_recipe(setup):
         recipes = (
             point
             for point in same_model
@@ -80,9 +118,8 @@ def with_sibling_settings(setup: Setup, points: Iterable[Point]) -> tuple[Setup,
             and _agree(setup, point.setup, "engine")
         )
         borrow(recipes, _RECIPE_COLUMNS, _RECIPE_KEYS)
-    if columns.get(
-        "decode_workers"
-    ):  # an engine's default limit is for one node, and would choke a wide decoder
+    if columns.get("decode_workers"):
+        # An engine's default limit is for one node, and would throttle a wide decode worker.
         decoders = (point for point in having(_LIMITS[1]) if _agree(setup, point.setup, "engine"))
         borrow(decoders, _LIMITS[1:])
     if "draft_tokens" not in columns:
@@ -101,11 +138,8 @@ def with_sibling_settings(setup: Setup, points: Iterable[Point]) -> tuple[Setup,
     return replace(setup, columns=columns, other=other), notes
 
 
-def run_date(setup: Setup) -> date | None:
-    try:
-        return date.fromisoformat(setup.columns.get("date", ""))
-    except ValueError:
-        return None
+def has_unknown_recipe(setup: Setup) -> bool:
+    return setup.columns.get("settings_basis") == "unknown"
 
 
 def follows_recipe(setup: Setup) -> bool:
@@ -147,5 +181,5 @@ def _distance(one: Setup, other: Setup) -> float:
 
 
 def _days_apart(one: Setup, other: Setup) -> int:
-    left, right = run_date(one), run_date(other)
+    left, right = one.run_date, other.run_date
     return abs((left - right).days) if left and right else _UNDATED_DAYS

@@ -8,8 +8,7 @@ from typing import Any
 from kvsim.util.cells import parse_cell
 from kvsim.util.fields import located
 from kvsim.util.units import parse_number
-from kvsim.validation.lengths import Lengths
-from kvsim.validation.points.point import COLUMNS, MEASURED, Point, Setup
+from kvsim.validation.points.base import COLUMNS, MEASURED, Lengths, Point, Setup
 
 AIPERF_SUMMARY = "profile_export_aiperf"
 _MOST_FAILED = 0.01

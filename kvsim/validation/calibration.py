@@ -1,8 +1,6 @@
 """Fits a user's own systems to their measured points."""
 
 import math
-import os
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
@@ -11,21 +9,17 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from kvsim.scenario.sources import Source
 from kvsim.spec import PARTS, Vector
 from kvsim.timing.borrowing import DIRECTIONS, STEPS, SWEEP_EFFECT, Effect, System
 from kvsim.timing.calibration import Calibration, Measured, part_covariance, shipped_calibration
-from kvsim.timing.calibration_file import calibration_text
 from kvsim.timing.efficiencies import from_log_times, log_times
 from kvsim.util.errors import InputError, warn
-from kvsim.util.files import write_atomically
-from kvsim.util.outputs import claim_file
+from kvsim.util.grouping import group
 from kvsim.validation.fit import Fit, Group
 from kvsim.validation.next_runs import next_runs
 from kvsim.validation.observations import NOISE, Recorded, cheap_points, longest_prompt, record
-from kvsim.validation.points.read import Sources, listed, read_points
+from kvsim.validation.points.base import Point
 from kvsim.validation.predict import Predictor
-from kvsim.validation.row_scenario import table_context
 
 ERROR_KINDS = {"throughput": "tokens_per_s", "itl": "itl_s", "ttft": "ttft_s"}
 _TITLES = {"throughput": "throughput", "itl": "ITL", "ttft": "TTFT"}
@@ -34,9 +28,8 @@ _MOST_NOISES = 3.5  # or this many times the points' own noise, up to 3 times th
 _MOST_FACTOR = 10.0
 _PASSES = 4
 _RESTRAINT = 0.1
-_USUAL_MISS = (
-    0.15  # of the shipped calibration. Where it misses by more, the fit is given that much more room
-)
+# Of the shipped calibration. Where it misses by more, the fit's prior is that much wider.
+_USUAL_MISS = 0.15
 # The share of what is unknown of a system that it has in common with its relatives, and its own.
 _SHARES = {("engine", "gpu_family"): 0.35, ("architecture", "engine", "vendor"): 0.45, ("system",): 0.82}
 _ONE_OF_PART = [int(np.argmax(DIRECTIONS[part])) for part in PARTS]
@@ -65,71 +58,45 @@ class _Runs:
         return min(max(math.expm1(_MOST_NOISES * noise), _MOST_ERRORS[kind]), 3 * _MOST_ERRORS[kind])
 
 
-def calibrate(
-    points: Sources,
-    *,
-    out: str | os.PathLike[str],
-    scenario: Source | None = None,
-    trace: str | os.PathLike[str] | None = None,
-    settings: Mapping[str, Any] | None = None,
-    seeds: int | None = None,
-    overwrite: bool = False,
-    skip_bad: bool = False,
-) -> pl.DataFrame:
-    """Fit the step times of each model, GPU and engine among the points, and write them to `out`.
-
-    The fit starts from the shipped calibration and departs from it as far as the points demand. The other arguments
-    are those of `compare`. Name `out` in a scenario's `timing.calibration` to use it.
-
-    Returns:
-        One row for each system: its errors before and after, the factor on each part of the time, the parts that
-        the points identified, the runs that would narrow its ranges most, and its coefficients.
-
-    Raises:
-        InputError: The input is broken, or no plausible step times explain the points. Nothing is written then.
-    """
-    inputs = [*listed(points), scenario, trace]
-    file = claim_file(out, "calibrate", [settings, seeds, skip_bad], inputs=inputs, overwrite=overwrite)
-    found = read_points(points, skip_bad=skip_bad)
-    predictor = Predictor(table_context(found, scenario, trace, settings), seeds)
-    timed = [point for point in found if any(point.measured.get(metric) for metric in NOISE)]
+def fit_systems(points: Sequence[Point], predictor: Predictor) -> tuple[Calibration, pl.DataFrame]:
+    """The calibration, and a row for each system that says how the fit went."""
+    timed = [point for point in points if any(point.measured.get(metric) for metric in NOISE)]
     if not timed:
         raise InputError(f"no point has a time to fit to; fill in one of {', '.join(NOISE)}")
     recorded, problems = record(timed, predictor, shipped_calibration(), "Before")
     for problem in problems:
         warn(f"left out of the fit: {problem}")
     before, used = _by_system(recorded), [run.point for run in recorded]
-    room = {system: _room(runs) for system, runs in before.items()}
-    calibration = _fit(before, room)
+    prior_scales = {system: _prior_scale(runs) for system, runs in before.items()}
+    calibration = _fit(before, prior_scales)
     for number in range(2, _PASSES + 1):
         chosen = used if number == _PASSES else cheap_points(used)
         recorded, _ = record(chosen, predictor, calibration, f"Pass {number} of {_PASSES}")
-        calibration = _fit(_by_system(recorded), room)
+        calibration = _fit(_by_system(recorded), prior_scales)
     after = _by_system(record(used, predictor, calibration, "After")[0])
     entries = (_checked(each, after.get((*each.name, each.precision))) for each in calibration.systems)
     calibration = replace(calibration, systems=list(entries))
     rows = [_row(before[system], runs, calibration, predictor) for system, runs in after.items()]
-    write_atomically(file, calibration_text(calibration))
     errors = {f"{kind}_error_{when}": pl.Float64 for kind in ERROR_KINDS for when in ("before", "after")}
     lists = dict.fromkeys(("identified", "next_runs"), pl.List(pl.String))
-    return pl.DataFrame(rows, schema_overrides=errors | lists)
+    return calibration, pl.DataFrame(rows, schema_overrides=errors | lists)
 
 
 def _by_system(recorded: Sequence[Recorded]) -> dict[tuple[str, ...], _Runs]:
-    found = defaultdict(list)
-    for run in recorded:
-        found[*run.system.name, run.system.precision].append(run)
+    found = group(recorded, lambda run: (*run.system.name, run.system.precision))
     return {key: _Runs(runs[-1].system, runs) for key, runs in found.items()}
 
 
-def _room(runs: _Runs) -> float:
+def _prior_scale(runs: _Runs) -> float:
     misses = [
         math.log1p(error) / (3 if kind == "ttft" else 1) for kind, error in runs.errors().items() if error
     ]
     return max(1.0, max(misses, default=0.0) / _USUAL_MISS)
 
 
-def _fit(systems: Mapping[tuple[str, ...], _Runs], room: Mapping[tuple[str, ...], float]) -> Calibration:
+def _fit(
+    systems: Mapping[tuple[str, ...], _Runs], prior_scales: Mapping[tuple[str, ...], float]
+) -> Calibration:
     base = shipped_calibration()
 
     def fit_from(starts: Sequence[Vector], scales: Sequence[float]) -> Fit:
@@ -139,16 +106,19 @@ def _fit(systems: Mapping[tuple[str, ...], _Runs], room: Mapping[tuple[str, ...]
             groups.append(Group(runs.system.labels | {"system": repr(key)}, start, observations))
             unknown[repr(key)] = {name: scale * each for name, each in base.unknown(runs.system).items()}
 
-        def deviations(effect: Effect, group: Group) -> dict[str, float]:
-            own = unknown[group.labels["system"]]
+        def deviations(effect: Effect, fitted: Group) -> dict[str, float]:
+            own = unknown[fitted.labels["system"]]
             return {name: _SHARES[effect.labels] * each for name, each in own.items()}
 
         return Fit(
             groups, [Effect(labels, {}, has_outliers=False) for labels in _SHARES], deviations, _RESTRAINT
         )
 
-    fit = fit_from([base.log_times(runs.system) for runs in systems.values()], [room[key] for key in systems])
-    # The room was for finding the system. Around it, the parts are as uncertain as any build's, less what was seen.
+    fit = fit_from(
+        [base.log_times(runs.system) for runs in systems.values()], [prior_scales[key] for key in systems]
+    )
+    # The wide prior was only for finding the system.
+    # Around it, the parts are as uncertain as any build's, less what was seen.
     around = fit_from(list(map(fit.log_times, range(len(systems)))), [1.0] * len(systems))
     entries = []
     for at, runs in enumerate(systems.values()):

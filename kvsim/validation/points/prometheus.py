@@ -2,25 +2,18 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from kvsim.util.errors import InputError
-from kvsim.validation.lengths import CHANCE_HITS
-from kvsim.validation.points.point import SHARED_PREFIXES, Point
-from kvsim.validation.points.run import Values, hit_shares, run_point
+from kvsim.validation.points.base import CHANCE_HITS, SHARED_PREFIXES, Point, Reader
+from kvsim.validation.points.results import Values, hit_shares, run_point
 
-_ENGINE_METRIC = re.compile(
-    r"^(?:# TYPE )?(vllm|sglang)[:_](?:prompt_tokens|num_requests_running|num_running_reqs)", re.MULTILINE
-)
-_IN_FLIGHT = {
-    "vllm": ("num_requests_running", "num_requests_waiting"),
-    "sglang": ("num_running_reqs", "num_queue_reqs"),
-}
 _STEADY = 0.2  # how far the requests in flight may differ between the scrapes of one load
 _MOST_PROMPTS = 5_000  # more of a steady load say nothing new
 
@@ -43,7 +36,7 @@ class Scrape:
     @property
     def in_flight(self) -> float:
         """SGLang's TP ranks can each report the queue that they share."""
-        found = (each for name in _IN_FLIGHT[self.engine] for each in self.series(name))
+        found = (each for name in _DIALECTS[self.engine].queues for each in self.series(name))
         by_queue = {
             (
                 each.name,
@@ -55,11 +48,7 @@ class Scrape:
         return sum(each.value for each in by_queue.values())
 
 
-def is_scrape(text: str) -> bool:
-    return bool(_ENGINE_METRIC.search(text))
-
-
-def parse_scrape(text: str, path: Path) -> Scrape:
+def _parse(text: str, path: Path) -> Scrape:
     try:
         samples = [each for family in text_string_to_metric_families(text) for each in family.samples]
     except (ValueError, IndexError):
@@ -70,14 +59,23 @@ def parse_scrape(text: str, path: Path) -> Scrape:
     if len(engines) > 1:
         raise InputError(f"{path}: holds metrics of both vLLM and SGLang. Scrape one server.")
     named = (
-        each._replace(name=re.sub(r"^(vllm|sglang)[:_]|_total$", "", each.name))
+        each._replace(name=re.sub(rf"^{_PREFIX}|_total$", "", each.name))
         for each in samples
         if math.isfinite(each.value)
     )
     return Scrape(path, engines.pop(), list(named))
 
 
-def scrape_point(before: Scrape, after: Scrape) -> Point:
+def _pairs(scrapes: Sequence[Scrape]) -> list[Point]:
+    if len(scrapes) % 2:
+        raise InputError(
+            f"{scrapes[-1].path}: one scrape holds only totals since the server started. "
+            "Give two, from before and after the run."
+        )
+    return [_point(*pair) for pair in zip(scrapes[::2], scrapes[1::2], strict=True)]
+
+
+def _point(before: Scrape, after: Scrape) -> Point:
     def grown(name: str, **labels: str) -> float:
         return after.total(name, **labels) - before.total(name, **labels)
 
@@ -107,7 +105,7 @@ def scrape_point(before: Scrape, after: Scrape) -> Point:
             "total_tokens_per_s": (inputs + outputs) / seconds,
             "output_tokens_per_s": outputs / seconds,
         }
-    own, other = (_vllm_values if after.engine == "vllm" else _sglang_values)(after, grown)
+    own, other = _DIALECTS[after.engine].values(after, grown)
     other["labelled_model"] = after.series("prompt_tokens")[0].labels.get("model_name")
     has_reuse = grown("prefix_cache_hits") > CHANCE_HITS * grown("prefix_cache_queries")
     point = run_point(after.path, values | own, other, ["pool_per_rank", *[SHARED_PREFIXES] * has_reuse])
@@ -180,3 +178,25 @@ def _sglang_values(after: Scrape, grown: Count) -> tuple[Values, Values]:
     if (drafts := after.series("spec_num_draft_tokens")) and drafts[0].value > 1:
         values["draft_tokens"] = drafts[0].value - 1
     return values, {}
+
+
+class _Dialect(NamedTuple):
+    queues: tuple[str, ...]  # the gauges that add up to the requests in flight
+    values: Callable[[Scrape, Count], tuple[Values, Values]]  # columns, and other settings
+
+
+# By the prefix of the metrics' names, which is the engine's name.
+_DIALECTS = {
+    "vllm": _Dialect(("num_requests_running", "num_requests_waiting"), _vllm_values),
+    "sglang": _Dialect(("num_running_reqs", "num_queue_reqs"), _sglang_values),
+}
+_PREFIX = rf"({'|'.join(_DIALECTS)})[:_]"
+_ENGINE_METRIC = re.compile(
+    rf"^(?:# TYPE )?{_PREFIX}(?:prompt_tokens|num_requests_running|num_running_reqs)", re.MULTILINE
+)
+
+READER = Reader(
+    lambda entry: bool(_ENGINE_METRIC.search(entry.text)),
+    lambda entry: [_parse(entry.text, entry.path)],
+    _pairs,
+)

@@ -11,8 +11,7 @@ from kvsim.util.dates import iso_dates
 from kvsim.util.errors import InputError, warn
 from kvsim.util.fields import fold, located, suggest
 from kvsim.util.limits import MAX_GRID_POINTS
-from kvsim.validation.lengths import Lengths
-from kvsim.validation.points.point import COLUMNS, MEASURED, PEER, SETTINGS, Point, Setup
+from kvsim.validation.points.base import COLUMNS, MEASURED, PEER, SETTINGS, Lengths, Point, Reader, Setup
 from kvsim.validation.row_keys import OTHER, TRANSLATED
 from kvsim.workload.agentx import STAND_INS
 
@@ -163,3 +162,9 @@ def _pairs(cell: str) -> dict[str, str]:
         key.strip().lower(): re.sub(r"^(\d+),(\d{1,2})$", r"\1.\2", value.strip()) if equals else "true"
         for key, equals, value in pairs
     }
+
+
+READER = Reader(
+    lambda entry: bool(entry.text),
+    lambda entry: parse_csv_points(entry.text, str(entry.path), skip_bad=entry.skip_bad),
+)

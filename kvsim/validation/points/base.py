@@ -1,13 +1,14 @@
-"""A measured point: what was set, and what was seen."""
+"""A measured point, which is what was set and what was seen, and the contract of the readers that give one."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import date
+from pathlib import Path
 from typing import Any
 
 from kvsim.simulation.uncertainty import HOST_HIT_FLOOR, ROOMY_SHORTFALL
 from kvsim.util.cells import Kind
-from kvsim.validation.lengths import Lengths
 from kvsim.workload.fixed import FIXED
 
 # A `name` is text whose case means nothing.
@@ -109,6 +110,45 @@ _NOT_OF_A_PAIR = (
     "hit_window",
     "settings_basis",
 )
+CHANCE_HITS = 0.05  # a chat template and a warm-up request give a few
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """Means over the requests. Each is None where it is unknown."""
+
+    input_tokens: float | None = None
+    output_tokens: float | None = None
+    input_per_output: float | None = None
+    shows_reuse: bool = False  # whether prompts were found in a cache
+
+    @classmethod
+    def of(cls, figures: Mapping[str, float | None]) -> "Lengths":
+        """From measured or simulated metrics. The two throughputs give the ratio, and so a missing length."""
+        prompt = figures.get("mean_input_tokens") or figures.get("p50_input_tokens")
+        reply = figures.get("mean_output_tokens")
+        total, output = figures.get("total_tokens_per_s"), figures.get("output_tokens_per_s")
+        ratio = total / output - 1 if total and output and total > output else None
+        if ratio:
+            prompt, reply = prompt or (reply and reply * ratio), reply or (prompt and prompt / ratio)
+        hits = (figures.get("gpu_hit") or 0) + (figures.get("host_hit") or 0)
+        reuse = max(hits, figures.get("theoretical_hit") or 0)
+        return cls(prompt or None, reply or None, ratio, reuse > CHANCE_HITS)
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self.input_tokens or self.output_tokens or self.input_per_output)
+
+    def conflict(self, played: "Lengths", most_apart: float) -> str | None:
+        """The first of its figures that differs from the workload's by more than that factor."""
+        for what, own, other in (
+            ("input tokens a request", self.input_tokens, played.input_tokens),
+            ("output tokens a request", self.output_tokens, played.output_tokens),
+            ("input tokens for each output token", self.input_per_output, played.input_per_output),
+        ):
+            if own and other and max(own / other, other / own) > most_apart:
+                return f"it had {own:,.0f} {what}, and the workload has {other:,.0f}"
+        return None
 
 
 @dataclass(frozen=True)
@@ -131,6 +171,13 @@ class Setup:
             (name, str(value)) for name, value in settings.items() if not name.startswith(_NOT_OF_A_PAIR)
         )
         return hashlib.sha256(repr(kept).encode()).hexdigest()[:8]
+
+    @property
+    def run_date(self) -> date | None:
+        try:
+            return date.fromisoformat(self.columns.get("date", ""))
+        except ValueError:
+            return None
 
     @property
     def has_nominal_lengths(self) -> bool:
@@ -184,3 +231,26 @@ class Point:
         most_gpu_hit = ceiling if self.overall_hit is None else self.overall_hit
         shortfall = round(ceiling - self.measured.get("gpu_hit", most_gpu_hit), 9)
         return self.measured.get("host_hit", 0) > HOST_HIT_FLOOR or shortfall > ROOMY_SHORTFALL
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What a reader is offered: a file's text, or else one of the JSON documents in it."""
+
+    path: Path
+    text: str = ""
+    document: Mapping[str, Any] = field(default_factory=dict)
+    skip_bad: bool = False  # whether to drop the rows that cannot be read
+
+
+@dataclass(frozen=True)
+class Reader:
+    """One format of measurements.
+
+    `read` gives an entry's points. Where a point takes several files it gives parts instead, and `join` makes
+    points of all the parts, which come in the order of their files.
+    """
+
+    recognises: Callable[[Entry], bool]
+    read: Callable[[Entry], Sequence[Any]]
+    join: Callable[[Sequence[Any]], Sequence[Point]] | None = None

@@ -8,8 +8,16 @@ from typing import Any
 from kvsim.util.errors import InputError
 from kvsim.util.fields import located
 from kvsim.util.units import parse_number
-from kvsim.validation.points.point import RANDOM_PROMPTS, SHARED_PREFIXES, Point
-from kvsim.validation.points.run import Values, dig, failures, figure, hit_shares, run_point, uniform_lengths
+from kvsim.validation.points.base import RANDOM_PROMPTS, SHARED_PREFIXES, Point, Reader
+from kvsim.validation.points.results import (
+    Values,
+    dig,
+    failures,
+    figure,
+    hit_shares,
+    run_point,
+    uniform_lengths,
+)
 
 # The tools' ITL is the time between two chunks of a stream. Their TPOT is what kvsim calls ITL.
 _TIMES = {
@@ -23,11 +31,7 @@ _SHARED_PREFIX = "generated-shared-prefix"
 _KV_DTYPES = {"fp8_e4m3": "fp8", "fp8_e5m2": "fp8", "bf16": "bf16", "bfloat16": "bf16"}
 
 
-def is_bench_result(document: Mapping[str, Any]) -> bool:
-    return {"completed", "total_input_tokens", "duration"} <= document.keys()
-
-
-def bench_point(run: Mapping[str, Any], path: Path) -> Point:
+def _point(run: Mapping[str, Any], path: Path) -> Point:
     completed, seconds, inputs, outputs = (
         figure(run, key) or 0
         for key in ("completed", "duration", "total_input_tokens", "total_output_tokens")
@@ -157,3 +161,9 @@ def _server(info: object) -> tuple[Values, Values, list[str]]:
         "tokenizer_worker_num": info.get("tokenizer_worker_num"),
     }
     return values, other, ["pool_per_rank"]
+
+
+READER = Reader(
+    lambda entry: {"completed", "total_input_tokens", "duration"} <= entry.document.keys(),
+    lambda entry: [_point(entry.document, entry.path)],
+)
