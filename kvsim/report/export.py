@@ -11,10 +11,10 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 import polars as pl
 
 from kvsim.report.text.check import describe_drift
+from kvsim.simulation.metrics import METRICS
 from kvsim.util.files import write_atomically
 from kvsim.util.json import to_json
 
-_EMPTY_TYPES = {"error": pl.String, "concurrency": pl.Int64, "tier_pays": pl.Boolean}
 _WARNINGS = "warnings"
 
 # A spreadsheet runs a cell that starts like this. A leading apostrophe makes it text.
@@ -36,7 +36,7 @@ def _column(name: str, values: list[Any]) -> pl.Series:
         return pl.Series(name, ["\n".join(texts or ()) or None for texts in values], pl.String)
     kinds = {type(value) for value in values if value is not None}
     if not kinds:
-        return pl.Series(name, values, _EMPTY_TYPES.get(name, pl.Float64))
+        return pl.Series(name, values, METRICS[name].unit.dtype if name in METRICS else float)
     if kinds == {int, float}:
         return pl.Series(name, values, pl.Float64)
     if kinds in ({int}, {float}, {bool}):

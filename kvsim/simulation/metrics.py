@@ -1,13 +1,20 @@
-"""From the record of each request to the figures of a run. docs/metrics.md defines them."""
+"""The table of metrics, and how each follows from a run's requests.
 
-from collections.abc import Mapping
+A new metric is one row of `SECTIONS`. From there it reaches `--json`, tables and saved sweeps, is averaged over
+seeds, is compared by `kvsim check`, and is listed in the docs. For a range, also name it in `uncertainty.RANGED`.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvsim.simulation.causes import CAUSES
 from kvsim.simulation.simulate import Outcome
+from kvsim.util.format import compact, count, dram, number, percent, seconds, times
+from kvsim.util.units import format_bytes
 from kvsim.workload.load import Load
 from kvsim.workload.load_spec import GRACE_S
 from kvsim_kernels.sim.clock import PS_PER_S
@@ -22,40 +29,377 @@ _Rows = NDArray[Any]
 _Mask = NDArray[np.bool_]
 
 
+class Tolerance(Enum):
+    """How `kvsim check` compares a figure with its saved value."""
+
+    POINTS = auto()  # by their difference
+    RELATIVE = auto()  # by their ratio
+    EXACT = auto()
+    UNCHECKED = auto()  # words, and what follows from figures that are compared already
+
+
+@dataclass(frozen=True)
+class Unit:
+    name: str
+    write: Callable[[Any], str]
+    write_short: Callable[[Any], str]  # for a column of a wide table
+    tolerance: Tolerance = Tolerance.RELATIVE
+    dtype: type = float  # of a column that holds only nulls
+
+
+SHARE = Unit("share", percent, percent, Tolerance.POINTS)
+CHANCE = Unit("share", "{:.0%}".format, "{:.0%}".format, Tolerance.UNCHECKED)
+RATIO = Unit("ratio", number, number)
+GAIN = Unit("ratio", times, times)
+COUNT = Unit("count", count, compact)
+SETTING = Unit("count", count, count, Tolerance.EXACT, int)
+TOKENS = Unit("tokens", count, compact)
+THROUGHPUT = Unit("tokens/s", number, compact)
+SPEED = Unit("tokens/s", number, number)
+SECONDS = Unit("s", seconds, seconds)
+BYTES = Unit("bytes", format_bytes, dram)
+FLAG = Unit("flag", str, str, Tolerance.EXACT, bool)
+TEXT = Unit("text", str, str, Tolerance.EXACT, str)
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    unit: Unit
+    meaning: str
+    formula: Callable[["Sample"], Any] | None = None  # None if it comes from a point or a study, not one run
+    is_checked: bool = True
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return self.unit.tolerance if self.is_checked else Tolerance.UNCHECKED
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Why a prompt token was computed and not reused, and what a user can do about it."""
+
+    name: str
+    label: str
+    knob: str  # `{role}` is the section of the workers that prefill, `{keeping}` their key for checkpoints
+
+    @property
+    def field(self) -> str:
+        """Of the kernel's `Row`."""
+        return f"{self.name}_misses"
+
+    @property
+    def metric(self) -> str:
+        return f"{self.name}_miss_tokens"
+
+
+CAUSES = (
+    Cause("new", "never seen before", "none: no cache can hold them"),
+    Cause("evicted", "evicted from every tier", "raise host.size, or the GPU pool"),
+    Cause("rounding", "lost to block rounding", "lower {role}.block_size or match_unit"),
+    Cause("checkpoint", "no window or state kept", "raise host.size, or keep more: {role}.{keeping}"),
+    Cause("other_rank", "cached on another rank", "router.policy or affinity, or a shared store"),
+)
+
+
+class Sample:
+    """What the formulas read: one run, and what several of them share."""
+
+    def __init__(self, outcome: Outcome, load: Load, gpus: int, hit_window: HitWindow) -> None:
+        self.outcome, self.load, self.gpus = outcome, load, gpus
+        self.rows = rows = outcome.rows
+        counted = is_counted(rows)
+        self.source = rows["source"][counted]  # each counted request's place in the load
+        self.rejected = _count_rejected(rows, load)
+
+        self._hit_window = rows["status"] == Status.DONE if hit_window == "with-warmup" else counted
+        self.prompt_tokens = self.tokens("prompt_tokens")
+        self.gpu_hit_tokens = self.tokens("gpu_hit_tokens")
+        self.host_hit_tokens = self.tokens("host_hit_tokens")
+
+        sent, first, finish, prompt, output = (
+            rows[name][counted]
+            for name in ("sent_ps", "first_token_ps", "finish_ps", "prompt_tokens", "output_tokens")
+        )
+        self.elapsed_s = int(finish.max() - sent.min()) / PS_PER_S if len(sent) else 0.0
+        self.input_tokens = int(prompt.sum(dtype=np.int64))
+        self.output_tokens = int(output.sum(dtype=np.int64))
+        latency_s = (finish - sent) / PS_PER_S
+        itl_s = _statistics((finish - first)[output > 1] / PS_PER_S / (output[output > 1] - 1))
+        self.statistics = {
+            "input_tokens": _statistics(prompt),
+            "output_tokens": _statistics(output),
+            "ttft_s": _statistics((first - sent) / PS_PER_S),
+            "itl_s": itl_s,
+            "latency_s": _statistics(latency_s),
+            "interactivity": _inverted(itl_s),
+            "e2e_interactivity": _inverted(_statistics(latency_s / output)),
+        }
+
+    def tokens(self, field: str) -> int:
+        """The total over the requests behind the hit rates."""
+        return _total(self.rows[field], self._hit_window)
+
+    def after_warmup(self, field: str) -> int:
+        return _total(self.rows[field], ~self.rows["warmup"])
+
+
+_PERCENTILES = {"p50": 0.5, "p90": 0.9}
+_STATISTICS = ("mean", *_PERCENTILES)
+
+
+def _distribution(name: str, unit: Unit, meaning: str) -> Iterator[Metric]:
+    """A row for each statistic of an entry of `Sample.statistics`. `{}` in `meaning` stands for the statistic."""
+
+    def row(kind: str) -> Metric:
+        return Metric(f"{kind}_{name}", unit, meaning.format(kind), lambda run: run.statistics[name][kind])
+
+    return map(row, _STATISTICS)
+
+
+def _misses(cause: Cause) -> Metric:
+    return Metric(
+        cause.metric, TOKENS, f"Computed tokens: {cause.label}", lambda run: run.tokens(cause.field)
+    )
+
+
+def _of_outcome(name: str, unit: Unit, meaning: str) -> Metric:
+    return Metric(name, unit, meaning, lambda run: getattr(run.outcome, name))
+
+
+def _is_valid(run: Sample) -> bool:
+    rejected_share = _ratio(run.rejected, run.rejected + len(run.source))
+    return rejected_share is not None and rejected_share <= MOST_REJECTED
+
+
+# A sweep fills these where it also holds the same point with no tier.
+GAINS = (
+    Metric(
+        "extra_prefill_avoided",
+        SHARE,
+        "The difference in `prefill_avoided` from the same point with no tier. It is not `host_hit`, "
+        "because a tier changes the GPU's hits too",
+    ),
+    Metric("throughput_gain", GAIN, "The ratio of `total_tokens_per_s` to that with no tier. 1 is no gain"),
+    Metric("throughput_gain_low", GAIN, "The low end of its range, from paired runs", is_checked=False),
+    Metric("throughput_gain_high", GAIN, "The high end of that range", is_checked=False),
+    Metric("tier_pays", FLAG, "Whether the gain is sure, at a load that is not overloaded", is_checked=False),
+)
+# The rows with a formula are in the order of a result's columns.
+SECTIONS: dict[str, tuple[Metric, ...]] = {
+    "Load": (
+        Metric(
+            "concurrency",
+            SETTING,
+            "Live sessions, idle ones included; requests in flight under the sequential driver; null in "
+            "an open loop",
+            lambda run: run.load.concurrency,
+        ),
+        Metric("requests", COUNT, "Requests that count", lambda run: len(run.source)),
+        Metric(
+            "sessions_played",
+            COUNT,
+            "The different sessions of the trace among them; null if it marks none",
+            lambda run: int(np.count_nonzero(np.bincount(run.load.session[run.source] + 1)[1:])) or None,
+        ),
+        Metric(
+            "compactions",
+            COUNT,
+            "Requests that are the first after a compaction",
+            lambda run: int(np.count_nonzero(run.load.prompts.is_compaction[run.source])),
+        ),
+        Metric(
+            "compacted_requests",
+            COUNT,
+            "Requests that are shorter than recorded, to fit the context",
+            lambda run: int(np.count_nonzero(run.load.prompts.is_compacted[run.source])),
+        ),
+    ),
+    "Where prompt tokens came from": (
+        Metric(
+            "gpu_hit",
+            SHARE,
+            "The share of `prompt_tokens` found in the GPU pool. A P/D transfer is never a hit",
+            lambda run: _ratio(run.gpu_hit_tokens, run.prompt_tokens),
+        ),
+        Metric(
+            "host_hit",
+            SHARE,
+            "The share of `prompt_tokens` loaded from the host tier, or from a store such as Mooncake",
+            lambda run: _ratio(run.host_hit_tokens, run.prompt_tokens),
+        ),
+        Metric(
+            "prefill_avoided",
+            SHARE,
+            "`gpu_hit` + `host_hit`",
+            lambda run: (
+                run.gpu_hit_tokens / total + run.host_hit_tokens / total
+                if (total := run.prompt_tokens)
+                else None
+            ),
+        ),
+        Metric(
+            "prompt_tokens",
+            TOKENS,
+            "`gpu_hit_tokens` + `host_hit_tokens` + `computed_tokens`, exactly, at each request's first "
+            "admission",
+            lambda run: run.prompt_tokens,
+        ),
+        Metric("gpu_hit_tokens", TOKENS, "The tokens behind `gpu_hit`", lambda run: run.gpu_hit_tokens),
+        Metric("host_hit_tokens", TOKENS, "The tokens behind `host_hit`", lambda run: run.host_hit_tokens),
+        Metric(
+            "computed_tokens",
+            TOKENS,
+            "Prompt tokens that were no hit. The `_miss_tokens` add up to it",
+            lambda run: run.prompt_tokens - run.gpu_hit_tokens - run.host_hit_tokens,
+        ),
+        *map(_misses, CAUSES),
+        Metric(
+            "theoretical_hit",
+            SHARE,
+            "The hit rate of an infinite cache, in the trace's blocks. A partial last block counts as a "
+            "whole one, so with prompts of a few blocks `prefill_avoided` can exceed it",
+            lambda run: _ratio(
+                run.load.theoretical_hit_blocks[run.source].sum(), run.load.listed_blocks[run.source].sum()
+            ),
+        ),
+    ),
+    "Throughput and latency": (
+        Metric(
+            "elapsed_s",
+            SECONDS,
+            "From the first send to the last finish of the requests that count",
+            lambda run: run.elapsed_s,
+        ),
+        Metric(
+            "total_tokens_per_s",
+            THROUGHPUT,
+            "Input and output over `elapsed_s`, for the whole deployment",
+            lambda run: _ratio(run.input_tokens + run.output_tokens, run.elapsed_s),
+        ),
+        Metric(
+            "input_tokens_per_s",
+            THROUGHPUT,
+            "Input alone, cached tokens included",
+            lambda run: _ratio(run.input_tokens, run.elapsed_s),
+        ),
+        Metric(
+            "output_tokens_per_s",
+            THROUGHPUT,
+            "Output alone",
+            lambda run: _ratio(run.output_tokens, run.elapsed_s),
+        ),
+        Metric(
+            "tokens_per_s_per_gpu",
+            THROUGHPUT,
+            "The total, over all GPUs of both roles",
+            lambda run: _ratio(run.input_tokens + run.output_tokens, run.elapsed_s * run.gpus),
+        ),
+        *_distribution("input_tokens", TOKENS, "The {} length of a prompt"),
+        *_distribution("output_tokens", TOKENS, "The {} length of a reply"),
+        *_distribution("ttft_s", SECONDS, "The {} time from send to first token, with the queue"),
+        *_distribution("itl_s", SECONDS, "The {} of (latency - TTFT) / (output tokens - 1)"),
+        *_distribution("latency_s", SECONDS, "The {} time from send to finish"),
+        *_distribution("interactivity", SPEED, "1 / the {} ITL"),
+        *_distribution("e2e_interactivity", SPEED, "1 / the {} of latency / output tokens"),
+        Metric(
+            "p90_wait_s",
+            SECONDS,
+            "The p90 TTFT with the unfinished requests. One with no token yet counts its wait until the end",
+            lambda run: _statistics(_waits_s(run.outcome, run.load))["p90"],
+        ),
+        Metric(
+            "preemptions", COUNT, "Preemptions after the warm-up", lambda run: run.after_warmup("preemptions")
+        ),
+        Metric(
+            "recomputed_tokens",
+            TOKENS,
+            "The work that preemptions made the engine redo",
+            lambda run: run.after_warmup("recomputed_tokens"),
+        ),
+        Metric(
+            "unfinished",
+            COUNT,
+            "Requests that the end of the run cut off",
+            lambda run: int(np.count_nonzero(run.rows["status"] == Status.UNFINISHED)),
+        ),
+        Metric(
+            "rejected",
+            COUNT,
+            "Requests that could not fit the pool, or passed the context limit and were not compacted. "
+            "Under `agentx`, warm-up is included",
+            lambda run: run.rejected,
+        ),
+    ),
+    "Memory and links": (
+        Metric("gpus", SETTING, "The deployment's GPUs"),
+        Metric("host_bytes", BYTES, "All the DRAM that holds KV"),
+        _of_outcome("peak_kv_usage", SHARE, "The most of any rank's GPU pool that running requests held"),
+        _of_outcome("host_written_bytes", BYTES, "To a rank's own tier: SimpleCPUOffload or HiCache"),
+        _of_outcome("host_read_bytes", BYTES, "From a rank's own tier"),
+        _of_outcome("store_written_bytes", BYTES, "To Mooncake, LMCache or the OffloadingConnector"),
+        _of_outcome("store_read_bytes", BYTES, "From those stores"),
+        _of_outcome("transferred_bytes", BYTES, "From prefill to decode"),
+        Metric(
+            "writes_per_read",
+            RATIO,
+            "Bytes written for each byte read back, over tier and store; null if nothing was read",
+            lambda run: _ratio(
+                run.outcome.host_written_bytes + run.outcome.store_written_bytes,
+                run.outcome.host_read_bytes + run.outcome.store_read_bytes,
+            ),
+        ),
+    ),
+    "What a tier buys": GAINS,
+    "How far to trust a result": (
+        Metric(
+            "valid",
+            FLAG,
+            f"False if over {MOST_REJECTED:.0%} of `requests` + `rejected` were rejected, or if no request "
+            "counts. Verdicts and plans leave such runs out",
+            _is_valid,
+        ),
+        Metric(
+            "near_cliff",
+            FLAG,
+            "Whether a small change in load or memory is likely to move the figures a lot",
+            is_checked=False,
+        ),
+        Metric("collapse_chance", CHANCE, "The share of the perturbed runs in which the cache collapses"),
+        Metric("scenario", TEXT, "The scenario's name", is_checked=False),
+        Metric("trace", TEXT, "The trace's name", is_checked=False),
+        Metric("workload", TEXT, "`real`, `stand-in` or `synthetic`"),
+        Metric("driver", TEXT, "The load driver that ran"),
+        Metric(
+            "timing",
+            TEXT,
+            "`calibrated`: this model, GPU and engine were measured. `borrowed`: the model was, "
+            "elsewhere. `roofline`: it never was",
+            is_checked=False,
+        ),
+        Metric("seed", SETTING, "The first seed"),
+        Metric(
+            "seeds",
+            SETTING,
+            "How many seeds ran. With several, each figure is a mean, and `valid` needs them all",
+        ),
+        Metric("ensemble", SETTING, "The perturbed runs behind the ranges", is_checked=False),
+        Metric(
+            "warnings",
+            TEXT,
+            "A list of the warnings that apply to this result. In a table it is text, one to a line, or null",
+            is_checked=False,
+        ),
+        Metric("error", TEXT, "In a sweep or a plan, why the point could not run", is_checked=False),
+    ),
+}
+METRICS = {metric.name: metric for section in SECTIONS.values() for metric in section}
+
+
 def measure(outcome: Outcome, load: Load, gpus: int, hit_window: HitWindow = "profile") -> Metrics:
     """`hit_window` chooses the requests behind the hit rates and the token counts that they come from."""
-    rows = outcome.rows
-    done, counted = rows["status"] == Status.DONE, is_counted(rows)
-    source = rows["source"][counted]
-    metrics = {
-        "concurrency": load.concurrency,
-        "requests": len(source),
-        "sessions_played": int(np.count_nonzero(np.bincount(load.session[source] + 1)[1:])) or None,
-        "compactions": int(np.count_nonzero(load.prompts.is_compaction[source])),
-        "compacted_requests": int(np.count_nonzero(load.prompts.is_compacted[source])),
-        **_token_sources(rows, done if hit_window == "with-warmup" else counted),
-        "theoretical_hit": _ratio(
-            load.theoretical_hit_blocks[source].sum(), load.listed_blocks[source].sum()
-        ),
-        **_speeds(rows, counted, gpus),
-        "p90_wait_s": _statistics(_waits_s(outcome, load))["p90"],
-        "preemptions": _total(rows["preemptions"], ~rows["warmup"]),
-        "recomputed_tokens": _total(rows["recomputed_tokens"], ~rows["warmup"]),
-        "unfinished": int(np.count_nonzero(rows["status"] == Status.UNFINISHED)),
-        "rejected": _count_rejected(rows, load),
-        "peak_kv_usage": outcome.peak_kv_usage,
-        "host_written_bytes": outcome.host_written_bytes,
-        "host_read_bytes": outcome.host_read_bytes,
-        "store_written_bytes": outcome.store_written_bytes,
-        "store_read_bytes": outcome.store_read_bytes,
-        "transferred_bytes": outcome.transferred_bytes,
-        "writes_per_read": _ratio(
-            outcome.host_written_bytes + outcome.store_written_bytes,
-            outcome.host_read_bytes + outcome.store_read_bytes,
-        ),
-    }
-    rejected_share = _ratio(metrics["rejected"], metrics["rejected"] + len(source))
-    return metrics | {"valid": rejected_share is not None and rejected_share <= MOST_REJECTED}
+    run = Sample(outcome, load, gpus, hit_window)
+    return {name: metric.formula(run) for name, metric in METRICS.items() if metric.formula}
 
 
 def is_counted(rows: _Rows) -> _Mask:
@@ -87,56 +431,13 @@ def _waits_s(outcome: Outcome, load: Load) -> NDArray[np.float64]:
     return np.where(first > 0, (first - sent) / PS_PER_S, end_s - sent / PS_PER_S)
 
 
-def _token_sources(rows: _Rows, chosen: _Mask) -> Metrics:
-    prompt, gpu, host = (
-        _total(rows[name], chosen) for name in ("prompt_tokens", "gpu_hit_tokens", "host_hit_tokens")
-    )
-    return {
-        "gpu_hit": _ratio(gpu, prompt),
-        "host_hit": _ratio(host, prompt),
-        "prefill_avoided": gpu / prompt + host / prompt if prompt else None,
-        "prompt_tokens": prompt,
-        "gpu_hit_tokens": gpu,
-        "host_hit_tokens": host,
-        "computed_tokens": prompt - gpu - host,
-        **{cause.metric: _total(rows[cause.field], chosen) for cause in CAUSES},
-    }
-
-
-def _speeds(rows: _Rows, counted: _Mask, gpus: int) -> Metrics:
-    sent, first, finish, prompt, output = (
-        rows[name][counted]
-        for name in ("sent_ps", "first_token_ps", "finish_ps", "prompt_tokens", "output_tokens")
-    )
-    elapsed_s = int(finish.max() - sent.min()) / PS_PER_S if len(sent) else 0.0
-    inputs, outputs = int(prompt.sum(dtype=np.int64)), int(output.sum(dtype=np.int64))
-    latency_s = (finish - sent) / PS_PER_S
-    itl_s = _statistics((finish - first)[output > 1] / PS_PER_S / (output[output > 1] - 1))
-    spreads = {
-        "input_tokens": _statistics(prompt),
-        "output_tokens": _statistics(output),
-        "ttft_s": _statistics((first - sent) / PS_PER_S),
-        "itl_s": itl_s,
-        "latency_s": _statistics(latency_s),
-        "interactivity": _inverted(itl_s),
-        "e2e_interactivity": _inverted(_statistics(latency_s / output)),
-    }
-    return {
-        "elapsed_s": elapsed_s,
-        "total_tokens_per_s": _ratio(inputs + outputs, elapsed_s),
-        "input_tokens_per_s": _ratio(inputs, elapsed_s),
-        "output_tokens_per_s": _ratio(outputs, elapsed_s),
-        "tokens_per_s_per_gpu": _ratio(inputs + outputs, elapsed_s * gpus),
-        **{f"{kind}_{name}": value for name, spread in spreads.items() for kind, value in spread.items()},
-    }
-
-
 def _statistics(values: NDArray[Any]) -> Metrics:
     if not len(values):
-        return dict.fromkeys(("mean", "p50", "p90"))
+        return dict.fromkeys(_STATISTICS)
     ordered = np.sort(values)
-    p50, p90 = (_quantile(ordered, share) for share in (0.5, 0.9))
-    return {"mean": float(values.mean()), "p50": p50, "p90": p90}
+    return {"mean": float(values.mean())} | {
+        kind: _quantile(ordered, share) for kind, share in _PERCENTILES.items()
+    }
 
 
 def _quantile(ordered: NDArray[Any], share: float) -> float:

@@ -2,9 +2,8 @@
 
 import polars as pl
 
-from kvsim.simulation.causes import CAUSES
 from kvsim.simulation.job import Job
-from kvsim.simulation.metrics import is_counted
+from kvsim.simulation.metrics import CAUSES, is_counted
 from kvsim.simulation.simulate import Outcome
 from kvsim.workload.load import Load
 from kvsim_kernels.sim.clock import PS_PER_S

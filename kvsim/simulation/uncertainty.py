@@ -12,8 +12,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from kvsim.simulation.causes import CAUSES
-from kvsim.simulation.metrics import Metrics
+from kvsim.simulation.metrics import CAUSES, Metrics
 from kvsim.timing.calibration import Basis
 
 PADDING = Path(__file__).parent / "data" / "padding.toml"

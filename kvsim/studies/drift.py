@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from kvsim.simulation.metrics import METRICS, Tolerance
 from kvsim.simulation.uncertainty import UNCERTAINTY_SUFFIXES
 from kvsim.util.errors import InputError
 from kvsim.util.fields import located, suggest
@@ -14,27 +15,6 @@ SHARE_TOLERANCE = 0.005
 RELATIVE_TOLERANCE = 0.01
 
 _ANY = "any"
-_SHARES = (
-    "gpu_hit",
-    "host_hit",
-    "prefill_avoided",
-    "extra_prefill_avoided",
-    "theoretical_hit",
-    "peak_kv_usage",
-)
-_EXACT = ("concurrency", "gpus", "seed", "seeds")
-# Words, and what follows from figures which are compared already.
-_NOT_COMPARED = (
-    "scenario",
-    "trace",
-    "timing",
-    "error",
-    "warnings",
-    "near_cliff",
-    "tier_pays",
-    "collapse_chance",
-    "ensemble",
-)
 _FIRST = ("valid", "gpu_hit", "host_hit", "total_tokens_per_s", "p90_ttft_s", "p90_interactivity")
 
 
@@ -47,7 +27,7 @@ class Drift:
 
     @property
     def is_share(self) -> bool:
-        return self.metric in _SHARES
+        return _is_share(self.metric)
 
 
 @dataclass(frozen=True)
@@ -68,7 +48,7 @@ class Tolerances:
             )
 
     def of(self, metric: str) -> float:
-        default = SHARE_TOLERANCE if metric in _SHARES else RELATIVE_TOLERANCE
+        default = SHARE_TOLERANCE if _is_share(metric) else RELATIVE_TOLERANCE
         return self.by_metric.get(metric, self.by_metric.get("", default))
 
     def drifts(self, saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[Drift]:
@@ -77,12 +57,12 @@ class Tolerances:
         return [drift for name in names if (drift := self._drift(name, saved[name], now[name]))]
 
     def _drift(self, name: str, saved: Any, now: Any) -> Drift | None:
-        is_label = name in _EXACT or isinstance(now, str | bool)
+        is_label = _tolerance(name) is Tolerance.EXACT
         if saved == now or (self.of(name) == math.inf and not is_label):
             return None
         if is_label or not (is_figure(saved) and is_figure(now)):
             return Drift(name, saved, now, None)
-        allowed = self.of(name) * (1 if name in _SHARES else abs(saved))
+        allowed = self.of(name) * (1 if _is_share(name) else abs(saved))
         return None if abs(now - saved) <= allowed else Drift(name, saved, now, self.of(name))
 
     def __str__(self) -> str:
@@ -93,7 +73,7 @@ class Tolerances:
             self.by_metric.get("", default) for default in (SHARE_TOLERANCE, RELATIVE_TOLERANCE)
         )
         named = [
-            f"{name} {write(value, ' points' if name in _SHARES else '%')}"
+            f"{name} {write(value, ' points' if _is_share(name) else '%')}"
             for name, value in self.by_metric.items()
             if name
         ]
@@ -103,7 +83,18 @@ class Tolerances:
 
 
 def compared(row: Mapping[str, Any]) -> list[str]:
-    return [name for name in row if name not in _NOT_COMPARED and not name.endswith(UNCERTAINTY_SUFFIXES)]
+    return [name for name in row if _tolerance(name) is not Tolerance.UNCHECKED]
+
+
+def _tolerance(name: str) -> Tolerance:
+    """A row also has spreads, ranges and varied settings, which the table does not list."""
+    if name in METRICS:
+        return METRICS[name].tolerance
+    return Tolerance.UNCHECKED if name.endswith(UNCERTAINTY_SUFFIXES) else Tolerance.RELATIVE
+
+
+def _is_share(name: str) -> bool:
+    return _tolerance(name) is Tolerance.POINTS
 
 
 def is_figure(value: object) -> bool:

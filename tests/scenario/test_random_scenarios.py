@@ -12,9 +12,8 @@ from kvsim.config.routing import RouterPolicy
 from kvsim.deploy.deploy import deploy
 from kvsim.engines.versions import VERSIONS
 from kvsim.scenario.resolve import resolve
-from kvsim.simulation.causes import CAUSES
 from kvsim.simulation.job import Job
-from kvsim.simulation.metrics import is_counted, measure
+from kvsim.simulation.metrics import CAUSES, is_counted, measure
 
 TIERS = {
     "vllm": [

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvsim
-from kvsim.simulation.causes import CAUSES
+from kvsim.simulation.metrics import CAUSES
 from tests.studies.toys import BLOCK, prompts
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")

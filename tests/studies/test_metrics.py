@@ -1,7 +1,5 @@
 import csv
-import re
 import statistics
-from pathlib import Path
 
 import polars as pl
 import pytest
@@ -154,21 +152,6 @@ def test_waits_that_the_ttft_leaves_out_are_counted_and_warned_of(shared_toy):
     assert metrics["p90_wait_s"] == pytest.approx(76)  # between the waits of 70 s and 80 s
     assert "* is overloaded" in str(study)
     assert not kvsim.plan(shared_toy, trace=trace, settings=settings).table["meets_targets"].item()
-
-
-def test_the_docs_define_every_metric(result):
-    page = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
-
-    def is_defined(name):
-        forms = (
-            name,
-            re.sub("^(mean|p50|p90)", "*", name),
-            re.sub(".*(_std|_low|_high)$", r"<metric>\1", name),
-        )
-        return any(f"`{form}`" in page for form in forms)
-
-    names = {*result.metrics, *result.all_requests.columns, *result.timeline.columns} - {"scenario"}
-    assert [name for name in names if not is_defined(name)] == []
 
 
 def test_a_run_that_thrashes_says_so_even_if_no_request_counts():

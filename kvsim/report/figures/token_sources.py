@@ -13,7 +13,7 @@ from kvsim.report.figures import style
 from kvsim.report.figures.axes import linear_axis, share, slots_axis
 from kvsim.report.figures.sheet import Grid, Legend, bars_grid, even_columns, name_bars, sheet, thinned
 from kvsim.report.series import Origin, Row, Series, concurrencies_of
-from kvsim.simulation.causes import CAUSES
+from kvsim.simulation.metrics import CAUSES
 from kvsim.util.format import percent, sessions
 
 _TITLE = "Where prompt tokens come from"

@@ -10,10 +10,10 @@ from kvsim.report.text.columns import Column, metric_column
 from kvsim.report.text.notes import basis_notes
 from kvsim.report.text.run import advice, print_result
 from kvsim.report.text.sweep import print_study
-from kvsim.simulation.causes import CAUSES
+from kvsim.simulation.metrics import CAUSES
 from kvsim.simulation.uncertainty import COVERAGE
 from kvsim.studies.gains import THROUGHPUT, baselines, change, is_overloaded, may_be_better
-from kvsim.util.format import count, counted, percent, sessions
+from kvsim.util.format import counted, percent, sessions
 
 if TYPE_CHECKING:
     from kvsim.api.result import Result
@@ -166,7 +166,7 @@ def _causes(study: "Study", series: Sequence[Series]) -> Section:
     found = [cause for cause in CAUSES if any(row[cause.metric] for row in rows)]
     columns = [Column("set-up", names, is_label=True)] if len(series) > 1 else []
     columns += [
-        metric_column(rows, "sessions", "concurrency", count),
+        metric_column(rows, "sessions", "concurrency"),
         metric_column(rows, "computed", "prefill_avoided", lambda avoided: percent(1 - avoided)),
         *(
             Column(cause.label, [percent(row[cause.metric] / row["prompt_tokens"]) for row in rows])

@@ -11,10 +11,12 @@ from rich.console import Console
 from rich.padding import Padding
 
 from kvsim.report.text.console import table
+from kvsim.simulation.metrics import METRICS
 from kvsim.simulation.uncertainty import COVERAGE
 from kvsim.util.format import MISSING, setting, span
 
 Rows = Sequence[Mapping[str, Any]]
+Write = Callable[[Any], str]
 
 
 @dataclass(frozen=True)
@@ -81,17 +83,19 @@ def label_columns(rows: Rows, varied_keys: Sequence[str]) -> list[Column]:
     ]
 
 
-def metric_column(rows: Rows, header: str, name: str, write: Callable[[Any], str], spare: int = 0) -> Column:
+def metric_column(rows: Rows, header: str, name: str, write: Write | None = None, spare: int = 0) -> Column:
+    """Without `write`, the cells have the format that the table of metrics gives."""
+    write = write or METRICS[name].unit.write_short
     return Column(
         header, [MISSING if row.get(name) is None else write(row[name]) for row in rows], spare=spare
     )
 
 
 def range_columns(
-    rows: Rows, name: str, write: Callable[[Any], str], spare: int, unit: str = ""
+    rows: Rows, name: str, write: Write | None = None, *, spare: int, unit: str = ""
 ) -> list[Column]:
     """A column of the figure's ranges, if it has any."""
-    cells = [span(row, name, write, "-") for row in rows]
+    cells = [span(row, name, write or METRICS[name].unit.write_short, "-") for row in rows]
     return [Column(f"{COVERAGE:.0%}\nrange{unit}", cells, spare=spare)] if any(cells) else []
 
 

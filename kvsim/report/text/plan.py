@@ -14,7 +14,7 @@ from kvsim.report.text.columns import (
     range_columns,
 )
 from kvsim.report.text.notes import basis_notes
-from kvsim.util.format import MISSING, compact, count, dollars, dram, number, seconds
+from kvsim.util.format import MISSING, count, dollars, dram, number
 
 if TYPE_CHECKING:
     from kvsim.api.plan_result import Plan
@@ -35,15 +35,15 @@ def print_plan(console: Console, plan: "Plan") -> None:
     console.print(f"Targets: {plan._targets}", style="bold")
     columns = [
         *label_columns(rows, plan._varied_keys),
-        metric_column(rows, "GPUs", "gpus", count, spare=2),
+        metric_column(rows, "GPUs", "gpus", spare=2),
         Column("plan for\nsessions", [count(advised_concurrency(row)) for row in rows]),
         Column("least\nDRAM", [_least_dram(row) for row in rows]),
-        metric_column(rows, "most, as\nmodelled", "concurrency", count, spare=1),
+        metric_column(rows, "most, as\nmodelled", "concurrency", spare=1),
         metric_column(rows, "most with\nno DRAM", "concurrency_without_dram", count, spare=1),
-        metric_column(rows, "total\ntok/s", "total_tokens_per_s", compact, spare=4),
-        metric_column(rows, "p90\nTTFT", "p90_ttft_s", seconds),
+        metric_column(rows, "total\ntok/s", "total_tokens_per_s", spare=4),
+        metric_column(rows, "p90\nTTFT", "p90_ttft_s"),
         *range_columns(rows, "p90_ttft_s", number, spare=2, unit=", s"),
-        metric_column(rows, "p90 inter-\nactivity", "p90_interactivity", number, spare=1),
+        metric_column(rows, "p90 inter-\nactivity", "p90_interactivity", spare=1),
         metric_column(rows, "an hour", "dollars_per_hour", dollars, spare=3),
         metric_column(rows, "a million\ntokens", "dollars_per_million_tokens", dollars),
         metric_column(rows, "a million\noutput", "dollars_per_million_output_tokens", dollars, spare=5),

@@ -1,6 +1,6 @@
 """One point, for the terminal."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
@@ -9,28 +9,28 @@ from rich.table import Table
 from kvsim.report.text.console import table
 from kvsim.report.text.notes import CLIFF, COLLAPSE, basis_notes
 from kvsim.scenario.scenario import Scenario
-from kvsim.simulation.causes import CAUSES, Cause
+from kvsim.simulation.metrics import CAUSES, METRICS, Cause
 from kvsim.simulation.uncertainty import COVERAGE, may_collapse
-from kvsim.util.format import MISSING, compact, count, counted, number, percent, seconds, span
+from kvsim.util.format import MISSING, compact, count, counted, percent, seconds, span
 from kvsim.util.units import format_bytes
 
 if TYPE_CHECKING:
     from kvsim.api.result import Result
 
-_FIGURES: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
-    ("GPU hit", "gpu_hit", percent),
-    ("Host hit", "host_hit", percent),
-    ("Prefill avoided", "prefill_avoided", percent),
-    ("  with an infinite cache", "theoretical_hit", percent),
-    ("Tokens/s, cached included", "total_tokens_per_s", number),
-    ("  for each GPU", "tokens_per_s_per_gpu", number),
-    ("  output only", "output_tokens_per_s", number),
-    ("TTFT, median", "p50_ttft_s", seconds),
-    ("TTFT, p90", "p90_ttft_s", seconds),
-    ("ITL, mean", "mean_itl_s", seconds),
-    ("Interactivity, p90 (tok/s)", "p90_interactivity", number),
-    ("Peak use of the GPU pool", "peak_kv_usage", percent),
-)
+_FIGURES = {
+    "gpu_hit": "GPU hit",
+    "host_hit": "Host hit",
+    "prefill_avoided": "Prefill avoided",
+    "theoretical_hit": "  with an infinite cache",
+    "total_tokens_per_s": "Tokens/s, cached included",
+    "tokens_per_s_per_gpu": "  for each GPU",
+    "output_tokens_per_s": "  output only",
+    "p50_ttft_s": "TTFT, median",
+    "p90_ttft_s": "TTFT, p90",
+    "mean_itl_s": "ITL, mean",
+    "p90_interactivity": "Interactivity, p90 (tok/s)",
+    "peak_kv_usage": "Peak use of the GPU pool",
+}
 _WORTH_A_KNOB = 0.001  # of the prompt tokens
 
 
@@ -76,10 +76,10 @@ def _requests(metrics: Mapping[str, Any]) -> str:
 def _figures(metrics: Mapping[str, Any]) -> Table:
     has_spread, has_ranges = metrics["seeds"] > 1, bool(metrics["ensemble"])
     figures = table("", "Predicted", *["Seeds' spread"] * has_spread, *[f"{COVERAGE:.0%} range"] * has_ranges)
-    for label, name, write in _FIGURES:
+    for name, label in _FIGURES.items():
         if name == "host_hit" and not metrics["host_bytes"]:
             continue
-        spread = metrics.get(f"{name}_std")
+        write, spread = METRICS[name].unit.write, metrics.get(f"{name}_std")
         figures.add_row(
             label,
             write(metrics[name]),

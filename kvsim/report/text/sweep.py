@@ -19,7 +19,7 @@ from kvsim.report.text.notes import CLIFF, basis_notes
 from kvsim.simulation.metrics import hides_waits
 from kvsim.simulation.uncertainty import may_collapse
 from kvsim.studies.gains import is_overloaded
-from kvsim.util.format import compact, count, dram, number, percent, seconds, times
+from kvsim.util.format import compact, number, percent, seconds
 
 if TYPE_CHECKING:
     from kvsim.api.study import Study
@@ -56,38 +56,36 @@ def print_study(console: Console, study: "Study") -> None:
 def _figure_columns(rows: Rows) -> list[Column]:
     has_gains = any(row["host_bytes"] and row["throughput_gain"] for row in rows)
     columns = [
-        metric_column(rows, "ses-\nsions", "concurrency", count),
-        metric_column(rows, "GPU\nhit", "gpu_hit", percent),
-        metric_column(rows, "host\nhit", "host_hit", percent),
+        metric_column(rows, "ses-\nsions", "concurrency"),
+        metric_column(rows, "GPU\nhit", "gpu_hit"),
+        metric_column(rows, "host\nhit", "host_hit"),
         metric_column(rows, "com-\nputed", "prefill_avoided", lambda avoided: percent(1 - avoided)),
     ]
     if (
         not any(key.startswith("host.size") for key in rows[0])
         and len({row["host_bytes"] for row in rows}) > 1
     ):
-        columns.insert(1, metric_column(rows, "DRAM", "host_bytes", dram, spare=1))
+        columns.insert(1, metric_column(rows, "DRAM", "host_bytes", spare=1))
     if has_gains:
-        columns.append(metric_column(rows, "extra\nprefill\navoided", "extra_prefill_avoided", percent))
+        columns.append(metric_column(rows, "extra\nprefill\navoided", "extra_prefill_avoided"))
     if any(row["valid"] and may_collapse(row) for row in rows):
-        columns.append(
-            metric_column(rows, "col-\nlapse\nchance", "collapse_chance", "{:.0%}".format, spare=2)
-        )
-    columns.append(metric_column(rows, "total\ntok/s", "total_tokens_per_s", compact))
-    columns += range_columns(rows, "total_tokens_per_s", compact, spare=3 if has_gains else 1)
+        columns.append(metric_column(rows, "col-\nlapse\nchance", "collapse_chance", spare=2))
+    columns.append(metric_column(rows, "total\ntok/s", "total_tokens_per_s"))
+    columns += range_columns(rows, "total_tokens_per_s", spare=3 if has_gains else 1)
     if any(row["total_tokens_per_s_std"] for row in rows):
         columns.append(metric_column(rows, "seeds'\nspread", "total_tokens_per_s_std", compact, spare=1))
     if has_gains:
-        columns.append(metric_column(rows, "gain", "throughput_gain", times, spare=1))
+        columns.append(metric_column(rows, "gain", "throughput_gain", spare=1))
         columns += range_columns(rows, "throughput_gain", "{:.2f}".format, spare=2)
     gpus_differ = len({row["gpus"] for row in rows} - {None}) > 1
     return [
         *columns,
-        metric_column(rows, "tok/s\nper GPU", "tokens_per_s_per_gpu", compact, spare=1 if gpus_differ else 4),
-        metric_column(rows, "output\ntok/s", "output_tokens_per_s", compact, spare=5),
-        metric_column(rows, "p50\nTTFT", "p50_ttft_s", seconds, spare=4),
+        metric_column(rows, "tok/s\nper GPU", "tokens_per_s_per_gpu", spare=1 if gpus_differ else 4),
+        metric_column(rows, "output\ntok/s", "output_tokens_per_s", spare=5),
+        metric_column(rows, "p50\nTTFT", "p50_ttft_s", spare=4),
         Column("p90\nTTFT", [_p90_ttft(row) for row in rows]),
         *range_columns(rows, "p90_ttft_s", number, spare=4 if has_gains else 2, unit=", s"),
-        metric_column(rows, "p90\ninter-\nactivity", "p90_interactivity", number),
+        metric_column(rows, "p90\ninter-\nactivity", "p90_interactivity"),
     ]
 
 
