@@ -1,6 +1,6 @@
 """Fit the shipped calibration, cross-validate it, and write the ranges' padding and the accuracy tables in docs/.
 
-    python -m experiments.accuracy [--kernel-tables FOLDER] [--fit-only | --figures-only]
+    python -m experiments.accuracy [--kernel-tables FOLDER] [--fit-only | --figures-only | --print-only]
 
 The held-out predictions are kept in experiments/accuracy/results, and the worst of them are printed.
 """
@@ -68,10 +68,13 @@ def _result_file(left_out: str) -> Path:
     return RESULTS / f"{left_out}_held_out.csv"
 
 
-def publish() -> None:
+def publish(print_only: bool) -> None:
     sweeps = pl.read_csv(_result_file("sweeps"), infer_schema_length=None)
     tables = {name: pl.read_csv(_result_file(name), schema=sweeps.schema) for name in _LEFT_OUT}
     filled = sections(**tables)
+    print(*filled.values(), worst_misses(sweeps), sep="\n")
+    if print_only:
+        return
     fill_page(filled)
     fill_page({"coefficients": coefficient_table()}, DOCS / "reference" / "coefficients.md")
     unnoted = sweeps.filter(~IS_FIXED_LENGTH).with_columns(
@@ -80,7 +83,6 @@ def publish() -> None:
     Comparison(ComparisonRecord(unnoted, CREDIT)).figure(
         "accuracy", DOCS / "figures" / "accuracy.png", overwrite=True
     )
-    print(*filled.values(), worst_misses(sweeps), sep="\n")
 
 
 if __name__ == "__main__":
@@ -94,10 +96,11 @@ if __name__ == "__main__":
     )
     parser.add_argument("--fit-only", action="store_true", help="do not cross-validate")
     parser.add_argument("--figures-only", action="store_true", help="reuse the saved held-out predictions")
+    parser.add_argument("--print-only", action="store_true", help="print the saved errors, and write nothing")
     arguments = parser.parse_args()
     if arguments.kernel_tables:
         write_atomically(KERNELS, fit_kernels(arguments.kernel_tables).write_csv())
-    if not arguments.figures_only:
+    if not (arguments.figures_only or arguments.print_only):
         simulate(arguments.fit_only)
     if not arguments.fit_only:
-        publish()
+        publish(arguments.print_only)

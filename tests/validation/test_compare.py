@@ -1,11 +1,13 @@
 import csv
 import json
+from collections import Counter
 from pathlib import Path
 
 import polars as pl
 import pytest
 
 import kvsim
+from kvsim.validation import row_scenario
 from kvsim.validation.points.base import MEASURED
 from kvsim.validation.scores import scores
 
@@ -143,3 +145,18 @@ def test_dram_that_differs_from_what_the_ranks_allocate_is_flagged(write_points,
     assert "reported DRAM is 1499 GB" in total and "fits is 2414 GB" in total
     assert "larger than its budget" in budget and "fits is 2414 GB" in budget
     assert "GPU count is labelled 4" in gpus
+
+
+def test_a_point_is_deployed_once_and_its_trace_built_once(monkeypatch, write_points, shipped_rows):
+    calls = Counter()
+
+    def count(name):
+        real = getattr(row_scenario, name)
+        monkeypatch.setattr(row_scenario, name, lambda *args: calls.update([name]) or real(*args))
+
+    count("deploy")
+    count("scenario_trace")
+    # With no corpus, its lengths are checked against the trace before it is replayed.
+    path = write_points(shipped_rows[SMALL[0]] | {"corpus": ""})
+    assert predictions(path, trace="agentx")["predicted_total_tokens_per_s"].item() > 0
+    assert calls == {"deploy": 1, "scenario_trace": 1}

@@ -1,7 +1,9 @@
 from dataclasses import replace
+from datetime import date
 
 import pytest
 
+from kvsim.importers.checkpoint import build_date
 from kvsim.validation.points.base import SETTINGS
 from kvsim.validation.points.read import shipped_points
 from kvsim.validation.row_keys import COLUMNS, IRRELEVANT, LAYOUT_COLUMNS, OTHER
@@ -163,3 +165,17 @@ def test_the_front_end_is_the_rows_own_or_dynamos_or_that_of_a_tuned_run():
 def test_an_old_build_takes_the_oldest_known_release():
     image = "lmsysorg/sglang:nightly-dev-20260216-d3bae71e"
     assert built("glm5.2-b200-sglang-tp8-c4", {"image": image}).scenario.engine_version == "0.5"
+
+
+@pytest.mark.parametrize(
+    "tag",
+    ["nightly-20260909", "0.28.1.dev20260909", "gabc1234.d20260909", "202609091230", "20261399-20260909"],
+)
+def test_a_row_and_a_recipe_date_a_build_alike(tag):
+    image = f"vllm/vllm-openai:{tag}"
+    assert build_date(image) == date(2026, 9, 9)
+    assert built("kimik2.7-mi355x-vllm-tp4-lmcache-c16", {"version": image}).scenario.engine_version == "0.29"
+
+
+def test_digits_in_a_commit_hash_are_no_date():
+    assert build_date("vllm/vllm-openai:nightly-ab20260909cd") is None
