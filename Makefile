@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench docs
 
 demo: .venv/installed
 	$(BIN)/kvsim sweep qwen3.5-b200 --vary host.size=0,200GB,415GB --out out/demo --overwrite
@@ -17,6 +17,9 @@ lint: .venv/installed
 bench: .venv/installed
 	mkdir -p out
 	$(BIN)/pytest benchmarks --benchmark-json out/benchmarks.json
+
+docs: .venv/installed
+	$(BIN)/python -m docs.generate
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -11,7 +11,7 @@ from typing import Any
 import polars as pl
 
 import kvsim
-from experiments.accuracy.figures import fill_page, markdown
+from docs.tables import DOCS, fill_page, markdown
 from kvsim.util.format import percent, times
 
 PRESET = "kimi-k3-b300"
@@ -70,5 +70,5 @@ def match_unit_table() -> str:
 
 if __name__ == "__main__":
     recipe = recipe_table()
-    fill_page({"kimi-k3": recipe})
+    fill_page(DOCS / "validation" / "accuracy.md", {"kimi-k3": recipe})
     print(recipe, fraction_table(), match_unit_table(), sep="\n")

@@ -8,10 +8,17 @@ from pathlib import Path
 import pytest
 import typer
 
+import kvsim
+from docs import generate
+from docs.tables import filled
+from kvsim.catalog.gpu import Gpu
+from kvsim.catalog.model import Attention, Draft, Model, Precision, Recurrent
 from kvsim.cli.app import app
+from kvsim.util.fields import parsers
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
+REFERENCE = ROOT / "docs" / "reference"
 MANUAL = sorted((ROOT / "docs").rglob("*.md"))
 PAGES = [
     README,
@@ -120,3 +127,28 @@ def test_a_new_user_can_follow(page, cli, tmp_path, monkeypatch):
     for block in code_blocks(page, "python"):
         exec(block, {})
     assert [path for path in re.findall(r"\bout/[\w/]+\.\w+", read(page)) if not Path(path).exists()] == []
+
+
+def test_generated_tables_are_current():
+    stale = [page.name for page, sections in generate.pages().items() if filled(page, sections) != read(page)]
+    assert stale == [], "run `make docs`"
+
+
+def documented_keys(page, heading):
+    """The names in the first column of the tables under a heading."""
+    section = re.search(rf"^## {re.escape(heading)}$.*?(?=^## |\Z)", read(REFERENCE / page), re.M | re.S)
+    cells = re.findall(r"^\| (`.*?) \|", section[0], re.M)
+    return {key for cell in cells for key in re.findall(r"`(\w+)`", cell)}
+
+
+def test_the_keys_of_models_and_gpus_are_documented():
+    assert documented_keys("catalog.md", "Keys of a GPU") == set(parsers(Gpu))
+    model_keys = {key for kind in (Model, Attention, Recurrent, Precision, Draft) for key in parsers(kind)}
+    assert documented_keys("catalog.md", "Keys of a model") == model_keys
+
+
+def test_every_column_of_a_result_is_documented():
+    result = kvsim.run("minimax-m2.5-h100", concurrency=4, settings={"workload.duration": 60}, ensemble=0)
+    text = read(REFERENCE / "metrics.md") + read(REFERENCE / "ranges.md")
+    names = {*result.metrics, *result.all_requests.columns, *result.timeline.columns}
+    assert [name for name in names if f"`{re.sub('_(std|low|high)$', '', name)}`" not in text] == []

@@ -12,8 +12,9 @@ from pathlib import Path
 import polars as pl
 import tomli_w
 
+from docs.tables import DOCS, fill_page
 from experiments.accuracy.cross_validation import by_label, by_sweep, held_out, paddings, results_table
-from experiments.accuracy.figures import DOCS, coefficient_table, fill_page, sections, worst_misses
+from experiments.accuracy.figures import PAGE, coefficient_table, sections, worst_misses
 from experiments.accuracy.kernels import fit_kernels
 from experiments.accuracy.shipped import KERNELS, fit_points
 from kvsim.api.comparison import Comparison
@@ -75,8 +76,8 @@ def publish(print_only: bool) -> None:
     print(*filled.values(), worst_misses(sweeps), sep="\n")
     if print_only:
         return
-    fill_page(filled)
-    fill_page({"coefficients": coefficient_table()}, DOCS / "reference" / "coefficients.md")
+    fill_page(PAGE, filled)
+    fill_page(DOCS / "reference" / "coefficients.md", {"coefficients": coefficient_table()})
     unnoted = sweeps.filter(~IS_FIXED_LENGTH).with_columns(
         pl.lit(None, pl.String).alias(name) for name in _NOTES
     )

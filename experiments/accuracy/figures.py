@@ -1,17 +1,15 @@
 """The tables of docs/validation/accuracy.md, from the held-out predictions, and of docs/reference/coefficients.md."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from itertools import product
-from pathlib import Path
 
 import polars as pl
 
+from docs.tables import DOCS, markdown
 from kvsim.simulation.uncertainty import SHARES
 from kvsim.timing.calibration import shipped_calibration
 from kvsim.timing.efficiencies import COEFFICIENTS
 from kvsim.util import format as formats
-from kvsim.util.files import write_atomically
 from kvsim.validation.scores import (
     GAIN_RANGE,
     GROUPS,
@@ -25,25 +23,10 @@ from kvsim.validation.scores import (
     tier_gains,
 )
 
-DOCS = Path(__file__).parents[2] / "docs"
 PAGE = DOCS / "validation" / "accuracy.md"
 _GROUP_TITLES = {"all": "All", "under_pressure": "Under pressure"}
 _RANGED = HEADLINE | {"p90_ttft_s": "p90 TTFT"}
 _WORST = 15
-
-
-def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
-
-
-def fill_page(sections: Mapping[str, str], page: Path = PAGE) -> None:
-    """Replace what stands between `<!-- name -->` and `<!-- end -->`."""
-    text = page.read_text(encoding="utf-8")
-    for name, content in sections.items():
-        before, _, after = re.split(rf"(?s)<!-- {name} -->\n(.*?)<!-- end -->", text)
-        text = f"{before}<!-- {name} -->\n{content}<!-- end -->{after}"
-    write_atomically(page, text)
 
 
 def sections(sweeps: pl.DataFrame, models: pl.DataFrame, gpus: pl.DataFrame) -> dict[str, str]:

@@ -5,28 +5,21 @@ python -m experiments.offload_studies lmcache     # some; prints each figure, an
 """
 
 import argparse
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from statistics import mean, median
 
 import polars as pl
 
+from docs.tables import DOCS, fill_page, markdown
 from experiments.offload_studies.errors import RATES, gains, replay, with_errors
 from experiments.offload_studies.studies import STUDIES
-from kvsim.util.files import write_atomically
 
-PAGE = Path(__file__).parents[2] / "docs" / "validation" / "offload-studies.md"
+PAGE = DOCS / "validation" / "offload-studies.md"
 _KINDS = {
     "Hit rate": pl.col("metric") == "hit_rate",
     "Throughput": pl.col("metric").is_in(RATES),
     "Times": pl.col("unit") == "s",
 }
-
-
-def markdown(lines: Sequence[Sequence[object]]) -> str:
-    header, *rows = lines
-    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in (header, ["---"] * len(header), *rows))
 
 
 def summed_up(rows: pl.DataFrame) -> str:
@@ -72,15 +65,14 @@ def main() -> None:
         parser.error(f"no experiment is named {unknown[0]}; choose from {', '.join(STUDIES)}")
     results = {name: replay(name) for name in names or STUDIES}
     makers = {"errors": error_rows, "gains": gain_rows, "left-out": left_out_rows}
-    tables = {name: markdown(list(make(results))) for name, make in makers.items()}
+    lines = {name: list(make(results)) for name, make in makers.items()}
+    tables = {name: markdown(header, rows) for name, (header, *rows) in lines.items()}
     if names:
         shown = with_errors(pl.concat(results.values())).drop("unit", "read_from", "source", "left_out")
         print(shown.drop_nulls().write_csv(float_precision=3))
     print("\n".join(tables.values()))
     if not names:
-        marked = r"(?s)(<!-- ([\w-]+) -->\n).*?(<!-- end -->)"
-        page = PAGE.read_text(encoding="utf-8")
-        write_atomically(PAGE, re.sub(marked, lambda found: found[1] + tables[found[2]] + found[3], page))
+        fill_page(PAGE, {"errors": tables["errors"]})
 
 
 if __name__ == "__main__":
