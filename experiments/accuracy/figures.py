@@ -8,7 +8,7 @@ import polars as pl
 from docs.tables import DOCS, markdown
 from kvsim.simulation.uncertainty import SHARES
 from kvsim.timing.calibration import shipped_calibration
-from kvsim.timing.efficiencies import COEFFICIENTS
+from kvsim.timing.coefficients import COEFFICIENTS
 from kvsim.util import format as formats
 from kvsim.validation.scores import (
     GAIN_RANGE,

@@ -11,19 +11,18 @@ import numpy as np
 import polars as pl
 from scipy.optimize import least_squares, nnls
 
-from kvsim.catalog.cache_format import CacheFormat
 from kvsim.catalog.gpu import Gpu
 from kvsim.catalog.lookup import GPUS, MODELS
-from kvsim.catalog.model import BYTES_PER_PARAMETER, Attention, Recurrent
+from kvsim.catalog.model import BYTES_PER_PARAMETER, Attention, CacheFormat, Recurrent
 from kvsim.spec import Vector
-from kvsim.timing.efficiencies import COEFFICIENTS, GUESSES
+from kvsim.timing.coefficients import COEFFICIENTS, GUESSES
 from kvsim.timing.roofline import (
     ACTIVATION_BYTES,
     ALL_REDUCE_GROWTH,
+    AttentionRoofline,
     arithmetic_format,
     dense_coefficient,
 )
-from kvsim.timing.roofline_attention import AttentionRoofline
 
 FOLDERS = {
     "a100_sxm": "a100",

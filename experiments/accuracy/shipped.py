@@ -9,7 +9,7 @@ import polars as pl
 from kvsim.catalog.lookup import GPUS
 from kvsim.timing.borrowing import DIRECTIONS, SWEEP_EFFECT, Effect, System
 from kvsim.timing.calibration import EFFECTS, Calibration, Measured
-from kvsim.timing.efficiencies import COEFFICIENTS, FITTED, GUESSES, from_log_times, log_times
+from kvsim.timing.coefficients import COEFFICIENTS, FITTED, GUESSES, from_log_times, log_times
 from kvsim.util.grouping import group
 from kvsim.validation.fit import Fit, Group
 from kvsim.validation.observations import Observation, Recorded, cheap_points, longest_prompt, record

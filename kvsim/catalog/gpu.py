@@ -7,6 +7,10 @@ from kvsim.util.errors import InputError
 from kvsim.util.fields import Bytes, BytesPerSecond, Count, Label, Number
 
 
+def vendor_of(family: str) -> str:
+    return "amd" if family.startswith("cdna") else "nvidia"
+
+
 @dataclass(frozen=True)
 class Gpu:
     """Links are for one GPU in one direction, in bytes a second."""

@@ -8,17 +8,20 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from kvsim.catalog.documents import read_document
 from kvsim.catalog.gpu import Gpu
 from kvsim.catalog.model import Model
 from kvsim.util.errors import InputError
 from kvsim.util.fields import build, fold, located, parse_text, plain, required_keys, suggest
+from kvsim.util.files import read_document
 
 Entry = TypeVar("Entry", Model, Gpu)
+_HUGGING_FACE_KEYS = {"num_hidden_layers", "text_config", "model_type", "architectures"}
 
 
 @dataclass(frozen=True)
-class Shelf(Generic[Entry]):
+class Catalog(Generic[Entry]):
+    """A folder with one TOML file for each entry."""
+
     kind: type[Entry]
     folder: Path
     noise: str  # a pattern for the parts of a folded name that tell no entries apart
@@ -74,13 +77,8 @@ class Shelf(Generic[Entry]):
             return self._from_table(table, self.match(name) or name, path.parent, None)
 
     def _from_table(self, table: Mapping[str, Any], name: str, folder: Path, earlier: Entry | None) -> Entry:
-        if self.kind is Model and not {
-            "num_hidden_layers",
-            "text_config",
-            "model_type",
-            "architectures",
-        }.isdisjoint(table):
-            from kvsim.catalog.hugging_face import model_from_config
+        if self.kind is Model and not _HUGGING_FACE_KEYS.isdisjoint(table):
+            from kvsim.catalog.hugging_face.layers import model_from_config
 
             return self.find(model_from_config(table, name), folder)
         own: dict[str, Any] = {key: value for key, value in table.items() if key != "extends"}
@@ -106,9 +104,9 @@ def merge_tables(base: Any, change: Any) -> Any:
     return change
 
 
-MODELS = Shelf(
+MODELS = Catalog(
     Model,
     Path(__file__).parent / "models",
     noise=r"^([^/.]+/)?(meta)?|a\d+b$|a\d+b(instruct|thinking)(?=\d{4}$)|open$|instruct$",
 )
-GPUS = Shelf(Gpu, Path(__file__).parent / "gpus", noise=r"nvidia|amd|instinct|hgx|sxm\d?|nvl72|80gb(hbm3)?")
+GPUS = Catalog(Gpu, Path(__file__).parent / "gpus", noise=r"nvidia|amd|instinct|hgx|sxm\d?|nvl72|80gb(hbm3)?")

@@ -1,18 +1,49 @@
-"""A model's shape and size: all that the memory arithmetic and the roofline read."""
+"""A model's shape, and the bytes of its weights and its cache: all that memory arithmetic and the roofline read."""
 
+import tomllib
 from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
 from typing import Literal
 
 from kvsim.util.errors import InputError
-from kvsim.util.fields import Bytes, Count, Label, Number, Total, Whole
+from kvsim.util.fields import Bytes, Count, Label, Number, Total, Whole, build
 from kvsim.util.limits import MAX_EXPERTS, MAX_LAYERS
 
 WeightDtype = Literal["bf16", "fp8", "nvfp4", "mxfp4", "int4", "int8", "fp32"]
+KvLayout = Literal["plain", "packed", "mxfp8", "fp4"]
+FamilyName = Literal["standard", "deepseek-v4", "deepseek-v4.1"]
+
 # Scales included: NVFP4 has a byte for 16 values, MXFP4 a byte for 32, and INT4 two bytes for 32.
 BYTES_PER_PARAMETER = {"bf16": 2.0, "fp8": 1.0, "nvfp4": 0.5625, "mxfp4": 0.53125, "int4": 0.5625}
 BYTES_PER_PARAMETER |= {"int8": 1.0, "fp32": 4.0}
 
-_FAMILY_RATIOS = {"deepseek-v4": (0, 4, 128), "deepseek-v4.1": (0, 1, 2)}
+_VALUE_BYTES = {"fp32": 4, "bf16": 2, "fp8": 1}
+_ROTARY_VALUES = 64  # which the packed layout keeps in BF16
+_INDEX_SCALE_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Family:
+    """What related models share beyond their shapes. families.toml has the values."""
+
+    compressions: tuple[
+        Whole, ...
+    ] = ()  # that a layer may have, if every layer is a window over compressed rows
+    hyper_connections: bool = False  # whether every layer mixes several residual streams
+    block_unit_tokens: Count = 1  # a block holds a multiple of this
+    has_replay: bool = False  # whether windows can be computed again, in place of being cached
+    kv_layouts: tuple[KvLayout, ...] = ("plain", "packed")
+
+    @property
+    def is_compressed(self) -> bool:
+        return bool(self.compressions)
+
+
+@cache
+def families() -> dict[str, Family]:
+    tables = tomllib.loads(Path(__file__).with_name("families.toml").read_text("utf-8"))
+    return {name: build(Family, table) for name, table in tables.items()}
 
 
 @dataclass(frozen=True)
@@ -115,8 +146,7 @@ class Model:
     recurrent: Recurrent | None = None
     plain_layers: Whole = 0  # with neither attention nor recurrence
     tied_embeddings: bool = False  # whether the output head is the embedding
-    # Which of the engines' special cache layouts applies.
-    family: Literal["standard", "deepseek-v4", "deepseek-v4.1"] = "standard"
+    family: FamilyName = "standard"  # picks its `traits`, and any cache layout that engines have for it alone
     prefill_layers: Whole = 0  # under decoder replay, the layers that see every prompt token; 0: all
     engram: Bytes = 0  # lookup tables, on the GPUs or in DRAM
     drafts: dict[str, Draft] = field(default_factory=dict)  # the first is the default
@@ -133,12 +163,16 @@ class Model:
             raise InputError("experts need expert_layers, and experts_per_token up to experts")
         if self.experts > MAX_EXPERTS or self.layers > MAX_LAYERS:
             raise InputError(f"the limits are {MAX_LAYERS:,} layers and {MAX_EXPERTS:,} experts")
-        if (ratios := _FAMILY_RATIOS.get(self.family)) and not all(
+        if (ratios := self.traits.compressions) and not all(
             each.latent_dim and each.window_tokens and each.compression in ratios for each in self.attention
         ):
             raise InputError(
                 f"a {self.family} layer has a latent row, a window, and a compression in {ratios}"
             )
+
+    @property
+    def traits(self) -> Family:
+        return families()[self.family]
 
     @property
     def layers(self) -> int:
@@ -187,3 +221,46 @@ class Model:
     def embedding_bytes(self, precision: Precision) -> int:
         """Quantisers leave the embedding and the output head alone."""
         return self.embedding_parameters * (4 if precision.dense == "fp32" else 2)
+
+
+@dataclass(frozen=True)
+class CacheFormat:
+    """The bytes of a cached row or state. Each figure is for one layer on one GPU."""
+
+    kv_dtype: str = "bf16"
+    layout: KvLayout = "plain"  # of FP8 latent rows
+    index_dtype: str = "fp8"
+    state_dtype: str = "fp32"
+
+    def row_bytes(self, attention: Attention, tp: int) -> int:
+        """A row of the whole context: one token, or as many as the layer compresses into one."""
+        return self._row_bytes(attention, tp, self.layout)
+
+    def window_row_bytes(self, attention: Attention, tp: int) -> int:
+        return self._row_bytes(attention, tp, "mxfp8" if self.layout == "fp4" else self.layout)
+
+    def index_key_bytes(self, attention: Attention) -> int:
+        if not attention.latent_dim:
+            return attention.index_dim * _VALUE_BYTES[self.kv_dtype]
+        return attention.index_dim // (2 if self.index_dtype == "fp4" else 1) + _INDEX_SCALE_BYTES
+
+    def state_bytes(self, recurrent: Recurrent, tp: int) -> int:
+        matrices = recurrent.heads * recurrent.key_dim * recurrent.value_dim
+        return (matrices * _VALUE_BYTES[self.state_dtype] + 2 * recurrent.conv_values) // tp
+
+    def token_bytes(self, attention: Attention, tp: int) -> float:
+        """What one more token of context adds to all the layers of the set, index keys included."""
+        keys = attention.index_key_layers * self.index_key_bytes(attention) / attention.index_compression
+        return (attention.kv_layers * self.row_bytes(attention, tp) + keys) / (attention.compression or 1)
+
+    def _row_bytes(self, attention: Attention, tp: int, layout: KvLayout) -> int:
+        width = attention.latent_dim
+        if not width:
+            head_values = attention.head_dim + (attention.value_dim or attention.head_dim)
+            return -(-attention.kv_heads // tp) * head_values * _VALUE_BYTES[self.kv_dtype]
+        if self.kv_dtype != "fp8" or layout == "plain":
+            return width * _VALUE_BYTES[self.kv_dtype]
+        if layout == "packed":
+            # DeepSeek-V4's rows have 8 bytes of scales; those of sparse MLA have 16.
+            return width + _ROTARY_VALUES + (8 if attention.window_tokens else 16)
+        return width + width // 32 if layout == "mxfp8" else width // 2 + width // 16

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from kvsim.cli.options import BlockSizeOption, JsonOption, SkipBadOption, joined
-from kvsim.util.json import to_json
+from kvsim.util.fields import to_json
 
 _CAVEAT = (
     "This ignores timing: requests are served one at a time. For a deployment under load, use kvsim sweep."

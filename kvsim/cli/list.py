@@ -11,7 +11,7 @@ def list_names(as_json: JsonOption = False) -> None:
     """List the built-in presets, models, GPUs and workloads."""
     from kvsim.api.list import entries
     from kvsim.report.text.console import console, table
-    from kvsim.util.json import to_json
+    from kvsim.util.fields import to_json
 
     if as_json:
         print(to_json(list(entries())))

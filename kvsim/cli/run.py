@@ -7,7 +7,7 @@ import typer
 
 from kvsim.cli import options
 from kvsim.util.errors import InputError
-from kvsim.util.json import to_json
+from kvsim.util.fields import to_json
 
 _TABLE_SUFFIXES = (".parquet", ".pq", ".csv", ".json", ".jsonl")
 

@@ -17,7 +17,7 @@ def show(
 ) -> None:
     """Show the resolved settings, where each came from, and the memory arithmetic."""
     from kvsim.api import show as _show
-    from kvsim.util.json import to_json
+    from kvsim.util.fields import to_json
 
     shown = _show.show(scenario, concurrency=concurrency, settings=parse_settings(settings))
     print(to_json(shown) if as_json else shown)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from kvsim.cli import options
-from kvsim.util.json import to_json
+from kvsim.util.fields import to_json
 
 
 def sweep(

@@ -30,7 +30,7 @@ def stats(
     """Show a trace's lengths, pauses and reuse, to check that it was read as you meant."""
     from kvsim.report.text.trace_stats import print_trace_stats
     from kvsim.trace.stats import trace_stats
-    from kvsim.util.json import to_json
+    from kvsim.util.fields import to_json
     from kvsim.workload.sources import load_trace
 
     figures = trace_stats(load_trace(trace, block_size=block_size, skip_bad=skip_bad))

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Literal, get_args
 
-from kvsim.catalog.cache_format import KvLayout
-from kvsim.catalog.model import WeightDtype
+from kvsim.catalog.model import KvLayout, WeightDtype
 from kvsim.config.routing import RouterSettings, TransferSettings
 from kvsim.config.switches import Switches
 from kvsim.config.timing import TimingSettings

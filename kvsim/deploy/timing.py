@@ -9,7 +9,7 @@ from kvsim.simulation.perturbation import Spread
 from kvsim.spec import StepCosts
 from kvsim.timing.borrowing import System, architecture_of
 from kvsim.timing.calibration import AGENT_PROMPT_TOKENS, Basis, Calibration
-from kvsim.timing.efficiencies import Coefficients
+from kvsim.timing.coefficients import Coefficients
 from kvsim.timing.roofline import Layout, step_costs
 from kvsim.workload import mean_prompt_tokens
 

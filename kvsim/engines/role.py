@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from kvsim.catalog.cache_format import CacheFormat, KvLayout
-from kvsim.catalog.model import BYTES_PER_PARAMETER, Attention, Model
+from kvsim.catalog.model import BYTES_PER_PARAMETER, Attention, CacheFormat, KvLayout, Model
 from kvsim.config.schema import RoleSettings
 from kvsim.deploy.checkpoint import Checkpoint
 from kvsim.engines.log import Notes

@@ -12,8 +12,8 @@ import polars as pl
 
 from kvsim.report.text.check import describe_drift
 from kvsim.simulation.metrics import METRICS
+from kvsim.util.fields import to_json
 from kvsim.util.files import write_atomically
-from kvsim.util.json import to_json
 
 _WARNINGS = "warnings"
 

@@ -7,12 +7,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from kvsim.catalog.documents import read_document
 from kvsim.catalog.lookup import list_names
 from kvsim.config.schema import FORMAT_VERSION, HOST_SIZE_FORMS, PointRange
 from kvsim.scenario.keys import parse_settings
 from kvsim.util.errors import InputError
 from kvsim.util.fields import build, fold, located, parse_list, parse_table, parse_text, parsers, suggest
+from kvsim.util.files import read_document
 from kvsim.util.limits import MAX_EXTENDS_DEPTH
 from kvsim.util.units import parse_whole
 

@@ -24,8 +24,8 @@ from kvsim.simulation.point import Point
 from kvsim.studies.grid import Cell
 from kvsim.studies.workloads import Workloads
 from kvsim.util.errors import InputError
+from kvsim.util.fields import to_json
 from kvsim.util.files import read_text, write_atomically
-from kvsim.util.json import to_json
 from kvsim.util.outputs import OutputFolder, claim_folder
 
 T = TypeVar("T")

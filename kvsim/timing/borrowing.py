@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kvsim.catalog.gpu import vendor_of
 from kvsim.catalog.model import Model
 from kvsim.spec import PARTS
-from kvsim.timing.efficiencies import COEFFICIENTS, FITTED
-from kvsim.timing.roofline_attention import kernel_of
+from kvsim.timing.coefficients import COEFFICIENTS, FITTED
+from kvsim.timing.roofline import kernel_of
 
 STEPS = "steps"  # the name of a factor on every part but the front end
 Where = tuple[tuple[str, str], ...]  # the labels that a system must have for a factor to apply
@@ -38,8 +39,7 @@ class System:
 
     @property
     def labels(self) -> dict[str, str]:
-        vendor = "amd" if self.gpu_family.startswith("cdna") else "nvidia"
-        return vars(self) | {"vendor": vendor}
+        return vars(self) | {"vendor": vendor_of(self.gpu_family)}
 
 
 def architecture_of(model: Model) -> str:

@@ -22,16 +22,15 @@ from kvsim.timing.borrowing import (
     System,
     Where,
 )
-from kvsim.timing.efficiencies import FITTED, GUESSES, Coefficients, from_log_times, log_times
+from kvsim.timing.coefficients import FITTED, GUESSES, Coefficients, from_log_times, log_times
 
 SHIPPED = Path(__file__).parent / "data" / "calibration.json"
 EFFECTS = (*HARDWARE_EFFECTS, *USE_EFFECTS, *BUILD_EFFECTS)
 AGENT_PROMPT_TOKENS = 64_000  # what a workload's prompts are taken for, unless their length is set
 _REACH = 4  # runs speak for prompts up to this many times as long as their own
 _LEFT_AFTER_MEASURING = 0.4  # of an effect's deviation
-_NEW_HARDWARE = dict.fromkeys(
-    (STEPS, *PARTS), 0.08
-)  # for a GPU that was never timed, and again for its family
+# The deviation for a GPU that was never timed, and again for its family.
+_NEW_HARDWARE = dict.fromkeys((STEPS, *PARTS), 0.08)
 
 # calibrated: this model, GPU and engine were measured, in prefill and decode, on prompts nearly as long.
 # borrowed: the model was measured, but otherwise. roofline: it never was.
@@ -53,9 +52,8 @@ class Measured:
     # A user's own are kept whole, so that they outlast a change in the shipped ones.
     coefficients: Coefficients | None = None
     covariance: Covariance | None = None  # of the log times of the `PARTS`
-    front_end_queues: bool = (
-        True  # False: its time for a token was fitted as a delay, with no limit on the rate
-    )
+    # False: its time for a token was fitted as a delay, with no limit on the rate.
+    front_end_queues: bool = True
 
     @property
     def name(self) -> tuple[str, str, str]:

@@ -1,8 +1,8 @@
 """A user's calibration, as TOML."""
 
 import tomllib
-from collections.abc import Collection, Mapping
-from functools import lru_cache
+from collections.abc import Mapping
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,17 @@ from kvsim.timing.calibration import (
     rounded,
     shipped_calibration,
 )
-from kvsim.timing.efficiencies import COEFFICIENTS, NAMES
+from kvsim.timing.coefficients import COEFFICIENTS
 from kvsim.util.errors import InputError
-from kvsim.util.fields import located, parse_boolean, parse_list, parse_table, parse_text, suggest
+from kvsim.util.fields import (
+    Parser,
+    located,
+    parse_boolean,
+    parse_list,
+    parse_table,
+    parse_text,
+    table_parser,
+)
 from kvsim.util.files import read_text
 from kvsim.util.units import parse_number, parse_whole
 
@@ -66,7 +74,7 @@ def read_calibration(path: Path) -> Calibration:
         return _parse(text)
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=8)  # every point of a study names the same file
 def _parse(text: str) -> Calibration:
     try:
         document = tomllib.loads(text)
@@ -78,16 +86,19 @@ def _parse(text: str) -> Calibration:
         version = parse_whole(document["version"], least=1)
     if version > VERSION:
         raise InputError(f"calibration format {version} is newer than this kvsim's {VERSION}; upgrade kvsim")
-    _check_keys(document, ("version", "systems"), ("factors",) if version > 1 else ())
+    lists = dict.fromkeys(
+        ("systems", "factors") if version > 1 else ("systems",), partial(parse_list, parse_table)
+    )
+    tables = table_parser({"version": parse_whole, **lists})(document)
     systems: list[Measured] = []
-    for number, entry in enumerate(parse_list(parse_table, document["systems"]), 1):
+    for number, entry in enumerate(tables["systems"], 1):
         with located(f"system {number}"):
             system = _system(entry) if version > 1 else _migrated(entry)
             if any((each.name, each.precision) == (system.name, system.precision) for each in systems):
                 raise InputError("repeats an earlier model, GPU and engine; keep one of them")
             systems.append(system)
     factors = {}
-    for number, entry in enumerate(parse_list(parse_table, document.get("factors", [])), 1):
+    for number, entry in enumerate(tables.get("factors", ()), 1):
         with located(f"factors {number}"):
             where, found = _factors(entry)
             factors[where] = found
@@ -95,24 +106,15 @@ def _parse(text: str) -> Calibration:
 
 
 def _system(entry: Mapping[str, Any]) -> Measured:
-    parsers: dict[str, Any] = dict.fromkeys((*_LABELS, *_USE), parse_text) | {
+    bounded = {name: _between(each.least, each.most) for name, each in COEFFICIENTS.items()}
+    known: dict[str, Parser] = dict.fromkeys((*_LABELS, *_USE), parse_text)
+    known |= {
         "prompt_tokens": parse_whole,
         "front_end_queues": parse_boolean,
         "covariance": _covariance,
-        "coefficients": _coefficients,
+        "coefficients": table_parser(bounded, required=bounded),
     }
-    _check_keys(entry, (*_LABELS, "prompt_tokens", "coefficients"), parsers)
-    values = {}
-    for name, value in entry.items():
-        with located(name):
-            values[name] = parsers[name](value)
-    return Measured(**values)
-
-
-def _coefficients(value: object) -> dict[str, float]:
-    table = parse_table(value)
-    _check_keys(table, NAMES)
-    return _numbers(table, {name: (each.least, each.most) for name, each in COEFFICIENTS.items()})
+    return Measured(**table_parser(known, required=(*_LABELS, "prompt_tokens", "coefficients"))(entry))
 
 
 def _covariance(value: Any) -> Covariance:
@@ -134,16 +136,16 @@ def _factors(entry: Mapping[str, Any]) -> tuple[Where, dict[str, float]]:
     for effect in EFFECTS:
         if effect.labels and set(effect.labels) == set(entry) - set(names):
             where = tuple((label, parse_text(entry[label])) for label in effect.labels)
-            return where, _numbers(
-                entry, {name: (1 / _MOST_FACTOR, _MOST_FACTOR) for name in names if name in entry}
-            )
+            parse = table_parser(dict.fromkeys(names, _between(1 / _MOST_FACTOR, _MOST_FACTOR)))
+            return where, parse({name: entry[name] for name in names if name in entry})
     raise InputError(f"expected the labels that `kvsim calibrate` wrote, and factors on {', '.join(names)}")
 
 
 def _migrated(entry: Mapping[str, Any]) -> Measured:
     """Format 1 had one delay for every kind of layer, and one efficiency for many operations."""
-    _check_keys(entry, (*_LABELS, "attention", "gpu_family", *_FORMAT_1_BOUNDS))
-    old = _numbers(entry, _FORMAT_1_BOUNDS)
+    known: dict[str, Parser] = dict.fromkeys((*_LABELS, "attention", "gpu_family"), parse_text)
+    known |= {name: _between(*bounds) for name, bounds in _FORMAT_1_BOUNDS.items()}
+    old = table_parser(known, required=known)(entry)
     by_part = {"weights": "weight_read", "tokens": "prefill_tokens"}
     coefficients = {
         name: old[by_part.get(each.part or "", each.part or "")] if each.is_share else 0.0
@@ -168,25 +170,16 @@ def _migrated(entry: Mapping[str, Any]) -> Measured:
         "draft_novelty": 1.0,
         "fp8_attention": 1.0,
     }
-    model, gpu, engine = (parse_text(entry[label]) for label in _LABELS)
+    model, gpu, engine = (old[label] for label in _LABELS)
     return Measured(
         model, gpu, engine, AGENT_PROMPT_TOKENS, coefficients=coefficients, front_end_queues=False
     )
 
 
-def _numbers(table: Mapping[str, Any], bounds: Mapping[str, tuple[float, float]]) -> dict[str, float]:
-    values = {}
-    for name, (least, most) in bounds.items():
-        with located(name):
-            values[name] = parse_number(table[name])
-            if not least <= values[name] <= most:
-                raise InputError(f"expected {least:g} to {most:g}, not {values[name]:g}")
-    return values
+def _between(least: float, most: float) -> Parser:
+    def parse(value: object) -> float:
+        if not least <= (number := parse_number(value)) <= most:
+            raise InputError(f"expected {least:g} to {most:g}, not {number:g}")
+        return number
 
-
-def _check_keys(table: Mapping[str, Any], required: Collection[str], optional: Collection[str] = ()) -> None:
-    for key in table:
-        if key not in required and key not in optional:
-            raise InputError(f"unknown key {key}; {suggest(key, (*required, *optional))}")
-    if missing := [key for key in required if key not in table]:
-        raise InputError(f"add {', '.join(missing)}")
+    return parse

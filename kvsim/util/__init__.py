@@ -1,1 +1,4 @@
-"""What any layer may use: errors, units, files, limits and number formats."""
+"""What any program needs and any layer may use: errors, files, units, formats and limits.
+
+Nothing here knows of models, engines or caches.
+"""

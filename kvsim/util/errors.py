@@ -1,5 +1,6 @@
 """What kvsim raises and warns with."""
 
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -51,6 +52,9 @@ class KvsimWarning(_Escaped, UserWarning):
 
 
 def warn(*texts: str) -> None:
-    """Give each distinct text once, as from the line that called the caller."""
+    """Give each distinct text once, as from the user's line that called kvsim."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "kvsim":
+        frame, level = frame.f_back, level + 1
     for text in dict.fromkeys(texts):
-        warnings.warn(text, KvsimWarning, stacklevel=3)
+        warnings.warn(text, KvsimWarning, stacklevel=level)

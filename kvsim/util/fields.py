@@ -1,15 +1,17 @@
-"""Reads plain tables into frozen dataclasses, by their annotations, and writes them back.
+"""Between plain data and frozen dataclasses: reads tables by the fields' annotations, and writes them back.
 
-pydantic would do this too, but importing it costs a tenth of a whole sweep.
+A field's parser is the last item of its `Annotated`. Tables are checked by pydantic's core, imported at first use:
+pydantic's models would add 30 ms more to every command.
 """
 
 import dataclasses
 import difflib
+import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
-from types import NoneType, UnionType
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
+from functools import cache, partial
+from types import MappingProxyType, NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from kvsim.util import units
@@ -120,20 +122,61 @@ def _parser(annotation: Any) -> Parser:
     return {bool: parse_boolean, str: parse_text}[annotation]
 
 
-def parsers(cls: Any) -> dict[str, Parser]:
-    return {field.name: _parser(field.type) for field in dataclasses.fields(cls)}
+def _parse_member(parse: Parser, value: object) -> Any:
+    try:
+        return parse(value)
+    except ValueError as error:
+        # pydantic copies an error's text as UTF-8, which a quoted file name need not be.
+        raise ValueError from error
 
 
-def build(cls: type[T], table: object) -> T:
-    known, values = parsers(cls), {}
-    for key, value in parse_table(table).items():
-        if key not in known:
-            raise InputError(f"unknown key {key}; {suggest(key, known)}")
-        with located(key):
-            values[key] = known[key](value)
-    if missing := required_keys(cls) - set(values):
-        raise InputError(f"add {', '.join(sorted(missing))}")
-    return cls(**values)
+def table_parser(known: Mapping[str, Parser], required: Container[str] = ()) -> Parser:
+    """Reads a table of these keys into a dict, each value by its parser. A message names one fault."""
+    from pydantic_core import SchemaValidator, ValidationError, core_schema
+
+    members = {
+        key: core_schema.typed_dict_field(
+            core_schema.no_info_plain_validator_function(partial(_parse_member, parse)),
+            required=key in required,
+        )
+        for key, parse in known.items()
+    }
+    validator = SchemaValidator(core_schema.typed_dict_schema(members, extra_behavior="forbid"))
+
+    def parse(table: object) -> dict[str, Any]:
+        try:
+            return validator.validate_python(parse_table(table))
+        except ValidationError as error:
+            raise _first_fault(error.errors(), known) from None
+
+    return parse
+
+
+def _first_fault(faults: Sequence[Mapping[str, Any]], known: Collection[str]) -> Exception:
+    """An unknown key comes first, since a misspelt one is also missing."""
+    if unknown := [fault["loc"][0] for fault in faults if fault["loc"] and fault["loc"][0] not in known]:
+        return InputError(f"unknown key {unknown[0]}; {suggest(unknown[0], known)}")
+    for fault in faults:
+        if fault["type"] == "value_error":
+            cause = fault["ctx"]["error"].__cause__
+            return cause.at(fault["loc"][0]) if isinstance(cause, InputError) else cause
+        if fault["type"] != "missing":
+            return InputError("has a key that is not valid text")
+    return InputError(f"add {', '.join(sorted(fault['loc'][0] for fault in faults))}")
+
+
+@cache
+def parsers(cls: Any) -> Mapping[str, Parser]:
+    return MappingProxyType({field.name: _parser(field.type) for field in dataclasses.fields(cls)})
+
+
+@cache
+def _members_parser(cls: Any) -> Parser:
+    return table_parser(parsers(cls), required_keys(cls))
+
+
+def build(cls: Callable[..., T], table: object) -> T:
+    return cls(**_members_parser(cls)(table))
 
 
 def required_keys(cls: Any) -> set[str]:
@@ -159,3 +202,17 @@ def plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     return [plain(item) for item in value] if isinstance(value, tuple | list) else value
+
+
+def to_json(value: Any, *, indent: int | None = 2) -> str:
+    """JSON that any parser reads: null for NaN and the infinities, and numpy's numbers as plain ones."""
+    from pydantic_core import to_jsonable_python
+
+    data = to_jsonable_python(value, inf_nan_mode="null", fallback=_as_builtin)
+    return json.dumps(data, indent=indent, allow_nan=False)
+
+
+def _as_builtin(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else value.tolist()

@@ -47,7 +47,7 @@ class OutputFile(GuardedPath):
         self._refuse_input(is_own=record.get("kvsim") == self._claim.command)
         if self._claim.overwrite:
             return None
-        digest = _file_digest(self.path)
+        digest = file_digest(self.path)
         if content is not None and digest == _digest(content):
             return digest
         command = self._claim.command
@@ -63,15 +63,15 @@ class OutputFile(GuardedPath):
 
     def remove(self) -> None:
         """Delete an output that no longer applies, unless the user has changed it or it was never kvsim's."""
-        if self.path.is_file() and _file_digest(self.path) in _read_record(self._record).get("versions", ()):
+        if self.path.is_file() and file_digest(self.path) in _read_record(self._record).get("versions", ()):
             self.path.unlink()
             self._record.unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def replacing(self, finished: Path) -> Iterator[None]:
-        new = _file_digest(finished)
+        new = file_digest(finished)
         # The file may have appeared, or been edited, while the work was done.
-        unchanged = _has_content(self.path) and _file_digest(self.path) == new
+        unchanged = _has_content(self.path) and file_digest(self.path) == new
         old = None if unchanged else self.check()
         # Both versions are on record while one replaces the other, so a kill leaves no stranger behind.
         self._write_record([new, old] if old else [new])
@@ -179,7 +179,7 @@ def is_output_folder(folder: Path) -> bool:
 def written_by(path: Path) -> str | None:
     """The command whose unedited output a lone file is."""
     record = _read_record(_record_beside(Path(os.path.realpath(path))))
-    return record["kvsim"] if record and _file_digest(path) in record["versions"] else None
+    return record["kvsim"] if record and file_digest(path) in record["versions"] else None
 
 
 def _claim(place: Path, command: str, question: object, inputs: Iterable[object], overwrite: bool) -> _Claim:
@@ -251,7 +251,7 @@ def _digest(content: str | bytes) -> str:
     return hashlib.sha256(content.encode() if isinstance(content, str) else content).hexdigest()
 
 
-def _file_digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

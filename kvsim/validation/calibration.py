@@ -12,7 +12,7 @@ import polars as pl
 from kvsim.spec import PARTS, Vector
 from kvsim.timing.borrowing import DIRECTIONS, STEPS, SWEEP_EFFECT, Effect, System
 from kvsim.timing.calibration import Calibration, Measured, part_covariance, shipped_calibration
-from kvsim.timing.efficiencies import from_log_times, log_times
+from kvsim.timing.coefficients import from_log_times, log_times
 from kvsim.util.errors import InputError, warn
 from kvsim.util.grouping import group
 from kvsim.validation.fit import Fit, Group

@@ -10,7 +10,7 @@ from scipy.sparse.linalg import LinearOperator, cg
 
 from kvsim.spec import Vector
 from kvsim.timing.borrowing import DIRECTIONS, Effect, Where
-from kvsim.timing.efficiencies import FITTED, LEAST_LOG_TIMES
+from kvsim.timing.coefficients import FITTED, LEAST_LOG_TIMES
 from kvsim.validation.observations import Observation
 from kvsim.validation.sensitivity import Response
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from kvsim.spec import Vector
 from kvsim.timing.borrowing import System
 from kvsim.timing.calibration import Calibration
-from kvsim.timing.efficiencies import log_times
+from kvsim.timing.coefficients import log_times
 from kvsim.util.errors import InputError
 from kvsim.validation.audit import length_conflict
 from kvsim.validation.inferencex import follows_recipe, has_unknown_recipe

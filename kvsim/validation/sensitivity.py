@@ -14,7 +14,7 @@ from kvsim.simulation.metrics import is_counted
 from kvsim.simulation.simulate import Outcome
 from kvsim.spec import StepCosts, Vector
 from kvsim.timing.borrowing import DIRECTIONS
-from kvsim.timing.efficiencies import COEFFICIENTS, FITTED
+from kvsim.timing.coefficients import COEFFICIENTS, FITTED
 from kvsim_kernels.sim.clock import PS_PER_S
 from kvsim_kernels.sim.step_time import Term
 

@@ -1,11 +1,12 @@
 import json
 from dataclasses import asdict, replace
+from typing import get_args
 
 import pytest
 
 from kvsim import InputError
-from kvsim.catalog.cache_format import CacheFormat
 from kvsim.catalog.lookup import GPUS, MODELS
+from kvsim.catalog.model import CacheFormat, FamilyName, families
 from kvsim.deploy.deploy import deploy
 from kvsim.scenario.resolve import resolve
 from kvsim.util.fields import build, plain
@@ -193,3 +194,9 @@ def test_a_gpu_from_a_file_a_table_or_another_gpu(tmp_path):
         GPUS.find({"memory": "45GiB"}, tmp_path)
     with pytest.raises(InputError, match="unknown key memroy; did you mean memory"):
         GPUS.find({"extends": "h100", "memroy": "45GiB"}, tmp_path)
+
+
+def test_every_family_has_its_traits():
+    assert set(families()) == set(get_args(FamilyName))
+    assert MODELS.get("deepseek-v4-pro").traits.hyper_connections
+    assert not MODELS.get("deepseek-r1").traits.is_compressed

@@ -12,7 +12,7 @@ import pytest
 import kvsim
 from kvsim.cli.options import parse_named, parse_varied
 from kvsim.report.export import write_csv
-from kvsim.util.json import to_json
+from kvsim.util.fields import to_json
 from tests.studies.toys import kvsim_process
 
 HEAVY = ("numba", "llvmlite", "polars", "pyarrow", "matplotlib", "scipy", "distributed")

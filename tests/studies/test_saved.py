@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")
 GRID = ("--concurrency", "2,8,16", "--vary", "host.size=0,200GB", "--ensemble", "2")
 SIGNAL_AFTER_TWO_RUNS = """
 import signal
-from kvsim.studies.run_store import RunStore
+from kvsim.studies.saved import RunStore
 signal.signal(signal.SIGINT, signal.default_int_handler)
 save, saved = RunStore.save, []
 def save_and_signal(*args):

@@ -10,7 +10,7 @@ from kvsim.scenario.resolve import resolve
 from kvsim.spec import PARTS
 from kvsim.timing.borrowing import DIRECTIONS
 from kvsim.timing.calibration import Calibration, Measured, shipped_calibration
-from kvsim.timing.efficiencies import COEFFICIENTS, FITTED, from_log_times, log_times
+from kvsim.timing.coefficients import COEFFICIENTS, FITTED, from_log_times, log_times
 from kvsim.validation.observations import record
 from kvsim.validation.points.read import FIXED_LENGTH, shipped_points
 from kvsim.validation.predict import Predictor

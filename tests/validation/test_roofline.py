@@ -3,14 +3,12 @@ from dataclasses import asdict
 import pytest
 
 import kvsim
-from kvsim.catalog.cache_format import CacheFormat
 from kvsim.catalog.lookup import GPUS, MODELS
-from kvsim.catalog.model import Precision
+from kvsim.catalog.model import CacheFormat, Precision
 from kvsim.timing.calibration import Calibration, Measured
 from kvsim.timing.calibration_file import calibration_text
-from kvsim.timing.efficiencies import COEFFICIENTS, FITTED, GUESSES
-from kvsim.timing.roofline import Layout, step_costs
-from kvsim.timing.roofline_attention import AttentionRoofline
+from kvsim.timing.coefficients import COEFFICIENTS, FITTED, GUESSES
+from kvsim.timing.roofline import AttentionRoofline, Layout, step_costs
 
 # Every kernel at its peak, and none of the refinements, so that a cost can be worked out by hand.
 PEAK = {name: 1.0 if each.is_share else each.guess for name, each in COEFFICIENTS.items()}

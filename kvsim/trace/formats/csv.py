@@ -15,8 +15,7 @@ from kvsim.trace.io.context import Reading
 from kvsim.trace.io.streams import CSV_NAME, Stream
 from kvsim.trace.io.token_batch import Tape, instant_of
 from kvsim.util import limits
-from kvsim.util.cells import clean, decimal_mark, is_empty, parse_cell
-from kvsim.util.dates import iso_dates
+from kvsim.util.cells import clean, decimal_mark, is_empty, iso_dates, parse_cell
 from kvsim.util.errors import InputError
 from kvsim.util.files import decode_text
 

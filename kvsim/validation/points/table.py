@@ -6,8 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from kvsim.util.cells import clean, decimal_mark, is_empty, parse_cell
-from kvsim.util.dates import iso_dates
+from kvsim.util.cells import clean, decimal_mark, is_empty, iso_dates, parse_cell
 from kvsim.util.errors import InputError, warn
 from kvsim.util.fields import fold, located, suggest
 from kvsim.util.limits import MAX_GRID_POINTS

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from kvsim.catalog.config import Config
-from kvsim.catalog.model import Attention, Draft, Model, Precision, Recurrent
-from kvsim.catalog.quantisation import DenseParts, read_precision
+from kvsim.catalog.hugging_face.config import Config
+from kvsim.catalog.hugging_face.quantisation import DenseParts, read_precision
+from kvsim.catalog.model import Attention, Draft, FamilyName, Model, Precision, Recurrent
 from kvsim.util.errors import InputError
 from kvsim.util.fields import located, parse_label, parse_table
 from kvsim.util.limits import MAX_LAYERS
@@ -91,7 +91,7 @@ def model_from_config(document: object, name: str) -> Model:
     split = mixing + feed_forward + vocabulary * hidden
 
     sources = config.items("kv_source_layer_ids")
-    family: Literal["standard", "deepseek-v4", "deepseek-v4.1"] = "standard"
+    family: FamilyName = "standard"
     if config.items("compress_ratios"):
         family = "deepseek-v4.1" if sources else "deepseek-v4"
     engram_rows = sum(map(parse_whole, config.items("engram_num_embeddings")))

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kvsim.catalog.config import Config
+from kvsim.catalog.hugging_face.config import Config
 from kvsim.catalog.model import BYTES_PER_PARAMETER, Model, Precision, WeightDtype
 from kvsim.util.errors import InputError
 from kvsim.util.fields import located, parse_table
