@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from kvsim import KvsimWarning, Trace, load_trace
+from kvsim.config.scenario import Scenario
 from kvsim.deploy.deploy import deploy
 from kvsim.scenario.resolve import resolve
-from kvsim.scenario.scenario import Scenario
 from kvsim.simulation.job import Job
 from kvsim.validation.points.read import shipped_points
 from kvsim.validation.row_scenario import row_scenario, table_context

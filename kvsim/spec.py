@@ -306,6 +306,15 @@ class Deployment:
 
 
 @dataclass(frozen=True)
+class Spread:
+    """How far the real system may be from the deployment, on a log scale."""
+
+    parts: tuple[tuple[float, ...], ...]  # the covariance of the times of the `PARTS`
+    pool: float  # the deviation of the GPU pool's size, against what the workload needs of it
+    tier: float  # likewise; a tier's size is known, so this is the workload's part alone
+
+
+@dataclass(frozen=True)
 class ClosedLoad:
     """A number of clients, each of which sends its next request or session only when its last has ended."""
 

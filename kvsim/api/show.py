@@ -4,14 +4,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from kvsim.deploy.deploy import Deployed, deploy
-from kvsim.engines.log import Step
+from kvsim.config.scenario import Scenario
+from kvsim.deploy.deploy import ResolvedDeployment, deploy
+from kvsim.engines.log import Derivation
 from kvsim.scenario.keys import sections
 from kvsim.scenario.resolve import concurrencies, resolve
-from kvsim.scenario.scenario import Scenario
 from kvsim.scenario.sources import Source
 from kvsim.spec import PagedOptions, Role
-from kvsim.tiers.host import count_stores
 from kvsim.util.errors import warn
 from kvsim.util.fields import plain
 from kvsim.util.units import format_bytes
@@ -56,7 +55,7 @@ def show(
     deployed = deploy(point)
     warn(*deployed.warnings)
     distinct_tokens, working = _distinct_tokens(deployed)
-    totals = [Step("total", "Distinct capacity", f"{distinct_tokens:,} tokens", working)]
+    totals = [Derivation("total", "Distinct capacity", f"{distinct_tokens:,} tokens", working)]
     steps = [*deployed.steps, *totals, *_dram_steps(point, deployed)]
     sections = list(dict.fromkeys(step.section for step in steps))
     return _Description(
@@ -83,7 +82,7 @@ def show(
     )
 
 
-def _settings(point: Scenario, deployed: Deployed) -> dict[str, dict[str, Any]]:
+def _settings(point: Scenario, deployed: ResolvedDeployment) -> dict[str, dict[str, Any]]:
     defaults = {"engine": point.engine, **deployed.assumed}
     tables = {**point.roles, "host": point.host, "speculation": point.speculation, "workload": point.workload}
     for section, table in tables.items():
@@ -117,7 +116,7 @@ def _blocks(role: Role) -> dict[str, int]:
     }
 
 
-def _distinct_tokens(deployed: Deployed) -> tuple[int, str]:
+def _distinct_tokens(deployed: ResolvedDeployment) -> tuple[int, str]:
     """The different context that can give hits, over all ranks that prefill and all their tiers."""
     role, memory, store = (
         deployed.deployment.serving,
@@ -133,16 +132,16 @@ def _distinct_tokens(deployed: Deployed) -> tuple[int, str]:
     tokens *= ranks
     working += f", x {ranks} ranks" if ranks > 1 else ""
     if store:
-        stores = count_stores(store, role.workers, ranks)
+        stores = store.count_stores(role.workers, ranks)
         if stores * deployed.store_tokens > tokens:
             tokens, working = stores * deployed.store_tokens, "the store, which mirrors the pools above it"
     return tokens, working + ("; checkpoints take some of it" if len(role.groups) > 1 else "")
 
 
-def _dram_steps(point: Scenario, deployed: Deployed) -> Iterator[Step]:
+def _dram_steps(point: Scenario, deployed: ResolvedDeployment) -> Iterator[Derivation]:
     if deployed.host_bytes:
-        yield Step("total", "DRAM for KV", format_bytes(deployed.host_bytes), "on all nodes")
+        yield Derivation("total", "DRAM for KV", format_bytes(deployed.host_bytes), "on all nodes")
     for role in deployed.roles:
         label = "DRAM for each node" if role.name == "serving" else f"DRAM for each {role.name} node"
         present = f"of {format_bytes(point.gpu.node_dram)}" if point.gpu.node_dram else ""
-        yield Step("total", label, format_bytes(role.node_dram_bytes), present)
+        yield Derivation("total", label, format_bytes(role.node_dram_bytes), present)

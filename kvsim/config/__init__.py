@@ -1,1 +1,1 @@
-"""The tables of a scenario, as plain records. docs/scenarios.md says what each key means."""
+"""The tables of a scenario, and one resolved point of it, as plain records."""

@@ -1,4 +1,4 @@
-"""Every key of a scenario, with its type. docs/scenarios.md says what each means.
+"""Every key of a scenario, with its type. docs/reference/keys.md says what each means.
 
 None stands for the default of the engine, the model or the GPU, which `deploy` fills in.
 """
@@ -8,12 +8,10 @@ from functools import partial
 from typing import Annotated, Literal, get_args
 
 from kvsim.catalog.model import KvLayout, WeightDtype
-from kvsim.config.routing import RouterSettings, TransferSettings
 from kvsim.config.switches import Switches
-from kvsim.config.timing import TimingSettings
 from kvsim.config.values import PoolSize, RequestLimit, parse_retention, parse_version
 from kvsim.config.workload import Concurrency, WorkloadSettings
-from kvsim.spec import WritePolicy
+from kvsim.spec import AffinityStart, RouterPolicy, WritePolicy
 from kvsim.util.errors import InputError
 from kvsim.util.fields import (
     Bytes,
@@ -38,6 +36,13 @@ KvDtype = Literal["bf16", "fp8", "fp32"]
 _DTYPE_ALIASES = {"bfloat16": "bf16", "fp16": "bf16", "float16": "bf16", "float32": "fp32"}
 _KV_ALIASES = _DTYPE_ALIASES | dict.fromkeys(("fp8_e4m3", "fp8_e5m2"), "fp8")
 _BACKEND_ALIASES = {"vllm-simple": "simple-cpu", "SimpleCPUOffload": "simple-cpu", "native": "offloading"}
+_ROUTER_ALIASES = {
+    "kv": "kv-cost",
+    "consistent-hashing": "consistent-hash",
+    "total-requests": "least-loaded",
+    "total-tokens": "least-tokens",
+}
+_RouterPolicy = Annotated[RouterPolicy, choice(get_args(RouterPolicy), _ROUTER_ALIASES)]
 _Ranks = Annotated[int, partial(parse_whole, least=1, most=1024)]
 
 
@@ -144,6 +149,34 @@ class HostSettings:
     local_size_per_rank: Bytes | None = None
     local_ratio: Number | None = None
 
+    @property
+    def has_tier(self) -> bool:
+        return self.backend != "none" and 0 not in (self.size, self.size_per_rank, self.ratio)
+
+
+@dataclass(frozen=True)
+class TransferSettings:
+    bandwidth: BytesPerSecond | None = None
+    latency: Seconds = 0.0
+
+
+@dataclass(frozen=True)
+class RouterSettings:
+    policy: _RouterPolicy = "consistent-hash"
+    dp_aware: bool = True
+    affinity: Seconds = 0.0
+    affinity_from: Annotated[AffinityStart, choice(get_args(AffinityStart))] = "end"
+    decode_policy: _RouterPolicy | None = None
+    decode_affinity: Seconds | None = None
+    kv_events: bool = True
+    guess_ttl: Seconds = 120.0
+    prefill_load_scale: Number = 1.0
+    overlap_credit: Number = 1.0
+    host_credit: Number = 0.75
+    cache_threshold: Fraction = 0.3
+    balance_absolute: Whole = 64
+    balance_relative: Number = 1.5
+
 
 @dataclass(frozen=True)
 class SpeculationSettings:
@@ -152,6 +185,13 @@ class SpeculationSettings:
     method: str | None = None  # one of the model's drafts
     thinking: bool = True
     adaptive_verification: bool = False
+
+
+@dataclass(frozen=True)
+class TimingSettings:
+    calibration: str | None = None
+    front_end: Literal["python", "rust"] = "python"
+    front_end_processes: Annotated[int, partial(parse_whole, least=1, most=256)] | None = None  # of a worker
 
 
 SECTIONS: dict[str, type] = {

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvsim.catalog.model import Draft, Model, Precision
-from kvsim.engines.log import Notes
-from kvsim.scenario.scenario import Scenario
+from kvsim.config.scenario import Scenario
+from kvsim.engines.log import DeployLog
 from kvsim.util.fields import fold, suggest
 
 _FOUR_BIT = ("nvfp4", "mxfp4", "int4")
@@ -20,7 +20,7 @@ class Checkpoint:
     acceptance_length: float
 
 
-def choose_checkpoint(scenario: Scenario, notes: Notes) -> Checkpoint:
+def choose_checkpoint(scenario: Scenario, notes: DeployLog) -> Checkpoint:
     precision = _choose_precision(scenario, notes)
     tokens, length = scenario.speculation.draft_tokens, scenario.speculation.acceptance_length
     draft = _choose_draft(scenario, notes) if tokens else None
@@ -37,7 +37,7 @@ def choose_checkpoint(scenario: Scenario, notes: Notes) -> Checkpoint:
     return Checkpoint(precision, draft, tokens, length)
 
 
-def _choose_precision(scenario: Scenario, notes: Notes) -> Precision:
+def _choose_precision(scenario: Scenario, notes: DeployLog) -> Precision:
     model = scenario.model
     name: Any = notes.fill("precision", scenario.precision, next(iter(model.precisions)))
     if name == "fp4":
@@ -49,7 +49,7 @@ def _choose_precision(scenario: Scenario, notes: Notes) -> Precision:
     return Precision(name, "bf16" if name in _FOUR_BIT and model.experts else name)
 
 
-def _choose_draft(scenario: Scenario, notes: Notes) -> Draft:
+def _choose_draft(scenario: Scenario, notes: DeployLog) -> Draft:
     drafts = scenario.model.drafts or {"eagle3": _one_layer_draft(scenario.model)}
     name = notes.fill("speculation.method", scenario.speculation.method, next(iter(drafts)))
     for known, draft in drafts.items():

@@ -1,8 +1,8 @@
 """Set-ups that no engine can run, or that kvsim does not model, as far as the settings alone show."""
 
-from kvsim.engines.role import SHARED_FORMAT_KEYS, RoleSetup
+from kvsim.config.scenario import Scenario
+from kvsim.engines.role import SHARED_FORMAT_KEYS, RoleConfig
 from kvsim.engines.versions import ENGINE_NAMES
-from kvsim.scenario.scenario import Scenario
 from kvsim.tiers.host import STORE_BACKENDS, has_hicache, has_tier, size_key
 from kvsim.util.limits import MAX_RANKS
 
@@ -46,7 +46,7 @@ def check_host(scenario: Scenario) -> None:
             )
 
 
-def check_cache(role: RoleSetup) -> None:
+def check_cache(role: RoleConfig) -> None:
     _check_dcp(role)
     _check_cache_format(role)
     chunk, verified = role.chunk_tokens, role.checkpoint.draft_tokens + 1
@@ -60,7 +60,7 @@ def check_cache(role: RoleSetup) -> None:
         )
 
 
-def check_layout(role: RoleSetup) -> None:
+def check_layout(role: RoleConfig) -> None:
     settings, model = role.settings, role.model
     tp = settings.tp
     if settings.pp > 1:
@@ -80,7 +80,7 @@ def check_layout(role: RoleSetup) -> None:
         raise role.refusal("layer_split", "deals layers over the GPUs of prefill_cp; set that too")
 
 
-def _check_dcp(role: RoleSetup) -> None:
+def _check_dcp(role: RoleConfig) -> None:
     model, tp, dcp = role.model, role.settings.tp, role.settings.dcp
     if dcp > 1 and role.window_tokens:
         raise role.refusal("dcp", f"DCP with the window layers of {model.name} is not modelled; use 1")
@@ -90,7 +90,7 @@ def _check_dcp(role: RoleSetup) -> None:
         raise role.refusal("dcp", reason)
 
 
-def _check_cache_format(role: RoleSetup) -> None:
+def _check_cache_format(role: RoleConfig) -> None:
     model, cache, block = role.model, role.cache, role.block_size
     if cache.layout in ("mxfp8", "fp4") and model.family != "deepseek-v4.1":
         raise role.refusal("kv_layout", f"only DeepSeek-V4.1 has {cache.layout} rows; use plain or packed")

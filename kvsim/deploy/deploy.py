@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from kvsim.config.scenario import Scenario
 from kvsim.deploy.checkpoint import choose_checkpoint
 from kvsim.deploy.checks import check_cache, check_host, check_layout
 from kvsim.deploy.inert import warn_of_inert
@@ -16,16 +17,14 @@ from kvsim.deploy.warnings import (
     warn_of_unmodelled,
     warn_of_worker,
 )
-from kvsim.engines.log import Notes, Step
+from kvsim.engines.log import DeployLog, Derivation
 from kvsim.engines.memory import kv_budget_bytes, weight_bytes
 from kvsim.engines.pools import Pools, note_replication
-from kvsim.engines.role import RoleSetup
+from kvsim.engines.role import RoleConfig
 from kvsim.engines.sglang.memory import sglang_pools
 from kvsim.engines.versions import engine_rules
 from kvsim.engines.vllm.memory import vllm_pools
-from kvsim.scenario.scenario import Scenario
-from kvsim.simulation.perturbation import Spread
-from kvsim.spec import Deployment, Parallelism, Role
+from kvsim.spec import Deployment, Parallelism, Role, Spread
 from kvsim.tiers.host import (
     RoleHost,
     build_store,
@@ -49,14 +48,14 @@ class RoleMemory:
 
 
 @dataclass(frozen=True)
-class Deployed:
+class ResolvedDeployment:
     deployment: Deployment
     roles: tuple[RoleMemory, ...]
     store_tokens: int  # of context, in one store
     timing: Timing
     warnings: tuple[str, ...]
     assumed: dict[str, Any]  # the defaults that were filled in, by key
-    steps: tuple[Step, ...]
+    steps: tuple[Derivation, ...]
 
     @property
     def timing_basis(self) -> Basis:
@@ -72,13 +71,13 @@ class Deployed:
         return sum(role.gpus * role.host_bytes for role in self.roles)
 
 
-def deploy(scenario: Scenario, calibration: Calibration | None = None) -> Deployed:
+def deploy(scenario: Scenario, calibration: Calibration | None = None) -> ResolvedDeployment:
     """`calibration` stands in for the scenario's own."""
-    notes = Notes()
+    notes = DeployLog()
     check_host(scenario)
     rules, checkpoint = engine_rules(scenario, notes), choose_checkpoint(scenario, notes)
     notes.fill("max_context_tokens", scenario.max_context_tokens, scenario.model.context_tokens)
-    setups = [RoleSetup(scenario, *role, rules, checkpoint, notes) for role in scenario.roles.items()]
+    setups = [RoleConfig(scenario, *role, rules, checkpoint, notes) for role in scenario.roles.items()]
     lending_gpus = sum(setup.gpus for setup in setups if setup.name in lending_roles(scenario, notes))
     parts = []
     for setup in setups:
@@ -117,10 +116,12 @@ def deploy(scenario: Scenario, calibration: Calibration | None = None) -> Deploy
     memory = tuple(_memory(*part) for part in parts)
     warn_of_total_dram(scenario, notes, sum(role.gpus * role.host_bytes for role in memory))
     warnings = tuple(dict.fromkeys(notes.warnings))
-    return Deployed(deployment, memory, stored_tokens, timing, warnings, notes.assumed, tuple(notes.steps))
+    return ResolvedDeployment(
+        deployment, memory, stored_tokens, timing, warnings, notes.assumed, tuple(notes.steps)
+    )
 
 
-def _size_pools(setup: RoleSetup) -> Pools:
+def _size_pools(setup: RoleConfig) -> Pools:
     check_layout(setup)
     weights = weight_bytes(setup)
     budget_bytes = kv_budget_bytes(setup, weights)
@@ -131,7 +132,7 @@ def _size_pools(setup: RoleSetup) -> Pools:
     return pools
 
 
-def _role(setup: RoleSetup, pools: Pools, host: RoleHost, timing: Timing) -> Role:
+def _role(setup: RoleConfig, pools: Pools, host: RoleHost, timing: Timing) -> Role:
     settings = setup.settings
     return Role(
         engine=pools.options,
@@ -151,7 +152,7 @@ def _role(setup: RoleSetup, pools: Pools, host: RoleHost, timing: Timing) -> Rol
     )
 
 
-def _memory(setup: RoleSetup, pools: Pools, host: RoleHost) -> RoleMemory:
+def _memory(setup: RoleConfig, pools: Pools, host: RoleHost) -> RoleMemory:
     return RoleMemory(
         name=setup.name,
         gpus=setup.gpus,

@@ -3,11 +3,10 @@
 from collections.abc import Iterable
 from itertools import chain
 
-from kvsim.config.routing import RouterSettings
-from kvsim.config.schema import HOST_SIZE_FORMS
-from kvsim.engines.role import RoleSetup
+from kvsim.config.scenario import Scenario
+from kvsim.config.schema import HOST_SIZE_FORMS, RouterSettings
+from kvsim.engines.role import RoleConfig
 from kvsim.engines.versions import ENGINE_NAMES, SWITCHES
-from kvsim.scenario.scenario import Scenario
 from kvsim.tiers.host import STORE_BACKENDS, has_hicache, has_tier, size_key
 from kvsim.util.fields import parsers
 from kvsim.workload import unused_settings
@@ -35,7 +34,7 @@ _NO_DRAFTS = "speculation.draft_tokens is 0"
 _NO_STATES = "no layer is recurrent"
 
 
-def warn_of_inert(roles: list[RoleSetup]) -> None:
+def warn_of_inert(roles: list[RoleConfig]) -> None:
     scenario, notes = roles[0].scenario, roles[0].notes
     sections = {role.name: chain(_cache_rules(role), _scheduler_rules(role)) for role in roles} | {
         "host": _host_rules(scenario),
@@ -54,7 +53,7 @@ def warn_of_inert(roles: list[RoleSetup]) -> None:
             notes.warn_inert(key, reason)
 
 
-def _cache_rules(role: RoleSetup) -> Rules:
+def _cache_rules(role: RoleConfig) -> Rules:
     model, settings = role.model, role.settings
     for engine, names in _ONLY_IN.items():
         yield names, engine != role.scenario.engine, f"only {ENGINE_NAMES[engine]} has it"
@@ -80,7 +79,7 @@ def _cache_rules(role: RoleSetup) -> Rules:
     yield "kv_layout", role.cache.kv_dtype != "fp8", "it lays out FP8 rows, and kv_dtype is bf16"
 
 
-def _scheduler_rules(role: RoleSetup) -> Rules:
+def _scheduler_rules(role: RoleConfig) -> Rules:
     settings, delayer = role.settings, "prefill_delayer delayer_low_watermark"
     yield "ep", not role.model.experts, f"{role.model.name} has no experts"
     yield delayer, settings.dp == 1, "it lines up DP ranks, and dp is 1"
@@ -108,7 +107,7 @@ def _host_rules(scenario: Scenario) -> Rules:
     yield "local_ratio", host.local_size_per_rank, "local_size_per_rank sizes that level"
 
 
-def _router_rules(roles: list[RoleSetup]) -> Rules:
+def _router_rules(roles: list[RoleConfig]) -> Rules:
     scenario, router = roles[0].scenario, roles[0].scenario.router
     prefill_routes, *decode_routes = (role.settings.workers * role.settings.dp > 1 for role in roles)
     policies = {router.policy} if prefill_routes else set()
@@ -133,7 +132,7 @@ def _speculation_rules(scenario: Scenario) -> Rules:
     yield "thinking", speculation.acceptance_length, "it picks an acceptance length, and one is given"
 
 
-def _switch_rules(roles: list[RoleSetup]) -> Rules:
+def _switch_rules(roles: list[RoleConfig]) -> Rules:
     scenario, model, draft = roles[0].scenario, roles[0].model, roles[0].checkpoint.draft
     for engine, own in SWITCHES.items():
         yield " ".join(own), engine != scenario.engine, f"only {ENGINE_NAMES[engine]} has it"

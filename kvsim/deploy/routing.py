@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
-from kvsim.engines.log import Notes
-from kvsim.engines.role import RoleSetup
-from kvsim.scenario.scenario import Scenario
+from kvsim.config.scenario import Scenario
+from kvsim.engines.log import DeployLog
+from kvsim.engines.role import RoleConfig
 from kvsim.spec import Link, Router
 
 # Paged transfers measured on three kinds of node reach 47% to 68% of the NIC's rate.
 _TRANSFER_EFFICIENCY = 0.5
 
 
-def build_router(setup: RoleSetup) -> Router:
+def build_router(setup: RoleConfig) -> Router:
     asked = setup.scenario.router
     router = Router(
         policy=asked.policy,
@@ -38,7 +38,7 @@ def build_router(setup: RoleSetup) -> Router:
     )
 
 
-def transfer_link(scenario: Scenario, notes: Notes) -> Link:
+def transfer_link(scenario: Scenario, notes: DeployLog) -> Link:
     gpu, transfer = scenario.gpu, scenario.transfer
     default = gpu.transfer_bandwidth or _TRANSFER_EFFICIENCY * gpu.network_bandwidth
     return Link(notes.fill("transfer.bandwidth", transfer.bandwidth, default), transfer.latency)

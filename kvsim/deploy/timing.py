@@ -4,9 +4,8 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from kvsim.engines.role import RoleSetup
-from kvsim.simulation.perturbation import Spread
-from kvsim.spec import StepCosts
+from kvsim.engines.role import RoleConfig
+from kvsim.spec import Spread, StepCosts
 from kvsim.timing.borrowing import System, architecture_of
 from kvsim.timing.calibration import AGENT_PROMPT_TOKENS, Basis, Calibration
 from kvsim.timing.coefficients import Coefficients
@@ -23,7 +22,7 @@ _DERIVED_POOL_DEVIATION = 0.05  # of the memory arithmetic
 class Timing:
     """Of all roles."""
 
-    setups: tuple[RoleSetup, ...]
+    setups: tuple[RoleConfig, ...]
     calibration: Calibration
 
     @cached_property
@@ -62,7 +61,7 @@ class Timing:
         )
         return Spread(tuple(map(tuple, covariance.tolist())), pool, _WORKING_SET_DEVIATION)
 
-    def costs(self, setup: RoleSetup, coefficients: Coefficients | None = None) -> StepCosts:
+    def costs(self, setup: RoleConfig, coefficients: Coefficients | None = None) -> StepCosts:
         settings, checkpoint = setup.settings, setup.checkpoint
         layout = Layout(
             precision=checkpoint.precision,
@@ -80,7 +79,7 @@ class Timing:
         )
         return step_costs(setup.model, setup.scenario.gpu, layout, coefficients or self.coefficients)
 
-    def front_end_processes(self, setup: RoleSetup) -> int:
+    def front_end_processes(self, setup: RoleConfig) -> int:
         """Of one worker. vLLM starts an API server for each DP rank, and SGLang one tokenizer in all."""
         asked, entry = setup.scenario.timing, self.calibration.own(self.system)
         if entry and not entry.front_end_queues:

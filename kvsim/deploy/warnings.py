@@ -1,9 +1,9 @@
 """Warnings about set-ups that run, but probably not as meant."""
 
-from kvsim.engines.log import Notes
+from kvsim.config.scenario import Scenario
+from kvsim.engines.log import DeployLog
 from kvsim.engines.pools import Pools
-from kvsim.engines.role import RoleSetup
-from kvsim.scenario.scenario import Scenario
+from kvsim.engines.role import RoleConfig
 from kvsim.spec import PagedOptions, Tier
 from kvsim.tiers.host import STORE_BACKENDS, RoleHost, count_stores, has_tier, node_dram_bytes, size_key
 from kvsim.util.units import format_bytes, format_gib
@@ -14,7 +14,7 @@ _NOTABLE_EXCESS = 1.05
 _INCLUSIVE_POLICIES = ("eager", "write_through", "write_through_selective")
 
 
-def warn_of_worker(role: RoleSetup, pools: Pools, weight_bytes: float) -> None:
+def warn_of_worker(role: RoleConfig, pools: Pools, weight_bytes: float) -> None:
     if role.model.experts and role.ep != role.settings.ep:
         role.warn(
             "ep", f"{role.settings.ep} does not divide tp x dp = {role.worker_gpus} GPUs; {role.ep} is used"
@@ -29,7 +29,7 @@ def warn_of_worker(role: RoleSetup, pools: Pools, weight_bytes: float) -> None:
     _warn_of_short_pool(role, pools)
 
 
-def _warn_of_short_pool(role: RoleSetup, pools: Pools) -> None:
+def _warn_of_short_pool(role: RoleConfig, pools: Pools) -> None:
     settings, wanted = role.settings, min(_ORDINARY_PROMPT_TOKENS, role.max_context_tokens)
     sized_by = "kv_pool" if settings.kv_pool else "memory_fraction"
     key = "max_pool_tokens" if settings.max_pool_tokens else sized_by
@@ -47,7 +47,7 @@ def _warn_of_short_pool(role: RoleSetup, pools: Pools) -> None:
         role.warn(key, f"the pool holds only {longest:,} tokens, so longer prompts do not fit")
 
 
-def warn_of_tier(role: RoleSetup, pools: Pools, host: RoleHost) -> None:
+def warn_of_tier(role: RoleConfig, pools: Pools, host: RoleHost) -> None:
     scenario, key = role.scenario, size_key(role.scenario)
     needed, present = node_dram_bytes(role, host), scenario.gpu.node_dram
     if present and needed > present:
@@ -70,7 +70,7 @@ def warn_of_tier(role: RoleSetup, pools: Pools, host: RoleHost) -> None:
             )
 
 
-def warn_of_engine_faults(role: RoleSetup, pools: Pools, host: RoleHost) -> None:
+def warn_of_engine_faults(role: RoleConfig, pools: Pools, host: RoleHost) -> None:
     """Where older releases of vLLM themselves go wrong, with recurrent states and a tier."""
     options = pools.options
     if not (isinstance(options, PagedOptions) and role.model.recurrent and (host.tier or host.uses_store)):
@@ -90,14 +90,14 @@ def warn_of_engine_faults(role: RoleSetup, pools: Pools, host: RoleHost) -> None
         )
 
 
-def warn_of_store(role: RoleSetup, pools: Pools, store: Tier, tokens: int) -> None:
+def warn_of_store(role: RoleConfig, pools: Pools, store: Tier, tokens: int) -> None:
     settings = role.settings
     all_ranks = settings.dp * settings.workers
     ranks = all_ranks // count_stores(store, settings.workers, all_ranks)
     _warn_if_small(role, tokens, ranks * pools.context_tokens, "")
 
 
-def _warn_if_small(role: RoleSetup, tier_tokens: int, gpu_tokens: int, other_cure: str) -> None:
+def _warn_if_small(role: RoleConfig, tier_tokens: int, gpu_tokens: int, other_cure: str) -> None:
     if tier_tokens <= gpu_tokens:
         role.notes.warn(
             size_key(role.scenario),
@@ -107,7 +107,7 @@ def _warn_if_small(role: RoleSetup, tier_tokens: int, gpu_tokens: int, other_cur
         )
 
 
-def warn_of_total_dram(scenario: Scenario, notes: Notes, host_bytes: int) -> None:
+def warn_of_total_dram(scenario: Scenario, notes: DeployLog, host_bytes: int) -> None:
     """`host.size` reads as all the DRAM that has to be bought, and under SGLang it is not."""
     if (size := scenario.host.size) and host_bytes > _NOTABLE_EXCESS * size:
         extra = "the HiCache level" if scenario.host.backend == "mooncake" else "drafter KV and index keys"
@@ -116,7 +116,7 @@ def warn_of_total_dram(scenario: Scenario, notes: Notes, host_bytes: int) -> Non
         )
 
 
-def warn_of_unmodelled(scenario: Scenario, notes: Notes) -> None:
+def warn_of_unmodelled(scenario: Scenario, notes: DeployLog) -> None:
     notes.warnings += scenario.warnings
     if scenario.host.scope and has_tier(scenario) and scenario.host.backend not in STORE_BACKENDS:
         notes.warn_inert("host.scope", f"only {', '.join(STORE_BACKENDS)} have it")

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Step:
+class Derivation:
     """One line of arithmetic."""
 
     section: str  # a role, or "host"
@@ -19,10 +19,10 @@ class Step:
 
 
 @dataclass
-class Notes:
+class DeployLog:
     warnings: list[str] = field(default_factory=list)
     assumed: dict[str, Any] = field(default_factory=dict)
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Derivation] = field(default_factory=list)
 
     def fill(self, key: str, value: T | None, default: T) -> T:
         if value is not None:
@@ -39,7 +39,7 @@ class Notes:
             self.warn(key, f"has no effect: {reason}")
 
     def step(self, section: str, label: str, result: str, working: str = "") -> None:
-        self.steps.append(Step(section, label, result, working))
+        self.steps.append(Derivation(section, label, result, working))
 
     def memory_step(self, section: str, label: str, size_bytes: float, working: str = "") -> None:
         self.step(section, label, format_gib(size_bytes), working)

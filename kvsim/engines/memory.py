@@ -4,7 +4,7 @@ import math
 
 from kvsim.catalog.model import BYTES_PER_PARAMETER
 from kvsim.engines.overheads import allowance
-from kvsim.engines.role import RoleSetup
+from kvsim.engines.role import RoleConfig
 from kvsim.util.units import format_bytes, format_gib
 
 # An MXFP4 expert slice that is no multiple of the first width is padded to a multiple of the second.
@@ -12,7 +12,7 @@ _VLLM_TILES = (128, 128)
 _SGLANG_TILES = {"hopper": (64, 128), "blackwell": (128, 256), "cdna4": (256, 256)}
 
 
-def kv_budget_bytes(role: RoleSetup, weights: float) -> int | None:
+def kv_budget_bytes(role: RoleConfig, weights: float) -> int | None:
     """None where the pool is given in blocks or tokens. The weights must fit in any case."""
     memory, pool = role.scenario.gpu.memory, role.settings.kv_pool
     if pool is not None:
@@ -49,13 +49,13 @@ def kv_budget_bytes(role: RoleSetup, weights: float) -> int | None:
     return budget
 
 
-def _cure(role: RoleSetup) -> str:
+def _cure(role: RoleConfig) -> str:
     if role.model.engram and _engram_place(role) != "host":
         return f'Set {role.name}.engram = "host", or use more GPUs'
     return "Use more GPUs or a smaller precision"
 
 
-def weight_bytes(role: RoleSetup) -> float:
+def weight_bytes(role: RoleConfig) -> float:
     given = role.settings.weights_per_gpu
     total, working = (given, "as given") if given else _resident_bytes(role)
     role.notes.memory_step(role.name, "Weights on each GPU", total, working)
@@ -71,16 +71,16 @@ def weight_bytes(role: RoleSetup) -> float:
     return total + share
 
 
-def _engram_place(role: RoleSetup) -> str:
+def _engram_place(role: RoleConfig) -> str:
     return role.fill("engram", "host" if role.is_vllm else "gpu")
 
 
-def engram_dram_bytes(role: RoleSetup) -> int:
+def engram_dram_bytes(role: RoleConfig) -> int:
     """For one worker."""
     return role.model.engram if role.model.engram and _engram_place(role) == "host" else 0
 
 
-def _resident_bytes(role: RoleSetup) -> tuple[float, str]:
+def _resident_bytes(role: RoleConfig) -> tuple[float, str]:
     model, precision, draft = role.model, role.checkpoint.precision, role.checkpoint.draft
     tp, gpus = role.settings.tp, role.worker_gpus
     dense_width = role.weight_width
@@ -101,7 +101,7 @@ def _resident_bytes(role: RoleSetup) -> tuple[float, str]:
     return experts * padding / gpus + (dense - copied) / tp + copied, " + ".join(parts)
 
 
-def _expert_padding(role: RoleSetup) -> float:
+def _expert_padding(role: RoleConfig) -> float:
     width = role.model.expert_width * role.ep / role.worker_gpus
     tile, padded = _VLLM_TILES if role.is_vllm else _SGLANG_TILES.get(role.scenario.gpu.family, _VLLM_TILES)
     if role.checkpoint.precision.experts != "mxfp4" or width % tile == 0:

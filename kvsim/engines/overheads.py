@@ -7,7 +7,7 @@ docs/catalog.md gives their errors.
 from dataclasses import dataclass
 
 from kvsim.catalog.model import BYTES_PER_PARAMETER
-from kvsim.engines.role import RoleSetup
+from kvsim.engines.role import RoleConfig
 from kvsim.util.units import GIB, MIB
 
 _CONTEXT_BYTES = 0.55 * GIB  # CUDA's own, which is gone before either engine first looks
@@ -47,11 +47,11 @@ class Allowance:
     headroom_bytes: float  # what it needs outside the fraction
 
 
-def allowance(role: RoleSetup) -> Allowance:
+def allowance(role: RoleConfig) -> Allowance:
     return _vllm(role) if role.is_vllm else _sglang(role)
 
 
-def _vllm(role: RoleSetup) -> Allowance:
+def _vllm(role: RoleConfig) -> Allowance:
     """vLLM runs the largest step that it allows, and gives the pool what is left."""
     gpu, version = role.scenario.gpu, role.version
     measures = version >= _VLLM_MEASURES_FROM
@@ -83,23 +83,23 @@ def _vllm(role: RoleSetup) -> Allowance:
     return Allowance(fraction, gpu.memory, overheads, 0)
 
 
-def _link_bytes(role: RoleSetup, nvlink_bytes: float) -> float:
+def _link_bytes(role: RoleConfig, nvlink_bytes: float) -> float:
     has_nvlink = role.scenario.gpu.scale_up_bandwidth > _FASTEST_PCIE_BYTES_PER_S
     return _NCCL_BYTES + has_nvlink * nvlink_bytes if role.worker_gpus > 1 else 0
 
 
-def _graph_bytes(role: RoleSetup) -> float:
+def _graph_bytes(role: RoleConfig) -> float:
     return role.model.layers * _GRAPH_LAYER_BYTES
 
 
-def _layer_bytes(role: RoleSetup) -> float:
+def _layer_bytes(role: RoleConfig) -> float:
     """The outputs of one layer's matrices, for a full chunk."""
     model = role.model
     width = max(model.dense_parameters - model.embedding_parameters, 0) / model.layers / model.hidden_size
     return role.chunk_tokens * width / role.settings.tp * max(role.weight_width, _BF16_BYTES)
 
 
-def _workspace_bytes(role: RoleSetup) -> float:
+def _workspace_bytes(role: RoleConfig) -> float:
     """The buffers for a full chunk that stay allocated: of the experts, and of the exchanges among GPUs."""
     model, settings, layers = role.model, role.settings, role.model.attention[0]
     token_bytes = model.hidden_size * _PEER_TOKEN_BYTES * (settings.dp - 1.0)
@@ -115,7 +115,7 @@ def _workspace_bytes(role: RoleSetup) -> float:
     return role.chunk_tokens * token_bytes
 
 
-def _attention_bytes(role: RoleSetup) -> float:
+def _attention_bytes(role: RoleConfig) -> float:
     """vLLM's buffers for the context of latent attention, and for that of its indexers."""
     layers, limit = role.model.attention[0], role.max_context_tokens
     if indexed := [each for each in role.model.attention if each.indexers and each.latent_dim]:
@@ -130,7 +130,7 @@ def _attention_bytes(role: RoleSetup) -> float:
     return min(8 * limit, _MLA_CONTEXT_TOKENS) * values * _BF16_BYTES
 
 
-def _sglang(role: RoleSetup) -> Allowance:
+def _sglang(role: RoleConfig) -> Allowance:
     """SGLang takes its fraction of what is free before the weights load, and runs its steps in the rest."""
     model, gpu = role.model, role.scenario.gpu
     fraction = role.fill("memory_fraction", _sglang_fraction(role))
@@ -149,7 +149,7 @@ def _sglang(role: RoleSetup) -> Allowance:
     return Allowance(fraction, base, {"buffers made while loading": buffers}, step)
 
 
-def _sglang_fraction(role: RoleSetup) -> float:
+def _sglang_fraction(role: RoleConfig) -> float:
     """SGLang's rule of thumb, which counts in MiB."""
     memory, dp = role.scenario.gpu.memory, role.settings.dp
     tokens = 2048 if role.name == "decode" else max(role.chunk_tokens * dp, 2048)
@@ -167,7 +167,7 @@ def _sglang_fraction(role: RoleSetup) -> float:
     return round(max(1 - reserve * MIB / memory, 0.0), 3)
 
 
-def _sglang_graph_batch(role: RoleSetup) -> int:
+def _sglang_graph_batch(role: RoleConfig) -> int:
     """The largest batch that gets a decode graph."""
     if role.rules.since("1.0") and role.settings.max_running:
         return role.max_running

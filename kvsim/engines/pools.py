@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from kvsim.engines.role import RoleSetup
+from kvsim.engines.role import RoleConfig
 from kvsim.spec import CacheGroup, PagedOptions, RadixOptions
 
 
@@ -22,7 +22,7 @@ class Pools:
         return math.lcm(*(group.span_tokens for group in self.groups if group.cached))
 
 
-def distinct_shards(role: RoleSetup) -> int:
+def distinct_shards(role: RoleConfig) -> int:
     """How many of a rank's GPUs hold different attention KV; the others hold copies."""
     settings = role.settings
     if settings.layer_split:
@@ -31,7 +31,7 @@ def distinct_shards(role: RoleSetup) -> int:
     return min(settings.tp, heads * settings.dcp)
 
 
-def note_replication(role: RoleSetup) -> None:
+def note_replication(role: RoleConfig) -> None:
     tp, shards = role.settings.tp, distinct_shards(role)
     if tp > 1:
         result = f"{tp / shards:g} copies" if shards < tp else "none"

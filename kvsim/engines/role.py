@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from kvsim.catalog.model import BYTES_PER_PARAMETER, Attention, CacheFormat, KvLayout, Model
+from kvsim.config.scenario import Scenario
 from kvsim.config.schema import RoleSettings
 from kvsim.deploy.checkpoint import Checkpoint
-from kvsim.engines.log import Notes
+from kvsim.engines.log import DeployLog
 from kvsim.engines.versions import VERSIONS, EngineRules, version_number
-from kvsim.scenario.scenario import Scenario
 from kvsim.util.errors import InputError
 from kvsim.util.units import GIB
 
@@ -21,13 +21,13 @@ SHARED_FORMAT_KEYS = ("block_size", "kv_dtype", "kv_layout", "index_dtype")
 
 
 @dataclass(frozen=True)
-class RoleSetup:
+class RoleConfig:
     scenario: Scenario
     name: str
     settings: RoleSettings
     rules: EngineRules
     checkpoint: Checkpoint
-    notes: Notes
+    notes: DeployLog
 
     @property
     def model(self) -> Model:

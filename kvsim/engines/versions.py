@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
-from kvsim.engines.log import Notes
-from kvsim.scenario.scenario import Scenario
+from kvsim.config.scenario import Scenario
+from kvsim.engines.log import DeployLog
 
 ENGINE_NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
 # The day on which each wheel was built. "0.5" stands for SGLang 0.5.16.
@@ -125,7 +125,7 @@ class EngineRules:
         return {name: value for name, value in self.switches.items() if name not in _READ_BY_DEPLOY}
 
 
-def engine_rules(scenario: Scenario, notes: Notes) -> EngineRules:
+def engine_rules(scenario: Scenario, notes: DeployLog) -> EngineRules:
     engine, model = scenario.engine, scenario.model
     oldest, newest = VERSIONS[engine]
     asked = notes.fill("engine_version", scenario.engine_version, newest)

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
+from kvsim.config.scenario import SHELVES
 from kvsim.config.schema import FORMAT_VERSION, ROLES
 from kvsim.importers.translate import CONCURRENCY, ImportedPoint
-from kvsim.scenario.keys import PARSERS, SHELVES
+from kvsim.scenario.keys import PARSERS
 from kvsim.util.units import GIB
 
 _HEADER = "# Written by `kvsim import`"

@@ -12,13 +12,13 @@ from typing import Any
 
 from kvsim.catalog.gpu import Gpu
 from kvsim.catalog.model import Model
-from kvsim.deploy.deploy import Deployed
+from kvsim.config.scenario import Scenario
+from kvsim.deploy.deploy import ResolvedDeployment
 from kvsim.engines.arguments import Options, Translation, as_list, parse_count, parse_word
 from kvsim.importers.launch import Choice, Labels, Launch, engine_named, parse_concurrencies
 from kvsim.importers.recipes import read_recipe, select, stem, variants
 from kvsim.importers.yaml import read_yaml
 from kvsim.scenario.keys import PARSERS
-from kvsim.scenario.scenario import Scenario
 from kvsim.util.errors import InputError
 from kvsim.util.fields import located
 from kvsim.util.units import MIB, format_bytes, parse_fraction, parse_number, parse_whole
@@ -219,7 +219,7 @@ def _guess_drafts(launch: Launch, model: Model, out: Translation) -> None:
     out.warn(f"the label {label} gives no draft length; to draft, add --set speculation.draft_tokens=N")
 
 
-def contradictions(launch: Launch, scenario: Scenario, deployed: Deployed) -> Iterator[str]:
+def contradictions(launch: Launch, scenario: Scenario, deployed: ResolvedDeployment) -> Iterator[str]:
     labels, first = launch.labels, deployed.roles[0]
     for role, settings in scenario.roles.items():
         server, gpus = launch.servers.get(role), settings.tp * settings.dp

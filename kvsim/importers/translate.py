@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from kvsim.catalog.model import Model
+from kvsim.config.scenario import Scenario
 from kvsim.config.schema import SECTIONS
-from kvsim.deploy.deploy import Deployed, deploy
+from kvsim.deploy.deploy import ResolvedDeployment, deploy
 from kvsim.engines.arguments import Refused, Server, Translation, dashed
 from kvsim.engines.flags import EngineFlags
 from kvsim.importers.checkpoint import translate_gpu, translate_model, translate_version
@@ -21,7 +22,6 @@ from kvsim.importers.routers import translate_front_end, translate_router
 from kvsim.importers.tiers import translate_tier
 from kvsim.scenario.keys import PARSERS
 from kvsim.scenario.resolve import resolve
-from kvsim.scenario.scenario import Scenario
 from kvsim.util.errors import InputError
 
 PathLike = str | os.PathLike[str]
@@ -177,7 +177,7 @@ def _check_unknown(engine: EngineFlags, server: Server, out: Translation) -> Non
 
 def _deploy(
     launch: Launch, settings: Mapping[str, Any], changes: Mapping[str, Any]
-) -> tuple[Scenario, Deployed]:
+) -> tuple[Scenario, ResolvedDeployment]:
     try:
         scenario = resolve(settings, settings=changes)
         return scenario, deploy(scenario)

@@ -5,13 +5,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from kvsim.catalog.lookup import GPUS, MODELS, Catalog
+from kvsim.config.scenario import SHELVES
 from kvsim.config.schema import SECTIONS, TopSettings
 from kvsim.util.errors import InputError
 from kvsim.util.fields import Parser, fold, located, parse_table, parsers, plain, suggest
 from kvsim.workload import GENERATORS
 
-SHELVES: dict[str, Catalog[Any]] = {"model": MODELS, "gpu": GPUS}
 PARSERS = parsers(TopSettings) | {
     f"{section}.{name}": parse for section, cls in SECTIONS.items() for name, parse in parsers(cls).items()
 }

@@ -7,10 +7,9 @@ from functools import reduce
 from typing import Any
 
 from kvsim.catalog.lookup import merge_tables
+from kvsim.config.scenario import SHELVES, Origin, Scenario
 from kvsim.config.schema import HOST_SIZE_FORMS, SECTIONS, SIZE_FORMS
-from kvsim.scenario.keys import SHELVES
 from kvsim.scenario.outdated import FIGURES, changes_under
-from kvsim.scenario.scenario import Origin, Scenario
 from kvsim.scenario.sources import Layer, Source, option_layer, read_layers
 from kvsim.util.errors import InputError
 from kvsim.util.fields import located

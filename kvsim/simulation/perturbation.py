@@ -1,24 +1,15 @@
 """The members of an ensemble: a deployment with its uncertain inputs drawn anew."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from statistics import NormalDist
 
 import numpy as np
 
-from kvsim.spec import PARTS, Deployment, PagedOptions, Role, Vector
+from kvsim.spec import PARTS, Deployment, PagedOptions, Role, Spread, Vector
 
 _DESIGN_TRIES = 64
-
-
-@dataclass(frozen=True)
-class Spread:
-    """How far the real system may be from the deployment, on a log scale."""
-
-    parts: tuple[tuple[float, ...], ...]  # the covariance of the times of the `PARTS`
-    pool: float  # the deviation of the GPU pool's size, against what the workload needs of it
-    tier: float  # likewise; a tier's size is known, so this is the workload's part alone
 
 
 def perturbed(deployment: Deployment, spread: Spread, member: int, members: int) -> Deployment:

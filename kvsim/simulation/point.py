@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from kvsim.deploy.deploy import Deployed
-from kvsim.scenario.scenario import Scenario
+from kvsim.config.scenario import Scenario
+from kvsim.deploy.deploy import ResolvedDeployment
 from kvsim.simulation.job import Job
 from kvsim.simulation.perturbation import perturbed
 from kvsim.spec import LoadSpec
@@ -25,7 +25,9 @@ def member_draws(members: int) -> int:
     return math.ceil(members / _MEMBERS_PER_DRAW)
 
 
-def member_jobs(deployed: Deployed, spec: LoadSpec, draws: Sequence[Trace], members: int) -> tuple[Job, ...]:
+def member_jobs(
+    deployed: ResolvedDeployment, spec: LoadSpec, draws: Sequence[Trace], members: int
+) -> tuple[Job, ...]:
     """Each member has its own step times, pools, and seed for the driver and the routers."""
     if members and spec.duration_s is None and (full := complete_spec(draws[0], spec)).driver == "sessions":
         shorter_s = max((full.duration_s or 0) * _MEMBER_DURATION_SHARE, _LEAST_MEMBER_DURATION_S)
@@ -44,7 +46,7 @@ def member_jobs(deployed: Deployed, spec: LoadSpec, draws: Sequence[Trace], memb
 class Point:
     name: str
     scenario: Scenario
-    deployed: Deployed
+    deployed: ResolvedDeployment
     traces: tuple[Trace, ...]  # one for each seed, from the scenario's up
     varied: Mapping[str, Any] = field(default_factory=dict)  # in canonical form
     ensemble: int = 0

@@ -7,8 +7,8 @@ from typing import Any
 
 from kvsim.api.check_result import Check, CheckedPoint
 from kvsim.api.study import Study
+from kvsim.config.scenario import Scenario
 from kvsim.scenario.resolve import concurrencies, resolve
-from kvsim.scenario.scenario import Scenario
 from kvsim.scenario.sources import preset_names
 from kvsim.simulation.point import Point
 from kvsim.studies.drift import Tolerances

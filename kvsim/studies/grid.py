@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kvsim.config.scenario import Scenario
 from kvsim.scenario.keys import plain_setting
 from kvsim.scenario.resolve import concurrencies, resolve
-from kvsim.scenario.scenario import Scenario
 from kvsim.scenario.sources import Source
 from kvsim.simulation.point import DEFAULT_MEMBERS
 from kvsim.spec import ClosedLoad, OfferedLoad

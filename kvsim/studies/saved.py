@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import kvsim
 import kvsim_kernels
 from kvsim import __version__
-from kvsim.scenario.scenario import Scenario
+from kvsim.config.scenario import Scenario
 from kvsim.simulation.job import Job, Run
 from kvsim.simulation.point import Point
 from kvsim.studies.grid import Cell

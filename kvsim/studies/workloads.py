@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from kvsim.config.scenario import Scenario
 from kvsim.scenario.resolve import concurrencies, resolve
-from kvsim.scenario.scenario import Scenario
 from kvsim.scenario.sources import Source
 from kvsim.spec import ClosedLoad, OfferedLoad, OpenLoad
 from kvsim.trace.sessions import has_one_clock

@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass, replace
 
+from kvsim.config.scenario import Scenario
 from kvsim.config.schema import HOST_SIZE_FORMS, WritePolicy
-from kvsim.engines.log import Notes
+from kvsim.engines.log import DeployLog
 from kvsim.engines.memory import engram_dram_bytes
 from kvsim.engines.pools import Pools, distinct_shards
-from kvsim.engines.role import RoleSetup
-from kvsim.scenario.scenario import Scenario
+from kvsim.engines.role import RoleConfig
 from kvsim.spec import CacheGroup, HostTier, Link, Tier
 from kvsim.util.units import format_bytes
 
@@ -45,13 +45,13 @@ def size_key(scenario: Scenario) -> str:
     return next((key for key in HOST_SIZE_FORMS if key in scenario.settings), "host.backend")
 
 
-def lending_roles(scenario: Scenario, notes: Notes) -> tuple[str, ...]:
+def lending_roles(scenario: Scenario, notes: DeployLog) -> tuple[str, ...]:
     if not has_tier(scenario):
         return ()
     return notes.fill("host.roles", scenario.host.roles, ("prefill",)) if scenario.decode else ("serving",)
 
 
-def role_host(role: RoleSetup, pools: Pools, lending_gpus: int) -> RoleHost:
+def role_host(role: RoleConfig, pools: Pools, lending_gpus: int) -> RoleHost:
     scenario, host = role.scenario, role.scenario.host
     lenders = lending_roles(scenario, role.notes)
     if not lenders:
@@ -77,13 +77,13 @@ def role_host(role: RoleSetup, pools: Pools, lending_gpus: int) -> RoleHost:
     return replace(part, lent_bytes=lent_bytes if role.name in lenders else 0, uses_store=uses_store)
 
 
-def node_dram_bytes(role: RoleSetup, host: RoleHost) -> int:
+def node_dram_bytes(role: RoleConfig, host: RoleHost) -> int:
     """On a node that holds as many of the role's GPUs as it can, with their share of the Engram tables."""
     gpus = min(role.gpus, role.scenario.gpu.gpus_per_node)
     return round(gpus * (host.size_bytes + engram_dram_bytes(role) / role.worker_gpus))
 
 
-def _link(scenario: Scenario, notes: Notes) -> Link:
+def _link(scenario: Scenario, notes: DeployLog) -> Link:
     gpu, host = scenario.gpu, scenario.host
     # Mooncake places objects at random, and reads them through the NICs even on one node.
     is_remote = host.backend == "mooncake"
@@ -91,7 +91,7 @@ def _link(scenario: Scenario, notes: Notes) -> Link:
     return Link(notes.fill("host.bandwidth", host.bandwidth, default), host.latency)
 
 
-def _simple_cpu(role: RoleSetup, pools: Pools, size_bytes: int) -> RoleHost:
+def _simple_cpu(role: RoleConfig, pools: Pools, size_bytes: int) -> RoleHost:
     full = pools.groups[0]
     blocks = size_bytes // full.block_bytes
     working = f"{format_bytes(size_bytes)} for each GPU / {full.block_bytes:,} B"
@@ -105,7 +105,7 @@ def _simple_cpu(role: RoleSetup, pools: Pools, size_bytes: int) -> RoleHost:
     return RoleHost(pools.groups, tier, size_bytes, tokens)
 
 
-def _hicache(role: RoleSetup, pools: Pools, size_bytes: int | None, ratio: float, key: str) -> RoleHost:
+def _hicache(role: RoleConfig, pools: Pools, size_bytes: int | None, ratio: float, key: str) -> RoleHost:
     scenario, full = role.scenario, pools.groups[0]
     device_bytes = sum(group.pool_blocks * group.block_bytes for group in pools.groups if group.cached)
     beside_bytes = pools.beside_token_bytes * pools.context_tokens
@@ -137,14 +137,14 @@ def _hicache(role: RoleSetup, pools: Pools, size_bytes: int | None, ratio: float
     return RoleHost(groups, HostTier(policy, link), round(ratio * device_bytes), tokens)
 
 
-def _as_stored(role: RoleSetup, group: CacheGroup) -> CacheGroup:
+def _as_stored(role: RoleConfig, group: CacheGroup) -> CacheGroup:
     """Mooncake keeps one of any equal shards. The others do so only for latent KV that every GPU holds whole."""
     if role.scenario.host.backend == "mooncake" or _keeps_one_copy(role):
         return group
     return replace(group, store_bytes=group.block_bytes * role.settings.tp)
 
 
-def _keeps_one_copy(role: RoleSetup) -> bool:
+def _keeps_one_copy(role: RoleConfig) -> bool:
     model, gpu = role.model, role.scenario.gpu
     if distinct_shards(role) > 1 or model.recurrent or not all(each.latent_dim for each in model.attention):
         return False
@@ -162,7 +162,7 @@ def count_stores(store: Tier, workers: int, ranks: int) -> int:
     ]
 
 
-def build_store(role: RoleSetup, pools: Pools, total_bytes: int, users: list[RoleSetup]) -> Tier:
+def build_store(role: RoleConfig, pools: Pools, total_bytes: int, users: list[RoleConfig]) -> Tier:
     """`role` is the one that prefills, and `users` are those that read and write the store."""
     host, notes = role.scenario.host, role.notes
     workers = sum(user.settings.workers for user in users)
@@ -200,7 +200,7 @@ def build_store(role: RoleSetup, pools: Pools, total_bytes: int, users: list[Rol
     return store
 
 
-def store_tokens(role: RoleSetup, store: Tier, full: CacheGroup) -> int:
+def store_tokens(role: RoleConfig, store: Tier, full: CacheGroup) -> int:
     """The context that one store holds on average, as its use saws between two evictions."""
     fill = store.high_watermark * (1 - store.eviction_ratio / 2)
     tokens = int(store.capacity_bytes * fill / full.store_bytes) * full.span_tokens

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from kvsim.catalog.lookup import GPUS, MODELS
 from kvsim.simulation.metrics import Metrics
 from kvsim.simulation.uncertainty import HOST_HIT_FLOOR
-from kvsim.tiers.host import has_tier
 from kvsim.util.errors import InputError
 from kvsim.util.units import parse_number
 from kvsim.validation.points.base import Lengths, Point
@@ -56,7 +55,7 @@ def _wrong_labels(point: Point, prediction: Prediction) -> Iterator[str]:
         "GPU": (GPUS.match(other.get("labelled_gpu", "")), scenario.gpu.name),
         "engine": (other.get("labelled_engine"), scenario.engine),
         "GPU count": (point.setup.columns.get("gpus", other.get("labelled_gpus")), gpus),
-        "offload": (other.get("labelled_offload"), "dram" if has_tier(scenario) else "none"),
+        "offload": (other.get("labelled_offload"), "dram" if scenario.host.has_tier else "none"),
     }
     for name, (label, simulated) in labels.items():
         if label is not None and str(label) != str(simulated):
@@ -66,7 +65,7 @@ def _wrong_labels(point: Point, prediction: Prediction) -> Iterator[str]:
 def _wrong_tier_size(point: Point, prediction: Prediction) -> Iterator[str]:
     """A budget is for the part of a node that one worker takes."""
     scenario, columns, roles = prediction.row.scenario, point.setup.columns, prediction.deployed.roles
-    if not has_tier(scenario):
+    if not scenario.host.has_tier:
         return
     rank_gb = columns.get("host_gb_per_rank", roles[0].host_bytes / 1e9)
     node_gpus = min(scenario.serving.tp * scenario.serving.dp, scenario.gpu.gpus_per_node)
@@ -90,7 +89,7 @@ def _wrong_tier_size(point: Point, prediction: Prediction) -> Iterator[str]:
 
 def _host_hits_without_tier(point: Point, prediction: Prediction) -> Iterator[str]:
     scenario, host_hit = prediction.row.scenario, point.measured.get("host_hit", 0)
-    if host_hit > HOST_HIT_FLOOR and point.has_tier_split and not has_tier(scenario):
+    if host_hit > HOST_HIT_FLOOR and point.has_tier_split and not scenario.host.has_tier:
         other = ", or transfers counted as hits" if scenario.decode else ""
         yield f"host hits of {host_hit:.1%} with no tier; the label that fits is DRAM offload{other}"
 
@@ -144,7 +143,7 @@ def _out_of_reach(point: Point, prediction: Prediction, predictor: Predictor) ->
         if not excess:
             return
         reason = f"{excess} is out of reach of its GPU pool, which gives {prediction.metrics['gpu_hit']:.1%}"
-        if has_tier(scenario):
+        if scenario.host.has_tier:
             tiered, label = prediction.metrics, "GPU and host hits counted as one"
         else:
             tiered = trial({"host.backend": _TRIAL_BACKENDS[scenario.engine], "host.ratio": _AMPLE_TIER})

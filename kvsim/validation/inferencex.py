@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from kvsim.scenario.scenario import Scenario
+from kvsim.config.scenario import Scenario
 from kvsim.util.fields import fold
 from kvsim.validation.points.base import Point, Setup
 from kvsim.validation.row_settings import RowSettings, release_switch

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kvsim.deploy.deploy import Deployed
+from kvsim.deploy.deploy import ResolvedDeployment
 from kvsim.simulation.metrics import Metrics, measure
 from kvsim.simulation.point import member_draws, member_jobs
 from kvsim.simulation.simulate import simulate
@@ -36,7 +36,7 @@ class Prediction:
     is_stand_in: bool
 
     @property
-    def deployed(self) -> Deployed:
+    def deployed(self) -> ResolvedDeployment:
         return self.row.deployed
 
 
@@ -133,7 +133,7 @@ class Predictor:
                 advance(lanes[at])
         return [results[at] for at in range(len(points))]
 
-    def _sensitivities(self, deployed: Deployed) -> list[Sensitivity]:
+    def _sensitivities(self, deployed: ResolvedDeployment) -> list[Sensitivity]:
         """By role. The points of a sweep mostly share them."""
         for role, setup in zip(deployed.deployment.roles, deployed.timing.setups, strict=True):
             if role.costs not in self._by_costs:

@@ -8,10 +8,10 @@ from statistics import median
 from typing import Any
 
 from kvsim.catalog.lookup import MODELS
-from kvsim.deploy.deploy import Deployed, deploy
+from kvsim.config.scenario import Scenario
+from kvsim.deploy.deploy import ResolvedDeployment, deploy
 from kvsim.engines.versions import ENGINE_NAMES
 from kvsim.scenario.resolve import concurrencies, resolve
-from kvsim.scenario.scenario import Scenario
 from kvsim.scenario.sources import Source, option_layer
 from kvsim.simulation.metrics import HitWindow
 from kvsim.studies.workloads import scenario_trace, trace_key
@@ -60,7 +60,7 @@ class Context:
 @dataclass(frozen=True)
 class RowScenario:
     scenario: Scenario
-    deployed: Deployed
+    deployed: ResolvedDeployment
     hit_window: HitWindow
     assumed: tuple[str, ...]
     ignored: tuple[str, ...]

@@ -4,11 +4,10 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvsim.config.scenario import Scenario
 from kvsim.engines.versions import SWITCHES, release_at, switches_of
 from kvsim.importers.checkpoint import build_date
 from kvsim.scenario.keys import plain_setting
-from kvsim.scenario.scenario import Scenario
-from kvsim.tiers.host import has_tier
 from kvsim.util.errors import InputError
 from kvsim.util.units import GIB, format_bytes, parse_number
 from kvsim.validation.points.base import Setup
@@ -194,7 +193,7 @@ def _host(row: RowSettings, setup: Setup, layout: Scenario) -> None:
     if column := next((column for column in sizes if column in setup.columns), None):
         size = setup.columns[column]
         row.put(sizes[column], size if column == "host_ratio" else round(size * 1e9), f"{column}={size}")
-    elif row.values.get("host.backend", "none") not in ("none", "hicache") and not has_tier(layout):
+    elif row.values.get("host.backend", "none") not in ("none", "hicache") and not layout.host.has_tier:
         gpu = layout.gpu
         if gpu.node_dram:
             size = format_bytes(_USUAL_DRAM_SHARE * gpu.node_dram / gpu.gpus_per_node)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from kvsim.scenario.scenario import Scenario
+from kvsim.config.scenario import Scenario
 from kvsim.trace.trace import Trace
 from kvsim.util.errors import InputError
 from kvsim.validation.points.base import SHARED_PREFIXES, Lengths, Setup

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvsim.deploy.timing import Timing
-from kvsim.engines.role import RoleSetup
+from kvsim.engines.role import RoleConfig
 from kvsim.simulation.metrics import is_counted
 from kvsim.simulation.simulate import Outcome
 from kvsim.spec import StepCosts, Vector
@@ -66,7 +66,7 @@ _IS_COST = np.array([float(COEFFICIENTS[name].part is not None) for name in FITT
 class Sensitivity:
     """How one role's costs move with the log time of each fitted coefficient."""
 
-    def __init__(self, timing: Timing, setup: RoleSetup) -> None:
+    def __init__(self, timing: Timing, setup: RoleConfig) -> None:
         def nudged(name: str) -> StepCosts:
             factor = math.exp(-_NUDGE if COEFFICIENTS[name].is_share else _NUDGE)
             return timing.costs(setup, {**timing.coefficients, name: timing.coefficients[name] * factor})

@@ -12,7 +12,7 @@ from kvsim.workload.base import WorkloadGenerator
 from kvsim.workload.fixed import FIXED
 
 if TYPE_CHECKING:
-    from kvsim.scenario.scenario import Scenario
+    from kvsim.config.scenario import Scenario
 
 GENERATORS: dict[str, WorkloadGenerator[Any]] = {each.name: each for each in (AGENTX, AGENTX_256K, FIXED)}
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Generic, Literal, TypeVar
 from kvsim.spec import OfferedLoad
 
 if TYPE_CHECKING:
-    from kvsim.scenario.scenario import Scenario
+    from kvsim.config.scenario import Scenario
     from kvsim.trace.trace import Trace
 
 S = TypeVar("S")

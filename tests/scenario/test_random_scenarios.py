@@ -8,7 +8,7 @@ import pytest
 
 from kvsim import InputError, load_trace
 from kvsim.catalog.lookup import GPUS, MODELS
-from kvsim.config.routing import RouterPolicy
+from kvsim.config.schema import RouterPolicy
 from kvsim.deploy.deploy import deploy
 from kvsim.engines.versions import VERSIONS
 from kvsim.scenario.resolve import resolve

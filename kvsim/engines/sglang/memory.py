@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from kvsim.engines.pools import Pools, distinct_shards
-from kvsim.engines.role import RoleSetup
+from kvsim.engines.role import RoleConfig
 from kvsim.spec import CacheGroup, RadixOptions
 from kvsim.util.units import format_bytes, format_gib
 
@@ -27,7 +27,7 @@ class _SidePool:
         return self.fixed_slots + int(self.slots_per_token * full_tokens)
 
 
-def sglang_pools(role: RoleSetup, budget_bytes: int | None) -> Pools:
+def sglang_pools(role: RoleConfig, budget_bytes: int | None) -> Pools:
     page, shards = role.block_size * role.settings.dcp, distinct_shards(role)
     token_bytes, beside_bytes = _token_bytes(role)
     window, state = _window_pool(role, page), _state_pool(role, token_bytes, budget_bytes)
@@ -56,7 +56,7 @@ def sglang_pools(role: RoleSetup, budget_bytes: int | None) -> Pools:
 
 
 def _count_tokens(
-    role: RoleSetup, budget_bytes: int | None, cell_bytes: float, fixed_bytes: float, page: int
+    role: RoleConfig, budget_bytes: int | None, cell_bytes: float, fixed_bytes: float, page: int
 ) -> int:
     pool, most_tokens = role.settings.kv_pool, role.settings.max_pool_tokens
     if budget_bytes is not None:
@@ -78,13 +78,13 @@ def _count_tokens(
     return tokens
 
 
-def _draft_factor(role: RoleSetup) -> float:
+def _draft_factor(role: RoleConfig) -> float:
     """For DeepSeek-V4 and V4.1, SGLang prices any drafter as one more average layer."""
     is_priced = role.model.family != "standard" and role.checkpoint.draft and not role.encoder_replay
     return (role.model.layers + 1) / role.model.layers if is_priced else 1.0
 
 
-def _token_bytes(role: RoleSetup) -> tuple[float, float]:
+def _token_bytes(role: RoleConfig) -> tuple[float, float]:
     """A token of the full pool on one GPU, and the part of that which HiCache keeps beside its own size."""
     model, cache, settings = role.model, role.cache, role.settings
     attention = model.attention
@@ -111,11 +111,11 @@ def _token_bytes(role: RoleSetup) -> tuple[float, float]:
     return own * share, beside * share
 
 
-def _drafts_in_bf16(role: RoleSetup) -> bool:
+def _drafts_in_bf16(role: RoleConfig) -> bool:
     return role.checkpoint.draft is not None and role.checkpoint.draft.method == "dflash"
 
 
-def _window_pool(role: RoleSetup, page: int) -> _SidePool:
+def _window_pool(role: RoleConfig, page: int) -> _SidePool:
     if not role.window_tokens:
         return _SidePool()
     settings, family, slot_bytes = role.settings, role.model.family, _window_slot_bytes(role, page)
@@ -134,7 +134,7 @@ def _window_pool(role: RoleSetup, page: int) -> _SidePool:
     )
 
 
-def _running_slots(role: RoleSetup, page: int) -> int:
+def _running_slots(role: RoleConfig, page: int) -> int:
     """The most window slots that running requests hold."""
     verified = role.checkpoint.draft_tokens + 1
     held = role.window_tokens + page + (page + 2 * verified - 1)  # the last part is allocated ahead
@@ -143,7 +143,7 @@ def _running_slots(role: RoleSetup, page: int) -> int:
     return role.max_running * (held + _RETIRE_INTERVAL * verified) + 2 * role.chunk_tokens + page
 
 
-def _window_slot_bytes(role: RoleSetup, page: int) -> float:
+def _window_slot_bytes(role: RoleConfig, page: int) -> float:
     cache, attention = role.cache, role.model.attention
     rows = sum(
         layers.layers * cache.window_row_bytes(layers, role.settings.tp)
@@ -161,7 +161,7 @@ def _window_slot_bytes(role: RoleSetup, page: int) -> float:
     return (rows + ring_share * ring_row_bytes) * _draft_factor(role)
 
 
-def _least_window_slots(role: RoleSetup, page: int) -> int:
+def _least_window_slots(role: RoleConfig, page: int) -> int:
     """The window that a request resumes from, the one that it holds as it runs, and a page to write."""
     window = role.window_tokens
     resumed = math.ceil(window / page) * page
@@ -170,7 +170,7 @@ def _least_window_slots(role: RoleSetup, page: int) -> int:
     return resumed + math.ceil(max(window + _RETIRE_INTERVAL, lag) / page) * page + page
 
 
-def _window_group(role: RoleSetup, window: _SidePool, tokens: int, page: int) -> CacheGroup:
+def _window_group(role: RoleConfig, window: _SidePool, tokens: int, page: int) -> CacheGroup:
     slots, size = window.slots(tokens) // page * page, round(page * window.slot_bytes)
     role.step("Window pool", f"{slots:,} slots", f"{window.working}; each takes {window.slot_bytes:,.6g} B")
     group = CacheGroup("window", page, size, role.window_tokens, store_bytes=size * distinct_shards(role))
@@ -188,7 +188,7 @@ def _window_group(role: RoleSetup, window: _SidePool, tokens: int, page: int) ->
     return replace(group, pool_blocks=slots // page)
 
 
-def _state_pool(role: RoleSetup, token_bytes: float, budget_bytes: int | None) -> _SidePool:
+def _state_pool(role: RoleConfig, token_bytes: float, budget_bytes: int | None) -> _SidePool:
     if not role.model.recurrent:
         return _SidePool()
     size = role.model.recurrent.layers * role.cache.state_bytes(role.model.recurrent, role.settings.tp)
@@ -205,23 +205,23 @@ def _state_pool(role: RoleSetup, token_bytes: float, budget_bytes: int | None) -
     return _SidePool(size, max(int(share_bytes // slot_cost), 0), working=working)
 
 
-def _request_states(role: RoleSetup) -> int:
+def _request_states(role: RoleConfig) -> int:
     """The lazy strategy takes a request's second checkpoint slot only for the step that fills it."""
     return RadixOptions.request_states - role.settings.lazy_state_buffer
 
 
-def _budgeted_states(role: RoleSetup) -> int:
+def _budgeted_states(role: RoleConfig) -> int:
     """SGLang expects a running request for so many slots: its own, and two in the cache."""
     return _request_states(role) + 2 if role.prefix_caching else 1
 
 
-def _drafted_states(role: RoleSetup) -> int:
+def _drafted_states(role: RoleConfig) -> int:
     """A step keeps a state after each token that it verifies, unless it replays those that it accepts."""
     keeps = role.checkpoint.draft and role.name != "prefill" and not role.settings.state_replay_tokens
     return role.checkpoint.draft_tokens + 1 if keeps else 0
 
 
-def _verifying_bytes(role: RoleSetup, state: _SidePool) -> float:
+def _verifying_bytes(role: RoleConfig, state: _SidePool) -> float:
     """What recurrent layers set aside to verify drafts: the drafts' states, or rings of inputs to replay."""
     recurrent, ring_tokens = role.model.recurrent, role.settings.state_replay_tokens
     if not (recurrent and role.checkpoint.draft):
@@ -239,7 +239,7 @@ def _verifying_bytes(role: RoleSetup, state: _SidePool) -> float:
     return (role.max_running + 1) * ring_tokens * recurrent.layers * token_bytes / role.settings.tp
 
 
-def _request_bytes(role: RoleSetup) -> int:
+def _request_bytes(role: RoleConfig) -> int:
     """The rings of DeepSeek-V4's 128:1 compressors, one for each request slot."""
     ring_rows = (role.max_running + 1) * (256 if role.checkpoint.draft else 128)
     return sum(
@@ -249,7 +249,7 @@ def _request_bytes(role: RoleSetup) -> int:
     )
 
 
-def _options(role: RoleSetup) -> RadixOptions:
+def _options(role: RoleConfig) -> RadixOptions:
     settings, draft = role.settings, role.checkpoint.draft
     delays = settings.dp > 1 and role.fill("prefill_delayer", settings.delayer_low_watermark > 0)
     return RadixOptions(

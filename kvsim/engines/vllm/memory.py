@@ -5,7 +5,7 @@ from itertools import product
 from typing import Any
 
 from kvsim.engines.pools import Pools
-from kvsim.engines.role import RoleSetup
+from kvsim.engines.role import RoleConfig
 from kvsim.engines.vllm.paging import cache_groups
 from kvsim.spec import CacheGroup, PagedOptions
 from kvsim.util.units import format_bytes, format_gib
@@ -13,7 +13,7 @@ from kvsim.util.units import format_bytes, format_gib
 Groups = tuple[CacheGroup, ...]
 
 
-def vllm_pools(role: RoleSetup, budget_bytes: int | None) -> Pools:
+def vllm_pools(role: RoleConfig, budget_bytes: int | None) -> Pools:
     groups = cache_groups(role)
     span, block_bytes = groups[0].span_tokens, groups[0].block_bytes
     blocks, working = _count_blocks(role, groups, budget_bytes)
@@ -34,7 +34,7 @@ def vllm_pools(role: RoleSetup, budget_bytes: int | None) -> Pools:
     return Pools(groups, options, blocks * block_bytes, (blocks - 1) * span, scratch_tokens=scratch * span)
 
 
-def _count_blocks(role: RoleSetup, groups: Groups, budget_bytes: int | None) -> tuple[int, str]:
+def _count_blocks(role: RoleConfig, groups: Groups, budget_bytes: int | None) -> tuple[int, str]:
     pool, full = role.settings.kv_pool, groups[0]
     if budget_bytes is not None:
         return budget_bytes // full.block_bytes, f"{format_gib(budget_bytes)} / {full.block_bytes:,} B"
@@ -46,7 +46,7 @@ def _count_blocks(role: RoleSetup, groups: Groups, budget_bytes: int | None) -> 
     return _blocks_from_log(role, groups, pool.amount)
 
 
-def _blocks_from_log(role: RoleSetup, groups: Groups, logged_tokens: int) -> tuple[int, str]:
+def _blocks_from_log(role: RoleConfig, groups: Groups, logged_tokens: int) -> tuple[int, str]:
     """vLLM logs blocks x context limit / the blocks of one longest request.
 
     Two settings that few users know bear on that request. A whole number of blocks gives the logged figure
@@ -70,7 +70,7 @@ def _blocks_from_log(role: RoleSetup, groups: Groups, logged_tokens: int) -> tup
     return round(logged_tokens * request / limit), working
 
 
-def _request_blocks(role: RoleSetup, groups: Groups, is_async: bool, has_mid_chunk: bool) -> int:
+def _request_blocks(role: RoleConfig, groups: Groups, is_async: bool, has_mid_chunk: bool) -> int:
     limit, in_flight = role.max_context_tokens, role.chunk_tokens * (2 if is_async else 1)
     blocks = 0
     for group in groups:
@@ -84,7 +84,7 @@ def _request_blocks(role: RoleSetup, groups: Groups, is_async: bool, has_mid_chu
     return blocks
 
 
-def _note_checkpoint(role: RoleSetup, groups: Groups) -> None:
+def _note_checkpoint(role: RoleConfig, groups: Groups) -> None:
     full, *others = groups
     blocks = sum(
         math.ceil((group.window_tokens - 1) / group.span_tokens) if group.kind == "window" else 1
@@ -95,16 +95,16 @@ def _note_checkpoint(role: RoleSetup, groups: Groups) -> None:
     role.step("A checkpoint", f"{blocks} blocks", working if blocks else "a hit runs its last window again")
 
 
-def _is_async(role: RoleSetup, groups: Groups) -> bool:
+def _is_async(role: RoleConfig, groups: Groups) -> bool:
     return any(group.kind == "window" for group in groups) and role.fill("async_scheduling", True)
 
 
-def _has_mid_chunk(role: RoleSetup) -> bool:
+def _has_mid_chunk(role: RoleConfig) -> bool:
     recurrent = role.model.recurrent
     return bool(recurrent and recurrent.mid_chunk_checkpoint and role.rules.switches["mid_chunk_checkpoint"])
 
 
-def _options(role: RoleSetup, groups: Groups, usable_blocks: int) -> PagedOptions:
+def _options(role: RoleConfig, groups: Groups, usable_blocks: int) -> PagedOptions:
     switches, draft = role.rules.switches, role.checkpoint.draft
     retention: int | str = 0
     if any(group.cached for group in groups[1:]):
@@ -127,7 +127,7 @@ def _options(role: RoleSetup, groups: Groups, usable_blocks: int) -> PagedOption
     )
 
 
-def _connector(role: RoleSetup, groups: Groups) -> dict[str, Any]:
+def _connector(role: RoleConfig, groups: Groups) -> dict[str, Any]:
     backend, rules = role.scenario.host.backend, role.rules
     if backend == "offloading":
         return {
@@ -147,7 +147,7 @@ def _connector(role: RoleSetup, groups: Groups) -> dict[str, Any]:
     return {}
 
 
-def _match_unit(role: RoleSetup, groups: Groups) -> int:
+def _match_unit(role: RoleConfig, groups: Groups) -> int:
     spans = [group.span_tokens for group in groups if group.cached]
     asked, block = role.settings.match_unit, math.gcd(*spans)
     if asked and block % asked:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from kvsim.catalog.model import Attention
 from kvsim.engines.pools import distinct_shards
-from kvsim.engines.role import RoleSetup
+from kvsim.engines.role import RoleConfig
 from kvsim.spec import CacheGroup
 from kvsim.util.limits import MAX_CACHE_GROUPS
 
@@ -15,7 +15,7 @@ _PADS_UP_TO = 1.5  # a kind of layer with fewer than this many times the others'
 _FP32_BYTES = 4
 
 
-def cache_groups(role: RoleSetup) -> tuple[CacheGroup, ...]:
+def cache_groups(role: RoleConfig) -> tuple[CacheGroup, ...]:
     """Every group's block takes as many bytes as the fattest group's."""
     groups = _standard_groups(role) if role.model.family == "standard" else _deepseek_groups(role)
     block_bytes = max(group.block_bytes for group in groups)
@@ -26,7 +26,7 @@ def cache_groups(role: RoleSetup) -> tuple[CacheGroup, ...]:
     )
 
 
-def _standard_groups(role: RoleSetup) -> list[CacheGroup]:
+def _standard_groups(role: RoleConfig) -> list[CacheGroup]:
     cache, tp, recurrent = role.cache, role.settings.tp, role.model.recurrent
     attention = (*role.model.attention, *role.draft_layers)
     full_layers = sum(layers.kv_layers for layers in attention)
@@ -61,14 +61,14 @@ def _standard_groups(role: RoleSetup) -> list[CacheGroup]:
     return groups
 
 
-def _repeated(role: RoleSetup, group: CacheGroup, count: int) -> list[CacheGroup]:
+def _repeated(role: RoleConfig, group: CacheGroup, count: int) -> list[CacheGroup]:
     if count > MAX_CACHE_GROUPS:
         reason = f"its {group.kind} layers would make {count:,} cache groups; the limit is {MAX_CACHE_GROUPS}"
         raise role.scenario.refusal("model", reason)
     return [group] * count
 
 
-def _raise_block(role: RoleSetup, state_tokens: float) -> int:
+def _raise_block(role: RoleConfig, state_tokens: float) -> int:
     """One layer's attention block must be as large as one layer's state."""
     asked, is_mla = role.settings.block_size, role.model.attention[0].latent_dim > 0
     alignment = max(_MLA_BLOCK_ALIGNMENT if is_mla else _GQA_BLOCK_ALIGNMENT, asked or 0)
@@ -80,7 +80,7 @@ def _raise_block(role: RoleSetup, state_tokens: float) -> int:
     return needed
 
 
-def _deepseek_groups(role: RoleSetup) -> list[CacheGroup]:
+def _deepseek_groups(role: RoleConfig) -> list[CacheGroup]:
     cache, span, is_v4 = role.cache, role.block_size, role.model.family == "deepseek-v4"
     attention = (*role.model.attention, *role.draft_layers)
     compressed = [layers for layers in attention if layers.kv_layers]

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.table import Table
 
+from kvsim.config.scenario import Scenario
 from kvsim.report.text.console import table
 from kvsim.report.text.notes import CLIFF, COLLAPSE, basis_notes
-from kvsim.scenario.scenario import Scenario
 from kvsim.simulation.metrics import CAUSES, METRICS, Cause
 from kvsim.simulation.uncertainty import COVERAGE, may_collapse
 from kvsim.util.format import MISSING, compact, count, counted, percent, seconds, span

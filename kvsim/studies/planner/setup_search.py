@@ -8,8 +8,8 @@ from functools import cached_property
 from itertools import groupby
 
 from kvsim.api.result import Result
+from kvsim.config.scenario import Scenario
 from kvsim.deploy.deploy import deploy
-from kvsim.scenario.scenario import Scenario
 from kvsim.scenario.sources import Source
 from kvsim.simulation.job import Job, OnProgress, Run
 from kvsim.simulation.point import Point, member_draws

@@ -4,12 +4,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvsim.catalog.gpu import Gpu
+from kvsim.catalog.lookup import GPUS, MODELS, Catalog
 from kvsim.catalog.model import Model
 from kvsim.config import schema
-from kvsim.scenario.keys import SHELVES
 from kvsim.spec import ClosedLoad, LoadSpec, OfferedLoad, OpenLoad
 from kvsim.util.errors import InputError
 from kvsim.util.fields import plain
+
+SHELVES: dict[str, Catalog[Any]] = {"model": MODELS, "gpu": GPUS}
+"""The keys whose values come from the catalog."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,15 @@ class Scenario(schema.TopSettings):
     def roles(self) -> dict[str, schema.RoleSettings]:
         return {"prefill": self.serving, "decode": self.decode} if self.decode else {"serving": self.serving}
 
-    def refusal(self, key: str, reason: str) -> InputError:
+    @property
+    def host_size_key(self) -> str:
+        """The key to name when the tier's size is at fault."""
+        return next((key for key in schema.HOST_SIZE_FORMS if key in self.settings), "host.backend")
+
+    def refusal(self, key: str, reason: str, code: str | None = None) -> InputError:
+        """Its places are the source that set the key, and the key."""
         source = self.origins.get(key, self.origins["model"]).label
-        return InputError(f"{source}: {key}: {reason}")
+        return InputError(reason, key=key, code=code).at(key).at(source)
 
     def load_spec(self) -> LoadSpec:
         workload = self.workload
