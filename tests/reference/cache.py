@@ -4,7 +4,7 @@ from collections import namedtuple
 from math import gcd, lcm
 
 from tests.reference.attention import FullTable, WindowTable, ceil_div, floor_to
-from tests.reference.pool import Pool
+from tests.reference.pool import Pool, present
 from tests.reference.state import StateTable
 
 TABLES = {"full": FullTable, "window": WindowTable, "state": StateTable}
@@ -34,6 +34,8 @@ class Cache:
         request.tables = [TABLES[group.kind](self, n, request) for n, group in enumerate(self.groups)]
 
     def alignment_in(self, pool):
+        if not isinstance(pool, Pool):
+            return pool.chunk if pool.chunk > self.whole else self.alignment
         lazy_tier = pool is not self.pool and self.role.host.policy == "lazy"
         return self.whole if lazy_tier else self.alignment
 
@@ -113,6 +115,11 @@ class Cache:
         if loads:
             for table in tables:
                 table.extend(start)
+            request.load_bytes = sum(
+                table.group.block_bytes * len(present(table.blocks[held : ceil_div(start, table.span)]))
+                for table, held in zip(tables, map(len, hit.blocks), strict=True)
+                if table.group.cached or request.prefill_leg
+            )
         for table in tables:
             table.grow(start, end, slots)
         if not parks:
@@ -124,11 +131,18 @@ class Cache:
 
     def give_keys(self, request, tokens):
         aligned = self.keyable(tokens, self.pool)
+        old_keys = self.keys_of(request)
         for table in request.tables:
             if table.group.cached and self.role.prefix_caching:
                 drafter_reads_on = self.options.drop_last_block and aligned > 0
                 table.give_keys(min(tokens, aligned + table.span * drafter_reads_on))
-        self.tier.keyed(request, aligned)
+        self.tier.cached(request, aligned, self.keys_of(request, old_keys))
+
+    def keys_of(self, request, apart_from=()):
+        """Those of a request's blocks, in order, if a store needs to hear of them."""
+        tables = request.tables if self.role.uses_store else ()
+        keys = (key for table in tables for block in present(table.blocks) for key in block.keys)
+        return dict.fromkeys(key for key in keys if key not in apart_from)
 
     def release_passed(self, request, computed):
         for table in request.tables:
@@ -141,6 +155,9 @@ class Cache:
     def release(self, request, finished):
         self.pool.release(request.kept_for_host)
         request.kept_for_host = []
+        old_keys = self.keys_of(request)
         for table in request.tables:
             table.release_all(finished)
+        if new_keys := self.keys_of(request, old_keys):
+            self.tier.cached(request, 0, new_keys)
         self.open(request)

@@ -5,10 +5,9 @@ from dataclasses import replace
 from enum import IntEnum
 from itertools import count
 
-from tests.reference.connector import Connector
 from tests.reference.router import Router
 from tests.reference.scheduler import Scheduler
-from tests.reference.store import Store
+from tests.reference.store import Connector, Store
 from tests.reference.timing import copy_ps, ps, step_ps
 
 MAX_EVENTS = 200_000  # on a tight pool the engine can spin for ever
@@ -96,12 +95,15 @@ class Cluster:
             self.worker_of |= ranks
             self.routers.append(Router(deployment, role, list(ranks)))
             for rank, worker in ranks.items() if role.uses_store else ():
-                node = (len(self.routers), workers.index(worker) // deployment.tiers[0].workers_per_node)
-                owner = {"rank": rank, "worker": worker, "node": node, "cluster": self}[
-                    deployment.tiers[0].scope
+                stores = [
+                    self.store_of(tier, rank, worker, workers.index(worker)) for tier in deployment.tiers
                 ]
-                store = self.stores.setdefault(owner, Store(deployment.tiers[0]))
-                rank.tier = rank.cache.tier = Connector(rank.cache, store, self)
+                rank.tier = rank.cache.tier = Connector(rank.cache, stores, self)
+
+    def store_of(self, tier, rank, worker, worker_number):
+        node = (worker.role is self.deployment.decode, worker_number // tier.workers_per_node)
+        owner = {"rank": rank, "worker": worker, "node": node, "cluster": self}[tier.scope]
+        return self.stores.setdefault((id(tier), owner), Store(tier, worker.role.groups[0].span_tokens))
 
     def post(self, time_ps, turn, action, *arguments):
         heapq.heappush(self.events, (time_ps, turn, next(self.sequence), action, arguments))

@@ -10,8 +10,8 @@ from tests.reference.timing import copy_ps, ps
 class NoTier:
     """What the scheduler tells a tier, and asks of it."""
 
-    connected = private = False
-    pool = None
+    connected = False
+    private_pools = ()  # what it holds for this rank alone
     stores = ()
     blocked_s = 0.0  # the copies that the step under way waits for
 
@@ -24,8 +24,8 @@ class NoTier:
     def refuse(self, request):
         """The pool has no room for it."""
 
-    def keyed(self, request, tokens):
-        """Its GPU blocks have keys up to here."""
+    def cached(self, request, tokens, new_keys):
+        """Its GPU blocks are cached up to here."""
 
     def start_loads(self, requests, now_ps):
         """Set when the loads of one step end."""
@@ -47,11 +47,12 @@ class NoTier:
 
 
 class Host(NoTier):
-    connected = private = True
+    connected = True
 
     def __init__(self, cache):
         self.cache, self.gpu, self.options = cache, cache.pool, cache.options
         self.pool = Pool(cache.role.host.blocks)
+        self.private_pools = [self.pool]
         self.offers = {}  # the host blocks that each request's latest lookup pinned
         self.link_free_ps = 0
         self.stores = {}  # the host block for each GPU block that this step copies

@@ -15,12 +15,14 @@ class Request:
     prefill_leg: "Request | None" = None  # P/D: on the decode leg, until the transfer has ended
     decode_leg: "Request | None" = None  # and on the prefill leg
     rank: object = None
+    segment_ends: tuple = ()  # where the trace's chains cut its hashed tokens
 
     own_tokens: object = field(default_factory=object)  # stands for the unhashed tail and the output
     length: int = 0  # the prompt and the output so far
     computed: int = 0
     in_flight: int = 0  # asynchronous scheduling: the last chunk, whose end the scheduler has not seen
     fork: int = 0  # how far attention matched, if the other groups could not resume there
+    gpu_hit: int = 0  # at its latest lookup
     tables: list = field(default_factory=list)  # one for each cache group
     kept_for_host: list = field(default_factory=list)  # 0.27 pins mid-block states for its connector
     prefilling: bool = False

@@ -33,7 +33,7 @@ class Router:
         """Tokens of attention KV on the GPU and in a private tier, each at its worth."""
         table = FullTable(rank.cache, 0, request)
         tiers = [(rank.cache.pool, self.settings.overlap_credit)]
-        tiers += [(rank.tier.pool, self.settings.host_credit)] * rank.tier.private
+        tiers += [(pool, self.settings.host_credit) for pool in rank.tier.private_pools]
         end = worth = 0
         for pool, credit in tiers:
             while end + table.span < request.prompt and pool.find(table.key(end + table.span)):

@@ -6,7 +6,6 @@ from collections import deque
 from tests.reference.attention import ceil_div, floor_to
 from tests.reference.cache import Cache
 from tests.reference.host import EagerHost, LazyHost, NoTier
-from tests.reference.pool import present
 
 TIERS = {"eager": EagerHost, "lazy": LazyHost}
 
@@ -134,7 +133,7 @@ class Scheduler:
 
     def admit_new(self, request):
         gpu, host = self.lookup(request)
-        request.fork = gpu.fork
+        request.fork, request.gpu_hit = gpu.fork, gpu.tokens
         reached = gpu.tokens + host.tokens
         first = max(0, reached - self.options.replay_tokens)
         parks = host.tokens and not self.options.store_copies_in_step
@@ -197,11 +196,6 @@ class Scheduler:
             return False
         request.computed, request.loading, request.prefilling = reached, True, True
         request.ready_ps = math.inf
-        request.load_bytes = sum(
-            table.group.block_bytes * len(present(table.blocks[held : ceil_div(reached, table.span)]))
-            for table, held in zip(request.tables, map(len, hit.blocks), strict=True)
-            if table.group.cached or request.prefill_leg
-        )
         self.parked.append(request)
         self.new_loads.append(request)
         return True

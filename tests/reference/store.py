@@ -1,88 +1,194 @@
-"""A write-through store of attention blocks, which several ranks may share. It evicts what a write needs."""
+"""Write-through tiers, block by block, and the connector through which one rank uses its chain of them."""
 
-from itertools import count
+import math
+from collections import defaultdict, namedtuple
+from itertools import count, groupby, pairwise
 
 from tests.reference.attention import floor_to
-from tests.reference.cache import Hit
 from tests.reference.host import NoTier
 from tests.reference.timing import copy_ps, ps
 
+# Entries sort in the order of their eviction.
+Entry = namedtuple("Entry", "lease_end_ps was_read sequence size_bytes")
+
 
 class Store:
-    def __init__(self, settings):
-        self.settings = settings
-        self.leases = {}  # for each key: when its lease ends, whether it was read, and a tie-breaker
-        self.sequence = count()
+    """One instance of a tier, which several ranks may share."""
+
+    def __init__(self, settings, span):
+        self.settings, self.entries, self.sequence = settings, {}, count()
+        self.chunk = math.lcm(span, settings.chunk_tokens or 1)
+        self.high_bytes = settings.capacity_bytes * settings.high_watermark
+        self.low_bytes = self.high_bytes * (1 - settings.eviction_ratio)
+        self.used_bytes = 0
 
     def find(self, key):
-        return key in self.leases
+        return self.entries.get(key)
 
-    def renew(self, key, now_ps):
-        if key in self.leases:
-            lease_ps = ps(self.settings.lease_s)
-            self.leases[key] = (now_ps + lease_ps, lease_ps > 0, next(self.sequence))
+    def in_order(self, items):
+        """From the order of the prompt to the order of eviction."""
+        return items[::-1] if self.settings.tail_first else items
 
-    def put(self, key, size_bytes, now_ps):
-        """True if it was written."""
-        if key in self.leases:
-            return False
-        if (len(self.leases) + 1) * size_bytes > self.settings.capacity_bytes * self.settings.high_watermark:
-            victim = min(self.leases, key=self.leases.get)
-            if self.leases[victim][0] > now_ps:
-                return False
-            del self.leases[victim]
-        self.leases[key] = (now_ps, False, next(self.sequence))
-        return True
+    def touch(self, keys, now_ps):
+        lease_ps = ps(self.settings.lease_s)
+        for key in filter(self.find, self.in_order(keys)):
+            size_bytes = self.entries[key].size_bytes
+            self.entries[key] = Entry(now_ps + lease_ps, lease_ps > 0, next(self.sequence), size_bytes)
+
+    def make_room(self, size_bytes, now_ps):
+        if self.used_bytes + size_bytes > self.high_bytes:
+            for key in sorted(self.entries, key=self.find):
+                if self.used_bytes + size_bytes <= self.low_bytes or self.find(key).lease_end_ps > now_ps:
+                    return
+                self.used_bytes -= self.entries.pop(key).size_bytes
+
+    def write(self, keys, size_bytes, now_ps):
+        """Each run of missing blocks is one put, for which room is made at once. Returns the blocks written."""
+        written = 0
+        while keys:
+            is_there, run = next(
+                (there, list(run)) for there, run in groupby(keys, self.entries.__contains__)
+            )
+            if not is_there:
+                self.make_room(len(run) * size_bytes, now_ps)
+                run = run[: int(self.high_bytes - self.used_bytes) // size_bytes]
+                if not run:
+                    break
+                for key in self.in_order(run):
+                    self.entries[key] = Entry(now_ps, False, next(self.sequence), size_bytes)
+                self.used_bytes += len(run) * size_bytes
+                written += len(run)
+            keys = keys[len(run) :]
+        return written
 
 
-class StoreClient(NoTier):
-    """One rank's connector."""
+class Connector(NoTier):
+    """It writes to all its stores, and reads from the one with the longest hit."""
 
     connected = True
 
-    def __init__(self, cache, store, clock):
-        self.cache, self.pool, self.settings, self.clock = cache, store, store.settings, clock
-        (self.group,) = cache.groups
-        self.chunk = self.settings.chunk_tokens or self.group.span_tokens
-        self.private = self.settings.scope == "rank"
-        self.written = {}  # tokens, for each request
-        self.link_free_ps = 0
+    def __init__(self, cache, stores, clock):
+        self.cache, self.options, self.chain, self.clock = cache, cache.options, stores, clock
+        self.private_pools = [store for store in stores if store.settings.scope == "rank"]
+        self.link_free_ps = dict.fromkeys(stores, 0)
+        # For each request:
+        self.source = {}  # the store of its latest hit
+        self.hit_end, self.touches_from, self.written = {}, {}, {}  # tokens, while it is admitted
+        self.first_chunk = {}  # which is cached before the connector hears of the admission
+        self.retried = set()
 
-    def keys(self, request, start, end):
-        """Those of whole chunks, in the order in which they will be evicted."""
-        span = self.group.span_tokens
-        ends = range(floor_to(start, self.chunk) + span, floor_to(end, self.chunk) + 1, span)
-        keys = [request.tables[0].key(end) for end in ends]
-        return keys[::-1] if self.settings.tail_first else keys
+    def batches(self, request, keys):
+        """A connector is handed the blocks of one segment at a time."""
+        keys = list(filter(None, keys))
+        cuts = [0, *(end - self.options.lookahead_tokens for end in request.segment_ends), math.inf]
+        return [[key for key in keys if low < key.end <= high] for low, high in pairwise(cuts)]
+
+    def attention_batches(self, store, request, start, end):
+        table = request.tables[0]
+        ends = range(floor_to(start, store.chunk) + table.span, floor_to(end, store.chunk) + 1, table.span)
+        return store.in_order(self.batches(request, map(table.key, ends)))
+
+    def hit_end_in(self, store, request, base):
+        start = floor_to(base, store.chunk) * self.options.store_continues_hit
+        return start + self.cache.lookup(request, store, start, request.length - 1).tokens
 
     def lookup(self, request, base):
-        """The store has to hold the prefix from its first token, even where the GPU has it."""
-        table, end = request.tables[0], 0
-        while end + table.span < request.length and self.pool.find(table.key(end + table.span)):
-            end += table.span
-        end -= table.span * self.cache.options.drop_last_block
-        return Hit(max(0, floor_to(end, self.chunk) - base), [[]], 0)
+        ends = {store: self.hit_end_in(store, request, base) for store in self.chain}
+        self.source[request] = max(ends, key=ends.get)
+        return self.cache.miss._replace(tokens=max(0, max(ends.values()) - base))
+
+    def refuse(self, request):
+        if self.options.lmcache_skips_retried and request.prompt == request.length:
+            for store in self.chain:
+                table = request.tables[0]
+                keys = map(table.key, range(table.span, store.chunk + 1, table.span))
+                if store.chunk <= request.prompt and all(map(store.find, keys)):
+                    self.retried.add(request)
+
+    def checkpoint_batches(self, request, start):
+        """The windows, states and partial blocks with which the prompt can resume from `start` or later."""
+        full, *others = request.tables
+        for table in [*others, full] if others else ():
+            if table.group.kind == "window":
+                first = floor_to(max(0, start - table.group.window_tokens), table.span)
+                ends = range(first + table.span, request.prompt + 1, table.span)
+            else:
+                ends = range(max(1, start), request.prompt + 1)
+            keys = [table.key(end) for end in ends if table is not full or end % full.span]
+            yield from self.batches(request, keys)[:-1]
+
+    def touch(self, request):
+        for store in self.chain:
+            attention = self.attention_batches(store, request, self.touches_from[request], request.prompt)
+            if self.options.store_continues_hit:
+                batches = [*self.checkpoint_batches(request, self.hit_end[request]), *attention]
+            else:
+                batches = [*attention, *self.checkpoint_batches(request, 0)]
+            for keys in batches:
+                store.touch(keys, self.clock.now_ps)
 
     def admit(self, request, base, hit):
-        self.written[request] = 0
-        for key in self.keys(request, 0, request.prompt):
-            self.pool.renew(key, self.clock.now_ps)
+        skips_head = self.options.store_continues_hit and hit.tokens > 0
+        self.hit_end[request] = base + hit.tokens if hit.tokens else request.gpu_hit
+        self.touches_from[request] = base * skips_head
+        self.written[request] = math.inf if request in self.retried else (base + hit.tokens) * skips_head
+        self.retried.discard(request)
+        if hit.tokens and self.options.store_copies_in_step:
+            link = self.source[request].settings.link
+            self.blocked_s += link.latency_s + request.load_bytes / link.bytes_per_s
+        if self.options.store_renews_at_admission:
+            self.touch(request)
+        if request in self.first_chunk:
+            self.cached(request, *self.first_chunk.pop(request))
 
     def start_loads(self, requests, now_ps):
         for request in requests:
-            self.link_free_ps = max(self.link_free_ps, now_ps) + copy_ps(
-                self.settings.link, request.load_bytes
+            store = self.source[request]
+            link = store.settings.link
+            self.link_free_ps[store] = max(self.link_free_ps[store], now_ps) + copy_ps(
+                link, request.load_bytes
             )
-            request.ready_ps = self.link_free_ps + ps(self.settings.link.latency_s)
+            request.ready_ps = self.link_free_ps[store] + ps(link.latency_s)
 
-    def wait_for(self, blocks, latency_s=0.0):
-        if self.cache.options.store_copies_in_step:
-            self.blocked_s += latency_s + blocks * self.group.block_bytes / self.settings.link.bytes_per_s
+    def write(self, store, request, keys):
+        if keys:
+            group = self.cache.groups[keys[0].group]
+            blocks = store.write(keys, group.store_bytes, self.clock.now_ps)
+            if self.options.store_copies_in_step and not request.decoding:
+                self.blocked_s += blocks * group.block_bytes / store.settings.link.bytes_per_s
 
-    def keyed(self, request, tokens):
-        known = request.length if self.settings.stores_output else request.prompt
-        end = min(tokens, known - self.cache.options.lookahead_tokens)
-        for key in self.keys(request, self.written.get(request, 0), end):
-            if self.pool.put(key, self.group.store_bytes, self.clock.now_ps) and not request.decoding:
-                self.wait_for(1)
-        self.written[request] = max(end, self.written.get(request, 0))
+    def write_checkpoints(self, store, request, keys):
+        """Adjoining window blocks go together, and any other block alone."""
+        for number, ours in groupby(keys, lambda key: key.group):
+            group = self.cache.groups[number]
+            stride = group.span_tokens * (group.kind == "window")
+            for batch in self.batches(request, ours)[: None if store.settings.stores_output else -1]:
+                runs = defaultdict(list)
+                for place, key in enumerate(batch):
+                    runs[key.end - place * stride].append(key)
+                for run in runs.values():
+                    self.write(store, request, run)
+
+    def cached(self, request, tokens, new_keys):
+        if request not in self.written:
+            self.first_chunk[request] = (tokens, new_keys)
+            return
+        start, span = self.written[request], request.tables[0].span
+        partial = [
+            key for key in new_keys if not key.group and key.end % span and self.cache.alignment < span
+        ]
+        for store in self.chain if start < math.inf else ():
+            known = request.length if store.settings.stores_output else request.prompt
+            end = min(tokens, known - self.options.lookahead_tokens)
+            self.write_checkpoints(store, request, partial)
+            for keys in self.attention_batches(store, request, start, end):
+                self.write(store, request, keys)
+            self.write_checkpoints(store, request, [key for key in new_keys if key.group])
+            self.written[request] = max(self.written[request], end)
+
+    def forget(self, request):
+        del self.written[request]
+
+    def finish(self, request):
+        if self.options.store_renews_at_finish:
+            self.touch(request)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from kvsim.spec import Link, Router, Tier
 from kvsim_kernels.sim.radix.state import KINDS, STATE
 from kvsim_kernels.sim.state import Status
+from tests.reference import segment_ends
 from tests.reference.request import Request
 from tests.reference.sglang.cluster import Cluster
 from tests.sglang.scenes import BLOCK, COSTS, deployment, line, outcome, role
@@ -78,12 +79,19 @@ def random_role(draw):
     )
 
 
+def random_tier(draw):
+    """With the watermark, eviction ratio and lease of Mooncake, of LMCache, or in between."""
+    rules = draw.choice([(0.9, 0.05, 10.0, False), (0.8, 0.2, 0.0, True), (0.9, 0.05, 0.02, False)])
+    link = draw.choice([LINK, Link(2e4, 1e-3)])
+    return Tier("cluster", draw.choice([10**12, 2000, 5000, 12_000]), link, 0, *rules)
+
+
 def random_deployment(draw):
     drafts, serving = draw.choice([0, 0, 3]), random_role(draw)
     setup = deployment(serving, draft_tokens=drafts, acceptance_length=2.75 if drafts else 1.0)
     if serving.host and draw.random() < 0.4:
         serving = replace(serving, uses_store=True)
-        setup = replace(setup, serving=serving, tiers=(Tier("cluster", 10**12, LINK),))
+        setup = replace(setup, serving=serving, tiers=(random_tier(draw),))
     if draw.random() < 0.3:
         decode = replace(serving, host=None, uses_store=False, prefix_caching=draw.random() < 0.5)
         setup = replace(setup, decode=decode, transfer=LINK)
@@ -91,7 +99,7 @@ def random_deployment(draw):
 
 
 def random_cluster(draw):
-    """With what only the other twin has: costs that grow with the context, routers, and a store that fills."""
+    """With what only the other twin has: costs that grow with the context, and routers."""
     setup = random_deployment(draw)
     costs = replace(COSTS, decode_context_s=1e-8)
     router = Router(draw.choice(["round-robin", "kv-cost", "least-loaded"]))
@@ -153,6 +161,8 @@ def test_kernels_equal_the_twin(draw):
         )
         for each in lines
     ]
+    for request, ends in zip(requests, segment_ends(lines, BLOCK), strict=True):
+        request.segment_ends = ends
     Cluster(setup).run(requests)
     columns = ["gpu_hit_tokens", "host_hit_tokens", "first_token_ps", "finish_ps", "preemptions"]
     expected = [(*each.hits, each.first_token_ps, each.finish_ps, each.preemptions) for each in requests]

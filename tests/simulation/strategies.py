@@ -11,6 +11,7 @@ from kvsim.spec import (
     CacheGroup,
     Deployment,
     HostTier,
+    Link,
     PagedOptions,
     Parallelism,
     Role,
@@ -170,24 +171,37 @@ def clusters(draw, kind, routers=TWIN_ROUTERS, tiers=(None, "eager", "lazy")):
 
 
 @st.composite
-def with_stores(draw, kind, routers=TWIN_ROUTERS, eviction_ratios=(0.0,)):
-    deployment = draw(clusters(kind, routers, tiers=(None,)))
-    role = deployment.serving
-    lease_s, tail_first = draw(one_of((0.0, False), (0.0, True), (0.1, False)))
-    # A store full of leases refuses a run of blocks in the kernels, and single blocks in the twin.
-    store = Tier(
+def stores(draw, role):
+    """The eviction rules are those that ship, and mixtures of them."""
+    watermark, ratio, lease_s, tail_first = draw(
+        one_of(
+            (0.9, 0.05, 10.0, False),  # Mooncake
+            (0.8, 0.2, 0.0, True),  # LMCache
+            (1.0, 0.0, 0.0, True),  # the OffloadingConnector
+            (0.9, 0.05, 0.1, False),  # leases that end within a stream
+            (0.8, 0.2, 0.1, True),
+            (0.9, 0.0, 0.0, False),
+        )
+    )
+    return Tier(
         scope=draw(one_of("cluster", "rank", "worker", "node")),
         workers_per_node=2,
-        capacity_bytes=role.engine.pool_blocks * BLOCK_BYTES * (5 if lease_s else draw(one_of(2, 1, 5))),
-        link=LINK,
+        capacity_bytes=int(role.engine.pool_blocks * draw(one_of(1, 0.5, 2, 5))) * BLOCK_BYTES,
+        link=draw(one_of(LINK, Link(2e6, 4e-3))),
         chunk_tokens=role.groups[0].span_tokens * draw(one_of(0, 4)),
-        high_watermark=draw(one_of(1.0, 0.9)),
-        eviction_ratio=draw(one_of(*eviction_ratios)),
+        high_watermark=watermark,
+        eviction_ratio=ratio,
         lease_s=lease_s,
         tail_first=tail_first,
         stores_output=draw(st.booleans()),
     )
-    return replace(deployment, serving=replace(role, uses_store=True), tiers=(store,))
+
+
+@st.composite
+def with_stores(draw, kind, routers=TWIN_ROUTERS):
+    deployment = draw(clusters(kind, routers, tiers=(None,)))
+    role = deployment.serving
+    return replace(deployment, serving=replace(role, uses_store=True), tiers=(draw(stores(role)),))
 
 
 @st.composite

@@ -17,6 +17,8 @@ DEPLOYMENTS = {
     "cluster": clusters("full"),
     "cluster-states": clusters("state"),
     "stores": with_stores("full"),
+    "stores-windows": with_stores("window"),
+    "stores-states": with_stores("state"),
     "disaggregated": disaggregated("full"),
     "disaggregated-windows": disaggregated("window"),
     "disaggregated-states": disaggregated("state"),

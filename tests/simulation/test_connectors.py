@@ -99,9 +99,11 @@ def test_an_old_lmcache_server_stores_nothing_for_a_request_that_waited(version,
     assert rows["gpu_hit_tokens"][-1] + rows["host_hit_tokens"][-1] == stored_blocks * BLOCK
 
 
-@settings(max_examples=40)
-@given(deployment=with_stores("full"), lines=streams(), rules=st.tuples(*[st.booleans()] * 5))
-def test_each_connector_equals_the_twin(deployment, lines, rules):
+@pytest.mark.parametrize("kind", ["full", "window", "state"])
+@settings(max_examples=30)
+@given(data=st.data(), lines=streams(), rules=st.tuples(*[st.booleans()] * 5))
+def test_each_connector_equals_the_twin(kind, data, lines, rules):
+    deployment = data.draw(with_stores(kind))
     names = (
         "store_continues_hit",
         "store_renews_at_admission",
@@ -110,6 +112,8 @@ def test_each_connector_equals_the_twin(deployment, lines, rules):
         "lmcache_skips_retried",
     )
     engine = replace(deployment.serving.engine, **dict(zip(names, rules, strict=True)))
+    if kind == "state":  # no connector copies states within a step
+        engine = replace(engine, store_copies_in_step=False)
     deployment = replace(deployment, serving=replace(deployment.serving, engine=engine))
     twin = run_twin(deployment, lines, BLOCK, True)
     assume(all(request.finish_ps for request in twin))

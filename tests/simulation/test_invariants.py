@@ -24,7 +24,7 @@ from tests.simulation.support import BLOCK, CAUSES, serve
 
 TOPOLOGIES = {
     "cluster": lambda kind: clusters(kind, ALL_ROUTERS),
-    "stores": lambda kind: with_stores(kind, ALL_ROUTERS, eviction_ratios=(0.1, 0.0)),
+    "stores": lambda kind: with_stores(kind, ALL_ROUTERS),
     "disaggregated": lambda kind: disaggregated(kind, ALL_ROUTERS),
 }
 KINDS = one_of("full", "window", "state")

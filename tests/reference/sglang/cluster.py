@@ -9,6 +9,7 @@ from tests.reference.cluster import Turn
 from tests.reference.sglang.decoder import Decoder
 from tests.reference.sglang.fetcher import Fetcher
 from tests.reference.sglang.rank import Rank
+from tests.reference.store import Store
 from tests.reference.timing import copy_ps, ps
 
 
@@ -21,7 +22,7 @@ class Worker:
         for rank in self.ranks:
             rank.worker, rank.transfer_free_ps = self, 0
             if role.uses_store:
-                rank.fetcher, rank.tree.store = Fetcher(rank, cluster.deployment.tiers[0].link), cluster.store
+                rank.fetcher = rank.tree.fetcher = Fetcher(rank, cluster.stores)
         self.recent_batches = deque(maxlen=16)
         self.steps = self.interval = self.delayed = 0
         self.awake = self.busy = False
@@ -108,7 +109,8 @@ class Worker:
 
 class Cluster:
     def __init__(self, deployment):
-        self.deployment, self.now_ps, self.store = deployment, 0, set()
+        self.deployment, self.now_ps = deployment, 0
+        self.stores = [Store(tier, deployment.serving.groups[0].span_tokens) for tier in deployment.tiers]
         self.events, self.sequence = [], count()
         self.turns = [
             cycle([rank for _ in range(role.workers) for rank in Worker(self, role).ranks])

@@ -1,10 +1,14 @@
 """One rank's scheduler. It visits every request in every step."""
 
 import math
+from bisect import bisect_left
+from collections import namedtuple
 from dataclasses import dataclass
 
 from tests.reference.sglang.tree import FULL, KINDS, STATE, WINDOW, Tree
 from tests.reference.timing import copy_ps, ps
+
+Page = namedtuple("Page", "end prefix segment")
 
 
 @dataclass
@@ -47,7 +51,8 @@ class Rank:
 
     def pages(self, request, tokens):
         ends = range(self.page, tokens + 1, self.page)
-        return [(end, request.prefix(end + self.options.lookahead_tokens)) for end in ends]
+        covered = (end + self.options.lookahead_tokens for end in ends)
+        return [Page(end, request.prefix(end), bisect_left(request.segment_ends, end)) for end in covered]
 
     def available(self, kind):
         return self.tree.available(kind) * (1 if kind == STATE else self.page)

@@ -54,7 +54,7 @@ class Tree:
         self.lru = {(kind, tier): [] for kind in (WINDOW, STATE) for tier in ("gpu", "host")}
         self.duplicates, self.leaving, self.loading, self.copied = [], [], set(), set()
         self.fetching = {}  # for each request: the node at which its fetch ends
-        self.store = None  # the keys in a third level that never fills
+        self.fetcher = None  # with stores under the host
         self.written = self.read = 0
 
     def nodes(self):
@@ -221,8 +221,8 @@ class Tree:
             self.put(node, kind, host=True)
             self.copied.add(node)
             self.written += node.size(kind)
-            if self.store is not None:
-                self.store.update((kind, page) for page in node.pages[-node.size(kind) :])
+            if self.fetcher:
+                self.fetcher.write(kind, node.pages[-node.size(kind) :])
         return True
 
     def write_through(self, queued):
