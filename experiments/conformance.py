@@ -28,7 +28,7 @@ from kvsim.trace.chains import IdRuns, build_chains
 from kvsim.trace.trace import Requests, assemble_trace
 from kvsim.util.errors import InputError
 from kvsim.util.files import write_atomically
-from kvsim.workload.load import Load, build_load
+from kvsim.workload.replay.load import Load, build_load
 
 COLUMNS = ("request", "input_length", "gpu_hit_tokens", "cpu_hit_tokens")
 TIMING_COLUMNS = ("first_token_ms", "finish_ms", "preemptions")

@@ -17,7 +17,7 @@ from kvsim.trace.trace import Trace
 from kvsim.validation.points.base import Point
 from kvsim.validation.points.read import shipped_points
 from kvsim.workload.agentx import stand_in
-from kvsim.workload.load import build_load
+from kvsim.workload.replay.load import build_load
 from kvsim_kernels.jit import Ints, Table, entry
 from kvsim_kernels.sim import events
 from kvsim_kernels.sim.clock import PS_PER_S

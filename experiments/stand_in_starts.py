@@ -17,11 +17,11 @@ import numpy as np
 
 from experiments.stand_in_replay import RATIOS, offered_load, replayable_points
 from kvsim.validation.points.base import Point
-from kvsim.workload.agentx import session_stats as _facts
-from kvsim.workload.agentx.corpus import compile_listings
+from kvsim.workload.agentx import session_stats
+from kvsim.workload.agentx.corpus import compile_records
 from kvsim.workload.agentx.session import draw_session
-from kvsim.workload.agentx.session_record import Listing, list_session
-from kvsim.workload.agentx.session_stats import corpus_facts
+from kvsim.workload.agentx.session_record import SessionRecord, record_session
+from kvsim.workload.agentx.session_stats import corpus_stats
 
 _CONCURRENCIES = (4, 8, 16, 32)
 _POINTS_EACH = 3
@@ -34,11 +34,11 @@ _SEEDS = range(6)  # not those that results are drawn with
 
 
 @cache
-def _listing(index: int, request_share: float | None, seed: int) -> Listing:
-    facts = corpus_facts()[index]
-    if facts.lane_start:
-        facts = replace(facts, lane_start=replace(facts.lane_start, request_share=request_share))
-    return list_session(draw_session(facts, np.random.default_rng([seed, index])), None)
+def _record(index: int, request_share: float | None, seed: int) -> SessionRecord:
+    stats = corpus_stats()[index]
+    if stats.lane_start:
+        stats = replace(stats, lane_start=replace(stats.lane_start, request_share=request_share))
+    return record_session(draw_session(stats, np.random.default_rng([seed, index])), None)
 
 
 def _points() -> list[Point]:
@@ -59,7 +59,7 @@ def _loss(shares: dict[int, float | None], points: list[Point]) -> float:
     """The error of the mean over draws, in each figure and in the input tokens."""
     errors = []
     for seed in _SEEDS:
-        trace = compile_listings("trial", [_listing(at, shares.get(at), seed) for at in range(_SESSIONS)])
+        trace = compile_records("trial", [_record(at, shares.get(at), seed) for at in range(_SESSIONS)])
         for point in points:
             offered = offered_load(trace, point)
             ratios = {key: np.log(offered[key] / point.measured[key]) for key in RATIOS}
@@ -68,15 +68,15 @@ def _loss(shares: dict[int, float | None], points: list[Point]) -> float:
 
 
 def _reached(index: int, share: float | None) -> float:
-    """The share that the draws come to, which a session's other facts may keep from the one asked for."""
-    start = corpus_facts()[index].lane_start
+    """The share that the draws come to, which a session's other figures may keep from the one asked for."""
+    start = corpus_stats()[index].lane_start
     assert start
-    times_s = [_listing(index, share, seed).requests["start_s"] for seed in _SEEDS]
+    times_s = [_record(index, share, seed).requests["start_s"] for seed in _SEEDS]
     return float(np.median([np.mean(each < start.time_share * each.max()) for each in times_s]))
 
 
 def main() -> None:
-    sessions, points = corpus_facts(), _points()
+    sessions, points = corpus_stats(), _points()
     large = [at for at, each in enumerate(sessions) if each.lane_start and each.input_blocks > _LARGE_BLOCKS]
     shares: dict[int, float | None] = {}
     loss = _loss(shares, points)
@@ -87,7 +87,7 @@ def main() -> None:
         if min(losses.values()) < min(loss, np.median(list(losses.values()))) - _LEAST_GAIN:
             loss, shares[at] = min((each, share) for share, each in losses.items())
     rows = [f"{sessions[at].id},{_reached(at, shares[at]):.2f}\n" for at in sorted(shares)]
-    table = Path(_facts.__file__).parent / "data" / "inferred_starts.csv"
+    table = Path(session_stats.__file__).parent / "data" / "inferred_starts.csv"
     table.write_text("".join(["id,request_share\n", *rows]), encoding="utf-8")
 
 

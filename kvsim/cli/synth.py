@@ -37,8 +37,8 @@ def synth(
     """Write the AgentX stand-in as WEKA JSONL. All 393 sessions take about 1.8 GB uncompressed."""
     from kvsim.report.text.console import progress_bar
     from kvsim.util.outputs import claim_file
-    from kvsim.workload.agentx.corpus import Recipe, draw_listings
-    from kvsim.workload.agentx.session_record import Listing
+    from kvsim.workload.agentx.corpus import CorpusSettings, draw_records
+    from kvsim.workload.agentx.session_record import SessionRecord
     from kvsim.workload.agentx.synth import write_weka
 
     for option, value, least, most in (
@@ -51,18 +51,18 @@ def synth(
     ):
         if value is not None and not least <= value <= most:
             raise InputError(f"{option} {value}: expected a number from {least:,} to {most:,}")
-    recipe = Recipe(seed, max_context, sessions, context_scale, think_time_scale, subagent_share)
+    settings = CorpusSettings(seed, max_context, sessions, context_scale, think_time_scale, subagent_share)
     question = [sessions, seed, context_scale, max_context, think_time_scale, subagent_share]
     file = claim_file(out, "trace synth", question, overwrite=overwrite)
     written = {"sessions": 0, "requests": 0, "in subagents": 0}
 
-    def counted() -> Iterator[Listing]:
+    def counted() -> Iterator[SessionRecord]:
         with progress_bar("Writing", sessions) as advance:
-            for listing in draw_listings(recipe):
-                yield listing
+            for record in draw_records(settings):
+                yield record
                 written["sessions"] += 1
-                written["requests"] += len(listing.requests)
-                written["in subagents"] += int((listing.requests["group"] >= 0).sum())
+                written["requests"] += len(record.requests)
+                written["in subagents"] += int((record.requests["group"] >= 0).sum())
                 advance(1)
         if not written["sessions"]:
             raise InputError(f"--max-context {max_context}: no request is that short. Raise it.")

@@ -12,8 +12,8 @@ from kvsim.simulation.simulate import Outcome, simulate
 from kvsim.spec import Deployment, Driver, LoadSpec
 from kvsim.trace.trace import Trace
 from kvsim.workload.agentx import STAND_INS
-from kvsim.workload.load import Load, build_load
-from kvsim.workload.load_spec import complete_spec
+from kvsim.workload.replay.drivers import complete_spec
+from kvsim.workload.replay.load import Load, build_load
 from kvsim_kernels.sim.clock import PS_PER_S
 from kvsim_kernels.sim.state import Status
 

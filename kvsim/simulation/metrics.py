@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from kvsim.simulation.simulate import Outcome
 from kvsim.util.format import compact, count, dram, number, percent, seconds, times
 from kvsim.util.units import format_bytes
-from kvsim.workload.load import Load
-from kvsim.workload.load_spec import GRACE_S
+from kvsim.workload.replay.drivers import GRACE_S
+from kvsim.workload.replay.load import Load
 from kvsim_kernels.sim.clock import PS_PER_S
 from kvsim_kernels.sim.state import Status
 

@@ -12,7 +12,7 @@ from kvsim.simulation.job import Job
 from kvsim.simulation.perturbation import perturbed
 from kvsim.spec import LoadSpec
 from kvsim.trace.trace import Trace
-from kvsim.workload.load_spec import complete_spec
+from kvsim.workload.replay.drivers import complete_spec
 
 DEFAULT_MEMBERS = 8
 _MEMBERS_PER_DRAW = 3  # a draw of the stand-in costs as much as dozens of small runs

@@ -5,7 +5,7 @@ import polars as pl
 from kvsim.simulation.job import Job
 from kvsim.simulation.metrics import CAUSES, is_counted
 from kvsim.simulation.simulate import Outcome
-from kvsim.workload.load import Load
+from kvsim.workload.replay.load import Load
 from kvsim_kernels.sim.clock import PS_PER_S
 from kvsim_kernels.sim.state import Status
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from kvsim.simulation.state import initial_state
 from kvsim.spec import Deployment
 from kvsim.util.errors import InputError
-from kvsim.workload.load import Load
+from kvsim.workload.replay.load import Load
 from kvsim_kernels.jit import Table
 from kvsim_kernels.sim.clock import HORIZON_PS, NEVER, PS_PER_S
 from kvsim_kernels.sim.drivers.driver import driver_window_ps

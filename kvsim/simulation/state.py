@@ -10,7 +10,7 @@ from kvsim.simulation.radix_state import sglang_members
 from kvsim.simulation.state_parts import Shelves, picoseconds
 from kvsim.simulation.timing_state import scaled_acceptance, timing_members
 from kvsim.spec import Deployment, Link, PagedOptions, Role
-from kvsim.workload.load import Load
+from kvsim.workload.replay.load import Load
 from kvsim_kernels.jit import Ints, Table
 from kvsim_kernels.sim import routers, state
 from kvsim_kernels.sim.cache.extents import Extent, Pool, Shelving

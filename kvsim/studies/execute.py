@@ -20,7 +20,7 @@ from kvsim.util.errors import InputError, warn
 from kvsim.util.fields import located
 from kvsim.util.format import counted
 from kvsim.util.units import parse_whole
-from kvsim.workload.load_spec import complete_spec
+from kvsim.workload.replay.drivers import complete_spec
 
 Finished = Generator[tuple[Job, Run | BaseException], None, None]
 Advance = Callable[[float], None]

@@ -37,10 +37,9 @@ def file_identity(path: Path) -> tuple[object, ...]:
 def _reader_digest() -> bytes:
     """A trace compiled by other code is never served."""
     here, kernels = Path(__file__).parent, Path(kvsim_kernels.__file__).parent
-    sources = [here / name for name in ("chains.py", "read.py", "stored.py", "trace.py")]
-    sources += [here.parent / "util" / name for name in ("cells.py", "files.py", "units.py")]
-    for folder in (here / "formats", here / "io", kernels / "scan", kernels / "tree"):
-        sources += sorted(folder.glob("*.py"))
+    sources = [here.parent / "util" / name for name in ("cells.py", "files.py", "units.py")]
+    for folder in (here, kernels / "scan", kernels / "tree"):
+        sources += sorted(folder.rglob("*.py"))
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).digest()
 
 

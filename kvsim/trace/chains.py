@@ -1,32 +1,21 @@
-"""From lists of block ids to chains. A block is its id together with the block before it."""
+"""Builds chains from lists of block ids, and compares prompts on them.
+
+A block is its id together with the block before it.
+"""
 
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from kvsim.trace.trace import Chains
+from kvsim.trace.columns import offsets_of
+from kvsim.trace.trace import Chains, Trace
 from kvsim.util import limits
 from kvsim.util.errors import InputError
 from kvsim_kernels.jit import Ints, Table
+from kvsim_kernels.replay.paths import Paths, compare_pairs, count_seen
 from kvsim_kernels.tree.cut import Branch, Chain, Cut, cut_chains
 from kvsim_kernels.tree.grow import Count, Node, Tree, add_prompts
-
-
-def offsets_of(counts: Ints) -> Ints:
-    """Where each of several consecutive lists starts, and then their total length."""
-    return np.concatenate(([0], np.cumsum(counts, dtype=np.int64)))
-
-
-def run_numbers(starts: Ints) -> Ints:
-    """The run of each row."""
-    return np.repeat(np.arange(len(starts) - 1), np.diff(starts))
-
-
-def ranges(starts: Ints, counts: Ints) -> Ints:
-    """`range(start, start + count)` for each pair, end to end."""
-    offsets = offsets_of(counts)
-    return np.repeat(starts - offsets[:-1], counts) + np.arange(offsets[-1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,3 +123,30 @@ def build_chains(runs: IdRuns, scope: Ints, hashed_tokens: Ints, block_size: int
     """The chains of prompts that are all at hand."""
     tree = PrefixTree()
     return tree.chains(*tree.add(runs, scope), runs.counts(), hashed_tokens, block_size)
+
+
+def path_members(trace: Trace) -> dict[str, Ints]:
+    """Fresh members of `Paths`."""
+    chains = trace._chains
+    return {
+        "parent": chains.parent,
+        "start": chains.start_tokens // trace.block_size,
+        "reach": np.zeros(len(chains.parent), np.int64),
+        "leaf": chains.listed_leaf,
+        "blocks": trace._requests.listed_blocks,
+    }
+
+
+def common_blocks(trace: Trace, first: Ints, second: Ints) -> Ints:
+    """How many leading ids each pair of requests shares."""
+    common = np.empty(len(first), np.int64)
+    compare_pairs(Paths(**path_members(trace)), first, second, common)
+    return common
+
+
+def seen_blocks(trace: Trace, order: Ints, batch_starts: Ints | None = None) -> Ints:
+    """For each request, the leading ids that came before it in `order`, or before its batch of that order."""
+    seen = np.zeros(len(trace), np.int64)
+    batch_starts = np.arange(len(order) + 1) if batch_starts is None else batch_starts
+    count_seen(Paths(**path_members(trace)), np.ascontiguousarray(order), batch_starts, seen)
+    return seen

@@ -1,4 +1,4 @@
-"""Detects the format of some tapes, reads them, and compiles the trace."""
+"""Detects the format of some files or a table, reads them, and compiles the trace."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -6,18 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from kvsim.trace.formats import FORMATS
+from kvsim.trace.formats.agent_logs import assume_reuse
 from kvsim.trace.formats.base import Arranged, Columns, Format, in_order_of_appearance, take
 from kvsim.trace.formats.block_size import settle_block_size
-from kvsim.trace.formats.calls import assume_reuse
-from kvsim.trace.formats.claude_code import CLAUDE_CODE
-from kvsim.trace.formats.codex import CODEX
-from kvsim.trace.formats.dynamo import DYNAMO
-from kvsim.trace.formats.mooncake import BAILIAN, CSV, MOONCAKE
-from kvsim.trace.formats.weka import WEKA
-from kvsim.trace.io.context import Reading
-from kvsim.trace.io.json import JsonTapes
+from kvsim.trace.io.context import ReadContext
+from kvsim.trace.io.json import JsonReader
 from kvsim.trace.io.streams import Stream, open_streams
-from kvsim.trace.io.token_batch import ABSENT, BadValues, Field, Tape
+from kvsim.trace.io.token_batch import ABSENT, BadValues, Field, Keys, TokenBatch
 from kvsim.trace.trace import STAND_IN_MODEL, Origin, Requests, Trace, assemble_trace
 from kvsim.util import limits
 from kvsim.util.errors import InputError
@@ -26,26 +22,26 @@ from kvsim_kernels.scan.state import Kind
 if TYPE_CHECKING:
     from kvsim.trace.formats.csv import Header
 
-_FORMATS = (
-    WEKA,
-    DYNAMO,
-    CLAUDE_CODE,
-    CODEX,
-    BAILIAN,
-    MOONCAKE,
-)  # a record counts for the first that knows it
 _PARQUET_MAGIC = b"PAR1"
+_RESULT_LOG_KEYS = ("metadata", "x_request_id")  # of aiperf's result logs, which are refused by name
 
 
-def read_files(files: list[Path], name: str, reading: Reading) -> Trace:
-    return _compile(_file_tapes(files, reading), name, reading)
+def known_keys() -> Keys:
+    id_keys = (key for each in FORMATS.values() for key in each.id_keys)
+    return Keys(id_keys, (*(key for each in FORMATS.values() for key in each.keys), *_RESULT_LOG_KEYS))
 
 
-def read_table(table: Any, name: str, reading: Reading) -> Trace:
-    from kvsim.trace.io.arrow import table_tapes
+def read_files(files: list[Path], name: str, source: str, block_size: int | None, skip_bad: bool) -> Trace:
+    """`source` is what messages call the files together."""
+    context = ReadContext(source, block_size, skip_bad, known_keys())
+    return _compile(_file_batches(files, context), name, context)
 
-    reading.files, reading.container = [reading.source], "table"
-    return _compile(table_tapes(table, reading), name, reading)
+
+def read_table(table: Any, block_size: int | None, skip_bad: bool) -> Trace:
+    from kvsim.trace.io.arrow import table_batches
+
+    context = ReadContext("table", block_size, skip_bad, known_keys(), files=["table"], container="table")
+    return _compile(table_batches(table, context), "table", context)
 
 
 def _csv_header(stream: Stream) -> "Header | None":
@@ -56,44 +52,46 @@ def _csv_header(stream: Stream) -> "Header | None":
     return find_header(stream)
 
 
-def _file_tapes(files: list[Path], reading: Reading) -> Iterator[Tape]:
-    json_tapes = JsonTapes(reading)
+def _file_batches(files: list[Path], context: ReadContext) -> Iterator[TokenBatch]:
+    json_reader = JsonReader(context)
     for stream in open_streams(files):
         is_parquet = stream.head.startswith(_PARQUET_MAGIC)
         header = None if is_parquet else _csv_header(stream)
         container = "Parquet" if is_parquet else "CSV" if header else "JSON"
-        if reading.files and container != reading.container:
-            both = " and ".join(sorted((container, reading.container)))
+        if context.files and container != context.container:
+            both = " and ".join(sorted((container, context.container)))
             raise InputError(
-                f"{reading.source}: holds both {both} ({reading.files[0]}, {stream.name}). "
+                f"{context.source}: holds both {both} ({context.files[0]}, {stream.name}). "
                 "Give one file, or a folder with one kind."
             )
-        reading.files.append(stream.name)
-        reading.container = container
+        context.files.append(stream.name)
+        context.container = container
         if is_parquet:
-            from kvsim.trace.io.arrow import parquet_tapes
+            from kvsim.trace.io.arrow import parquet_batches
 
-            yield from parquet_tapes(stream, reading)
+            yield from parquet_batches(stream, context)
         elif header:
-            from kvsim.trace.formats.csv import csv_tapes
+            from kvsim.trace.formats.csv import csv_batches
 
-            yield from csv_tapes(stream, header, reading)
+            yield from csv_batches(stream, header, context)
         else:
-            yield from json_tapes.read(stream.utf8_chunks())
-    yield from json_tapes.rest()
+            yield from json_reader.read(stream.utf8_chunks())
+    yield from json_reader.rest()
 
 
-def _detect(records: Field, reading: Reading) -> Format:
-    if reading.container == "CSV":
+def _detect(records: Field, context: ReadContext) -> Format:
+    if context.container == "CSV":
+        from kvsim.trace.formats.csv import CSV
+
         return CSV
     unclaimed, claims = np.ones(len(records), bool), []
-    for candidate in _FORMATS:
+    for candidate in FORMATS.values():
         claimed = candidate.recognise(records) & unclaimed
         unclaimed &= ~claimed
         claims.append(claimed.sum())
     if max(claims):
-        return _FORMATS[int(np.argmax(claims))]
-    place = reading.place(records.column("file")[0], records.column("line")[0])
+        return [*FORMATS.values()][int(np.argmax(claims))]
+    place = context.place(records.column("file")[0], records.column("line")[0])
     if records["metadata"].only(Kind.OBJECT)["x_request_id"].given.any():
         raise InputError(
             f"{place}: this is an aiperf result log, which has no hash ids. Give the trace that it replayed."
@@ -105,72 +103,72 @@ def _detect(records: Field, reading: Reading) -> Format:
     )
 
 
-def _read_tape(tape: Tape, form: Format, reading: Reading) -> Columns:
-    records = tape.records()
-    for other in _FORMATS if form.is_log else ():
+def _read_batch(batch: TokenBatch, form: Format, context: ReadContext) -> Columns:
+    records = batch.records()
+    for other in FORMATS.values() if form.is_log else ():
         if other.is_log and other is not form and (strays := records.take(other.recognise(records))):
-            place = reading.place(strays.column("file")[0], strays.column("line")[0])
+            place = context.place(strays.column("file")[0], strays.column("line")[0])
             raise InputError(
                 f"{place}: is a {other.name} log among {form.name} logs. Give each kind by itself."
             )
     while True:
         try:
-            columns = form.read(records, reading)
+            columns = form.read(records, context)
         except BadValues as bad:
-            spoilt = np.isin(records.places, tape.record_of(bad.places))
-            first = tape.values[bad.places[0]]
-            reading.drop(int(spoilt.sum()), f"{reading.place(first['file'], first['line'])}: {bad}")
+            spoilt = np.isin(records.places, batch.record_of(bad.places))
+            first = batch.values[bad.places[0]]
+            context.drop(int(spoilt.sum()), f"{context.place(first['file'], first['line'])}: {bad}")
             records = records.take(~spoilt)
         else:
-            reading.records += len(records)
+            context.records += len(records)
             return columns
 
 
-def _no_requests(reading: Reading) -> InputError:
-    if reading.skipped:
-        return InputError(f"{reading.first_fault}. No request is left once the broken records are dropped.")
-    if not reading.files:
-        return InputError(f"{reading.source}: holds no .json, .jsonl, .parquet or .csv file. Check the path.")
-    return InputError(f"{reading.place(0, 1)}: the trace is empty: it has no requests. Check the path.")
+def _no_requests(context: ReadContext) -> InputError:
+    if context.skipped:
+        return InputError(f"{context.first_fault}. No request is left once the broken records are dropped.")
+    if not context.files:
+        return InputError(f"{context.source}: holds no .json, .jsonl, .parquet or .csv file. Check the path.")
+    return InputError(f"{context.place(0, 1)}: the trace is empty: it has no requests. Check the path.")
 
 
-def _gather(tapes: Iterable[Tape], reading: Reading) -> tuple[Format, Columns]:
-    """The rows of all tapes, by file name: an archive then gives what its folder does."""
+def _gather(batches: Iterable[TokenBatch], context: ReadContext) -> tuple[Format, Columns]:
+    """The rows of all batches, by file name: an archive then gives what its folder does."""
     form, parts, rows = None, [], 0
-    for tape in tapes:
-        form = form or _detect(tape.records(), reading)
-        parts.append(_read_tape(tape, form, reading))
+    for batch in batches:
+        form = form or _detect(batch.records(), context)
+        parts.append(_read_batch(batch, form, context))
         rows += len(parts[-1]["file"])
         if rows > limits.MAX_TRACE_REQUESTS:
             raise InputError(
-                f"{reading.source}: is over the limit of {limits.MAX_TRACE_REQUESTS:,} requests. Use a part of it."
+                f"{context.source}: is over the limit of {limits.MAX_TRACE_REQUESTS:,} requests. Use a part of it."
             )
     if form is None or not rows:
-        raise _no_requests(reading)
-    for file in () if form.is_log else reading.empty_files:
-        reading.drop(1, f"{reading.place(file, 1)}: the file is empty")
+        raise _no_requests(context)
+    for file in () if form.is_log else context.empty_files:
+        context.drop(1, f"{context.place(file, 1)}: the file is empty")
     columns = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
-    if reading.files != sorted(reading.files):
-        rank = np.argsort(np.argsort(reading.files, kind="stable"))
+    if context.files != sorted(context.files):
+        rank = np.argsort(np.argsort(context.files, kind="stable"))
         columns = take(columns, np.argsort(rank[columns["file"]], kind="stable"))
     return form, columns
 
 
-def _compile(tapes: Iterable[Tape], name: str, reading: Reading) -> Trace:
-    form, columns = _gather(tapes, reading)
-    arranged = form.arrange(columns, reading)
+def _compile(batches: Iterable[TokenBatch], name: str, context: ReadContext) -> Trace:
+    form, columns = _gather(batches, context)
+    arranged = form.arrange(columns, context)
     if not len(arranged.columns["file"]):
-        raise _no_requests(reading)
+        raise _no_requests(context)
     if not form.is_log:
-        assume_reuse(arranged, reading)
-    return _assemble(arranged, form, name, reading)
+        assume_reuse(arranged, context)
+    return _assemble(arranged, form, name, context)
 
 
-def _assemble(arranged: Arranged, form: Format, name: str, reading: Reading) -> Trace:
+def _assemble(arranged: Arranged, form: Format, name: str, context: ReadContext) -> Trace:
     columns = arranged.columns
     tokens, listed = columns["input_tokens"], columns["listed_blocks"]
-    block_size = settle_block_size(columns, form.usual_block_size, reading)
-    reading.tally(
+    block_size = settle_block_size(columns, form.usual_block_size, context)
+    context.note_count(
         "requests with no hash ids, which can never hit", ((listed == 0) & (tokens >= block_size)).sum()
     )
     hashable = tokens if form.hashes_partial_block else tokens // block_size * block_size
@@ -191,15 +189,15 @@ def _assemble(arranged: Arranged, form: Format, name: str, reading: Reading) -> 
         form.name,
         think_time_s=columns.get("think_time_s", np.empty(0)),
         id_runs=columns.get("id_runs", np.empty(0, np.int64)),
-        skipped_records=reading.skipped,
-        notes=reading.all_notes(),
+        skipped_records=context.skipped,
+        notes=context.all_notes(),
     )
-    model_names = [reading.labels.texts[code] for code in models[first_rows] if code != ABSENT]
+    model_names = [context.labels.texts[code] for code in models[first_rows] if code != ABSENT]
     return assemble_trace(
         name,
         block_size,
         requests,
-        reading.tree.chains(columns["node"], columns["offset"], listed, hashed_tokens, block_size),
+        context.tree.chains(columns["node"], columns["offset"], listed, hashed_tokens, block_size),
         groups=arranged.groups,
         sessions=arranged.sessions,
         global_ids=arranged.global_ids,

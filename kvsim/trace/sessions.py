@@ -1,28 +1,21 @@
-"""A trace's sessions as a population: their order-free listing, their lengths, and the clock that they share."""
+"""A trace's sessions as a population: their timeline, their lengths, and the clock that they share."""
 
-import csv
-import functools
 import heapq
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from kvsim.spec import IDLE_TIMEOUT_S
-from kvsim.trace.chains import run_numbers
-from kvsim.trace.trace import Trace
-from kvsim.workload.replay.memo import once_per_trace
-from kvsim.workload.replay.streams import run_starts, session_of_requests
+from kvsim.trace.columns import run_numbers, run_starts
+from kvsim.trace.trace import Trace, once_per_trace
 from kvsim_kernels.jit import Floats, Ints
 
 _LEAST_TURN_S = 1.0  # so that requests recorded without times still take some
-_CORPUS_TABLE = Path(__file__).parents[1] / "workload" / "agentx" / "data" / "sessions.csv"
-_CORPUS_ID_CHARACTERS = 8
 
 
 @dataclass(frozen=True, eq=False)
 class Timeline:
-    """The sessions end to end, each with its requests by start. Neither file order nor names have a say."""
+    """The sessions end to end, each with its requests by start. File order and names have no effect."""
 
     request: Ints
     first: Ints  # in `request`: for each session, and one more entry
@@ -34,6 +27,12 @@ class Timeline:
     def length_s(self) -> Floats:
         """For each session."""
         return np.add.reduceat(self.slot_s, self.first[:-1])
+
+
+@once_per_trace
+def session_of_requests(trace: Trace) -> Ints:
+    """-1 where the trace marks no sessions."""
+    return run_numbers(trace._sessions.first_request) if trace._sessions else np.full(len(trace), -1)
 
 
 def _content_ranks(trace: Trace) -> Ints:
@@ -81,16 +80,3 @@ def has_one_clock(trace: Trace) -> bool:
         return False
     opening_s = np.minimum.reduceat(start_s, run_starts(session_of_requests(trace))[:-1])
     return bool(np.median(opening_s) > opening_s.min())
-
-
-def is_agentx(trace: Trace) -> bool:
-    """Whether it is the AgentX corpus, a part of it, or a stand-in for it."""
-    if not trace._sessions:
-        return False
-    return trace.stand_in or all(name[:_CORPUS_ID_CHARACTERS] in _corpus_ids() for name in trace._sessions.id)
-
-
-@functools.cache
-def _corpus_ids() -> frozenset[str]:
-    with _CORPUS_TABLE.open(encoding="utf-8") as file:
-        return frozenset(row["id"][:_CORPUS_ID_CHARACTERS] for row in csv.DictReader(file))

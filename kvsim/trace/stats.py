@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kvsim.trace.chains import seen_blocks
 from kvsim.trace.trace import Trace
-from kvsim.workload.replay.paths import seen_blocks
 from kvsim.workload.replay.streams import session_of_requests
 from kvsim_kernels.jit import Floats, Ints
 

@@ -1,7 +1,12 @@
 """A compiled trace: requests as columns, and their prompts as places in a prefix tree of chains."""
 
+import functools
 import hashlib
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, Concatenate, ParamSpec, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +18,12 @@ STAND_IN_MODEL = "kvsim-stand-in"
 """A file whose requests name a model that starts with this was generated, not recorded."""
 SYNTHETIC_FORMAT = "synthetic"
 """The format of a trace that was made from a scenario's settings."""
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_lock = threading.Lock()
+_memos: WeakKeyDictionary["Trace", tuple[threading.RLock, dict[Any, Any]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +78,7 @@ class Sessions:
 
 @dataclass(frozen=True, eq=False)
 class Origin:
-    """Facts about the file, which have no effect on a replay."""
+    """What is known of the file, which has no effect on a replay."""
 
     format: str
     think_time_s: _Floats  # for each request, NaN where it was not recorded; or empty
@@ -133,3 +144,22 @@ def assemble_trace(
     return Trace(
         name, block_size, fingerprint, stand_in, requests, chains, groups, sessions, global_ids, origin
     )
+
+
+def once_per_trace(derive: Callable[Concatenate[Trace, P], T]) -> Callable[Concatenate[Trace, P], T]:
+    """Keeps what is derived from a trace for as long as the trace lives, so that a sweep derives it once.
+
+    Threads share the result, so nothing may change it. It must not refer to the trace.
+    """
+
+    @functools.wraps(derive)
+    def derived(trace: Trace, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        with _lock:
+            lock, results = _memos.setdefault(trace, (threading.RLock(), {}))
+        key = (derive, arguments, tuple(keywords.items()))
+        with lock:
+            if key not in results:
+                results[key] = derive(trace, *arguments, **keywords)
+            return results[key]
+
+    return derived

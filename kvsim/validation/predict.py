@@ -19,7 +19,7 @@ from kvsim.validation.points.base import Point, Setup
 from kvsim.validation.row_scenario import Context, RowScenario, row_scenario
 from kvsim.validation.sensitivity import Response, Sensitivity, responses
 from kvsim.workload.agentx import STAND_INS
-from kvsim.workload.load import build_load
+from kvsim.workload.replay.load import build_load
 
 # By default a point is repeated on stand-in draws until it has seen this many lanes, or this many draws.
 _ENOUGH_LANES = 512

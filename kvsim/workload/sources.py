@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from kvsim.trace.cache import cached, file_identity
-from kvsim.trace.io.context import Reading
 from kvsim.trace.io.streams import trace_files
 from kvsim.trace.read import read_files, read_table
 from kvsim.trace.stored import is_stored_trace, read_trace
@@ -52,7 +51,7 @@ def load_trace(
 
 def _find(source: Any, block_size: int | None, skip_bad: bool, seed: int) -> Trace:
     if hasattr(source, "__arrow_c_stream__") and hasattr(source, "columns"):
-        return read_table(source, "table", Reading("table", block_size, skip_bad))
+        return read_table(source, block_size, skip_bad)
     if not isinstance(source, str | os.PathLike):
         raise InputError(
             f"A trace is a path, a name, or a polars or Arrow table, not a {type(source).__name__}."
@@ -83,7 +82,7 @@ def _from_path(source: str, block_size: int | None, skip_bad: bool) -> Trace:
     files, name = trace_files(path), os.path.basename(os.path.abspath(path))
 
     def build() -> Trace:
-        return read_files(files, name, Reading(source, block_size, skip_bad))
+        return read_files(files, name, source, block_size, skip_bad)
 
     if not all(map(os.path.isfile, files)):  # a pipe can be read only once
         return build()

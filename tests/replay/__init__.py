@@ -1,1 +1,1 @@
-"""Tests of the replay plan and the load drivers."""
+"""Tests of the replay schedule and the load drivers."""

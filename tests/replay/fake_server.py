@@ -4,7 +4,7 @@ import heapq
 from dataclasses import dataclass
 
 from kvsim.spec import LoadSpec
-from kvsim.workload.load import build_load
+from kvsim.workload.replay.load import build_load
 from kvsim_kernels.sim.clock import NEVER, PS_PER_S
 from kvsim_kernels.sim.drivers import driver
 from kvsim_kernels.sim.drivers.send import Send

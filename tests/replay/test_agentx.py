@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvsim.spec import LoadSpec
-from kvsim.workload.load import build_load
 from kvsim.workload.replay import agentx as _load_agentx
-from kvsim.workload.replay.schedule import build_plan
+from kvsim.workload.replay.load import build_load
+from kvsim.workload.replay.schedule import build_schedule
 from kvsim_kernels.sim.drivers.driver import DriverState, driver_fire
 from kvsim_kernels.sim.state import OutOfRoom
 from tests.replay.fake_server import play
@@ -275,8 +275,8 @@ def test_invariants(sessions, lanes, warmup, latencies_s):
         trace, lambda send: latencies_s[send.source % len(latencies_s)], concurrency=lanes, warmup=warmup,
         duration_s=1500,
     )  # fmt: skip
-    plan, end_s = build_plan(trace, float("inf")), played.stop_s - 30
-    streams = plan.streams
+    schedule, end_s = build_schedule(trace, float("inf")), played.stop_s - 30
+    streams = schedule.streams
     assert longest_idle_s(played.measured, played.start_s) <= 10 + 1e-6
     for lane in range(lanes):
         own = [request for request in played.measured if request.lane == lane]
@@ -294,6 +294,8 @@ def test_invariants(sessions, lanes, warmup, latencies_s):
                 turn: of_source[source] for turn, source in enumerate(streams.request) if source in of_source
             }
             ordered = [(turn, turn - 1) for turn in turns if turn not in streams.first_turn]
-            if all(plan.start_ms[later] > plan.start_ms[earlier] for later, earlier in ordered):
-                ordered += [pair for pair in zip(plan.waiter, plan.awaited, strict=True) if pair[0] in turns]
+            if all(schedule.start_ms[later] > schedule.start_ms[earlier] for later, earlier in ordered):
+                ordered += [
+                    pair for pair in zip(schedule.waiter, schedule.awaited, strict=True) if pair[0] in turns
+                ]
             assert all(turns[later].sent_ps >= turns[earlier].done_ps for later, earlier in ordered)

@@ -10,8 +10,8 @@ import pytest
 from kvsim.spec import LoadSpec
 from kvsim.util import limits
 from kvsim.util.errors import InputError
-from kvsim.workload.load import build_load
-from kvsim.workload.replay.schedule import build_plan
+from kvsim.workload.replay.load import build_load
+from kvsim.workload.replay.schedule import build_schedule
 from tests.replay.fake_server import play
 from tests.replay.sessions import call, conversation, group, trace_of, trace_of_lines
 
@@ -124,7 +124,7 @@ def fan_out(t, width):
 
 def test_barriers_grow_with_the_requests_and_not_with_their_square():
     root = conversation(range(0, 400, 2))
-    assert len(build_plan(trace_of([root[0], *fan_out(1, 200), *root[2:]]), math.inf).waiter) == 400
+    assert len(build_schedule(trace_of([root[0], *fan_out(1, 200), *root[2:]]), math.inf).waiter) == 400
 
 
 def test_too_many_barriers_are_refused(monkeypatch):
@@ -139,12 +139,12 @@ def test_a_session_of_too_many_contexts_is_refused_by_name(monkeypatch):
         build_load(trace_of(fan_out(1, 10), fan_out(1, 11)), LoadSpec(concurrency=1))
 
 
-def test_threads_share_one_plan_which_goes_with_its_trace():
+def test_threads_share_one_schedule_which_goes_with_its_trace():
     trace = trace_of(conversation(range(50)))
     with ThreadPoolExecutor(4) as pool:
-        plans = list(pool.map(build_plan, [trace] * 8, [math.inf] * 8))
-    assert len(set(map(id, plans))) == 1
-    plan = weakref.ref(plans[0])
-    del trace, plans
+        schedules = list(pool.map(build_schedule, [trace] * 8, [math.inf] * 8))
+    assert len(set(map(id, schedules))) == 1
+    schedule = weakref.ref(schedules[0])
+    del trace, schedules
     gc.collect()
-    assert plan() is None
+    assert schedule() is None

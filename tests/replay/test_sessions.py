@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvsim.spec import LoadSpec
-from kvsim.workload.load import build_load
+from kvsim.workload.replay.load import build_load
 from tests.replay.fake_server import cache_hits, play
 from tests.replay.sessions import BLOCK, call, conversation, group, random_sessions, trace_of, trace_of_lines
 

@@ -17,10 +17,10 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the caps are Li
 CAPPED = """
 import json, resource, sys, time
 import kvsim, kvsim.util.limits
-from kvsim.trace import read as _read
-from kvsim.trace.io import context as _reading
+from pathlib import Path
+from kvsim.trace.read import read_files
 sample, cases = json.loads(sys.argv[1])
-_read.read_files([_read.Path(sample)], "", _reading.Reading("", None, False))
+read_files([Path(sample)], "", "", None, False)
 mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**30, resource.RLIM_INFINITY))
 for name, (path, lowered) in cases.items():

@@ -16,13 +16,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvsim import InputError
-from kvsim.trace.formats.keys import ID_KEYS, KEY_CODES, KEYS
 from kvsim.trace.io import json as _json
-from kvsim.trace.io.context import Reading
-from kvsim.trace.read import read_files
+from kvsim.trace.io.context import ReadContext
+from kvsim.trace.read import known_keys, read_files
 from kvsim_kernels.scan.scan import scan
 from kvsim_kernels.scan.state import Kind
 
+ID_KEYS, KEY_CODES = known_keys().id_keys, known_keys().codes
+KEYS = ("", *KEY_CODES)
 ROOT = Path(__file__).parents[2]
 NAMES = st.sampled_from(["t", "in", "requests", "hash_ids", "id", "other", "T", "é", "", "in\\"])
 IDS = st.integers(-3, 12) | st.integers(10**18 - 3, 10**18 - 1)
@@ -62,14 +63,14 @@ def is_id(item):
     return type(item) in (int, str) or (type(item) is float and item.is_integer() and abs(item) < 2**53 / 10)
 
 
-def rebuilt(tape):
+def rebuilt(batch):
     records, holders = [], []
-    stops = dict(zip(tape.first_runs[0].tolist(), tape.first_runs[1][1:].tolist(), strict=True))
-    for place, (kind, key, parent, _, _, number) in enumerate(tape.values[:-1].tolist()):
+    stops = dict(zip(batch.first_runs[0].tolist(), batch.first_runs[1][1:].tolist(), strict=True))
+    for place, (kind, key, parent, _, _, number) in enumerate(batch.values[:-1].tolist()):
         if kind == Kind.IDS:
             runs = zip(
-                tape.first_id[int(number) : stops[place]].tolist(),
-                tape.length[int(number) :].tolist(),
+                batch.first_id[int(number) : stops[place]].tolist(),
+                batch.length[int(number) :].tolist(),
                 strict=False,
             )
             value = (
@@ -81,7 +82,7 @@ def rebuilt(tape):
                 [],
             )
         elif kind == Kind.TEXT:
-            value = tape.labels.texts[int(number)]
+            value = batch.labels.texts[int(number)]
         else:
             plain = {Kind.OBJECT: {}, Kind.LIST: [], Kind.NULL: None, Kind.TRUE: True, Kind.FALSE: False}
             value = repr(number + 0.0) if kind == Kind.NUMBER else plain.get(kind, "other")
@@ -94,16 +95,16 @@ def rebuilt(tape):
 
 
 def scanned(data, chunk_bytes=1 << 20, skip_bad=False):
-    tapes = _json.JsonTapes(Reading("text", None, skip_bad, files=["text"]))
+    batches = _json.JsonReader(ReadContext("text", None, skip_bad, known_keys(), files=["text"]))
     chunks = [data[at : at + chunk_bytes] for at in range(0, len(data), chunk_bytes)]
-    return [record for tape in [*tapes.read(chunks), *tapes.rest()] for record in rebuilt(tape)]
+    return [record for batch in [*batches.read(chunks), *batches.rest()] for record in rebuilt(batch)]
 
 
 @pytest.fixture
 def cramped(monkeypatch):
     """Make the scanner stop and resume all the time."""
     monkeypatch.setattr(_json, "ROOM", 2)
-    monkeypatch.setattr(_json, "TAPE_SIZE", 5)
+    monkeypatch.setattr(_json, "BATCH_SIZE", 5)
 
 
 @settings(max_examples=200)
@@ -171,7 +172,7 @@ def test_it_takes_and_refuses_what_json_does():
 
 def fuzz(folder):
     """Read spoilt examples. Any exception but an InputError fails the process."""
-    scanner = _json._new_scanner()
+    scanner = _json._new_scanner(known_keys())
     scanner.data, scanner.cursor.stop = np.full(4, ord(" "), np.uint8), 5
     with pytest.raises(IndexError):  # which shows that the checks are on
         scan(scanner)
@@ -181,7 +182,7 @@ def fuzz(folder):
     for _ in range(600):
         path.write_bytes(mutated(draw.choice(samples), draw))
         with contextlib.suppress(InputError):
-            read += len(read_files([path], "spoilt", Reading("spoilt", None, draw.random() < 0.5))) > 0
+            read += len(read_files([path], "spoilt", "spoilt", None, draw.random() < 0.5)) > 0
     assert read > 200
 
 

@@ -8,7 +8,7 @@ import pytest
 import kvsim
 from experiments.stand_in_shape import PUBLISHED, shape
 from kvsim.workload.agentx import stand_in
-from kvsim.workload.agentx.session_stats import corpus_facts, read_table
+from kvsim.workload.agentx.session_stats import corpus_stats, read_table
 from kvsim.workload.replay.prompts import replayed_hit_blocks
 from kvsim.workload.replay.streams import session_of_requests, split_streams
 
@@ -136,6 +136,6 @@ def test_the_seed_decides_the_draw(short):
 
 def test_lanes_have_the_real_session_ids(data):
     with (data / "agentx/lanes_seed42.csv").open() as file:
-        assert [facts.id for facts in corpus_facts()[:32]] == [
+        assert [stats.id for stats in corpus_stats()[:32]] == [
             row["trace_id"] for row in csv.DictReader(file)
         ]

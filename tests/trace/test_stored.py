@@ -11,7 +11,7 @@ from kvsim import InputError, KvsimWarning, load_trace
 from kvsim.trace import cache as _cache
 from kvsim.trace import stored as _stored
 from kvsim.trace.stats import trace_stats
-from kvsim.workload import sources as _load
+from kvsim.workload import agentx, sources
 from tests.trace.samples import JSONL_EXAMPLES, row
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "formats" / "trace-v1.kvtrace"
@@ -20,8 +20,8 @@ FIXTURE = Path(__file__).parents[1] / "fixtures" / "formats" / "trace-v1.kvtrace
 @pytest.fixture
 def reads(monkeypatch):
     """Grows by one each time that files are really read."""
-    calls, read_files = [], _load.read_files
-    monkeypatch.setattr(_load, "read_files", lambda *arguments: calls.append(1) or read_files(*arguments))
+    calls, read_files = [], sources.read_files
+    monkeypatch.setattr(sources, "read_files", lambda *arguments: calls.append(1) or read_files(*arguments))
     return calls
 
 
@@ -99,7 +99,7 @@ def test_each_option_misses_the_cache(load, write, reads):
 
 def test_each_seed_of_a_stand_in_misses_the_cache(examples, load, monkeypatch):
     drawn, trace = [], load(examples / "weka.jsonl")
-    monkeypatch.setattr(_load, "stand_in", lambda *arguments: drawn.append(arguments) or trace)
+    monkeypatch.setattr(agentx, "stand_in", lambda *arguments: drawn.append(arguments) or trace)
     draws = [("agentx", 1), ("agentx", 2), ("agentx-256k", 1)]
     for name, seed in draws * 2:
         load_trace(name, seed=seed)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import kvsim
-from kvsim.workload.agentx.corpus import Recipe, compile_listings, draw_listings
-from kvsim.workload.agentx.session_stats import corpus_facts
+from kvsim.workload.agentx.corpus import CorpusSettings, compile_records, draw_records
+from kvsim.workload.agentx.session_stats import corpus_stats
 from kvsim.workload.replay.prompts import replayed_hit_blocks
 from kvsim.workload.replay.streams import split_streams
 
@@ -25,7 +25,7 @@ def synth(cli, tmp_path):
 
 @pytest.fixture(scope="module")
 def plain():
-    return compile_listings("plain", list(draw_listings(Recipe(42, sessions=SESSIONS))))
+    return compile_records("plain", list(draw_records(CorpusSettings(42, sessions=SESSIONS))))
 
 
 def overlaps(trace):
@@ -87,9 +87,11 @@ def test_think_time_scale_changes_only_idle_time(synth, plain, factor):
 
 @pytest.mark.parametrize("share", [0, 0.15, 0.7])
 def test_subagent_share(share):
-    trace = compile_listings("changed", list(draw_listings(Recipe(42, sessions=64, subagent_share=share))))
+    trace = compile_records(
+        "changed", list(draw_records(CorpusSettings(42, sessions=64, subagent_share=share)))
+    )
     assert (trace._requests.group >= 0).mean() == pytest.approx(share, abs=0.03)
-    assert (trace._requests.group < 0).sum() == sum(facts.top_level for facts in corpus_facts()[:64])
+    assert (trace._requests.group < 0).sum() == sum(stats.top_level for stats in corpus_stats()[:64])
 
 
 def test_copied_subagents_do_their_own_work(synth, plain):
@@ -99,10 +101,10 @@ def test_copied_subagents_do_their_own_work(synth, plain):
 
 
 def test_more_sessions_than_the_corpus_has():
-    listings = list(draw_listings(Recipe(42, sessions=395)))
-    assert len({listing.id for listing in listings}) == 395
-    assert len(listings[393].requests) == len(listings[0].requests)
-    assert not np.array_equal(listings[393].requests, listings[0].requests)
+    records = list(draw_records(CorpusSettings(42, sessions=395)))
+    assert len({record.id for record in records}) == 395
+    assert len(records[393].requests) == len(records[0].requests)
+    assert not np.array_equal(records[393].requests, records[0].requests)
 
 
 @pytest.mark.parametrize(

@@ -128,11 +128,11 @@ def test_folders_and_archives_go_by_file_name(examples, load, write):
     }
 
 
-def test_small_chunks_and_tapes_change_nothing(examples, load, monkeypatch, write):
+def test_small_chunks_and_batches_change_nothing(examples, load, monkeypatch, write):
     paths = [examples / f"{name}.jsonl" for name in JSONL_EXAMPLES]
     whole = [load(path).fingerprint for path in paths]
     monkeypatch.setattr("kvsim.trace.io.streams.CHUNK_BYTES", 33)
-    monkeypatch.setattr("kvsim.trace.io.json.TAPE_SIZE", 1)
+    monkeypatch.setattr("kvsim.trace.io.json.BATCH_SIZE", 1)
     assert [load(path.read_text().encode("utf-16")).fingerprint for path in paths] == whole
 
 

@@ -1,7 +1,7 @@
 """From reuses to the hit tokens of LRU caches.
 
 As the capacity grows, a reuse gains one block for each added, from its start to its stop. The hits are thus a sum
-of ramps, each of which is filed under the first capacity that it reaches.
+of ramps, each of which is recorded at the first capacity that it reaches.
 """
 
 from kvsim_kernels.curve.reuse import Reuse

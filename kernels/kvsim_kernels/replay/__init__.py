@@ -1,1 +1,1 @@
-"""From recorded sessions to what the AgentX harness plays: streams, their links, and their prompts."""
+"""From recorded sessions to what the AgentX harness plays: streams, their spawns, joins and barriers, and prompts."""

@@ -55,7 +55,9 @@ class Value(Record):
     number: float
 
 
-class Run(Record):
+class IdRun(Record):
+    """Consecutive block ids."""
+
     first_id: int
     length: int
 
@@ -107,7 +109,7 @@ class Scanner(State):
     key_slots: Ints  # open addressing from a digest to its key; a power of two, never full
     levels: Table[Level]
     values: Table[Value]
-    runs: Table[Run]
-    open_run: Run
+    runs: Table[IdRun]
+    open_run: IdRun
     token: Token
     cursor: Cursor

@@ -1,6 +1,18 @@
-"""From files and tables to a `Trace`.
+"""The trace formats, one module each. base.py has their contract.
 
-files -> byte streams -> JSON scanner --+
-                                        +-> tapes -> a format's columns -> trace
-Parquet, CSV, Arrow and polars tables --+
+block_size.py and agent_logs.py hold steps that several share. CSV is told by its header and not by its records, so
+it is not among `FORMATS`.
 """
+
+from kvsim.trace.formats.bailian import BAILIAN
+from kvsim.trace.formats.base import Format
+from kvsim.trace.formats.claude_code import CLAUDE_CODE
+from kvsim.trace.formats.codex import CODEX
+from kvsim.trace.formats.dynamo import DYNAMO
+from kvsim.trace.formats.mooncake import MOONCAKE
+from kvsim.trace.formats.weka import WEKA
+
+FORMATS: dict[str, Format] = {
+    each.name: each for each in (WEKA, DYNAMO, CLAUDE_CODE, CODEX, BAILIAN, MOONCAKE)
+}
+"""A record counts for the first that recognises it."""

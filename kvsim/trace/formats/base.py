@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvsim.trace.chains import IdRuns
-from kvsim.trace.io.context import Reading
+from kvsim.trace.columns import in_order_of_appearance
+from kvsim.trace.io.context import ReadContext
 from kvsim.trace.io.token_batch import ABSENT, Field, Mask
 from kvsim.trace.trace import Groups, Sessions
 from kvsim.util import limits
@@ -38,13 +39,20 @@ class Arranged:
 @dataclass(frozen=True)
 class Format:
     name: str
+    keys: tuple[str, ...]
+    """Every key that it reads, at any depth. Values under keys that no format lists are never kept."""
     recognise: Callable[[Field], Mask]
-    read: Callable[[Field, Reading], Columns]
-    """Checks one tape's records. After `BadValues` it may be called again with fewer."""
-    arrange: Callable[[Columns, Reading], Arranged]
-    """Takes the rows of all tapes, in file order."""
+    """Which records are of this format."""
+    read: Callable[[Field, ReadContext], Columns]
+    """Checks one batch's records. After `BadValues` it may be called again with fewer."""
+    arrange: Callable[[Columns, ReadContext], Arranged]
+    """Takes the rows of all batches, in file order."""
     hashes_partial_block: bool
+    """Whether a prompt's last id may stand for less than a block, and still hit."""
+    id_keys: tuple[str, ...] = ()
+    """The keys that hold lists of block ids."""
     usual_block_size: int | None = None
+    """Taken where the file states none and this one fits its lengths."""
     is_log: bool = False
     """An agent's log, whose files may be empty, and whose records of other kinds are passed over."""
 
@@ -57,55 +65,48 @@ def file_and_line(objects: Field) -> Columns:
     return {"file": objects.column("file"), "line": objects.column("line")}
 
 
-def place_of(columns: Columns, row: int | np.integer, reading: Reading) -> str:
-    return reading.place(columns["file"][row], columns["line"][row])
+def place_of(columns: Columns, row: int | np.integer, context: ReadContext) -> str:
+    return context.place(columns["file"][row], columns["line"][row])
 
 
-def prompts(runs: IdRuns, reading: Reading, scope: Ints | None = None) -> Columns:
+def prompts(runs: IdRuns, context: ReadContext, scope: Ints | None = None) -> Columns:
     """Put lists of ids into the prefix tree, in one scope unless others are given."""
     id_runs = np.diff(runs.first_run)
-    node, offset = reading.tree.add(runs, np.zeros_like(id_runs) if scope is None else scope)
+    node, offset = context.tree.add(runs, np.zeros_like(id_runs) if scope is None else scope)
     return {"node": node, "offset": offset, "listed_blocks": runs.counts(), "id_runs": id_runs}
 
 
-def clock_s(instants: Floats, per_second: int, columns: Columns, reading: Reading) -> Floats:
+def clock_s(instants: Floats, per_second: int, columns: Columns, context: ReadContext) -> Floats:
     """Times in seconds. Unix times, whose size gives their unit away, count from the earliest."""
     earliest = np.fmin.reduce(instants, initial=np.inf)
     for unit, word in _UNITS.items():
         if UNIX_TIMES_S[0] <= earliest / unit < UNIX_TIMES_S[1]:
             if unit != per_second:
-                reading.notes.append(f"the times are read as Unix {word}, not as {_UNITS[per_second]}")
+                context.notes.append(f"the times are read as Unix {word}, not as {_UNITS[per_second]}")
             instants, per_second = instants - earliest, unit
     times_s = instants / per_second
     if (late := times_s > limits.MAX_TRACE_SPAN_S).any():
         raise InputError(
-            f"{place_of(columns, late.argmax(), reading)}: the time is beyond the limit of ten years from the "
+            f"{place_of(columns, late.argmax(), context)}: the time is beyond the limit of ten years from the "
             f"trace's start. Give all times in {_UNITS[per_second]} on one clock."
         )
     return times_s
 
 
-def settle_outputs(columns: Columns, key: str, reading: Reading) -> None:
+def settle_outputs(columns: Columns, key: str, context: ReadContext) -> None:
     """Fill in missing output lengths. If most are missing, all become 0, which marks a trace that cannot be timed."""
     known, tokens = columns["has_output"], columns["output_tokens"]
     if 2 * known.sum() < len(known):
         tokens[:] = 0
-        reading.tally(f"it cannot be timed. Requests with no {key}", (~known).sum())
+        context.note_count(f"it cannot be timed. Requests with no {key}", (~known).sum())
     elif not known.all():
         tokens[~known] = mean = round(tokens[known].mean())
-        reading.tally(f"requests with no {key}, which get the others' mean of {mean:,}", (~known).sum())
+        context.note_count(f"requests with no {key}, which get the others' mean of {mean:,}", (~known).sum())
 
 
-def in_order_of_appearance(keys: Ints) -> tuple[Ints, Ints]:
-    """Number the distinct keys as they first appear. Gives each row's number, and each number's first row."""
-    _, first_rows, which = np.unique(keys, return_index=True, return_inverse=True)
-    order = np.argsort(first_rows)
-    return np.argsort(order)[which], first_rows[order]
-
-
-def ancestors(names: Ints, parents: Ints, columns: Columns, reading: Reading) -> Ints:
+def ancestors(names: Ints, parents: Ints, columns: Columns, context: ReadContext) -> Ints:
     """For each row, the name at the top of its line of parents. A parent that no row is named for ends a line."""
-    top = np.arange(len(reading.labels.texts) + 1)
+    top = np.arange(len(context.labels.texts) + 1)
     top[-1] = ABSENT
     linked = np.isin(parents, names) & (names != ABSENT) & (parents != ABSENT) & (parents != names)
     top[names[linked]] = parents[linked]
@@ -113,12 +114,12 @@ def ancestors(names: Ints, parents: Ints, columns: Columns, reading: Reading) ->
     for _ in range(len(top).bit_length()):
         top = top[top]
     if (circular := ~is_top[top[names]]).any():
-        place = place_of(columns, circular.argmax(), reading)
+        place = place_of(columns, circular.argmax(), context)
         raise InputError(f"{place}: its line of parents goes round in a circle. Mend the parent ids.")
     return top[names]
 
 
-def into_sessions(columns: Columns, reading: Reading, *, global_ids: bool = True) -> Arranged:
+def into_sessions(columns: Columns, context: ReadContext, *, global_ids: bool = True) -> Arranged:
     """Gather rows by their `session` and `agent` codes, keeping their order otherwise.
 
     A row with no session is one by itself. A subagent's rows stand together, where its first one stood.
@@ -131,10 +132,10 @@ def into_sessions(columns: Columns, reading: Reading, *, global_ids: bool = True
     has_root = np.bincount(session, agent == ABSENT) > 0
     in_group = (agent != ABSENT) & has_root[session]
     entry, entry_rows = in_order_of_appearance(
-        np.where(in_group, session * len(reading.labels.texts) + agent, -1 - rows)
+        np.where(in_group, session * len(context.labels.texts) + agent, -1 - rows)
     )
     order = np.lexsort((entry, session))
-    texts = reading.labels.texts
+    texts = context.labels.texts
     names = tuple(
         texts[code] if code != ABSENT else f"request-{row}"
         for code, row in zip(columns["session"][first_rows].tolist(), first_rows.tolist(), strict=True)

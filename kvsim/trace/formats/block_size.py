@@ -3,7 +3,7 @@
 import numpy as np
 
 from kvsim.trace.formats.base import Columns, place_of
-from kvsim.trace.io.context import Reading
+from kvsim.trace.io.context import ReadContext
 from kvsim.util.errors import InputError
 from kvsim.util.limits import MAX_REQUEST_TOKENS
 from kvsim_kernels.jit import Ints
@@ -19,7 +19,7 @@ def _fitting(tokens: Ints, ids: Ints) -> tuple[Ints, Ints]:
     )
 
 
-def _declared(columns: Columns, reading: Reading) -> int | None:
+def _declared(columns: Columns, context: ReadContext) -> int | None:
     sizes = columns["block_size"]
     if not sizes.any():
         return None
@@ -27,13 +27,13 @@ def _declared(columns: Columns, reading: Reading) -> int | None:
     size = int(sizes[first])
     if (other := (sizes > 0) & (sizes != size)).any():
         raise InputError(
-            f"{place_of(columns, other.argmax(), reading)}: the block size is {sizes[other.argmax()]}, but it is "
-            f"{size} at {place_of(columns, first, reading)}. Put each block size in a trace of its own."
+            f"{place_of(columns, other.argmax(), context)}: the block size is {sizes[other.argmax()]}, but it is "
+            f"{size} at {place_of(columns, first, context)}. Put each block size in a trace of its own."
         )
-    if reading.block_size not in (None, size):
+    if context.block_size not in (None, size):
         raise InputError(
-            f"{place_of(columns, first, reading)}: the trace declares a block size of {size}, but "
-            f"{reading.block_size} was given. Leave out --block-size."
+            f"{place_of(columns, first, context)}: the trace declares a block size of {size}, but "
+            f"{context.block_size} was given. Leave out --block-size."
         )
     return size
 
@@ -49,12 +49,12 @@ def _likeliest(tokens: Ints, ids: Ints, low: int, high: int) -> int | None:
     return size if size <= high else None
 
 
-def _infer(tokens: Ints, ids: Ints, low: int, high: int, usual: int | None, reading: Reading) -> int:
+def _infer(tokens: Ints, ids: Ints, low: int, high: int, usual: int | None, context: ReadContext) -> int:
     if usual and low <= usual <= high:
         return usual
     if size := _likeliest(tokens, ids, low, high):
         if high > _NARROW * low:
-            reading.notes.append(
+            context.notes.append(
                 f"the block size is taken as {size}, though any from {low} to {high} fits the lengths. "
                 "Give --block-size if that is wrong"
             )
@@ -64,14 +64,14 @@ def _infer(tokens: Ints, ids: Ints, low: int, high: int, usual: int | None, read
     else:
         finding = f"any from {low} {'up' if high == MAX_REQUEST_TOKENS else f'to {high}'} fits its lengths"
     raise InputError(
-        f"{reading.source}: the trace does not state its block size, and {finding}. Give the tokens for each "
+        f"{context.source}: the trace does not state its block size, and {finding}. Give the tokens for each "
         "hash id with --block-size, or with workload.trace_block_size in a scenario."
     )
 
 
-def settle_block_size(columns: Columns, usual: int | None, reading: Reading) -> int:
-    declared = _declared(columns, reading)
-    size = declared or reading.block_size
+def settle_block_size(columns: Columns, usual: int | None, context: ReadContext) -> int:
+    declared = _declared(columns, context)
+    size = declared or context.block_size
     rows = np.flatnonzero((columns["listed_blocks"] > 0) & (columns["input_tokens"] > 0))
     if not len(rows):
         return size or usual or _WITHOUT_IDS
@@ -79,17 +79,17 @@ def settle_block_size(columns: Columns, usual: int | None, reading: Reading) -> 
     lows, highs = _fitting(tokens, ids)
     low, high = int(lows.max()), int(highs.min())
     if size is None:
-        return _infer(tokens, ids, low, high, usual, reading)
+        return _infer(tokens, ids, low, high, usual, context)
     if (misfit := (size < lows) | (size > highs)).any():
         at = misfit.argmax()
         example = f"{ids[at]:,} ids for {tokens[at]:,} tokens"
-        place = place_of(columns, rows[at], reading)
+        place = place_of(columns, rows[at], context)
         if not declared and high <= _NARROW * low and (shown := _likeliest(tokens, ids, low, high)):
             raise InputError(
                 f"{place}: {example} do not fit a block size of {size}. The lengths show {shown}, so leave out "
                 "--block-size."
             )
-        reading.tally(
+        context.note_count(
             f"ids beyond a prompt are ignored, and tokens beyond its ids never hit. Requests whose ids do not fit "
             f"a block size of {size} (as at {place}, with {example})",
             misfit.sum(),

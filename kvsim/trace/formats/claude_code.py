@@ -2,12 +2,16 @@
 
 import numpy as np
 
+from kvsim.trace.formats.agent_logs import arrange_calls
 from kvsim.trace.formats.base import Arranged, Columns, Format, file_and_line, take
-from kvsim.trace.formats.calls import arrange_calls
-from kvsim.trace.io.context import Reading
+from kvsim.trace.io.context import ReadContext
 from kvsim.trace.io.token_batch import ABSENT, Field, Mask
 from kvsim_kernels.scan.state import Kind
 
+_KEYS = (
+    "type", "timestamp", "sessionId", "agentId", "isSidechain", "message", "id", "model", "usage",
+    "output_tokens",
+)  # fmt: skip
 _PROMPT_PARTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 
 
@@ -15,7 +19,7 @@ def _are_turns(records: Field) -> Mask:
     return records["type"].equals("user") | records["type"].equals("assistant")
 
 
-def _read(records: Field, reading: Reading) -> Columns:
+def _read(records: Field, context: ReadContext) -> Columns:
     turns = records.take(_are_turns(records))
     turns = turns.take(~turns["message"].only(Kind.OBJECT)["model"].equals("<synthetic>"))
     is_reply = turns["type"].equals("assistant")
@@ -30,7 +34,7 @@ def _read(records: Field, reading: Reading) -> Columns:
         "output_tokens": usage["output_tokens"].required().tokens(),
     }
     agent = turns["agentId"].codes()
-    agent[agent == ABSENT] = reading.labels.code("sidechain")
+    agent[agent == ABSENT] = context.labels.code("sidechain")
     columns = {
         **file_and_line(turns),
         "session": turns["sessionId"].required().codes(),
@@ -43,7 +47,7 @@ def _read(records: Field, reading: Reading) -> Columns:
     return columns
 
 
-def _arrange(turns: Columns, reading: Reading) -> Arranged:
+def _arrange(turns: Columns, context: ReadContext) -> Arranged:
     """No time of sending is logged, so a call starts at its agent's record before it."""
     keys = [turns[name] for name in ("agent", "session", "file")]
     order = np.lexsort(keys)
@@ -51,11 +55,12 @@ def _arrange(turns: Columns, reading: Reading) -> Arranged:
     time_ms = turns["time_ms"][order]
     turns["start_ms"] = np.empty_like(time_ms)
     turns["start_ms"][order] = np.where(follows, np.minimum(np.roll(time_ms, 1), time_ms), time_ms)
-    return arrange_calls(take(turns, turns["call"] != ABSENT), reading)
+    return arrange_calls(take(turns, turns["call"] != ABSENT), context)
 
 
 CLAUDE_CODE = Format(
     "claude-code",
+    keys=(*_KEYS, *_PROMPT_PARTS),
     recognise=lambda records: _are_turns(records) & records["sessionId"].given,
     read=_read,
     arrange=_arrange,

@@ -2,13 +2,17 @@
 
 import numpy as np
 
+from kvsim.trace.formats.agent_logs import arrange_calls
 from kvsim.trace.formats.base import Arranged, Columns, Format, file_and_line, take
-from kvsim.trace.formats.calls import arrange_calls
-from kvsim.trace.io.context import Reading
+from kvsim.trace.io.context import ReadContext
 from kvsim.trace.io.token_batch import ABSENT, Field, Mask
 from kvsim_kernels.jit import Ints
 from kvsim_kernels.scan.state import Kind
 
+_KEYS = (
+    "type", "timestamp", "payload", "id", "forked_from_id", "model", "info", "last_token_usage",
+    "total_token_usage", "input_tokens", "cached_input_tokens", "output_tokens",
+)  # fmt: skip
 _RECORDS = ("session_meta", "turn_context", "event_msg", "response_item", "compacted")
 _TO_MODEL = ("user_message", "function_call_output", "custom_tool_call_output", "tool_search_output")
 _FROM_MODEL = ("reasoning", "function_call", "custom_tool_call", "local_shell_call", "agent_message")
@@ -22,10 +26,10 @@ def _recognise(records: Field) -> Mask:
     return _is_any(records["type"], _RECORDS) & (records["payload"].kinds == Kind.OBJECT)
 
 
-def _read(records: Field, reading: Reading) -> Columns:
+def _read(records: Field, context: ReadContext) -> Columns:
     records = records.take(_recognise(records))
     payload = records["payload"]
-    meta, context = (payload.where(records["type"].equals(kind)) for kind in ("session_meta", "turn_context"))
+    meta, turn = (payload.where(records["type"].equals(kind)) for kind in ("session_meta", "turn_context"))
     counts = payload.where(payload["type"].equals("token_count"))["info"]
     last, total = counts["last_token_usage"], counts["total_token_usage"]
     last.refuse(counts.given & ~last.given, "is needed")
@@ -36,7 +40,7 @@ def _read(records: Field, reading: Reading) -> Columns:
         "time_ms": records["timestamp"].required().instants(1000),
         "session": meta["id"].codes(),
         "forked_from": meta["forked_from_id"].codes(),
-        "model": context["model"].codes(),
+        "model": turn["model"].codes(),
         "to_model": _is_any(payload["type"], _TO_MODEL) | records["type"].equals("turn_context"),
         "from_model": _is_any(payload["type"], _FROM_MODEL),
         "total": np.nan_to_num(total["input_tokens"].numbers()),
@@ -65,10 +69,10 @@ def _families(records: Columns) -> Ints:
     return family
 
 
-def _arrange(records: Columns, reading: Reading) -> Arranged:
+def _arrange(records: Columns, context: ReadContext) -> Arranged:
     """A call is counted after it ends, maybe more than once, and maybe only after its tools have answered."""
     session = _carried(records["session"], records["file"])
-    unnamed = np.array([reading.labels.code(f"session-{file}") for file in range(len(reading.files))])
+    unnamed = np.array([context.labels.code(f"session-{file}") for file in range(len(context.files))])
     records["session"] = np.where(session == ABSENT, unnamed[records["file"]], session)
     records["model"] = _carried(records["model"], records["file"])
     # A fork copies its parent's calls, which their running totals identify.
@@ -94,7 +98,7 @@ def _arrange(records: Columns, reading: Reading) -> Arranged:
     calls = take(records, np.array(rows, np.int64))
     calls["start_ms"], calls["time_ms"] = np.array(spans_ms).reshape(-1, 2).T
     calls["agent"] = np.full(len(rows), ABSENT)
-    return arrange_calls(calls, reading)
+    return arrange_calls(calls, context)
 
 
-CODEX = Format("codex", _recognise, _read, _arrange, hashes_partial_block=False, is_log=True)
+CODEX = Format("codex", _KEYS, _recognise, _read, _arrange, hashes_partial_block=False, is_log=True)

@@ -5,15 +5,16 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import islice
 from typing import Any
 
 from kvsim.trace.formats.base import UNIX_TIMES_S
-from kvsim.trace.io.context import Reading
+from kvsim.trace.formats.mooncake import MOONCAKE
+from kvsim.trace.io.context import ReadContext
 from kvsim.trace.io.streams import CSV_NAME, Stream
-from kvsim.trace.io.token_batch import Tape, instant_of
+from kvsim.trace.io.token_batch import TokenBatch, instant_of
 from kvsim.util import limits
 from kvsim.util.cells import clean, decimal_mark, is_empty, iso_dates, parse_cell
 from kvsim.util.errors import InputError
@@ -40,6 +41,8 @@ _PLURAL = re.compile("(time|stamp)s$", re.IGNORECASE)  # whose s is no unit
 _DAY_AND_TIME = re.compile(r"(.+?),?[ T]+(\d?\d:\d\d[\d:.,]*) ?([AP]M)?(.*)", re.IGNORECASE)
 _ISO = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:[\d:.+Z-]+")  # which needs no rewriting
 _BATCH_ROWS = 2**16
+
+CSV = replace(MOONCAKE, name="csv")
 
 Row = tuple[int, list[str]]  # a line's number and its cells
 
@@ -183,19 +186,19 @@ def _ids(cell: str) -> list[str]:
     return re.findall(r"[^\s,;|\[\](){}'\"]+", cell)
 
 
-def csv_tapes(stream: Stream, header: Header, reading: Reading) -> Iterator[Tape]:
-    from kvsim.trace.io.arrow import columns_tape
+def csv_batches(stream: Stream, header: Header, context: ReadContext) -> Iterator[TokenBatch]:
+    from kvsim.trace.io.arrow import columns_batch
 
-    fields, rows = header.fields(reading.place(-1, header.line)), _rows(stream, header)
+    fields, rows = header.fields(context.place(-1, header.line)), _rows(stream, header)
     width = max(at for at, name in enumerate(header.names) if name) + 1
-    while batch := list(islice(rows, _BATCH_ROWS)):
-        reader_of = _Cells(header, fields, batch).reader
+    while batch_rows := list(islice(rows, _BATCH_ROWS)):
+        reader_of = _Cells(header, fields, batch_rows).reader
         readers = [(at, reader_of(field)) for field, at in fields.items()]
         lines, records = [], []
-        for line, cells in batch:
+        for line, cells in batch_rows:
             if len(cells) < width or any(map(str.strip, cells[len(header.cells) :])):
-                reading.drop(
-                    1, f"{reading.place(-1, line)}: has {len(cells)} cells, but the header has {width}"
+                context.drop(
+                    1, f"{context.place(-1, line)}: has {len(cells)} cells, but the header has {width}"
                 )
                 continue
             record = []
@@ -209,10 +212,10 @@ def csv_tapes(stream: Stream, header: Header, reading: Reading) -> Iterator[Tape
                         raise InputError("a prompt's length is needed")
             except InputError as error:
                 # A dropped row's fault is stored with the trace, and a stray cell may be a piece of a prompt.
-                fault = "cannot be read" if reading.skip_bad else f'is "{cell[:40]}": {str(error)[:120]}'
-                reading.drop(1, f'{reading.place(-1, line)}: "{header.cells[at]}" {fault}')
+                fault = "cannot be read" if context.skip_bad else f'is "{cell[:40]}": {str(error)[:120]}'
+                context.drop(1, f'{context.place(-1, line)}: "{header.cells[at]}" {fault}')
             else:
                 lines.append(line)
                 records.append(record)
         if records:
-            yield columns_tape(dict(zip(fields, zip(*records, strict=True), strict=True)), lines, reading)
+            yield columns_batch(dict(zip(fields, zip(*records, strict=True), strict=True)), lines, context)

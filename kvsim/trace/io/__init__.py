@@ -1,1 +1,1 @@
-"""From files, archives and tables to batches of values that a format reads."""
+"""From files, archives and tables to batches of JSON tokens. It knows no trace format."""

@@ -1,4 +1,4 @@
-"""Turns Parquet files and tables into the tapes that JSON gives, so every format reads from them too."""
+"""Turns Parquet files and tables into the batches that JSON gives, so every format reads from them too."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,10 +10,9 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from kvsim.trace.chains import IdRuns
-from kvsim.trace.formats.keys import ID_KEYS, KEY_CODES
-from kvsim.trace.io.context import Reading
+from kvsim.trace.io.context import ReadContext
 from kvsim.trace.io.streams import Stream
-from kvsim.trace.io.token_batch import VALUE, Tape
+from kvsim.trace.io.token_batch import VALUE, TokenBatch
 from kvsim.util.errors import InputError
 from kvsim_kernels.jit import Ints
 from kvsim_kernels.scan.state import NO_KEY, Kind
@@ -32,38 +31,40 @@ def _plain(array: Any) -> Any:
 
 
 class _Builder:
-    def __init__(self, reading: Reading) -> None:
-        self._reading = reading
+    def __init__(self, context: ReadContext) -> None:
+        self._context = context
         self._values: list[NDArray[Any]] = []
         self._runs = [IdRuns.of(np.empty(0, np.int64), np.empty(0, np.int64))]
 
-    def tape(self) -> Tape:
+    def batch(self) -> TokenBatch:
         first_id, length = (
             np.concatenate([getattr(r, name) for r in self._runs]) for name in ("first_id", "length")
         )
-        return Tape.of(np.concatenate(self._values), first_id, length, self._reading.labels)
+        return TokenBatch.of(
+            np.concatenate(self._values), first_id, length, self._context.labels, self._context.keys
+        )
 
     def add(self, array: Any, key: str, parents: Ints, rows: Ints) -> None:
         """Add one value for each parent. Nulls under a key are left out, since a table has to fill every cell."""
-        array = _plain(array)
+        array, keys = _plain(array), self._context.keys
         if array.null_count and key:
             given = _numpy(array.is_valid())
             array, parents, rows = array.drop_null(), parents[given], rows[given]
         values = np.zeros(len(array), VALUE)
-        values["key"], values["parent"] = KEY_CODES.get(key, NO_KEY), parents
-        values["file"], values["line"] = len(self._reading.files) - 1, rows
+        values["key"], values["parent"] = keys.codes.get(key, NO_KEY), parents
+        values["file"], values["line"] = len(self._context.files) - 1, rows
         places = sum(map(len, self._values)) + np.arange(len(array))
         self._values.append(values)
         if pa.types.is_struct(array.type):
             values["kind"] = Kind.OBJECT
             for field, column in zip(array.type, array.flatten(), strict=True):
-                if field.name in KEY_CODES:
+                if field.name in keys.codes:
                     self.add(column, field.name, places, rows)
         elif isinstance(array.type, _LISTS):
             counts = _numpy(pc.list_value_length(array).fill_null(0)).astype(np.int64)
             items = _plain(array.flatten())
-            values["kind"] = Kind.IDS if key in ID_KEYS else Kind.LIST
-            if key in ID_KEYS:
+            values["kind"] = Kind.IDS if key in keys.id_keys else Kind.LIST
+            if key in keys.id_keys:
                 values["number"], strays = self._add_ids(items, counts)
                 owners = np.searchsorted(np.cumsum(counts), strays, side="right")
                 items = items.take(strays) if len(strays) else items[:0]
@@ -96,7 +97,7 @@ class _Builder:
 
     def _codes(self, array: Any) -> Ints:
         coded = array.cast(pa.large_string()).fill_null("").dictionary_encode()
-        codes = [self._reading.labels.code(text) for text in coded.dictionary.to_pylist()]
+        codes = [self._context.labels.code(text) for text in coded.dictionary.to_pylist()]
         return np.array(codes, np.int64)[_numpy(coded.indices)]
 
     def _scalars(self, array: Any) -> tuple[Any, Any]:
@@ -114,22 +115,25 @@ class _Builder:
         return Kind.TEXT, self._codes(array)
 
 
-def _tapes(batches: Iterable[Any], reading: Reading) -> Iterator[Tape]:
+def _batches(record_batches: Iterable[Any], context: ReadContext) -> Iterator[TokenBatch]:
     rows = 0
-    for batch in batches:
-        if len(batch):
-            builder = _Builder(reading)
+    for record_batch in record_batches:
+        if len(record_batch):
+            builder = _Builder(context)
             builder.add(
-                batch.to_struct_array(), "", np.full(len(batch), -1), rows + 1 + np.arange(len(batch))
+                record_batch.to_struct_array(),
+                "",
+                np.full(len(record_batch), -1),
+                rows + 1 + np.arange(len(record_batch)),
             )
-            rows += len(batch)
-            yield builder.tape()
+            rows += len(record_batch)
+            yield builder.batch()
 
 
-def columns_tape(columns: Mapping[str, Sequence[Any]], lines: list[int], reading: Reading) -> Tape:
-    builder = _Builder(reading)
+def columns_batch(columns: Mapping[str, Sequence[Any]], lines: list[int], context: ReadContext) -> TokenBatch:
+    builder = _Builder(context)
     builder.add(pa.record_batch(columns).to_struct_array(), "", np.full(len(lines), -1), np.array(lines))
-    return builder.tape()
+    return builder.batch()
 
 
 def _batch_rows(names: list[str]) -> int:
@@ -137,12 +141,12 @@ def _batch_rows(names: list[str]) -> int:
     return 4 if "requests" in names else 4096
 
 
-def parquet_tapes(stream: Stream, reading: Reading) -> Iterator[Tape]:
+def parquet_batches(stream: Stream, context: ReadContext) -> Iterator[TokenBatch]:
     try:
         with pq.ParquetFile(stream.seekable()) as file:
             names = file.schema_arrow.names
-            known = [name for name in names if name in KEY_CODES] or None
-            yield from _tapes(file.iter_batches(_batch_rows(names), columns=known), reading)
+            known = [name for name in names if name in context.keys.codes] or None
+            yield from _batches(file.iter_batches(_batch_rows(names), columns=known), context)
     except (pa.ArrowException, OSError, UnicodeError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(
@@ -150,6 +154,6 @@ def parquet_tapes(stream: Stream, reading: Reading) -> Iterator[Tape]:
         ) from None
 
 
-def table_tapes(table: Any, reading: Reading) -> Iterator[Tape]:
+def table_batches(table: Any, context: ReadContext) -> Iterator[TokenBatch]:
     table = table.to_arrow() if hasattr(table, "to_arrow") else pa.table(table)
-    return _tapes(table.to_batches(_batch_rows(table.column_names)), reading)
+    return _batches(table.to_batches(_batch_rows(table.column_names)), context)

@@ -4,23 +4,24 @@ from dataclasses import dataclass, field
 from typing import SupportsInt
 
 from kvsim.trace.chains import IdRuns, PrefixTree
-from kvsim.trace.io.token_batch import Labels
+from kvsim.trace.io.token_batch import Keys, Labels
 from kvsim.util import limits
 from kvsim.util.errors import InputError
 
 
 @dataclass(eq=False)
-class Reading:
+class ReadContext:
     source: str
     block_size: int | None  # if the user gave one
     skip_bad: bool
+    keys: Keys
     files: list[str] = field(default_factory=list)
     empty_files: list[int] = field(default_factory=list)
     container: str = "JSON"  # or CSV, Parquet or table
     labels: Labels = field(default_factory=Labels)
     tree: PrefixTree = field(default_factory=PrefixTree)
     openings: list[IdRuns] = field(default_factory=list)  # the ids of rows that may open a session
-    records: int = 0  # in earlier tapes
+    records: int = 0  # in earlier batches
     skipped: int = 0
     first_fault: str = ""
     notes: list[str] = field(default_factory=list)
@@ -40,7 +41,7 @@ class Reading:
                 f"{limits.MAX_SKIPPED_RECORDS:,} for --skip-bad, so mend the file."
             )
 
-    def tally(self, what: str, count: SupportsInt) -> None:
+    def note_count(self, what: str, count: SupportsInt) -> None:
         """Note how often something happened, if it did."""
         if int(count):
             self.notes.append(f"{what}: {int(count):,}")

@@ -1,4 +1,4 @@
-"""Feeds JSON text to the compiled scanner, and gathers its output into tapes of whole records."""
+"""Feeds JSON text to the compiled scanner, and gathers its output into batches of whole records."""
 
 import functools
 import json
@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvsim.trace.formats.keys import ID_KEYS, KEYS
-from kvsim.trace.io.context import Reading
-from kvsim.trace.io.token_batch import VALUE, Tape
+from kvsim.trace.io.context import ReadContext
+from kvsim.trace.io.token_batch import VALUE, Keys, TokenBatch
 from kvsim.util import limits
 from kvsim.util.errors import InputError
 from kvsim.util.files import decode_text
@@ -21,9 +20,9 @@ from kvsim_kernels.scan.state import (
     NO_KEY,
     Cursor,
     Expect,
+    IdRun,
     Kind,
     Level,
-    Run,
     Scanner,
     Status,
     Token,
@@ -33,8 +32,8 @@ from kvsim_kernels.scan.tokens import digest
 
 ROOM = 2**18
 """Values, and runs, that one call of the scanner may write."""
-TAPE_SIZE = 2**18
-"""A tape is handed on once its whole records have this many values and runs."""
+BATCH_SIZE = 2**18
+"""A batch is handed on once its whole records have this many values and runs."""
 
 _EXPECTED = {
     Expect.VALUE: "a value",
@@ -52,45 +51,45 @@ _FAULTS = {
 }
 
 
-@functools.cache
-def _key_table() -> tuple[Ints, Ints]:
-    texts = [np.frombuffer(key.encode(), np.uint8) for key in KEYS]
+@functools.lru_cache(maxsize=1)
+def _key_table(names: tuple[str, ...]) -> tuple[Ints, Ints]:
+    texts = [np.frombuffer(name.encode(), np.uint8) for name in ("", *names)]
     key_digests = np.array([digest(text, 0, len(text)) for text in texts])
     key_slots = np.full(512, NO_KEY)
-    for key in range(1, len(KEYS)):
+    for key in range(1, len(texts)):
         key_slots[key_slot(key_digests, key_slots, key_digests[key])] = key
     return key_digests, key_slots
 
 
-def _new_scanner() -> Scanner:
-    key_digests, key_slots = _key_table()
+def _new_scanner(keys: Keys) -> Scanner:
+    key_digests, key_slots = _key_table(tuple(keys.codes))
     return Scanner(
         data=np.zeros(1, np.uint8),
         key_digests=key_digests,
         key_slots=key_slots,
         levels=Table(Level, limits.MAX_NESTING),
         values=Table(Value, ROOM),
-        runs=Table(Run, ROOM),
-        open_run=Run(),
+        runs=Table(IdRun, ROOM),
+        open_run=IdRun(),
         token=Token(),
-        cursor=Cursor(id_keys=len(ID_KEYS), max_record_bytes=limits.MAX_RECORD_BYTES),
+        cursor=Cursor(id_keys=len(keys.id_keys), max_record_bytes=limits.MAX_RECORD_BYTES),
     )
 
 
-class JsonTapes:
-    """Reads file after file. A tape may hold records of several, so call `rest` after the last."""
+class JsonReader:
+    """Reads file after file. A batch may hold records of several, so call `rest` after the last."""
 
-    def __init__(self, reading: Reading) -> None:
-        self._reading = reading
-        self._scanner = _new_scanner()
+    def __init__(self, context: ReadContext) -> None:
+        self._context = context
+        self._scanner = _new_scanner(context.keys)
         self._cursor = self._scanner.cursor
         self._values = [np.empty(0, VALUE)]
         self._runs = {"first_id": [np.empty(0, np.int64)], "length": [np.empty(0, np.int64)]}
         self._values_handed = self._runs_handed = 0
         self._label_of_digest: dict[int, int] = {}
 
-    def read(self, chunks: Iterable[bytes]) -> Iterator[Tape]:
-        """Scan the UTF-8 text of the latest of `reading.files`."""
+    def read(self, chunks: Iterable[bytes]) -> Iterator[TokenBatch]:
+        """Scan the UTF-8 text of the latest of `context.files`."""
         cursor = self._cursor
         assign(cursor, at=0, stop=0, line=1, line_start=0, record_end=0, may_open_list=True)
         self._restart(Expect.VALUE)
@@ -105,20 +104,23 @@ class JsonTapes:
             self._recover(Status.NEEDS_BYTES)
             yield from self._feed(b"")
         if cursor.may_open_list:
-            self._reading.empty_files.append(len(self._reading.files) - 1)
+            self._context.empty_files.append(len(self._context.files) - 1)
 
-    def rest(self) -> Iterator[Tape]:
+    def rest(self) -> Iterator[TokenBatch]:
         if self._cursor.values_whole > self._values_handed:
             yield self._hand_over()
 
-    def _feed(self, chunk: bytes, *, at_end: bool = False) -> Iterator[Tape]:
+    def _feed(self, chunk: bytes, *, at_end: bool = False) -> Iterator[TokenBatch]:
         cursor = self._cursor
         self._refill(chunk)
         while True:
             status = Status(scan(self._scanner))
             self._drain()
             self._check_limits(status)
-            if cursor.values_whole - self._values_handed + cursor.runs_whole - self._runs_handed >= TAPE_SIZE:
+            if (
+                cursor.values_whole - self._values_handed + cursor.runs_whole - self._runs_handed
+                >= BATCH_SIZE
+            ):
                 yield self._hand_over()
             if status == Status.NEEDS_BYTES:
                 return
@@ -131,7 +133,7 @@ class JsonTapes:
         scanner, cursor = self._scanner, self._cursor
         if cursor.stop - cursor.at > 2 * MAX_TOKEN_BYTES:
             self._shorten_open_string()
-        may_go_back = self._reading.skip_bad and cursor.inner_record >= 0 and not cursor.record_depth
+        may_go_back = self._context.skip_bad and cursor.inner_record >= 0 and not cursor.record_depth
         done = cursor.inner_record if may_go_back else cursor.at
         kept = scanner.data[done : cursor.stop]
         stop = len(kept) + len(chunk)
@@ -172,17 +174,17 @@ class JsonTapes:
         values = np.empty(len(written), VALUE)
         for name in ("kind", "key", "line", "number"):
             values[name] = written[name]
-        values["file"] = len(self._reading.files) - 1
+        values["file"] = len(self._context.files) - 1
         values["parent"] = np.where(written["parent"] < 0, -1, written["parent"] - self._values_handed)
         kinds, numbers = values["kind"], values["number"]
         lists, texts = kinds == Kind.IDS, np.flatnonzero(kinds == Kind.TEXT)
         numbers[lists] = written["digest"][lists] - self._runs_handed
         digests, first, which = np.unique(written["digest"][texts], return_index=True, return_inverse=True)
-        known, labels = self._label_of_digest, self._reading.labels
+        known, labels = self._label_of_digest, self._context.labels
         is_new = np.array([hashed not in known for hashed in digests.tolist()], bool)
         if is_new.any():
             listed = b"[%b]" % b",".join(self._tokens(written[texts[first[is_new]]]))
-            names = json.loads(decode_text(listed, self._reading.files[-1]))
+            names = json.loads(decode_text(listed, self._context.files[-1]))
             known.update(zip(digests[is_new].tolist(), map(labels.code, names), strict=True))
         numbers[texts] = np.array([known[hashed] for hashed in digests.tolist()])[which]
         long = np.flatnonzero(kinds == Kind.DIGITS)
@@ -200,7 +202,7 @@ class JsonTapes:
         data = self._scanner.data.data
         return [bytes(data[start:stop]) for start, stop in written[["start", "stop"]].tolist()]
 
-    def _hand_over(self) -> Tape:
+    def _hand_over(self) -> TokenBatch:
         cursor = self._cursor
         runs = cursor.runs_whole - self._runs_handed
         values = _take_front(self._values, cursor.values_whole - self._values_handed)
@@ -209,10 +211,10 @@ class JsonTapes:
         rest["parent"][rest["parent"] >= 0] -= len(values)
         rest["number"][rest["kind"] == Kind.IDS] -= runs
         self._values_handed, self._runs_handed = cursor.values_whole, cursor.runs_whole
-        return Tape.of(values, first_id, length, self._reading.labels)
+        return TokenBatch.of(values, first_id, length, self._context.labels, self._context.keys)
 
     def _place(self, line: int) -> str:
-        return self._reading.place(-1, line)
+        return self._context.place(-1, line)
 
     def _check_limits(self, status: Status) -> None:
         cursor = self._cursor
@@ -250,7 +252,7 @@ class JsonTapes:
             raise InputError(
                 f"{self._describe(status)}. Mend it: --skip-bad cannot go on inside a list of records."
             )
-        self._reading.drop(1, self._describe(status))
+        self._context.drop(1, self._describe(status))
         _truncate(self._values, cursor.values - cursor.values_whole)
         for pieces in self._runs.values():
             _truncate(pieces, cursor.runs - cursor.runs_whole)

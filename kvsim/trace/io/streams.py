@@ -46,6 +46,7 @@ class Stream:
         self._file, self._packed = file, packed
         self._total_bytes = 0
         self.head = self._unread = self._pull(_HEAD_BYTES)
+        self._encoding = json.detect_encoding(self.head)
 
     def _pull(self, size: int) -> bytes:
         with _unpacking(self.name):
@@ -72,22 +73,19 @@ class Stream:
 
     def ascii_head(self) -> str:
         """How the text begins, with a question mark for each other character."""
-        return (
-            self.head.decode(json.detect_encoding(self.head), "replace").encode("ascii", "replace").decode()
-        )
+        return self.head.decode(self._encoding, "replace").encode("ascii", "replace").decode()
 
     def utf8_chunks(self) -> Iterator[bytes]:
         """Windows-1252 passes as it is, like UTF-8: the scanner reads only ASCII, and names are decoded later."""
-        encoding = json.detect_encoding(self.head)
-        if encoding.startswith("utf-8"):
+        if self._encoding.startswith("utf-8"):
             yield from self.chunks()
             return
         try:
-            for text in codecs.iterdecode(self.chunks(), encoding):
+            for text in codecs.iterdecode(self.chunks(), self._encoding):
                 yield text.encode()
         except UnicodeError:
             raise InputError(
-                f"{self.name}: is neither UTF-8 nor valid {encoding}. Save it as UTF-8."
+                f"{self.name}: is neither UTF-8 nor valid {self._encoding}. Save it as UTF-8."
             ) from None
 
 
@@ -142,9 +140,9 @@ class _StrictHeader(tarfile.TarInfo):
     def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
         try:
             return super().fromtarfile(archive)
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
+            raise
         except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":
-                raise
             raise tarfile.ReadError(str(error)) from None
 
 

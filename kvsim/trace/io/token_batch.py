@@ -1,9 +1,9 @@
-"""A batch of records as one flat array of values, and checked access to its fields, a column at a time."""
+"""A batch of records as one flat array of JSON tokens, and checked access to its fields, a column at a time."""
 
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvsim.trace.chains import IdRuns, offsets_of, ranges
-from kvsim.trace.formats.keys import KEY_CODES
+from kvsim.trace.chains import IdRuns, offsets_of
+from kvsim.trace.columns import ranges
 from kvsim.util import limits
 from kvsim_kernels.jit import Floats, Ints
 from kvsim_kernels.scan.state import Kind
@@ -26,7 +26,7 @@ VALUE = np.dtype(
 """`number` is a label's code for TEXT, and the first run for IDS. A parent comes before its children."""
 
 ABSENT = -1
-"""The place of a missing value, where every tape has a null; also the code of a missing label."""
+"""The place of a missing value, where every batch has a null; also the code of a missing label."""
 
 _DECIMAL = re.compile(r"[+-]?\d+(\.\d*)?([eE][+-]?\d+)?")
 _DESCRIPTIONS = {
@@ -38,6 +38,15 @@ _DESCRIPTIONS = {
     Kind.NULL: "null",
     Kind.OTHER: "of a type or size that kvsim does not read",
 }
+
+
+class Keys:
+    """The keys whose values are kept. Their codes count from 1, and those that hold block ids come first."""
+
+    def __init__(self, id_keys: Iterable[str], others: Iterable[str]) -> None:
+        self.id_keys = tuple(dict.fromkeys(id_keys))
+        self.codes = {key: code for code, key in enumerate(dict.fromkeys((*self.id_keys, *others)), 1)}
+        assert len(self.codes) <= np.iinfo(VALUE["key"]).max
 
 
 class Labels:
@@ -63,19 +72,22 @@ class BadValues(Exception):
 
 
 @dataclass(eq=False)
-class Tape:
+class TokenBatch:
     values: NDArray[Any]  # of VALUE, and one null at the end
     first_id: Ints  # the runs of all IDS values, in their order
     length: Ints
     labels: Labels
+    keys: Keys
 
     @classmethod
-    def of(cls, values: NDArray[Any], first_id: Ints, length: Ints, labels: Labels) -> "Tape":
+    def of(
+        cls, values: NDArray[Any], first_id: Ints, length: Ints, labels: Labels, keys: Keys
+    ) -> "TokenBatch":
         null = np.array([(Kind.NULL, 0, -1, 0, 0, 0)], VALUE)
-        return cls(np.concatenate((values, null)), first_id, length, labels)
+        return cls(np.concatenate((values, null)), first_id, length, labels, keys)
 
     @cached_property
-    def keys(self) -> NDArray[np.uint8]:
+    def key_codes(self) -> NDArray[np.uint8]:
         return self.values["key"].copy()
 
     @cached_property
@@ -97,7 +109,7 @@ class Tape:
 class Field:
     """One value, or none, for each of some objects. A method that meets the wrong kind raises `BadValues`."""
 
-    tape: Tape
+    batch: TokenBatch
     places: Ints
     name: str = "a record"
     owners: Ints | None = None
@@ -107,14 +119,14 @@ class Field:
 
     def __getitem__(self, key: str) -> "Field":
         self._expect(Kind.OBJECT, "an object")
-        holders = np.flatnonzero(self.tape.keys == KEY_CODES[key])
-        child = np.full(len(self.tape.values), ABSENT, np.int32)
-        child[self.tape.values["parent"][holders]] = holders
-        return Field(self.tape, child[self.places].astype(np.int64), f'"{key}"', self.places)
+        holders = np.flatnonzero(self.batch.key_codes == self.batch.keys.codes[key])
+        child = np.full(len(self.batch.values), ABSENT, np.int32)
+        child[self.batch.values["parent"][holders]] = holders
+        return Field(self.batch, child[self.places].astype(np.int64), f'"{key}"', self.places)
 
     def take(self, chosen: Mask | Ints) -> "Field":
         return Field(
-            self.tape, self.places[chosen], self.name, None if self.owners is None else self.owners[chosen]
+            self.batch, self.places[chosen], self.name, None if self.owners is None else self.owners[chosen]
         )
 
     def only(self, kind: Kind) -> "Field":
@@ -123,13 +135,13 @@ class Field:
 
     def where(self, kept: Mask) -> "Field":
         """Takes the other values for missing."""
-        return Field(self.tape, np.where(kept, self.places, ABSENT), self.name, self.owners)
+        return Field(self.batch, np.where(kept, self.places, ABSENT), self.name, self.owners)
 
     def otherwise(self, other: "Field") -> "Field":
-        return Field(self.tape, np.where(self.given, self.places, other.places), self.name, self.owners)
+        return Field(self.batch, np.where(self.given, self.places, other.places), self.name, self.owners)
 
     def column(self, name: str) -> NDArray[Any]:
-        return self.tape.values[name][self.places]
+        return self.batch.values[name][self.places]
 
     @cached_property
     def kinds(self) -> NDArray[np.uint8]:
@@ -149,13 +161,13 @@ class Field:
             raise BadValues(places, f"{self.name} is {shown}, but {rule}")
 
     def _show(self, place: int) -> str:
-        value = self.tape.values[place]
+        value = self.batch.values[place]
         if place == ABSENT:
             return "missing"
         if value["kind"] == Kind.NUMBER:
             return "NaN" if math.isnan(value["number"]) else f"{value['number']:.15g}"
         if value["kind"] == Kind.TEXT:
-            return json.dumps(self.tape.labels.texts[int(value["number"])][:40])
+            return json.dumps(self.batch.labels.texts[int(value["number"])][:40])
         return _DESCRIPTIONS[Kind(value["kind"])]
 
     def _expect(self, kind: Kind, what: str) -> None:
@@ -170,9 +182,9 @@ class Field:
         numbers = np.where(self.kinds == Kind.NUMBER, self.column("number"), np.nan)
         quoted = self.kinds == Kind.TEXT
         codes, which = np.unique(self.column("number")[quoted].astype(np.int64), return_inverse=True)
-        numbers[quoted] = np.array([(from_text or _decimal)(self.tape.labels.texts[code]) for code in codes])[
-            which
-        ]
+        numbers[quoted] = np.array(
+            [(from_text or _decimal)(self.batch.labels.texts[code]) for code in codes]
+        )[which]
         self.refuse(self.given & ~np.isfinite(numbers), f"must be {what}")
         return numbers
 
@@ -206,31 +218,31 @@ class Field:
         )
         codes = np.where(self.kinds == Kind.TEXT, numbers, ABSENT).astype(np.int64)
         distinct, which = np.unique(numbers[numeric], return_inverse=True)
-        named = [self.tape.labels.code(repr(number).removesuffix(".0")) for number in distinct.tolist()]
+        named = [self.batch.labels.code(repr(number).removesuffix(".0")) for number in distinct.tolist()]
         codes[numeric] = np.array(named, np.int64)[which]
         return codes
 
     def equals(self, text: str) -> Mask:
-        return (self.kinds == Kind.TEXT) & (self.column("number") == self.tape.labels.code(text))
+        return (self.kinds == Kind.TEXT) & (self.column("number") == self.batch.labels.code(text))
 
     def items(self) -> tuple["Field", Ints]:
         """The objects in these lists, end to end, and how many each list has."""
         self._expect(Kind.LIST, "a list")
-        row = np.full(len(self.tape.values) + 1, -1)
+        row = np.full(len(self.batch.values) + 1, -1)
         row[self.places[self.given]] = np.flatnonzero(self.given)
-        rows = row[self.tape.values["parent"]]
+        rows = row[self.batch.values["parent"]]
         places = np.flatnonzero(rows >= 0)
-        items = Field(self.tape, places[np.argsort(rows[places], kind="stable")], f"an item of {self.name}")
+        items = Field(self.batch, places[np.argsort(rows[places], kind="stable")], f"an item of {self.name}")
         items.refuse(items.kinds != Kind.OBJECT, "must be an object")
         return items, np.bincount(rows[places], minlength=len(self))
 
     def ids(self) -> IdRuns:
         """Lists of block ids, empty where there is none."""
         self._expect(Kind.IDS, "a list of ids")
-        tape, (lists, first_runs) = self.tape, self.tape.first_runs
-        wanted = np.zeros(len(tape.values), bool)
+        batch, (lists, first_runs) = self.batch, self.batch.first_runs
+        wanted = np.zeros(len(batch.values), bool)
         wanted[self.places[self.given]] = True
-        strays = Field(tape, np.flatnonzero(wanted[tape.values["parent"]]), f"an item of {self.name}")
+        strays = Field(batch, np.flatnonzero(wanted[batch.values["parent"]]), f"an item of {self.name}")
         strays.refuse(np.ones(len(strays), bool), "must be a whole number or a string")
         index = np.searchsorted(lists, self.places)
         starts = first_runs[index]
@@ -238,7 +250,7 @@ class Field:
         # Nearly always these are all the lists in order, and copying their runs would double the memory.
         in_order = (starts == offsets_of(counts)[:-1])[self.given].all()
         runs = slice(counts.sum()) if in_order else ranges(starts, counts)
-        return IdRuns(offsets_of(counts), tape.first_id[runs], tape.length[runs])
+        return IdRuns(offsets_of(counts), batch.first_id[runs], batch.length[runs])
 
 
 def _decimal(text: str) -> float:

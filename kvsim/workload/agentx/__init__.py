@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 
 def stand_in(name: str, seed: int) -> "Trace":
     """A fresh draw, which takes seconds."""
-    from kvsim.workload.agentx.corpus import Recipe, compile_listings, draw_listings
+    from kvsim.workload.agentx.corpus import CorpusSettings, compile_records, draw_records
 
-    return compile_listings(name, list(draw_listings(Recipe(seed, STAND_INS[name].max_context_tokens))))
+    return compile_records(name, list(draw_records(CorpusSettings(seed, STAND_INS[name].max_context_tokens))))
 
 
 @functools.lru_cache(maxsize=4)  # so that a notebook's next study finds the trace's replay tables made

@@ -8,16 +8,15 @@ import numpy as np
 
 from kvsim.trace.chains import IdRuns, build_chains, offsets_of
 from kvsim.trace.trace import Groups, Requests, Sessions, Trace, assemble_trace
-from kvsim.workload.agentx.knobs import scale_context, scale_subagents, scale_think_time
-from kvsim.workload.agentx.session import draw_session
-from kvsim.workload.agentx.session_record import Listing, agent_id, list_session
-from kvsim.workload.agentx.session_stats import BLOCK_TOKENS, corpus_facts
+from kvsim.workload.agentx.session import draw_session, scale_context, scale_subagents, scale_think_time
+from kvsim.workload.agentx.session_record import SessionRecord, agent_id, record_session
+from kvsim.workload.agentx.session_stats import BLOCK_TOKENS, corpus_stats
 
 CORPUS_SESSIONS = 393
 
 
 @dataclass(frozen=True)
-class Recipe:
+class CorpusSettings:
     """Which sessions to draw. The defaults follow the full corpus."""
 
     seed: int
@@ -28,46 +27,48 @@ class Recipe:
     subagent_share: float | None = None
 
 
-def draw_listings(recipe: Recipe) -> Iterator[Listing]:
+def draw_records(settings: CorpusSettings) -> Iterator[SessionRecord]:
     """Past the corpus's last session, its rows are drawn again."""
-    subagent_factor = _subagent_factor(recipe)
-    for index, facts in enumerate(islice(cycle(corpus_facts()), recipe.sessions)):
-        rng = np.random.default_rng([recipe.seed, index])
-        session = draw_session(facts, rng)
+    subagent_factor = _subagent_factor(settings)
+    for index, stats in enumerate(islice(cycle(corpus_stats()), settings.sessions)):
+        rng = np.random.default_rng([settings.seed, index])
+        session = draw_session(stats, rng)
         if lap := index // CORPUS_SESSIONS:
             session = replace(session, id=f"{session.id}-{lap}")
         if subagent_factor != 1:
             session = scale_subagents(session, subagent_factor, rng)
-        if recipe.context_scale != 1:
-            session = scale_context(session, recipe.context_scale)
-        if recipe.think_time_scale != 1:
-            session = scale_think_time(session, recipe.think_time_scale)
-        listing = list_session(session, recipe.max_context_tokens)
-        if len(listing.requests):
-            yield listing
+        if settings.context_scale != 1:
+            session = scale_context(session, settings.context_scale)
+        if settings.think_time_scale != 1:
+            session = scale_think_time(session, settings.think_time_scale)
+        record = record_session(session, settings.max_context_tokens)
+        if len(record.requests):
+            yield record
 
 
-def _subagent_factor(recipe: Recipe) -> float:
-    if recipe.subagent_share is None:
+def _subagent_factor(settings: CorpusSettings) -> float:
+    if settings.subagent_share is None:
         return 1.0
-    sessions = list(islice(cycle(corpus_facts()), recipe.sessions))
-    wanted = sum(facts.top_level for facts in sessions) * recipe.subagent_share / (1 - recipe.subagent_share)
-    return wanted / sum(facts.in_subagents for facts in sessions)
+    sessions = list(islice(cycle(corpus_stats()), settings.sessions))
+    wanted = (
+        sum(stats.top_level for stats in sessions) * settings.subagent_share / (1 - settings.subagent_share)
+    )
+    return wanted / sum(stats.in_subagents for stats in sessions)
 
 
-def compile_listings(name: str, listings: list[Listing]) -> Trace:
-    rows = np.concatenate([listing.requests for listing in listings])
+def compile_records(name: str, records: list[SessionRecord]) -> Trace:
+    rows = np.concatenate([record.requests for record in records])
     column = {field: np.ascontiguousarray(rows[field]) for field in rows.dtype.names or ()}
-    request_counts = np.array([len(listing.requests) for listing in listings])
-    group_counts = np.array([len(listing.group_start_s) for listing in listings])
-    session = np.repeat(np.arange(len(listings)), request_counts)
+    request_counts = np.array([len(record.requests) for record in records])
+    group_counts = np.array([len(record.group_start_s) for record in records])
+    session = np.repeat(np.arange(len(records)), request_counts)
     group = np.where(column["group"] < 0, -1, column["group"] + offsets_of(group_counts)[session])
-    outer = np.concatenate([listing.outer for listing in listings])
+    outer = np.concatenate([record.outer for record in records])
     input_tokens = column["blocks"] * BLOCK_TOKENS
     ids = IdRuns(
-        offsets_of(np.concatenate([np.diff(listing.ids.first_run) for listing in listings])),
-        np.concatenate([listing.ids.first_id for listing in listings]),
-        np.concatenate([listing.ids.length for listing in listings]),
+        offsets_of(np.concatenate([np.diff(record.ids.first_run) for record in records])),
+        np.concatenate([record.ids.first_id for record in records]),
+        np.concatenate([record.ids.length for record in records]),
     )
     group_outer = np.zeros(group_counts.sum(), np.int64)
     group_outer[group[group >= 0]] = outer[group >= 0]
@@ -87,16 +88,16 @@ def compile_listings(name: str, listings: list[Listing]) -> Trace:
         build_chains(ids, session, input_tokens, BLOCK_TOKENS),
         groups=Groups(
             agent_id=tuple(agent_id(group) for count in group_counts for group in range(count)),
-            session=np.repeat(np.arange(len(listings)), group_counts),
+            session=np.repeat(np.arange(len(records)), group_counts),
             outer=group_outer,
-            start_s=np.concatenate([listing.group_start_s for listing in listings]),
-            duration_s=np.concatenate([listing.group_duration_ms for listing in listings]) / 1000,
+            start_s=np.concatenate([record.group_start_s for record in records]),
+            duration_s=np.concatenate([record.group_duration_ms for record in records]) / 1000,
             preamble_tokens=np.zeros(len(group_outer), np.int64),
         ),
         sessions=Sessions(
-            id=tuple(listing.id for listing in listings),
+            id=tuple(record.id for record in records),
             first_request=offsets_of(request_counts),
-            preamble_tokens=np.zeros(len(listings), np.int64),
+            preamble_tokens=np.zeros(len(records), np.int64),
         ),
         stand_in=True,
     )

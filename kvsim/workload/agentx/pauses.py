@@ -1,4 +1,4 @@
-"""Stretches a timeline to the session's published gaps, span and landmarks.
+"""Stretches a timeline to the session's published gaps, span and known starts.
 
 All of it acts on the gaps between neighbouring starts, over all streams. Only time with nothing in flight is
 ever taken away, so whatever ran in sequence still does.
@@ -8,8 +8,8 @@ import numpy as np
 from numpy.random import Generator
 
 from kvsim.workload.agentx.sample import Floats, Ints
-from kvsim.workload.agentx.session_stats import PAUSE_S, SessionFacts
-from kvsim.workload.agentx.structure import Cast
+from kvsim.workload.agentx.session_stats import PAUSE_S, SessionStats
+from kvsim.workload.agentx.structure import SessionStructure
 from kvsim.workload.agentx.timeline import Timeline
 
 # The corpus's pauses: the share that is shorter than each length. Many last just over 3 minutes.
@@ -25,27 +25,29 @@ _STRETCHES = np.geomspace(0.02, 20, 31)
 
 
 def add_pauses(
-    facts: SessionFacts, cast: Cast, timeline: Timeline, compactions: Ints, rng: Generator
+    stats: SessionStats, structure: SessionStructure, timeline: Timeline, compactions: Ints, rng: Generator
 ) -> tuple[Floats, Floats]:
     """The final start and duration of each request."""
     order = np.argsort(timeline.start_s, kind="stable")
     start_s, api_time_s = timeline.start_s[order], timeline.api_time_s[order]
     idle_s = idle_gaps_s(start_s, api_time_s)
     busy_s = np.diff(start_s) - idle_s
-    last_start_s = facts.span_s - api_time_s[-1]
+    last_start_s = stats.span_s - api_time_s[-1]
 
     compacting = compactions[rng.random(len(compactions)) < _ON_RETURN_SHARE] - 1
-    is_return = np.isin(order[1:], np.concatenate([cast.restarts, compacting]))
-    preference = _pause_preference(cast, order, idle_s, rng) + 2 * is_return
-    slots = np.lexsort((-preference, busy_s + idle_s <= PAUSE_S))[: facts.pauses]
-    gap_s = _at_pace(busy_s, idle_s, slots, facts.median_gap_s)
+    is_return = np.isin(order[1:], np.concatenate([structure.restarts, compacting]))
+    preference = _pause_preference(structure, order, idle_s, rng) + 2 * is_return
+    slots = np.lexsort((-preference, busy_s + idle_s <= PAUSE_S))[: stats.pauses]
+    gap_s = _at_pace(busy_s, idle_s, slots, stats.median_gap_s)
 
     # The slots that are not pauses already, in the order in which they get the longest.
     free = slots[gap_s[slots] <= PAUSE_S]
-    log_odds = _LATE_LOG_ODDS * free / len(gap_s) + _SUBAGENT_LOG_ODDS * (cast.group[order[free + 1]] >= 0)
+    log_odds = _LATE_LOG_ODDS * free / len(gap_s) + _SUBAGENT_LOG_ODDS * (
+        structure.group[order[free + 1]] >= 0
+    )
     free = free[np.lexsort((-log_odds - rng.gumbel(size=len(free)), ~is_return[free]))]
     gap_s[free] = np.maximum(busy_s[free], 0.01)
-    pause_s = _draw_pauses(facts, len(free), last_start_s - gap_s.sum() + gap_s[free].sum(), rng)
+    pause_s = _draw_pauses(stats, len(free), last_start_s - gap_s.sum() + gap_s[free].sum(), rng)
 
     bounds, length_s = _stretches(timeline, order, last_start_s)
     _deal_pauses(gap_s, free, pause_s, bounds, length_s)
@@ -54,7 +56,7 @@ def add_pauses(
 
     final_s = np.empty(len(order))
     final_s[order] = np.concatenate([[0.0], np.cumsum(gap_s)])
-    squeeze = min(1.0, facts.span_s / (final_s + timeline.api_time_s).max())
+    squeeze = min(1.0, stats.span_s / (final_s + timeline.api_time_s).max())
     return final_s * squeeze, timeline.api_time_s * squeeze
 
 
@@ -63,16 +65,16 @@ def idle_gaps_s(start_s: Floats, api_time_s: Floats) -> Floats:
     return np.maximum(start_s[1:] - np.maximum.accumulate(start_s + api_time_s)[:-1], 0)
 
 
-def _pause_preference(cast: Cast, order: Ints, idle_s: Floats, rng: Generator) -> Floats:
+def _pause_preference(structure: SessionStructure, order: Ints, idle_s: Floats, rng: Generator) -> Floats:
     """Highest where the sample request paused; then before a main turn, with no subagent at work."""
-    group = cast.group[order]
+    group = structure.group[order]
     inside = np.flatnonzero(group >= 0)
     group_last = np.zeros(group.max() + 2, np.int64)
     group_last[group[inside]] = inside
     no_subagent = np.maximum.accumulate(group_last[group])[:-1] < np.arange(1, len(order))
     quiet = no_subagent & (idle_s > 0)
-    before_main_turn = quiet & (order[1:] < cast.main_turns)
-    sampled_s = cast.drawn["gap_s"][order[1:]]
+    before_main_turn = quiet & (order[1:] < structure.main_turns)
+    sampled_s = structure.drawn["gap_s"][order[1:]]
     sampled = np.where(group[1:] >= 0, sampled_s > _SLOW_TOOL_S, before_main_turn & (sampled_s > PAUSE_S))
     return rng.random(len(idle_s)) + np.where(sampled, 4, 1 * (idle_s > 0) + quiet + before_main_turn)
 
@@ -86,16 +88,16 @@ def _at_pace(busy_s: Floats, idle_s: Floats, slots: Ints, median_s: float) -> Fl
     return candidates_s[np.argmin(miss)]
 
 
-def _draw_pauses(facts: SessionFacts, count: int, total_s: float, rng: Generator) -> Floats:
+def _draw_pauses(stats: SessionStats, count: int, total_s: float, rng: Generator) -> Floats:
     """The session's `count` longest gaps, ascending, through its 95th percentile and summing to `total_s`."""
     if not count:
         return np.zeros(0)
-    shares = (np.arange(facts.pauses - count, facts.pauses) + rng.random(count)) / facts.pauses
+    shares = (np.arange(stats.pauses - count, stats.pauses) + rng.random(count)) / stats.pauses
     log_s = np.interp(shares, _PAUSE_SHARES, _PAUSE_LOG_S)
     floor, pivot, top = np.log(PAUSE_S), np.log(_BREAK_S), _PAUSE_LOG_S[-1] + 1
-    p95_rank = count - 1 - 0.05 * (facts.requests - 2)
-    if facts.p95_gap_s > PAUSE_S and p95_rank >= 0:
-        drawn, published = np.interp(p95_rank, np.arange(count), log_s), np.log(facts.p95_gap_s)
+    p95_rank = count - 1 - 0.05 * (stats.requests - 2)
+    if stats.p95_gap_s > PAUSE_S and p95_rank >= 0:
+        drawn, published = np.interp(p95_rank, np.arange(count), log_s), np.log(stats.p95_gap_s)
         log_s = np.interp(log_s, [floor, drawn, top], [floor, published, max(top, published + 1)])
         floor, pivot = published, max(pivot, published)
 
@@ -107,10 +109,10 @@ def _draw_pauses(facts: SessionFacts, count: int, total_s: float, rng: Generator
 
 
 def _stretches(timeline: Timeline, order: Ints, last_start_s: float) -> tuple[Ints, Floats]:
-    """Cuts the gaps at the landmarks: the bounds of the stretches, and how long each really was."""
+    """Cuts the gaps at the known starts: the bounds of the stretches, and how long each really was."""
     place = np.argsort(order)
     bounds, times_s = [0], [0.0]
-    for at, at_s in sorted((place[request], at_s) for request, at_s in timeline.landmarks):
+    for at, at_s in sorted((place[request], at_s) for request, at_s in timeline.known_starts):
         if bounds[-1] < at < len(order) - 1 and times_s[-1] < at_s < last_start_s:
             bounds.append(at)
             times_s.append(at_s)

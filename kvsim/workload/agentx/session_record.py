@@ -13,7 +13,7 @@ from kvsim.workload.agentx.session_stats import BLOCK_TOKENS
 
 
 @dataclass(frozen=True)
-class Listing:
+class SessionRecord:
     id: str
     requests: NDArray[np.void]  # groups are numbered in file order, and roles by first appearance
     outer: Ints  # position in the session's list, of the request or of its group
@@ -26,7 +26,7 @@ def agent_id(group: int) -> str:
     return f"agent_{group + 1:03}"
 
 
-def list_session(session: Session, max_context_tokens: int | None) -> Listing:
+def record_session(session: Session, max_context_tokens: int | None) -> SessionRecord:
     """Requests over `max_context_tokens` are left out, and the others keep their times."""
     requests = session.requests.copy()
     for column in ("start_s", "api_time_s"):  # rounding down never makes two requests overlap
@@ -52,34 +52,34 @@ def list_session(session: Session, max_context_tokens: int | None) -> Listing:
     requests = requests[order]
     requests["role"], _ = in_order_of_appearance(requests["role"])
 
-    return Listing(
+    return SessionRecord(
         id=session.id,
         requests=requests,
         outer=np.cumsum(np.diff(place[order], prepend=-1) > 0) - 1,
-        ids=_id_runs(session, requests["line"], requests["blocks"]),
+        ids=_id_runs(session, requests["sequence"], requests["blocks"]),
         group_start_s=group_start_s,
         group_duration_ms=np.ceil((group_end_s - group_start_s) * 1000).astype(np.int64),
     )
 
 
-def _id_runs(session: Session, line: Ints, blocks: Ints) -> IdRuns:
-    """Each line owns a range of ids, so a prompt has one run for each line that it descends from."""
-    shared = session.line_shared_blocks
+def _id_runs(session: Session, sequence: Ints, blocks: Ints) -> IdRuns:
+    """Each sequence owns a range of ids, so a prompt has one run for each sequence that it descends from."""
+    shared = session.sequence_shared_blocks
     reach = shared.copy()
-    np.maximum.at(reach, session.requests["line"], session.requests["blocks"])
-    has_parent = session.line_parent >= 0
-    np.maximum.at(reach, session.line_parent[has_parent], shared[has_parent])
-    line_first_id = offsets_of(reach - shared)
+    np.maximum.at(reach, session.requests["sequence"], session.requests["blocks"])
+    has_parent = session.sequence_parent >= 0
+    np.maximum.at(reach, session.sequence_parent[has_parent], shared[has_parent])
+    sequence_first_id = offsets_of(reach - shared)
 
-    request, stop = np.arange(len(line)), blocks
+    request, stop = np.arange(len(sequence)), blocks
     generations = []
     while True:
-        generations.append(np.stack([request, line_first_id[line], stop - shared[line]]))
-        goes_on = has_parent[line]
+        generations.append(np.stack([request, sequence_first_id[sequence], stop - shared[sequence]]))
+        goes_on = has_parent[sequence]
         if not goes_on.any():
             break
-        request, stop = request[goes_on], np.minimum(stop, shared[line])[goes_on]
-        line = session.line_parent[line[goes_on]]
+        request, stop = request[goes_on], np.minimum(stop, shared[sequence])[goes_on]
+        sequence = session.sequence_parent[sequence[goes_on]]
     runs = np.concatenate(generations[::-1], axis=1)
     runs = runs[:, runs[2] > 0]
     request, first_id, length = runs[:, np.argsort(runs[0], kind="stable")]

@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from kvsim.trace.trace import Trace
+
 BLOCK_TOKENS = 64
 CONTEXT_EDGES_BLOCKS = (512, 1024, 2048, 4096, 8192)
 PAUSE_S = 60.0  # a longer gap between two request starts is a pause
+_SHORT_ID_CHARACTERS = 8  # some tables give no more of a session's id
 
 
 @dataclass(frozen=True)
-class GroupFacts:
+class GroupStats:
     spawn_s: float
     duration_s: float
     requests: int
@@ -22,7 +25,7 @@ class GroupFacts:
 
 
 @dataclass(frozen=True)
-class StartFacts:
+class LaneStart:
     """The instant at which the harness, with its seed of 42, starts a session on its lane."""
 
     time_share: float  # of the time from the first request's start to the last's
@@ -31,7 +34,7 @@ class StartFacts:
 
 
 @dataclass(frozen=True)
-class SessionFacts:
+class SessionStats:
     id: str
     requests: int
     in_subagents: int
@@ -43,7 +46,7 @@ class SessionFacts:
     background_groups: int
     max_parallel_groups: int
     max_inflight: int
-    seams: int
+    seams: int  # turns that drop the end of the prompt before them
 
     input_blocks: int
     peak_blocks: int
@@ -57,9 +60,9 @@ class SessionFacts:
     p95_gap_s: float
     pauses: int
 
-    known_groups: tuple[GroupFacts, ...]  # all of the session's groups, or none
+    known_groups: tuple[GroupStats, ...]  # all of the session's groups, or none
     known_starts_s: tuple[tuple[int, float], ...]  # (root turn, its start)
-    lane_start: StartFacts | None
+    lane_start: LaneStart | None
 
     @property
     def top_level(self) -> int:
@@ -72,33 +75,33 @@ def read_table(name: str) -> list[dict[str, str]]:
 
 
 @cache
-def corpus_facts() -> tuple[SessionFacts, ...]:
+def corpus_stats() -> tuple[SessionStats, ...]:
     groups = defaultdict(list)
     for row in read_table("subagents_first27.csv"):
-        groups[row["id"]].append(_group_facts(row))
+        groups[row["id"]].append(_group_stats(row))
     starts_s = defaultdict(list)
     for row in read_table("request_sample.csv"):
         if row["kind"] == "parent":
             starts_s[row["session"]].append((int(row["turn"]), float(row["t_s"])))
     inferred = {row["id"]: float(row["request_share"]) for row in read_table("inferred_starts.csv")}
     lanes = {
-        row["trace_id"]: _start_facts(row, inferred.get(row["trace_id"]))
+        row["trace_id"]: _lane_start(row, inferred.get(row["trace_id"]))
         for row in read_table("lanes_seed42.csv")
     }
+    sessions = ((row, row["id"][:_SHORT_ID_CHARACTERS]) for row in read_table("sessions.csv"))
     return tuple(
-        _session_facts(row, groups[row["id"][:8]], starts_s[row["id"][:8]], lanes.get(row["id"]))
-        for row in read_table("sessions.csv")
+        _session_stats(row, groups[short], starts_s[short], lanes.get(row["id"])) for row, short in sessions
     )
 
 
-def _start_facts(row: dict[str, str], request_share: float | None) -> StartFacts:
+def _lane_start(row: dict[str, str], request_share: float | None) -> LaneStart:
     turns = int(row["root_turns_256k"])
     sent = int(row["root_next_turn_256k"]) or turns  # the log gives 0 for a root that has ended
-    return StartFacts(0.25 + 0.5 * float(row["u_seed42"]), sent / turns, request_share)
+    return LaneStart(0.25 + 0.5 * float(row["u_seed42"]), sent / turns, request_share)
 
 
-def _group_facts(row: dict[str, str]) -> GroupFacts:
-    return GroupFacts(
+def _group_stats(row: dict[str, str]) -> GroupStats:
+    return GroupStats(
         spawn_s=float(row["spawn_s"]),
         duration_s=float(row["duration_s"]),
         requests=int(row["requests"]),
@@ -108,15 +111,15 @@ def _group_facts(row: dict[str, str]) -> GroupFacts:
     )
 
 
-def _session_facts(
+def _session_stats(
     row: dict[str, str],
-    groups: list[GroupFacts],
+    groups: list[GroupStats],
     starts_s: list[tuple[int, float]],
-    lane_start: StartFacts | None,
-) -> SessionFacts:
+    lane_start: LaneStart | None,
+) -> SessionStats:
     number = {column: float(text) for column, text in row.items() if column != "id"}
     count = {column: round(value) for column, value in number.items()}
-    return SessionFacts(
+    return SessionStats(
         id=row["id"],
         requests=count["requests"],
         in_subagents=count["in_subagents"],
@@ -145,3 +148,15 @@ def _session_facts(
         known_starts_s=tuple(starts_s[:1] + starts_s[-1:]),
         lane_start=lane_start,
     )
+
+
+def is_agentx(trace: Trace) -> bool:
+    """Whether it is the AgentX corpus, a part of it, or a stand-in for it."""
+    if not trace._sessions:
+        return False
+    return trace.stand_in or all(name[:_SHORT_ID_CHARACTERS] in _corpus_ids() for name in trace._sessions.id)
+
+
+@cache
+def _corpus_ids() -> frozenset[str]:
+    return frozenset(row["id"][:_SHORT_ID_CHARACTERS] for row in read_table("sessions.csv"))

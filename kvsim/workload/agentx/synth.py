@@ -16,7 +16,7 @@ from kvsim.trace.trace import STAND_IN_MODEL
 from kvsim.util.errors import InputError
 from kvsim.util.files import atomic_path
 from kvsim.workload.agentx.sample import Ints
-from kvsim.workload.agentx.session_record import Listing, agent_id
+from kvsim.workload.agentx.session_record import SessionRecord, agent_id
 from kvsim.workload.agentx.session_stats import BLOCK_TOKENS
 
 # Hash ids repeat so much that the quickest levels lose little.
@@ -27,21 +27,21 @@ _OPENERS: dict[str, Callable[[Path], Any]] = {
 }
 
 
-def write_weka(path: os.PathLike[str], listings: Iterable[Listing]) -> None:
+def write_weka(path: os.PathLike[str], records: Iterable[SessionRecord]) -> None:
     """One line for each session. No more than one request's text is ever in memory."""
     suffix = Path(path).suffix.lower()
     if suffix not in _OPENERS:
         raise InputError(f"{os.fspath(path)}: give a name that ends in .jsonl, .jsonl.gz or .jsonl.xz")
     with atomic_path(path) as unfinished, _OPENERS[suffix](unfinished) as file:
-        for listing in listings:
-            _write_session(file, listing)
+        for record in records:
+            _write_session(file, record)
 
 
-def _write_session(file: IO[bytes], listing: Listing) -> None:
-    group, role = listing.requests["group"], listing.requests["role"]
-    requests = _request_texts(listing)
-    file.write(_opened(id=listing.id, models=_models(role), block_size=BLOCK_TOKENS, hash_id_scope="local"))
-    for place, entry in groupby(range(len(group)), listing.outer.__getitem__):
+def _write_session(file: IO[bytes], record: SessionRecord) -> None:
+    group, role = record.requests["group"], record.requests["role"]
+    requests = _request_texts(record)
+    file.write(_opened(id=record.id, models=_models(role), block_size=BLOCK_TOKENS, hash_id_scope="local"))
+    for place, entry in groupby(range(len(group)), record.outer.__getitem__):
         rows = list(entry)
         file.write(b"," if place else b"")
         if (index := int(group[rows[0]])) < 0:
@@ -49,11 +49,11 @@ def _write_session(file: IO[bytes], listing: Listing) -> None:
             continue
         file.write(
             _opened(
-                t=float(listing.group_start_s[index]),
+                t=float(record.group_start_s[index]),
                 type="subagent",
                 agent_id=agent_id(index),
                 subagent_type="Subagent",
-                duration_ms=int(listing.group_duration_ms[index]),
+                duration_ms=int(record.group_duration_ms[index]),
                 total_tokens=None,
                 tool_use_count=None,
                 status="completed",
@@ -74,15 +74,15 @@ def _models(roles: Iterable[int]) -> list[str]:
     return [f"{STAND_IN_MODEL}-{role}" for role in sorted(set(roles))]
 
 
-def _request_texts(listing: Listing) -> Iterator[bytes]:
+def _request_texts(record: SessionRecord) -> Iterator[bytes]:
     # Every run of ids is a slice of one text that counts up, so each id is formatted only once.
-    first_id, stop_id = listing.ids.first_id, listing.ids.first_id + listing.ids.length
+    first_id, stop_id = record.ids.first_id, record.ids.first_id + record.ids.length
     counting = memoryview(",".join(map(str, range(stop_id.max()))).encode())
     slices = zip(_offsets(first_id).tolist(), (_offsets(stop_id) - 1).tolist(), strict=True)
     runs = [counting[start:stop] for start, stop in slices]
-    columns = listing.requests[["start_s", "role", "blocks", "output_tokens", "api_time_s"]].tolist()
+    columns = record.requests[["start_s", "role", "blocks", "output_tokens", "api_time_s"]].tolist()
     for (start_s, role, blocks, output_tokens, api_time_s), (first, stop) in zip(
-        columns, pairwise(listing.ids.first_run), strict=True
+        columns, pairwise(record.ids.first_run), strict=True
     ):
         head = (
             f'{{"t":{start_s},"type":"n","model":"{STAND_IN_MODEL}-{role}","in":{blocks * BLOCK_TOKENS},'

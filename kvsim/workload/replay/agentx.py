@@ -1,4 +1,4 @@
-"""The state of the AgentX driver: the harness's rules, the plan as tables, and the lanes' start points."""
+"""The state of the AgentX driver: the harness's rules, the schedule as tables, and the lanes' start points."""
 
 import functools
 import hashlib
@@ -10,10 +10,9 @@ import numpy as np
 
 from kvsim.spec import LoadSpec
 from kvsim.trace.chains import offsets_of
-from kvsim.trace.trace import Trace
-from kvsim.workload.load_spec import GRACE_S
-from kvsim.workload.replay.memo import once_per_trace
-from kvsim.workload.replay.schedule import ReplayPlan, build_plan
+from kvsim.trace.trace import Trace, once_per_trace
+from kvsim.workload.replay.drivers import GRACE_S
+from kvsim.workload.replay.schedule import ReplaySchedule, build_schedule
 from kvsim_kernels.jit import Floats, Ints, Table
 from kvsim_kernels.sim.clock import NEVER, PS_PER_S
 from kvsim_kernels.sim.drivers.agentx.state import (
@@ -63,18 +62,18 @@ def _pause_us(pause_ms: Floats) -> Ints:
 
 
 @once_per_trace
-def plan_members(trace: Trace, max_gap_s: float) -> dict[str, Any]:
-    plan = build_plan(trace, max_gap_s)
-    streams, rows = plan.streams, len(plan.start_ms) + 1
+def schedule_members(trace: Trace, max_gap_s: float) -> dict[str, Any]:
+    schedule = build_schedule(trace, max_gap_s)
+    streams, rows = schedule.streams, len(schedule.start_ms) + 1
     # A join is a wait for the last turn of a child.
     joined = np.flatnonzero(streams.join_turn >= 0)
-    waiter = np.concatenate((streams.join_turn[joined], plan.waiter))
-    awaited = np.concatenate((streams.first_turn[joined + 1] - 1, plan.awaited))
+    waiter = np.concatenate((streams.join_turn[joined], schedule.waiter))
+    awaited = np.concatenate((streams.first_turn[joined + 1] - 1, schedule.awaited))
     children = np.flatnonzero(streams.spawn_turn >= 0)
 
     turns = Table(Turn, rows)
-    turns.array["start_ms"][:-1] = plan.start_ms
-    turns.array["delay_us"][:-1] = _pause_us(plan.delay_ms)
+    turns.array["start_ms"][:-1] = schedule.start_ms
+    turns.array["delay_us"][:-1] = _pause_us(schedule.delay_ms)
     turns.array["source"][:-1] = streams.request
     turns.array["stream"][:-1] = streams.stream
     turns.array["first_join"] = first_join = offsets_of(np.bincount(waiter, minlength=rows - 1))
@@ -83,9 +82,9 @@ def plan_members(trace: Trace, max_gap_s: float) -> dict[str, Any]:
     table = Table(Stream, len(streams.first_turn))
     table.array["first_turn"] = streams.first_turn
     table.array["spawn_turn"][:-1] = streams.spawn_turn
-    table.array["branch_start_ms"][:-1] = plan.branch_start_ms
-    table.array["launch_delay_us"][:-1] = _pause_us(plan.launch_delay_ms)
-    table.array["launched_on_send"][:-1] = plan.launched_on_send
+    table.array["branch_start_ms"][:-1] = schedule.branch_start_ms
+    table.array["launch_delay_us"][:-1] = _pause_us(schedule.launch_delay_ms)
+    table.array["launched_on_send"][:-1] = schedule.launched_on_send
     return {
         "driver_turns": turns,
         "driver_streams": table,
@@ -102,14 +101,14 @@ def start_draw(seed: int, session_id: str, lane: int) -> float:
     return np.random.default_rng(int.from_bytes(digest[:8], "big")).random()
 
 
-def _start_points_ms(trace: Trace, plan: ReplayPlan, seed: int, lanes: int) -> Floats:
+def _start_points_ms(trace: Trace, schedule: ReplaySchedule, seed: int, lanes: int) -> Floats:
     assert trace._sessions
-    roots = plan.streams.first_stream[:-1]
+    roots = schedule.streams.first_stream[:-1]
     taken = np.arange(lanes) % len(roots)
-    first_ms = np.minimum.reduceat(plan.start_ms, plan.streams.first_turn[roots])[taken]
-    last_ms = np.maximum.reduceat(plan.start_ms, plan.streams.first_turn[roots])[taken]
+    first_ms = np.minimum.reduceat(schedule.start_ms, schedule.streams.first_turn[roots])[taken]
+    last_ms = np.maximum.reduceat(schedule.start_ms, schedule.streams.first_turn[roots])[taken]
     low_ms, high_ms = (first_ms + share * (last_ms - first_ms) for share in _START_RANGE)
-    sessions = plan.streams.session[roots[taken]].tolist()
+    sessions = schedule.streams.session[roots[taken]].tolist()
     draws = [start_draw(seed, trace._sessions.id[session], lane) for lane, session in enumerate(sessions)]
     return low_ms + (high_ms - low_ms) * draws
 
@@ -117,22 +116,22 @@ def _start_points_ms(trace: Trace, plan: ReplayPlan, seed: int, lanes: int) -> F
 def agentx_members(trace: Trace, spec: LoadSpec) -> Callable[[int], dict[str, Any]]:
     assert spec.concurrency
     lanes, max_gap_s = spec.concurrency, _MAX_GAP_S if spec.pacing == "gap-cut" else math.inf
-    plan = build_plan(trace, max_gap_s)
-    sessions = len(plan.streams.first_stream) - 1
+    schedule = build_schedule(trace, max_gap_s)
+    sessions = len(schedule.streams.first_stream) - 1
     return lane_members(
-        plan_members(trace, max_gap_s),
+        schedule_members(trace, max_gap_s),
         _rules(spec),
         first_session=np.arange(lanes) % sessions,
-        origin_ms=_start_points_ms(trace, plan, spec.seed, lanes),
+        origin_ms=_start_points_ms(trace, schedule, spec.seed, lanes),
         deck=(lanes + np.arange(sessions)) % sessions,
     )
 
 
 def lane_members(
-    plan: dict[str, Any], rules: Rules, first_session: Ints, origin_ms: Floats, deck: Ints
+    schedule: dict[str, Any], rules: Rules, first_session: Ints, origin_ms: Floats, deck: Ints
 ) -> Callable[[int], dict[str, Any]]:
     """What makes fresh members of an `AgentxState`, with tables of a given scale."""
-    lanes, tree_streams = len(first_session), np.diff(plan["driver_first_stream"])
+    lanes, tree_streams = len(first_session), np.diff(schedule["driver_first_stream"])
     likely_cursors = max(_ROOMY_CURSORS, 8 * lanes * math.ceil(tree_streams.mean()))
 
     def members(scale: int) -> dict[str, Any]:
@@ -140,7 +139,7 @@ def lane_members(
         lane_table = Table(Lane, lanes)
         lane_table.array["session"] = first_session
         lane_table.array["origin_ms"] = origin_ms
-        return plan | {
+        return schedule | {
             "driver_window": Window(start_ps=NEVER, end_ps=NEVER, stop_ps=NEVER),
             "driver_rules": rules,
             "driver_deck": deck,

@@ -5,18 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from kvsim.trace.chains import run_numbers
-from kvsim.trace.trace import Trace
+from kvsim.trace.columns import run_heads, run_numbers
+from kvsim.trace.trace import Trace, once_per_trace
 from kvsim.util import limits
 from kvsim.util.errors import InputError
-from kvsim.workload.replay.memo import once_per_trace
 from kvsim.workload.replay.streams import Streams, run_starts, session_of_requests, split_streams
 from kvsim_kernels.jit import Floats, Ints
 from kvsim_kernels.replay.barriers import Barriers, find_barriers
 
 
 @dataclass(frozen=True, eq=False)
-class ReplayPlan:
+class ReplaySchedule:
     """Times are float milliseconds, as in the harness, because ties between them decide the barriers."""
 
     streams: Streams
@@ -37,13 +36,12 @@ def _cut_gaps(trace: Trace, streams: Streams, max_gap_s: float) -> Floats:
     start_s, session = trace._requests.start_s[streams.request], session_of_requests(trace)[streams.request]
     by_time = np.lexsort((start_s, session))
     cut_s = np.cumsum(np.maximum(np.diff(start_s[by_time], prepend=0.0) - max_gap_s, 0.0))
-    session_starts = run_starts(session)
-    start_s[by_time] -= cut_s - cut_s[session_starts[:-1]][run_numbers(session_starts)]
+    start_s[by_time] -= cut_s - cut_s[run_heads(run_starts(session))]
     return start_s
 
 
 def _branch_starts(trace: Trace, streams: Streams, start_s: Floats, max_gap_s: float) -> Floats:
-    main = streams.scope_starts[run_numbers(streams.scope_starts)]
+    main = run_heads(streams.scope_starts)
     grouped = streams.group >= 0
     # A group can start before its first call.
     opening = streams.first_turn[main[grouped]]
@@ -52,7 +50,7 @@ def _branch_starts(trace: Trace, streams: Streams, start_s: Floats, max_gap_s: f
     own_start_s[grouped] = start_s[opening] - np.minimum(lead_s, max_gap_s)
     order = np.lexsort((own_start_s, grouped, streams.join_turn, streams.spawn_turn))
     branches = run_starts(grouped[order], streams.join_turn[order], streams.spawn_turn[order])
-    own_start_s[order] = own_start_s[order[branches[run_numbers(branches)]]]
+    own_start_s[order] = own_start_s[order[run_heads(branches)]]
     return own_start_s
 
 
@@ -84,8 +82,8 @@ def _barriers(trace: Trace, streams: Streams, start_ms: Floats, end_ms: Floats) 
 
 
 @once_per_trace
-def build_plan(trace: Trace, max_gap_s: float) -> ReplayPlan:
-    """The plan of a trace that marks sessions. `max_gap_s` may be infinite."""
+def build_schedule(trace: Trace, max_gap_s: float) -> ReplaySchedule:
+    """The schedule of a trace that marks sessions. `max_gap_s` may be infinite."""
     streams = split_streams(trace)
     start_s = _cut_gaps(trace, streams, max_gap_s)
     start_ms, api_time_ms = start_s * 1000.0, trace._requests.api_time_s[streams.request] * 1000.0
@@ -95,7 +93,7 @@ def build_plan(trace: Trace, max_gap_s: float) -> ReplayPlan:
     on_send = (api_time_ms[spawn] > 0) & (branch_start_ms < end_ms[spawn])
     launch_delay_ms = start_ms[streams.first_turn[:-1]] - np.where(on_send, start_ms[spawn], branch_start_ms)
     waiter, awaited = _barriers(trace, streams, start_ms, end_ms)
-    return ReplayPlan(
+    return ReplaySchedule(
         streams=streams,
         start_ms=start_ms,
         delay_ms=np.maximum(start_ms - np.roll(end_ms, 1), 0.0),

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from kvsim.spec import LoadSpec
-from kvsim.trace.chains import ranges, run_numbers
+from kvsim.trace.columns import ranges, run_heads
 from kvsim.trace.sessions import Timeline, timeline
-from kvsim.trace.trace import Trace
-from kvsim.workload.load_spec import GRACE_S
-from kvsim.workload.replay.agentx import lane_members, plan_members
-from kvsim.workload.replay.memo import once_per_trace
+from kvsim.trace.trace import Trace, once_per_trace
+from kvsim.workload.replay.agentx import lane_members, schedule_members
+from kvsim.workload.replay.drivers import GRACE_S
 from kvsim_kernels.jit import Floats, Ints, Table
 from kvsim_kernels.sim.clock import PS_PER_S
 from kvsim_kernels.sim.drivers.agentx.state import HORIZON_US, US_PER_S, Rules, Turn
@@ -43,11 +42,11 @@ def _rules(line: Timeline, spec: LoadSpec) -> Rules:
 
 
 @once_per_trace
-def _untied_plan(trace: Trace, idle_timeout_s: float) -> tuple[dict[str, Any], Floats]:
-    """The plan's members, and each request's start on their clock."""
-    line, members = timeline(trace, idle_timeout_s), plan_members(trace, math.inf)
+def _untied_schedule(trace: Trace, idle_timeout_s: float) -> tuple[dict[str, Any], Floats]:
+    """The schedule's members, and each request's start on their clock."""
+    line, members = timeline(trace, idle_timeout_s), schedule_members(trace, math.inf)
     start_ms = trace._requests.start_s * 1000.0
-    start_ms[line.request] += _TIE_MS * (np.arange(len(trace)) - line.first[run_numbers(line.first)])
+    start_ms[line.request] += _TIE_MS * (np.arange(len(trace)) - run_heads(line.first))
     turns = Table(Turn, len(members["driver_turns"]))
     turns.array[:] = members["driver_turns"].array
     turns.array["start_ms"][:-1] = start_ms[turns.array["source"][:-1]]
@@ -74,15 +73,15 @@ def sessions_members(trace: Trace, spec: LoadSpec) -> Callable[[int], dict[str, 
     assert spec.concurrency
     line = timeline(trace, spec.idle_timeout_s)
     sessions = len(line.session)
-    number = np.argsort(np.argsort(line.session))  # in the plan
-    plan, start_ms = _untied_plan(trace, spec.idle_timeout_s)
+    number = np.argsort(np.argsort(line.session))  # in the schedule
+    schedule, start_ms = _untied_schedule(trace, spec.idle_timeout_s)
     random = np.random.default_rng(spec.seed)
     # Each session comes once before any comes again, so that a run has the trace's own mix.
     rounds = np.tile(number, (math.ceil(_LEAST_DECK / sessions), 1))
     deck = random.permuted(rounds, axis=1).ravel()
     place, left = _start_points(line, random.permutation(sessions), spec.concurrency, random)
     return lane_members(
-        plan,
+        schedule,
         _rules(line, spec),
         first_session=number[np.searchsorted(line.first, place, side="right") - 1],
         origin_ms=start_ms[line.request[place]] - left * line.gap_s[place] * 1000.0 - _TIE_MS / 2,

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from kvsim.trace.chains import offsets_of, ranges, run_numbers
-from kvsim.trace.trace import Trace
+from kvsim.trace.chains import offsets_of, path_members
+from kvsim.trace.columns import ranges, run_heads, run_numbers, run_starts
+from kvsim.trace.sessions import session_of_requests
+from kvsim.trace.trace import Trace, once_per_trace
 from kvsim.util import limits
 from kvsim.util.errors import InputError
-from kvsim.workload.replay.memo import once_per_trace
-from kvsim.workload.replay.paths import path_members
 from kvsim_kernels.jit import Ints, Table
-from kvsim_kernels.replay.links import Child, Links, link_children
-from kvsim_kernels.replay.split import Call, Split, Strand, split_scopes
+from kvsim_kernels.replay.spawns import Child, SpawnSearch, find_spawns_and_joins
+from kvsim_kernels.replay.split import Call, Split, Thread, split_scopes
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,21 +44,6 @@ class Streams:
         return run_starts(self.session, self.group)
 
 
-def run_starts(*columns: NDArray[np.generic]) -> Ints:
-    """Where each run of equal rows starts, and then the number of rows."""
-    opens = np.zeros(len(columns[0]) + 1, bool)
-    opens[[0, -1]] = True
-    for column in columns:
-        opens[1:-1] |= column[1:] != column[:-1]
-    return np.flatnonzero(opens)
-
-
-@once_per_trace
-def session_of_requests(trace: Trace) -> Ints:
-    """-1 where the trace marks no sessions."""
-    return run_numbers(trace._sessions.first_request) if trace._sessions else np.full(len(trace), -1)
-
-
 def _split(trace: Trace) -> tuple[Ints, Ints, NDArray[np.bool_]]:
     """The requests in turn order, each stream's first turn, and which turns are opening side calls."""
     requests, session = trace._requests, session_of_requests(trace)
@@ -81,7 +66,7 @@ def _split(trace: Trace) -> tuple[Ints, Ints, NDArray[np.bool_]]:
         **path_members(trace),
         calls=calls,
         in_file_order=np.lexsort((by_time, scope)),
-        strands=Table(Strand, limits.MAX_SESSION_CONTEXTS),
+        threads=Table(Thread, limits.MAX_SESSION_CONTEXTS),
     )
     if (done := split_scopes(split, firsts, ends)) < len(firsts):
         assert trace._sessions
@@ -91,16 +76,15 @@ def _split(trace: Trace) -> tuple[Ints, Ints, NDArray[np.bool_]]:
             "Divide it into several sessions."
         )
     order = np.lexsort((calls.array["rank"], calls.array["stream"], scope))
-    return by_time[order], run_starts(scope, calls.array["stream"][order]), calls.array["aside"][order]
+    return by_time[order], run_starts(scope, calls.array["stream"][order]), calls.array["is_side_call"][order]
 
 
-def _link(trace: Trace, request: Ints, first_turn: Ints) -> tuple[Ints, Ints]:
+def _spawns_and_joins(trace: Trace, request: Ints, first_turn: Ints) -> tuple[Ints, Ints]:
     """Each stream's spawn turn and join turn."""
     requests, groups = trace._requests, trace._groups
     head = request[first_turn[:-1]]
     session, group = session_of_requests(trace)[head], requests.group[head]
-    first_stream = run_starts(session)
-    root = first_stream[run_numbers(first_stream)]
+    root = run_heads(run_starts(session))
     end_s = np.maximum.reduceat((requests.start_s + requests.api_time_s)[request], first_turn[:-1])
     grouped = np.flatnonzero(group >= 0)
     group_end_s = np.full(len(groups.outer), -np.inf)
@@ -114,7 +98,9 @@ def _link(trace: Trace, request: Ints, first_turn: Ints) -> tuple[Ints, Ints]:
     children.array["root_end_turn"] = first_turn[root[child] + 1]
     children.array["outer"] = requests.outer[head[child]]
     children.array["end_s"] = end_s[child]
-    link_children(Links(children=children, outer=requests.outer[request], start_s=requests.start_s[request]))
+    find_spawns_and_joins(
+        SpawnSearch(children=children, outer=requests.outer[request], start_s=requests.start_s[request])
+    )
     spawn, join = children.array["spawn_turn"], children.array["join_turn"]
     spawn = np.where((spawn < 0) & (group[child] < 0), children.array["root_first_turn"], spawn)
     spawn_turn, join_turn = np.full((2, len(root)), -1)
@@ -127,8 +113,7 @@ def _link(trace: Trace, request: Ints, first_turn: Ints) -> tuple[Ints, Ints]:
 def _spawnable(trace: Trace, request: Ints, first_turn: Ints) -> NDArray[np.bool_]:
     """For each stream, whether it is at the top level or comes after a root turn in the file."""
     requests, head = trace._requests, request[first_turn[:-1]]
-    first_stream = run_starts(session_of_requests(trace)[head])
-    root = first_stream[run_numbers(first_stream)]
+    root = run_heads(run_starts(session_of_requests(trace)[head]))
     outer = np.minimum.reduceat(requests.outer[request], first_turn[:-1])
     top_level = requests.group[head] < 0
     return top_level | (top_level[root] & (outer[root] < outer))
@@ -137,21 +122,21 @@ def _spawnable(trace: Trace, request: Ints, first_turn: Ints) -> NDArray[np.bool
 @once_per_trace
 def split_streams(trace: Trace) -> Streams:
     """The streams of a trace that marks sessions."""
-    request, first_turn, aside = _split(trace)
+    request, first_turn, is_side_call = _split(trace)
     kept = _spawnable(trace, request, first_turn)
     lengths = np.diff(first_turn)[kept]
     turns = ranges(first_turn[:-1][kept], lengths)
-    request, aside, first_turn = request[turns], aside[turns], offsets_of(lengths)
+    request, is_side_call, first_turn = request[turns], is_side_call[turns], offsets_of(lengths)
 
     head = request[first_turn[:-1]]
     session, group = session_of_requests(trace)[head], trace._requests.group[head]
     scope_starts = run_starts(session, group)
-    unfit = aside | (trace._requests.listed_blocks[request] == 0)
+    unfit = is_side_call | (trace._requests.listed_blocks[request] == 0)
     ranked = np.minimum.reduceat(
         np.arange(len(request)) + unfit * len(request), first_turn[scope_starts[:-1]]
     )
     anchor = request[ranked % max(len(request), 1)][run_numbers(scope_starts)]
-    spawn_turn, join_turn = _link(trace, request, first_turn)
+    spawn_turn, join_turn = _spawns_and_joins(trace, request, first_turn)
     return Streams(
         request, run_numbers(first_turn), first_turn, session, group, anchor, spawn_turn, join_turn
     )
@@ -165,3 +150,14 @@ def with_orphans_adopted(trace: Trace) -> Trace | None:
         return None
     group[played] = trace._requests.group[played]
     return replace(trace, _requests=replace(trace._requests, group=group))
+
+
+@once_per_trace
+def stream_of_requests(trace: Trace) -> Ints:
+    """A request that is on no stream gets a number of its own."""
+    stream = np.arange(len(trace))
+    if trace._sessions:
+        streams = split_streams(trace)
+        stream += len(streams.session)
+        stream[streams.request] = streams.stream
+    return stream

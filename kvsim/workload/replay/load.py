@@ -1,4 +1,4 @@
-"""From a trace and the workload's settings to the state of a load driver."""
+"""From a trace and a `LoadSpec` to the state of a driver."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,11 +10,16 @@ import numpy as np
 from kvsim.spec import Driver, LoadSpec
 from kvsim.trace.trace import Trace
 from kvsim.util.errors import InputError
-from kvsim.workload.load_spec import GRACE_S, complete_spec, spec_warnings
 from kvsim.workload.replay.agentx import agentx_members
-from kvsim.workload.replay.sent_prompts import SentPrompts, sent_prompts, stream_of_requests
+from kvsim.workload.replay.drivers import GRACE_S, complete_spec, spec_warnings
+from kvsim.workload.replay.prompts import SentPrompts, sent_prompts
 from kvsim.workload.replay.sessions import sessions_members
-from kvsim.workload.replay.streams import session_of_requests, split_streams, with_orphans_adopted
+from kvsim.workload.replay.streams import (
+    session_of_requests,
+    split_streams,
+    stream_of_requests,
+    with_orphans_adopted,
+)
 from kvsim_kernels.jit import Ints, Table
 from kvsim_kernels.sim.clock import HORIZON_PS, NEVER, PS_PER_S
 from kvsim_kernels.sim.drivers.driver import Choice, DriverKind, DriverState
@@ -37,6 +42,8 @@ _Members = dict[str, Any]
 
 @dataclass(frozen=True, eq=False)
 class Load:
+    """A trace made ready to send: all that the simulator needs of a workload."""
+
     driver: Driver  # never "auto"
     concurrency: int | None  # None in an open loop
     duration_s: float | None  # None if the run ends with the trace

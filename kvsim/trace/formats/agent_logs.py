@@ -9,7 +9,8 @@ from itertools import islice
 
 import numpy as np
 
-from kvsim.trace.chains import IdRuns, offsets_of, run_numbers
+from kvsim.trace.chains import IdRuns, offsets_of
+from kvsim.trace.columns import run_numbers
 from kvsim.trace.formats.base import (
     Arranged,
     Columns,
@@ -19,7 +20,7 @@ from kvsim.trace.formats.base import (
     take,
 )
 from kvsim.trace.formats.block_size import settle_block_size
-from kvsim.trace.io.context import Reading
+from kvsim.trace.io.context import ReadContext
 from kvsim.trace.io.token_batch import ABSENT
 from kvsim_kernels.jit import Ints
 
@@ -31,9 +32,9 @@ _LOOK_BACK = 64  # calls
 Runs = list[tuple[int, int]]  # the first id and the length of each
 
 
-def _distinct_calls(rows: Columns, reading: Reading) -> tuple[Columns, Ints]:
+def _distinct_calls(rows: Columns, context: ReadContext) -> tuple[Columns, Ints]:
     """Each call once, in order of time, as its earliest copy has it. Also gives each row's call."""
-    names = np.array([reading.labels.texts[code] for code in rows["session"]])
+    names = np.array([context.labels.texts[code] for code in rows["session"]])
     keys = (names, rows["agent"] != ABSENT, rows["start_ms"])
     order = np.lexsort(keys)
     numbers, first_rows = in_order_of_appearance(rows["call"][order])
@@ -157,26 +158,26 @@ def _block_ids(calls: Columns, previous: list[int], block_size: int) -> IdRuns:
     return IdRuns(offsets_of(np.array([len(runs) for runs in lists], np.int64)), first_ids, lengths)
 
 
-def arrange_calls(rows: Columns, reading: Reading) -> Arranged:
+def arrange_calls(rows: Columns, context: ReadContext) -> Arranged:
     """The rows are in file order. A call may have several."""
     is_empty = ~np.isin(rows["call"], rows["call"][rows["input_tokens"] > 0])
-    reading.tally("calls left out for having no prompt tokens", len(np.unique(rows["call"][is_empty])))
+    context.note_count("calls left out for having no prompt tokens", len(np.unique(rows["call"][is_empty])))
     rows = take(rows, ~is_empty)
     if is_empty.all():
         return Arranged(rows)
-    calls, call = _distinct_calls(rows, reading)
+    calls, call = _distinct_calls(rows, context)
     previous = _link(rows, call, calls)
-    block_size = reading.block_size or _BLOCK_SIZE
+    block_size = context.block_size or _BLOCK_SIZE
     session, first_rows = in_order_of_appearance(calls["session"])
-    calls |= prompts(_block_ids(calls, previous, block_size), reading, scope=session)
+    calls |= prompts(_block_ids(calls, previous, block_size), context, scope=session)
     del calls["id_runs"]
     calls["start_s"] = (calls["start_ms"] - calls["start_ms"][first_rows][session]) / 1000
     calls["api_time_s"] = (calls["time_ms"] - calls["start_ms"]) / 1000
     calls["block_size"] = np.full(len(session), block_size)
-    return into_sessions(calls, reading, global_ids=False)
+    return into_sessions(calls, context, global_ids=False)
 
 
-def assume_reuse(arranged: Arranged, reading: Reading) -> None:
+def assume_reuse(arranged: Arranged, context: ReadContext) -> None:
     """Give sessions that have no ids at all the reuse of a log that reports no hits."""
     columns, sessions = arranged.columns, arranged.sessions
     if sessions is None or columns["listed_blocks"].any():
@@ -189,9 +190,9 @@ def assume_reuse(arranged: Arranged, reading: Reading) -> None:
     previous, zeros = np.full(len(session), -1), np.zeros_like(session)
     previous[order[1:][follows]] = order[:-1][follows]
     calls = {**columns, "session": session, "cached_tokens": zeros, "start_ms": zeros, "model": zeros}
-    block_size = settle_block_size(columns, _BLOCK_SIZE, reading)
-    columns |= prompts(_block_ids(calls, previous.tolist(), block_size), reading)
+    block_size = settle_block_size(columns, _BLOCK_SIZE, context)
+    columns |= prompts(_block_ids(calls, previous.tolist(), block_size), context)
     columns["block_size"] = np.full(len(session), block_size)
-    reading.notes.append(
+    context.notes.append(
         "it has no hash ids, so a turn is taken to extend the one before, unless it is much shorter"
     )

@@ -1,4 +1,4 @@
-"""The plan equals the one that agentx-harness 1.0.12 makes, on 24 sessions."""
+"""The schedule equals the plan that agentx-harness 1.0.12 makes, on 24 sessions."""
 
 import csv
 import json
@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from kvsim.spec import LoadSpec
-from kvsim.workload.load import build_load
 from kvsim.workload.replay.agentx import start_draw
-from kvsim.workload.replay.schedule import build_plan
+from kvsim.workload.replay.load import build_load
+from kvsim.workload.replay.schedule import build_schedule
 from kvsim.workload.sources import load_trace
 from kvsim_kernels.sim.drivers.agentx import tree
 from kvsim_kernels.sim.drivers.agentx.state import NO_CURSOR, Stage
@@ -47,35 +47,35 @@ def recordings(data, tmp_path_factory):
 
 @pytest.fixture(scope="module", params=range(PLANS))
 def case(request, recordings):
-    """A recorded plan beside kvsim's, with the recorded streams and turns under kvsim's numbers."""
+    """A recorded plan beside kvsim's schedule, with its streams and turns under kvsim's numbers."""
     recorded, path = recordings[request.param]
     trace = load_trace(path)
-    plan = build_plan(trace, math.inf)
+    schedule = build_schedule(trace, math.inf)
     first_of_entry = np.searchsorted(trace._requests.outer, np.arange(trace._requests.outer.max() + 1))
-    turn_of_request = np.argsort(plan.streams.request)
+    turn_of_request = np.argsort(schedule.streams.request)
     turns, numbers = {}, {}
     for stream in recorded["streams"]:
         requests = [first_of_entry[turn["outer"]] + (turn["inner"] or 0) for turn in stream["turns"]]
         numbers[stream["stream"]] = turn_of_request[requests].tolist()
         turns.update(zip(numbers[stream["stream"]], stream["turns"], strict=True))
-    stream_of = {name: int(plan.streams.stream[own[0]]) for name, own in numbers.items()}
+    stream_of = {name: int(schedule.streams.stream[own[0]]) for name, own in numbers.items()}
     load = build_load(trace, LoadSpec("agentx", concurrency=3, warmup="none"))
     return SimpleNamespace(
-        recorded=recorded, plan=plan, load=load, turns=turns, numbers=numbers, stream_of=stream_of
+        recorded=recorded, schedule=schedule, load=load, turns=turns, numbers=numbers, stream_of=stream_of
     )
 
 
 def test_streams(case):
-    first_turn = case.plan.streams.first_turn
+    first_turn = case.schedule.streams.first_turn
     assert sorted(case.numbers.values()) == [list(range(first, end)) for first, end in pairwise(first_turn)]
     assert case.stream_of[case.recorded["id"]] == 0
 
 
 def test_times_and_delays(case):
     for number, turn in case.turns.items():
-        assert case.plan.start_ms[number] == turn["t_ms"]
+        assert case.schedule.start_ms[number] == turn["t_ms"]
         if turn["delay_ms"] is not None:
-            assert case.plan.delay_ms[number] == pytest.approx(turn["delay_ms"], abs=1e-6, rel=0)
+            assert case.schedule.delay_ms[number] == pytest.approx(turn["delay_ms"], abs=1e-6, rel=0)
 
 
 def test_spawns_and_joins(case):
@@ -86,15 +86,15 @@ def test_spawns_and_joins(case):
         for branch in case.recorded["streams"][0]["branches"]
         for child in branch["children"]
     }
-    streams = case.plan.streams
+    streams = case.schedule.streams
     assert expected == {
-        child: (streams.spawn_turn[child], streams.join_turn[child], case.plan.branch_start_ms[child])
+        child: (streams.spawn_turn[child], streams.join_turn[child], case.schedule.branch_start_ms[child])
         for child in range(1, len(streams.session))
     }
 
 
 def test_barriers(case):
-    """The plan lists a barrier once for each stream, at the first turn that has it."""
+    """The schedule lists a barrier once for each stream, at the first turn that has it."""
     expected = []
     for numbers in case.numbers.values():
         passed = set()
@@ -102,12 +102,12 @@ def test_barriers(case):
             awaited = {case.numbers[name][turn] for name, turn in case.turns[number]["after"]}
             expected += [(number, other) for other in awaited - passed]
             passed |= awaited
-    assert sorted(zip(case.plan.waiter, case.plan.awaited, strict=True)) == sorted(expected)
+    assert sorted(zip(case.schedule.waiter, case.schedule.awaited, strict=True)) == sorted(expected)
 
 
 def test_theoretical_hits(case):
     for number, turn in case.turns.items():
-        request = case.plan.streams.request[number]
+        request = case.schedule.streams.request[number]
         assert case.load.theoretical_hit_blocks[request] == turn["hit_blocks"]
         assert case.load.listed_blocks[request] == turn["blocks"]
 
@@ -117,7 +117,7 @@ def test_what_the_server_sees(case):
     state, sends = DriverState(**case.load.members()), []
     for number in order:
         state.send = type(state.send)()
-        fill_send(state, case.plan.streams.request[number])
+        fill_send(state, case.schedule.streams.request[number])
         sends.append(state.send)
     assert [send.output_tokens for send in sends] == [case.turns[number]["max_tokens"] for number in order]
     assert cache_hits(case.load, sends) == [

@@ -1,12 +1,13 @@
-"""The settings of a workload, and what they mean for a given trace."""
+"""Chooses the driver for a trace, fills in its defaults, and warns of the settings that it ignores."""
 
 from dataclasses import replace
 
 from kvsim.spec import Driver, LoadSpec
-from kvsim.trace.sessions import is_agentx, timeline
+from kvsim.trace.sessions import timeline
 from kvsim.trace.trace import Trace
 from kvsim.util import limits
 from kvsim.util.errors import InputError
+from kvsim.workload.agentx.session_stats import is_agentx
 
 GRACE_S = 30
 """How long after the end of sending a request may finish and still count."""

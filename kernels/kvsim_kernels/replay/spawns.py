@@ -13,14 +13,14 @@ class Child(Record):
     join_turn: int  # the first in the file that is later and starts after the child's end, or -1
 
 
-class Links(State):
+class SpawnSearch(State):
     children: Table[Child]
     outer: Ints  # for each turn, as is the next
     start_s: Floats
 
 
 @entry
-def link_children(s: Links) -> None:
+def find_spawns_and_joins(s: SpawnSearch) -> None:
     for index in range(len(s.children)):
         child = s.children[index]
         child.spawn_turn = child.join_turn = -1
