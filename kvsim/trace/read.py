@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from kvsim.trace.columns import in_order_of_appearance
 from kvsim.trace.formats import FORMATS
 from kvsim.trace.formats.agent_logs import assume_reuse
-from kvsim.trace.formats.base import Arranged, Columns, Format, in_order_of_appearance, take
+from kvsim.trace.formats.base import Arranged, Columns, Format, take
 from kvsim.trace.formats.block_size import settle_block_size
 from kvsim.trace.io.context import ReadContext
 from kvsim.trace.io.json import JsonReader

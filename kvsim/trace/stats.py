@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvsim.trace.chains import seen_blocks
+from kvsim.trace.sessions import session_of_requests
 from kvsim.trace.trace import Trace
-from kvsim.workload.replay.streams import session_of_requests
 from kvsim_kernels.jit import Floats, Ints
 
 GAP_CAP_S = 300

@@ -68,7 +68,8 @@ def _check(settings: FixedSettings) -> None:
 def _generate(settings: FixedSettings, seed: int) -> "Trace":
     import numpy as np
 
-    from kvsim.trace.chains import IdRuns, offsets_of
+    from kvsim.trace.chains import IdRuns
+    from kvsim.trace.columns import offsets_of
     from kvsim.trace.synthetic import synthetic_trace
 
     assert not settings.requests.is_multiple

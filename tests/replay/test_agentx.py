@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvsim.spec import LoadSpec
-from kvsim.workload.replay import agentx as _load_agentx
+from kvsim.workload.replay import agentx as agentx_tables
 from kvsim.workload.replay.load import build_load
 from kvsim.workload.replay.schedule import build_schedule
 from kvsim_kernels.sim.drivers.driver import DriverState, driver_fire
@@ -247,7 +247,7 @@ def test_conversations_with_global_ids_go_turn_by_turn():
 
 
 def test_full_tables_ask_for_more_room(monkeypatch):
-    monkeypatch.setattr(_load_agentx, "_ROOMY_CURSORS", 0)
+    monkeypatch.setattr(agentx_tables, "_ROOMY_CURSORS", 0)
     wide = [call(0, [1]), *(group(conversation([t], first_id=3 * t)) for t in range(1, 40))]
     load = build_load(trace_of(wide, *[[call(0, [1])]] * 50), LoadSpec("agentx", concurrency=1))
     with pytest.raises(OutOfRoom):

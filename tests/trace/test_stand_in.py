@@ -7,10 +7,11 @@ import pytest
 
 import kvsim
 from experiments.stand_in_shape import PUBLISHED, shape
+from kvsim.trace.sessions import session_of_requests
 from kvsim.workload.agentx import stand_in
 from kvsim.workload.agentx.session_stats import corpus_stats, read_table
 from kvsim.workload.replay.prompts import replayed_hit_blocks
-from kvsim.workload.replay.streams import session_of_requests, split_streams
+from kvsim.workload.replay.streams import split_streams
 
 
 @pytest.fixture(scope="module", params=[42, 7])

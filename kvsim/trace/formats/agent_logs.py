@@ -9,16 +9,9 @@ from itertools import islice
 
 import numpy as np
 
-from kvsim.trace.chains import IdRuns, offsets_of
-from kvsim.trace.columns import run_numbers
-from kvsim.trace.formats.base import (
-    Arranged,
-    Columns,
-    in_order_of_appearance,
-    into_sessions,
-    prompts,
-    take,
-)
+from kvsim.trace.chains import IdRuns
+from kvsim.trace.columns import in_order_of_appearance, offsets_of, run_numbers
+from kvsim.trace.formats.base import Arranged, Columns, into_sessions, prompts, take
 from kvsim.trace.formats.block_size import settle_block_size
 from kvsim.trace.io.context import ReadContext
 from kvsim.trace.io.token_batch import ABSENT

@@ -7,15 +7,14 @@ to show which kind they are.
 
 import numpy as np
 
-from kvsim.trace.chains import IdRuns, offsets_of
-from kvsim.trace.columns import ranges, run_heads, run_numbers
+from kvsim.trace.chains import IdRuns
+from kvsim.trace.columns import in_order_of_appearance, offsets_of, ranges, run_heads, run_numbers
 from kvsim.trace.formats.base import (
     Arranged,
     Columns,
     Format,
     clock_s,
     file_and_line,
-    in_order_of_appearance,
     into_sessions,
     place_of,
     prompts,

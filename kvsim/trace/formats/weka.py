@@ -2,17 +2,8 @@
 
 import numpy as np
 
-from kvsim.trace.chains import offsets_of
-from kvsim.trace.columns import ranges
-from kvsim.trace.formats.base import (
-    Arranged,
-    Columns,
-    Format,
-    file_and_line,
-    in_order_of_appearance,
-    prompts,
-    take,
-)
+from kvsim.trace.columns import in_order_of_appearance, offsets_of, ranges
+from kvsim.trace.formats.base import Arranged, Columns, Format, file_and_line, prompts, take
 from kvsim.trace.io.context import ReadContext
 from kvsim.trace.io.token_batch import ABSENT, Field, Mask
 from kvsim.trace.trace import Groups, Sessions

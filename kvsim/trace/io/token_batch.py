@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvsim.trace.chains import IdRuns, offsets_of
-from kvsim.trace.columns import ranges
+from kvsim.trace.chains import IdRuns
+from kvsim.trace.columns import offsets_of, ranges
 from kvsim.util import limits
 from kvsim_kernels.jit import Floats, Ints
 from kvsim_kernels.scan.state import Kind

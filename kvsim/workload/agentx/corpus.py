@@ -6,7 +6,8 @@ from itertools import cycle, islice
 
 import numpy as np
 
-from kvsim.trace.chains import IdRuns, build_chains, offsets_of
+from kvsim.trace.chains import IdRuns, build_chains
+from kvsim.trace.columns import offsets_of
 from kvsim.trace.trace import Groups, Requests, Sessions, Trace, assemble_trace
 from kvsim.workload.agentx.session import draw_session, scale_context, scale_subagents, scale_think_time
 from kvsim.workload.agentx.session_record import SessionRecord, agent_id, record_session

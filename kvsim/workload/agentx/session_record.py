@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from kvsim.trace.chains import IdRuns, offsets_of
-from kvsim.trace.formats.base import in_order_of_appearance
+from kvsim.trace.chains import IdRuns
+from kvsim.trace.columns import in_order_of_appearance, offsets_of
 from kvsim.workload.agentx.sample import Floats, Ints
 from kvsim.workload.agentx.session import Session
 from kvsim.workload.agentx.session_stats import BLOCK_TOKENS

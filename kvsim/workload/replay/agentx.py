@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kvsim.spec import LoadSpec
-from kvsim.trace.chains import offsets_of
+from kvsim.trace.columns import offsets_of
 from kvsim.trace.trace import Trace, once_per_trace
 from kvsim.workload.replay.drivers import GRACE_S
 from kvsim.workload.replay.schedule import ReplaySchedule, build_schedule

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kvsim.trace.chains import climb
+from kvsim.trace.sessions import session_of_requests
 from kvsim.trace.trace import Chains, Trace
-from kvsim.workload.replay.streams import session_of_requests
 from kvsim_kernels.jit import Ints
 
 KEPT_SHARE = 0.25

@@ -8,18 +8,14 @@ from typing import Any
 import numpy as np
 
 from kvsim.spec import Driver, LoadSpec
+from kvsim.trace.sessions import session_of_requests
 from kvsim.trace.trace import Trace
 from kvsim.util.errors import InputError
 from kvsim.workload.replay.agentx import agentx_members
 from kvsim.workload.replay.drivers import GRACE_S, complete_spec, spec_warnings
 from kvsim.workload.replay.prompts import SentPrompts, sent_prompts
 from kvsim.workload.replay.sessions import sessions_members
-from kvsim.workload.replay.streams import (
-    session_of_requests,
-    split_streams,
-    stream_of_requests,
-    with_orphans_adopted,
-)
+from kvsim.workload.replay.streams import split_streams, stream_of_requests, with_orphans_adopted
 from kvsim_kernels.jit import Ints, Table
 from kvsim_kernels.sim.clock import HORIZON_PS, NEVER, PS_PER_S
 from kvsim_kernels.sim.drivers.driver import Choice, DriverKind, DriverState

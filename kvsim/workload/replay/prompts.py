@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from kvsim.spec import Driver
 from kvsim.trace.chains import common_blocks, cut_into_chains, path_members, seen_blocks
 from kvsim.trace.columns import run_heads
+from kvsim.trace.sessions import session_of_requests
 from kvsim.trace.trace import Chains, Trace, once_per_trace
 from kvsim.workload.replay.compaction import compact, cut_chains, output_lengths
-from kvsim.workload.replay.streams import Streams, session_of_requests, split_streams, stream_of_requests
+from kvsim.workload.replay.streams import Streams, split_streams, stream_of_requests
 from kvsim_kernels.jit import Ints, Table
 from kvsim_kernels.replay.messages import Count, Messages, Piece, Turn, count_pieces, cut_into_messages
 from kvsim_kernels.sim.drivers.send import Prompt

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from kvsim.trace.columns import run_heads, run_numbers
+from kvsim.trace.columns import run_heads, run_numbers, run_starts
+from kvsim.trace.sessions import session_of_requests
 from kvsim.trace.trace import Trace, once_per_trace
 from kvsim.util import limits
 from kvsim.util.errors import InputError
-from kvsim.workload.replay.streams import Streams, run_starts, session_of_requests, split_streams
+from kvsim.workload.replay.streams import Streams, split_streams
 from kvsim_kernels.jit import Floats, Ints
 from kvsim_kernels.replay.barriers import Barriers, find_barriers
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from kvsim.trace.chains import offsets_of, path_members
-from kvsim.trace.columns import ranges, run_heads, run_numbers, run_starts
+from kvsim.trace.chains import path_members
+from kvsim.trace.columns import offsets_of, ranges, run_heads, run_numbers, run_starts
 from kvsim.trace.sessions import session_of_requests
 from kvsim.trace.trace import Trace, once_per_trace
 from kvsim.util import limits
