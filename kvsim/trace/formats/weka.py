@@ -52,15 +52,16 @@ def _read(records: Field, context: ReadContext) -> Columns:
         "preamble_tokens": records["tool_tokens"].tokens() + records["system_tokens"].tokens(),
         "is_global": is_global,
     }
+    is_group, entry_start_s = _are_groups(entries), entries["t"].required().seconds()
     of_entries = {
         "outer": ranges(np.zeros_like(counts), counts),
-        "in_group": _are_groups(entries),
+        "in_group": is_group,
         "agent": entries["agent_id"].codes(),
-        "group_start_s": entries["t"].required().seconds(),
+        "group_start_s": entry_start_s,
         "group_preamble_tokens": entries["tool_tokens"].tokens() + entries["system_tokens"].tokens(),
         "duration_s": entries["duration_ms"].seconds(1000),
     }
-    requests, entry, start_s = _flatten(entries, of_entries["in_group"], of_entries["group_start_s"])
+    requests, entry, start_s = _flatten(entries, is_group, entry_start_s)
     session = np.repeat(np.arange(len(records)), counts)[entry]
     think_time = requests["think_time"].only(Kind.NUMBER)
     return {

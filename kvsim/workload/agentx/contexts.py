@@ -14,9 +14,9 @@ from kvsim.workload.agentx.initial_lengths import (
     SideCallLengths,
     SubagentLengths,
 )
-from kvsim.workload.agentx.sample import Floats, Ints
 from kvsim.workload.agentx.session_stats import BLOCK_TOKENS, CONTEXT_EDGES_BLOCKS, SessionStats
 from kvsim.workload.agentx.structure import SessionStructure
+from kvsim_kernels.jit import Floats, Ints
 
 _ATTEMPTS = 6
 # How uncertain each part of the distinct blocks is, which decides how much of an error it takes.

@@ -6,9 +6,9 @@ Each class makes its random draws once, so that the results of `initial_blocks` 
 import numpy as np
 from numpy.random import Generator
 
-from kvsim.workload.agentx.sample import Floats, Ints
 from kvsim.workload.agentx.session_stats import CONTEXT_EDGES_BLOCKS, SessionStats
 from kvsim.workload.agentx.structure import SessionStructure
+from kvsim_kernels.jit import Floats, Ints
 
 SYSTEM_PROMPT_BLOCKS = 500  # what a compaction keeps
 _SUMMARY_BLOCKS = 450  # what it adds

@@ -7,10 +7,10 @@ ever taken away, so whatever ran in sequence still does.
 import numpy as np
 from numpy.random import Generator
 
-from kvsim.workload.agentx.sample import Floats, Ints
 from kvsim.workload.agentx.session_stats import PAUSE_S, SessionStats
 from kvsim.workload.agentx.structure import SessionStructure
 from kvsim.workload.agentx.timeline import Timeline
+from kvsim_kernels.jit import Floats, Ints
 
 # The corpus's pauses: the share that is shorter than each length. Many last just over 3 minutes.
 _PAUSE_SHARES = (0.0, 0.22, 0.38, 0.66, 0.77, 0.82, 0.87, 0.91, 0.97, 1.0)

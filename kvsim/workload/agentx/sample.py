@@ -10,9 +10,7 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from kvsim.workload.agentx.session_stats import PAUSE_S, read_table
-
-Ints = NDArray[np.int64]
-Floats = NDArray[np.float64]
+from kvsim_kernels.jit import Floats, Ints
 
 # The sample's shortest gaps are in proportion to the prompt. `gap_s` is what comes on top of that.
 OVERHEAD_S_A_BLOCK = 1 / 1500

@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 
 from kvsim.workload.agentx.contexts import Contexts, draw_contexts
 from kvsim.workload.agentx.pauses import add_pauses, idle_gaps_s
-from kvsim.workload.agentx.sample import Floats, Ints, apportion
+from kvsim.workload.agentx.sample import apportion
 from kvsim.workload.agentx.session_stats import SessionStats
 from kvsim.workload.agentx.structure import SessionStructure, draw_structure
 from kvsim.workload.agentx.timeline import lay_out, start_miss
+from kvsim_kernels.jit import Floats, Ints
 
 _PAUSE_ATTEMPTS = 32
 _CLOSE_SHARE = 0.03

@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from kvsim.trace.chains import IdRuns
 from kvsim.trace.columns import in_order_of_appearance, offsets_of
-from kvsim.workload.agentx.sample import Floats, Ints
 from kvsim.workload.agentx.session import Session
 from kvsim.workload.agentx.session_stats import BLOCK_TOKENS
+from kvsim_kernels.jit import Floats, Ints
 
 
 @dataclass(frozen=True)

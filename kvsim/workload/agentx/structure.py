@@ -6,8 +6,9 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from kvsim.workload.agentx.sample import Floats, Ints, apportion, draw_runs, sample
+from kvsim.workload.agentx.sample import apportion, draw_runs, sample
 from kvsim.workload.agentx.session_stats import SessionStats
+from kvsim_kernels.jit import Floats, Ints
 
 _NESTED_SHARE = 0.04  # of the side streams in groups, those with more than one request
 _GROUP_SIZE_SIGMA = 0.8  # of the logarithm of a group's requests, within a session

@@ -15,9 +15,9 @@ import numpy as np
 from kvsim.trace.trace import STAND_IN_MODEL
 from kvsim.util.errors import InputError
 from kvsim.util.files import atomic_path
-from kvsim.workload.agentx.sample import Ints
 from kvsim.workload.agentx.session_record import SessionRecord, agent_id
 from kvsim.workload.agentx.session_stats import BLOCK_TOKENS
+from kvsim_kernels.jit import Ints
 
 # Hash ids repeat so much that the quickest levels lose little.
 _OPENERS: dict[str, Callable[[Path], Any]] = {

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
-from kvsim.workload.agentx.sample import OVERHEAD_S_A_BLOCK, Floats, Ints, sample
+from kvsim.workload.agentx.sample import OVERHEAD_S_A_BLOCK, sample
 from kvsim.workload.agentx.session_stats import BLOCK_TOKENS, PAUSE_S, LaneStart, SessionStats
 from kvsim.workload.agentx.structure import SessionStructure
+from kvsim_kernels.jit import Floats, Ints
 
 _HANDOVER_S = 0.5  # the least time from one request's end to a request that waited for it
 _STAGGER_S = 6.0  # mean time between the subagents of a burst, as the parent writes their prompts
