@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench docs
+.PHONY: demo test test-bounds lint bench docs
 
 demo: .venv/installed
 	$(BIN)/kvsim sweep qwen3.5-b200 --vary host.size=0,200GB,415GB --out out/demo --overwrite
 
 test: .venv/installed
 	$(BIN)/pytest -n auto
+
+# Kernels compiled with every index checked, on tests that reach all of the simulator's mechanisms.
+test-bounds: .venv/installed
+	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest -n auto tests/kernels/test_bounds.py tests/sglang \
+		$(patsubst %,tests/simulation/test_%.py,conformance disaggregation invariants stores work_counts)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

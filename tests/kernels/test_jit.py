@@ -4,11 +4,18 @@ import os
 import subprocess
 import sys
 import time
+from importlib.metadata import version
 
 import numpy as np
 import pytest
 
 from kvsim_kernels.jit import Ints, Record, State, Table, entry, folder
+from kvsim_kernels.jit.cache import TRIED_NUMBA
+
+own_compiler = pytest.mark.skipif(
+    not version("numba").startswith(tuple(f"{release}." for release in TRIED_NUMBA)),
+    reason="this numba compiles with stock njit",
+)
 
 MODULE = """
 from kvsim_kernels.jit import Record, State, Table, entry, kernel, prefetch
@@ -43,6 +50,7 @@ def start(tmp_path):
             "KVSIM_CACHE_DIR": str(tmp_path / "cache"),
             "NUMBA_DISABLE_JIT": "0",
             "NUMBA_BOUNDSCHECK": "0",
+            "NUMBA_CACHE_DIR": "",
         }
         return subprocess.Popen(
             [sys.executable, "-B", "-c", code],
@@ -56,6 +64,7 @@ def start(tmp_path):
     return start
 
 
+@own_compiler
 def test_it_compiles_once_and_says_so(start):
     out, err = start().communicate()
     assert (out.split(), "compiling" in err) == (["42", "True"], True)
@@ -63,11 +72,13 @@ def test_it_compiles_once_and_says_so(start):
     assert (out.split(), err) == (["42", "False"], "")
 
 
+@own_compiler
 def test_of_two_processes_at_once_one_compiles(start):
     answers = [process.communicate()[0].split() for process in (start(), start())]
     assert sorted(answers) == [["42", "False"], ["42", "True"]]
 
 
+@own_compiler
 def test_a_changed_callee_or_a_damaged_file_compiles_again(start, tmp_path):
     start().communicate()
     (cached,) = tmp_path.glob("cache/kernels/*.bin")
@@ -93,12 +104,99 @@ def test_an_edit_between_import_and_call_leaves_no_stale_code(start):
     assert answer(start()) == ["63", "True"]
 
 
+@own_compiler
 def test_code_for_another_target_is_kept_apart(start):
     assert answer(start(NUMBA_CPU_NAME="generic")) == ["42", "True"]
     fixed_earlier = "import numba; numba.njit(lambda: 0)(); del os.environ['NUMBA_CPU_NAME']"
     assert answer(start(before=fixed_earlier, NUMBA_CPU_NAME="generic")) == ["42", "True"]
     assert answer(start()) == ["42", "True"]
     assert answer(start(NUMBA_CPU_NAME="generic")) == ["42", "False"]
+
+
+UNTRIED = (
+    "from kvsim_kernels.jit import cache; cache.TRIED_NUMBA = ('0.1',); "
+    "sys.modules['kvsim_kernels.jit.compiler'] = None"
+)
+
+FEATURES = """
+from enum import IntEnum
+import numpy as np
+from kvsim_kernels.jit import Bytes, Floats, Int32, Ints, Record, State, Table, entry, kernel
+
+class Kind(IntEnum):
+    ONE = 1
+
+class Cell(Record):
+    small: Int32
+    share: float
+    is_set: bool
+
+class Base(State):
+    cells: Table[Cell]
+
+class Whole(Base):
+    total: Cell
+    data: Bytes
+    ratios: Floats
+
+@kernel
+def difference(first: int, second: int) -> int:
+    return (first - second) // 2
+
+@kernel
+def last(cells: Table[Cell]) -> Cell:
+    return cells[len(cells) - 1]
+
+@entry
+def fill(s: Whole, given: Ints, more: int) -> None:
+    if more < 0:
+        raise OverflowError
+    s.total.small = given[1] + more
+    s.cells[Kind.ONE].is_set = True
+    last(s.cells).share = difference(s.data[0], s.data[1])  # narrow and unsigned, until they are passed
+    s.ratios[0] = 1.0 / s.ratios[0]
+
+def main(at):
+    s = Whole(cells=Table(Cell, 2), total=Cell(), data=np.array([1, 7], np.uint8), ratios=np.zeros(1))
+    print(fill(s, np.frombuffer(np.array([0, 2**20]).tobytes(), np.int64), 5), s.total.small, s.ratios[0])
+    print(*s.cells.array[1].tolist())
+    try:
+        fill(s, np.zeros(2, np.int64), -1)
+    except OverflowError:
+        print("raised")
+"""
+
+
+@pytest.mark.parametrize("before", ["pass", UNTRIED], ids=["own", "stock"])
+def test_both_compilers_give_the_same_answers(start, tmp_path, before):
+    (tmp_path / "sample.py").write_text(FEATURES)
+    assert answer(start(before=before)) == ["None", "1048581", "inf", "0", "-3.0", "True", "raised", "True"]
+
+
+def test_an_untried_numba_compiles_once_and_never_runs_stale_code(start, tmp_path):
+    out, err = start(before=UNTRIED).communicate()
+    assert (out.split()[0], "several minutes" in err) == ("42", True)
+    out, err = start(before=UNTRIED).communicate()
+    assert (out.split()[0], err) == ("42", "")
+    never_compiles = f"{UNTRIED}; from kvsim_kernels.jit import stock; stock._compile = None"
+    assert answer(start(before=never_compiles))[0] == "42"
+    assert "IndexError" in start(at=1, before=UNTRIED, NUMBA_BOUNDSCHECK="1").communicate()[1]
+    (tmp_path / "sample.py").write_text(MODULE.replace("2 * value", "3 * value"))
+    assert answer(start(before=UNTRIED))[0] == "63"
+
+
+def test_numbas_own_cache_is_pruned_and_distrusted_alike(tmp_path, monkeypatch):
+    monkeypatch.setenv("KVSIM_CACHE_DIR", str(tmp_path))
+    kernels = folder.private_folder()
+    (kernels / "__pycache__").mkdir()
+    for name in ("old.py", "used.py", "__pycache__/old.f.nbc", "__pycache__/used.f.nbc"):
+        (kernels / name).touch()
+        os.utime((kernels / name), (time.time() - 31 * 86_400,) * 2)
+    for _ in range(2):  # a caller outlasts its code
+        folder.mark_used(kernels / "used.py")
+    assert sorted(path.name for path in kernels.rglob("*.*")) == ["used.f.nbc", "used.py"]
+    kernels.chmod(0o777)
+    assert not os.listdir(folder.private_folder())
 
 
 def test_code_that_others_could_have_written_is_not_run(tmp_path, monkeypatch):
@@ -132,8 +230,9 @@ def test_code_is_pruned_by_disuse_and_by_size(tmp_path, monkeypatch):
     assert sorted(os.listdir(tmp_path)) == ["new.bin", "used.bin"]
 
 
-def test_it_runs_without_a_writable_cache(start, tmp_path):
-    out, err = start(KVSIM_CACHE_DIR=str(tmp_path / "sample.py" / "cache")).communicate()
+@pytest.mark.parametrize("before", ["pass", UNTRIED], ids=["own", "stock"])
+def test_it_runs_without_a_writable_cache(start, tmp_path, before):
+    out, err = start(before=before, KVSIM_CACHE_DIR=str(tmp_path / "sample.py" / "cache")).communicate()
     assert out.split()[0] == "42"
     assert "Set KVSIM_CACHE_DIR" in err
 

@@ -7,6 +7,8 @@ subpackage of `kvsim_kernels` that holds the entry. A unit therefore imports fro
 Neither can allocate arrays. That spares them all reference counting, and makes their machine code
 self-contained, so that only compiling imports numba. Both take positional arguments only. A kernel called
 from Python, and an entry under `NUMBA_DISABLE_JIT=1`, runs as plain Python.
+
+`compiler` does this through numba's internals. On a release that it has not been tried with, `stock` uses `njit`.
 """
 
 from kvsim_kernels.jit.functions import entry, kernel

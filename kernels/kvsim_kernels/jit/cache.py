@@ -1,4 +1,4 @@
-"""Finds an entry's machine code in the cache, or compiles it.
+"""Finds an entry's machine code in the cache, or picks a compiler for it.
 
 numba's own cache misses a change in a callee's file, and serves unchecked code when bounds checks are on.
 This one is keyed on every source file of the unit as it was imported, the compiler, its settings and the target.
@@ -21,7 +21,11 @@ import numpy as np
 
 from kvsim_kernels.jit import folder
 from kvsim_kernels.jit.functions import is_set
+from kvsim_kernels.jit.loader import load
 from kvsim_kernels.jit.sources import Sources
+
+TRIED_NUMBA = ("0.68",)
+"""The releases whose internals `compiler` is known to fit. All others get `stock`."""
 
 # All of numba's other variables count, so that one which a later release adds cannot be missed.
 _NOT_KEYED = tuple(
@@ -62,33 +66,70 @@ def _cannot_keep(error: OSError) -> None:
     )
 
 
-def _compile(function: Callable[..., Any], kinds: tuple[Any, ...]) -> bytes:
-    from kvsim_kernels.jit.compiler import compile_entry
-
-    return compile_entry(function, kinds)
-
-
-def machine_code(function: Callable[..., Any], kinds: tuple[Any, ...], sources: Sources | None) -> bytes:
+def load_entry(
+    function: Callable[..., Any], kinds: tuple[Any, ...], sources: Sources | None
+) -> Callable[[list[int]], int]:
+    """The entry as a function of two words for each argument."""
+    path = None
     if sources is None:
         _announce("kvsim: compiling kernels for this process, since their files changed after it started.")
-        return _compile(function, kinds)
-    try:
-        path = folder.private_folder() / f"{function.__name__}-{_key(function, kinds, sources)}.bin"
-    except OSError as error:
-        _cannot_keep(error)
-        return _compile(function, kinds)
-    if code := folder.read(path):
-        return code
+    else:
+        try:
+            path = folder.private_folder() / f"{function.__name__}-{_key(function, kinds, sources)}.bin"
+        except OSError as error:
+            _cannot_keep(error)
+    if path and (code := folder.read(path)):
+        return load(code)
+    from importlib.metadata import version
+
+    if ".".join(version("numba").split(".")[:2]) not in TRIED_NUMBA:
+        return _load_stock(function, kinds, sources, path)
+    return load(_compile(function, kinds, sources, path))
+
+
+def _compile(
+    function: Callable[..., Any], kinds: tuple[Any, ...], sources: Sources | None, path: Path | None
+) -> bytes:
+    if not (path and sources):
+        from kvsim_kernels.jit.compiler import compile_entry
+
+        return compile_entry(function, kinds)
     _announce("kvsim: compiling kernels for this machine. This happens once, and takes about a minute.")
     with folder.one_compiler(path):
         if code := folder.read(path):
             return code
-        from kvsim_kernels.jit.compiler import follows_environment
+        from kvsim_kernels.jit.compiler import compile_entry, follows_environment
 
-        code = _compile(function, kinds)
+        code = compile_entry(function, kinds)
         if follows_environment() and sources.are_what_runs():
             try:
                 folder.write(path, code)
             except OSError as error:
                 _cannot_keep(error)
     return code
+
+
+def _load_stock(
+    function: Callable[..., Any], kinds: tuple[Any, ...], sources: Sources | None, path: Path | None
+) -> Callable[[list[int]], int]:
+    import numba
+
+    from kvsim_kernels.jit import stock
+
+    # numba's cache tells targets apart by itself, but not bounds checks that a program turned on.
+    is_as_keyed = bool(numba.config.BOUNDSCHECK) == is_set("NUMBA_BOUNDSCHECK")
+    caller = path.with_suffix(".py") if path and sources and is_as_keyed and sources.are_what_runs() else None
+    if not (caller and folder.kept_by_numba(caller)):
+        _announce(
+            f"kvsim: compiling kernels for this machine. With numba {numba.__version__} that takes several "
+            f"minutes, and with numba {TRIED_NUMBA[-1]} about one."
+        )
+    if caller:
+        try:
+            with folder.one_compiler(caller):
+                loaded = stock.load_entry(function, kinds, caller)
+                folder.mark_used(caller)
+                return loaded
+        except OSError as error:
+            _cannot_keep(error)
+    return stock.load_entry(function, kinds, None)

@@ -2,6 +2,8 @@
 
 numba on its own optimises and emits every function together with all of its callees, so compile time grows
 with the depth of the call graph times its size. Here each function is only lowered, and the rest is done once.
+
+This is the one file that uses numba's internals. Only the releases in `cache.TRIED_NUMBA` import it.
 """
 
 import os
@@ -9,21 +11,16 @@ from collections.abc import Callable
 from typing import Any
 
 import llvmlite.binding as llvm
-import numpy as np
 from llvmlite import ir
-from numba import from_dtype, types
+from numba import types
 from numba.core import compiler, config
 from numba.core.codegen import JITCodeLibrary, get_host_cpu_features
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
-from numba.core.typing.templates import AbstractTemplate, infer_global
-from numba.extending import lower_builtin
 
+from kvsim_kernels.jit.extension import WORD, load_arguments, numba_type, register
 from kvsim_kernels.jit.functions import KERNELS, is_set
 from kvsim_kernels.jit.loader import SYMBOL
-from kvsim_kernels.jit.state_type import WORD, StateType, vector
-
-_registered: set[Callable[..., Any]] = set()
 
 
 class _Lowered(JITCodeLibrary):
@@ -48,63 +45,13 @@ def _lower(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     )
 
 
-def _widen(argument: Any) -> Any:
-    """One version of a kernel serves every signed or narrow integer, literal or not."""
-    argument = types.unliteral(argument)
-    if isinstance(argument, types.IntEnumMember):
-        return types.int64
-    return types.int64 if isinstance(argument, types.Integer) and argument != types.uint64 else argument
-
-
-def _register(function: Callable[..., Any]) -> None:
-    versions: dict[tuple[Any, ...], Any] = {}
-
-    class Template(AbstractTemplate):
-        key = function
-
-        def generic(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-            if keywords or len(arguments) != function.__code__.co_argcount:
-                return None
-            arguments = tuple(map(_widen, arguments))
-            if arguments not in versions:
-                try:
-                    versions[arguments] = _lower(function, arguments)
-                except Exception as error:
-                    # numba retries a failed call at every level of the call graph.
-                    versions[arguments] = error
-            if isinstance(versions[arguments], Exception):
-                raise versions[arguments]
-            return versions[arguments].signature
-
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        version = versions[signature.args]
-        context.add_linking_libs([version.library])
-        return context.call_internal(builder, version.fndesc, signature, arguments)
-
-    infer_global(function, types.Function(Template))
-    lower_builtin(function, types.VarArg(types.Any))(lower)
-
-
-def _numba_type(kind: Any) -> Any:
-    if isinstance(kind, np.dtype):
-        return types.Array(from_dtype(kind), 1, "C")
-    return types.int64 if kind is int else StateType(kind)
-
-
 def _exported(lowered: Any) -> Any:
     """A module with the function that `loader.SYMBOL` describes."""
     context, signature = lowered.target_context, lowered.signature
     module, pointer = context.create_module(SYMBOL), ir.IntType(8).as_pointer()
     function = ir.Function(module, ir.FunctionType(pointer, [WORD.as_pointer()]), SYMBOL)
     builder, words = ir.IRBuilder(function.append_basic_block()), function.args[0]
-    arguments = []
-    for at, kind in enumerate(signature.args):
-        value, length = (builder.load(builder.gep(words, [WORD(2 * at + half)])) for half in (0, 1))
-        if isinstance(kind, types.Array):
-            value = vector(context, builder, kind, value, length)
-        elif isinstance(kind, StateType):
-            value = builder.inttoptr(value, WORD.as_pointer())
-        arguments.append(value)
+    arguments = load_arguments(context, builder, signature.args, words)
     status, result = context.call_internal_no_propagate(builder, lowered.fndesc, signature, arguments)
     with builder.if_then(status.is_error):
         builder.ret(builder.bitcast(status.excinfoptr, pointer))
@@ -130,10 +77,8 @@ def follows_environment() -> bool:
 def compile_entry(function: Callable[..., Any], kinds: tuple[Any, ...]) -> bytes:
     """An object file that needs nothing beyond the C library."""
     for callee in KERNELS:
-        if callee not in _registered:
-            _registered.add(callee)
-            _register(callee)
-    lowered = _lower(function, tuple(map(_numba_type, kinds)))
+        register(callee, _lower)
+    lowered = _lower(function, tuple(map(numba_type, kinds)))
     codegen = lowered.target_context.codegen()
     whole = JITCodeLibrary(codegen, SYMBOL)
     whole.add_ir_module(_exported(lowered))

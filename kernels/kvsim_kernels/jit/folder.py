@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import shutil
 import stat
 import tempfile
 import time
@@ -15,6 +16,8 @@ MAX_BYTES = 64 * 2**20
 MAX_UNUSED_S = 30 * 86_400
 
 _MAX_LEFTOVER_S = 86_400
+_NUMBA_FOLDER = "__pycache__"  # where numba keeps what `stock` compiles
+_CODE_SUFFIXES = (".bin", ".py", ".nbi", ".nbc")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _USER = os.geteuid() if hasattr(os, "geteuid") else None  # Windows keeps a profile private by other means
 
@@ -42,8 +45,10 @@ def private_folder() -> Path:
         with contextlib.suppress(OSError):
             folder.chmod(0o700)
         if _others_can_write(status):  # nothing from that time can be trusted
-            for path in folder.glob("*.bin"):
+            for path in (*folder.glob("*.bin"), *folder.glob("*.py")):
                 path.unlink(missing_ok=True)
+            if os.path.lexists(folder / _NUMBA_FOLDER):
+                shutil.rmtree(folder / _NUMBA_FOLDER)
         status = folder.stat()
     if not _is_own(status) or _others_can_write(status):
         raise PermissionError(0, "other users can write there")
@@ -81,13 +86,28 @@ def write(path: Path, code: bytes) -> None:
         _prune(path.parent)
 
 
+def kept_by_numba(caller: Path) -> list[Path]:
+    """The files in which numba has cached the function in `caller`."""
+    return list((caller.parent / _NUMBA_FOLDER).glob(f"{caller.stem}.*"))
+
+
+def mark_used(caller: Path) -> None:
+    with contextlib.suppress(OSError):
+        for path in kept_by_numba(caller):
+            os.utime(path)
+        _prune(caller.parent)
+
+
 def _prune(folder: Path) -> None:
     """Several versions of kvsim may share the folder, so only disuse or a lack of room removes code."""
     now, total_bytes = time.time(), 0
-    files = [(path.stat(), path) for path in folder.iterdir() if path.suffix in (".bin", ".lock", ".tmp")]
+    suffixes = (*_CODE_SUFFIXES, ".lock", ".tmp")
+    files = [(path.stat(), path) for path in folder.rglob("*") if path.suffix in suffixes]
     for status, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
-        is_code, unused_s = path.suffix == ".bin", now - status.st_mtime
+        is_code, unused_s = path.suffix in _CODE_SUFFIXES, now - status.st_mtime
         total_bytes += status.st_size
+        if path.suffix == ".py" and kept_by_numba(path):  # touching it would void numba's cache
+            continue
         if unused_s > (MAX_UNUSED_S if is_code else _MAX_LEFTOVER_S) or (is_code and total_bytes > MAX_BYTES):
             path.unlink(missing_ok=True)
 

@@ -56,10 +56,9 @@ def entry(function: Callable[P, T]) -> Callable[P, T]:
         if kinds not in loaded:
             with _loading:
                 if kinds not in loaded:
-                    from kvsim_kernels.jit.cache import machine_code
-                    from kvsim_kernels.jit.loader import load
+                    from kvsim_kernels.jit.cache import load_entry
 
-                    loaded[kinds] = load(machine_code(function, kinds, sources))
+                    loaded[kinds] = load_entry(function, kinds, sources)
         vectors = [value.addresses if isinstance(value, State) else value for value in arguments]
         words: list[int] = []
         for value in vectors:

@@ -1,0 +1,199 @@
+"""Teaches numba about states, tables and kernels. Both compilers build on it.
+
+Every numba release must run this file, so it keeps to the low-level extension interface that other libraries use.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import from_dtype, types
+from numba.core import cgutils
+from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_global
+from numba.extending import infer_getattr, lower_builtin, lower_getattr_generic, models, register_model
+
+from kvsim_kernels.jit.state import State, prefetch
+
+WORD = ir.IntType(64)
+_CACHE_LINE_BYTES = 64
+
+Lower = Callable[[Callable[..., Any], tuple[Any, ...]], Any]
+"""From a function and the types of its arguments to numba's result of compiling it."""
+
+
+class TableType(types.Type):
+    """Unlike an array a table has no negative indices, so finding a row is one addition."""
+
+    def __init__(self, record: Any) -> None:
+        self.record = record
+        super().__init__(f"Table({record})")
+
+    @property
+    def mangling_args(self) -> tuple[str, tuple[Any, ...]]:
+        return "Table", (self.record,)
+
+
+@register_model(TableType)
+class _TableModel(models.StructModel):
+    def __init__(self, manager: Any, table_type: TableType) -> None:
+        super().__init__(manager, table_type, [("first", table_type.record), ("rows", types.int64)])
+
+
+@infer_global(operator.getitem)
+class _RowTemplate(AbstractTemplate):
+    def generic(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        table, index = arguments
+        if isinstance(table, TableType) and isinstance(index, types.Integer | types.IntEnumMember):
+            return table.record(table, types.int64)
+        return None
+
+
+@infer_global(len)
+class _LengthTemplate(AbstractTemplate):
+    def generic(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        return types.int64(*arguments) if isinstance(arguments[0], TableType) else None
+
+
+@infer_global(prefetch)
+class _PrefetchTemplate(AbstractTemplate):
+    def generic(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        return types.none(arguments[0], types.int64) if isinstance(arguments[0], TableType) else None
+
+
+@lower_builtin(operator.getitem, TableType, types.int64)
+def _row(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    table, index = context.make_helper(builder, signature.args[0], arguments[0]), arguments[1]
+    if context.enable_boundscheck:
+        with cgutils.if_unlikely(builder, builder.icmp_unsigned(">=", index, table.rows)):
+            context.call_conv.return_user_exc(builder, IndexError, ("a row outside its table",))
+    return builder.gep(table.first, [index], inbounds=True)
+
+
+@lower_builtin(len, TableType)
+def _length(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    return context.make_helper(builder, signature.args[0], arguments[0]).rows
+
+
+@lower_builtin(prefetch, TableType, types.int64)
+def _prefetch(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    table, flag = context.make_helper(builder, signature.args[0], arguments[0]), ir.IntType(32)
+    address = builder.bitcast(builder.gep(table.first, [arguments[1]]), cgutils.voidptr_t)
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
+    intrinsic = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    for offset in range(0, signature.args[0].record.size, _CACHE_LINE_BYTES):
+        line = builder.gep(address, [flag(offset)])
+        builder.call(intrinsic, [line, flag(0), flag(3), flag(1)])  # to read, into every level, as data
+    return context.get_dummy_value()
+
+
+class StateType(types.Type):
+    """A pointer to the address and the length of each member."""
+
+    def __init__(self, state: type[State]) -> None:
+        self.state = state
+        super().__init__(f"{state.__module__}.{state.__qualname__}")
+
+    def member(self, name: str) -> Any:
+        dtype, single = self.state.layout[name]
+        if dtype.names is None:
+            return numba_type(dtype)
+        return from_dtype(dtype) if single else TableType(from_dtype(dtype))
+
+
+@register_model(StateType)
+class _StateModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, state_type: StateType) -> None:
+        super().__init__(manager, state_type, WORD.as_pointer())
+
+
+@infer_getattr
+class _Members(AttributeTemplate):
+    key = StateType
+
+    def generic_resolve(self, state_type: StateType, name: str) -> Any:
+        return state_type.member(name) if name in state_type.state.layout else None
+
+
+@lower_getattr_generic(StateType)
+def _member(context: Any, builder: Any, state_type: StateType, block: Any, name: str) -> Any:
+    def word(index: int) -> Any:
+        load = builder.load(builder.gep(block, [WORD(index)]))
+        load.set_metadata("invariant.load", builder.module.add_metadata([]))
+        return load
+
+    at = 2 * list(state_type.state.layout).index(name)
+    return _from_words(context, builder, state_type.member(name), word(at), word(at + 1))
+
+
+def _from_words(context: Any, builder: Any, kind: Any, address: Any, length: Any) -> Any:
+    """A value over memory that Python owns. An int stands in the place of the address."""
+    if kind == types.int64:
+        return address
+    if isinstance(kind, types.Record | StateType):
+        return builder.inttoptr(address, context.get_value_type(kind))
+    if isinstance(kind, TableType):
+        value = context.make_helper(builder, kind)
+        value.first, value.rows = builder.inttoptr(address, value.first.type), length
+    else:
+        value = context.make_array(kind)(context, builder)
+        size = WORD(context.get_abi_sizeof(context.get_data_type(kind.dtype)))
+        data = builder.inttoptr(address, value.data.type)
+        context.populate_array(value, data=data, shape=[length], strides=[size], itemsize=size, meminfo=None)
+    return value._getvalue()  # part of the extension interface, despite its underscore
+
+
+def numba_type(kind: Any) -> Any:
+    """Of an entry's argument, whose kind is a vector's dtype, `int` or a class of state."""
+    if isinstance(kind, np.dtype):
+        return types.Array(from_dtype(kind), 1, "C")
+    return types.int64 if kind is int else StateType(kind)
+
+
+def load_arguments(context: Any, builder: Any, kinds: tuple[Any, ...], words: Any) -> list[Any]:
+    """An entry's arguments, from a pointer to two words for each."""
+    loaded = [builder.load(builder.gep(words, [WORD(at)])) for at in range(2 * len(kinds))]
+    return [
+        _from_words(context, builder, *each) for each in zip(kinds, loaded[::2], loaded[1::2], strict=True)
+    ]
+
+
+def _widen(argument: Any) -> Any:
+    """One version of a kernel serves every signed or narrow integer, literal or not."""
+    argument = types.unliteral(argument)
+    if isinstance(argument, types.IntEnumMember):
+        return types.int64
+    return types.int64 if isinstance(argument, types.Integer) and argument != types.uint64 else argument
+
+
+@functools.cache
+def register(function: Callable[..., Any], lower: Lower) -> None:
+    """Let compiled code call `function`, which `lower` compiles once for each set of argument types."""
+    versions: dict[tuple[Any, ...], Any] = {}
+
+    class Template(AbstractTemplate):
+        key = function
+
+        def generic(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+            if keywords or len(arguments) != function.__code__.co_argcount:
+                return None
+            arguments = tuple(map(_widen, arguments))
+            if arguments not in versions:
+                try:
+                    versions[arguments] = lower(function, arguments)
+                except Exception as error:
+                    # numba retries a failed call at every level of the call graph.
+                    versions[arguments] = error
+            if isinstance(versions[arguments], Exception):
+                raise versions[arguments]
+            return versions[arguments].signature
+
+    def call(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        version = versions[signature.args]
+        context.add_linking_libs([version.library])
+        return context.call_internal(builder, version.fndesc, signature, arguments)
+
+    infer_global(function, types.Function(Template))
+    lower_builtin(function, types.VarArg(types.Any))(call)
