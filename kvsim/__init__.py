@@ -9,20 +9,20 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "InputError": "util.errors",
     "KvsimWarning": "util.errors",
-    "Check": "api.check_result",
-    "Plan": "api.plan_result",
-    "check": "studies.check",
+    "Check": "api.check",
+    "Plan": "api.plan",
+    "check": "api.check",
     "plan": "api.plan",
-    "Result": "api.result",
-    "Study": "api.study",
+    "Result": "api.run",
+    "Study": "api.sweep",
     "run": "api.run",
     "sweep": "api.sweep",
     "Trace": "trace.trace",
-    "Comparison": "api.comparison",
+    "Comparison": "api.compare",
     "calibrate": "api.calibrate",
-    "compare": "api.comparison",
-    "curve": "studies.curve",
-    "curve_figure": "api.curve_figure",
+    "compare": "api.compare",
+    "curve": "api.curve",
+    "curve_figure": "api.curve",
     "import_recipe": "api.import_recipe",
     "list": "api.list",
     "show": "api.show",
@@ -32,21 +32,21 @@ __all__ = sorted(_EXPORTS.keys() - {"list"})  # `from kvsim import *` must leave
 
 if TYPE_CHECKING:
     from kvsim.api.calibrate import calibrate as calibrate
-    from kvsim.api.check_result import Check as Check
-    from kvsim.api.comparison import Comparison as Comparison
-    from kvsim.api.comparison import compare as compare
-    from kvsim.api.curve_figure import curve_figure as curve_figure
+    from kvsim.api.check import Check as Check
+    from kvsim.api.check import check as check
+    from kvsim.api.compare import Comparison as Comparison
+    from kvsim.api.compare import compare as compare
+    from kvsim.api.curve import curve as curve
+    from kvsim.api.curve import curve_figure as curve_figure
     from kvsim.api.import_recipe import import_recipe as import_recipe
     from kvsim.api.list import list as list
+    from kvsim.api.plan import Plan as Plan
     from kvsim.api.plan import plan as plan
-    from kvsim.api.plan_result import Plan as Plan
-    from kvsim.api.result import Result as Result
+    from kvsim.api.run import Result as Result
     from kvsim.api.run import run as run
     from kvsim.api.show import show as show
-    from kvsim.api.study import Study as Study
+    from kvsim.api.sweep import Study as Study
     from kvsim.api.sweep import sweep as sweep
-    from kvsim.studies.check import check as check
-    from kvsim.studies.curve import curve as curve
     from kvsim.trace.trace import Trace as Trace
     from kvsim.util.errors import InputError as InputError
     from kvsim.util.errors import KvsimWarning as KvsimWarning

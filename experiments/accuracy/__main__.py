@@ -17,7 +17,7 @@ from experiments.accuracy.cross_validation import by_label, by_sweep, held_out, 
 from experiments.accuracy.figures import PAGE, coefficient_table, sections, worst_misses
 from experiments.accuracy.kernels import fit_kernels
 from experiments.accuracy.shipped import KERNELS, fit_points
-from kvsim.api.comparison import Comparison
+from kvsim.api.compare import Comparison
 from kvsim.report.text.console import progress_bar
 from kvsim.simulation.point import DEFAULT_MEMBERS
 from kvsim.simulation.uncertainty import PADDING, shipped_padding

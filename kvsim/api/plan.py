@@ -1,22 +1,70 @@
-"""`kvsim.plan`."""
+"""`kvsim.plan`, and the `Plan` that it returns."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-from kvsim.api.plan_result import Plan
-from kvsim.config.schema import SIZE_FORMS
-from kvsim.report.text.console import progress_bar
-from kvsim.scenario.keys import plain_setting
-from kvsim.scenario.resolve import concurrencies
+from kvsim.api.reportable import Reportable
+from kvsim.report.text.console import as_text, progress_bar
 from kvsim.studies import grid
-from kvsim.studies.execute import map_on_threads, raise_if_all_failed
 from kvsim.studies.planner.objective import Prices, Targets
-from kvsim.studies.planner.setup_search import CONCURRENCIES, FEW_SESSIONS, Answer, Planner
+from kvsim.studies.planner.plan import PlanRecord, planners_for, search_all
 from kvsim.studies.workloads import Workloads
-from kvsim.util.errors import InputError, warn
-from kvsim.util.fields import located
+from kvsim.util.errors import warn
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from kvsim.report.page import Page
+
+
+class Plan(Reportable):
+    """For each set-up, the most sessions that meet the targets and the least DRAM. `kvsim.plan` makes one."""
+
+    def __init__(self, record: PlanRecord) -> None:
+        self._record = record
+
+    @cached_property
+    def table(self) -> "pl.DataFrame":
+        """A row for each set-up: its answer, and the cost and metrics at the load that it advises."""
+        from kvsim.report.export import metrics_frame
+
+        return metrics_frame(self._record.rows)
+
+    @cached_property
+    def probes(self) -> "pl.DataFrame":
+        """A row for each point that the search ran, with `meets_targets`, and `trial` from 1 if it tests an answer."""
+        from kvsim.report.export import metrics_frame
+
+        return metrics_frame(self._record.probe_rows)
+
+    @property
+    def verdict(self) -> str:
+        """The answers in plain words. One paragraph a line."""
+        return self._record.verdict
+
+    def _inputs(self) -> Sequence[str]:
+        firsts = [search.any_result for search in self._record.searches]
+        return sorted({file for first in firsts if first for file in first.point.scenario.files})
+
+    def _question(self) -> object:
+        record = self._record
+        firsts = [search.any_result for search in record.searches]
+        choices = [[search.concurrencies, search.sizes] for search in record.searches]
+        return [[first and first.point.question for first in firsts], choices, record.targets, record.prices]
+
+    def _make_page(self) -> "Page":
+        from kvsim.report.html.plan import plan_page
+
+        return plan_page(self._record)
+
+    def __str__(self) -> str:
+        from kvsim.report.text.plan import print_plan
+
+        return as_text(print_plan, self._record)
+
+    def __repr__(self) -> str:
+        return f"<Plan for {self._record.targets}>"
 
 
 def plan(
@@ -56,55 +104,7 @@ def plan(
     targets, prices = Targets.parse(p90_ttft, p90_interactivity), Prices.parse(gpu_price, dram_price)
     workloads = Workloads(trace, block_size, skip_bad)
     runs = grid.parse_seeds(seeds), grid.parse_ensemble(ensemble)
-    planners = list(_planners(scenarios, concurrency, settings, vary, targets, workloads, *runs))
-    firsts = [planner.scenario(planner.concurrencies[0]) for planner in planners]
-    prices.check_names({scenario.gpu.name for scenario in firsts})
-    for planner, scenario in zip(planners, firsts, strict=True):
-        workloads.traces(scenario, planner.draws)  # here, so that the threads only read them
-    answers = _search_all(planners, threads)
-    raise_if_all_failed(answers)
-    made = Plan(planners, answers, targets, prices)
-    warn(*made._warnings())
-    return made
-
-
-def _planners(
-    scenarios: Sequence[grid.Sources],
-    concurrency: grid.Concurrencies | None,
-    settings: grid.Settings | None,
-    vary: grid.Settings | None,
-    targets: Targets,
-    workloads: Workloads,
-    seeds: int,
-    ensemble: int,
-) -> Iterator[Planner]:
-    sources, (axes, concurrency) = grid.listed_sources(scenarios), grid.parse_axes(vary, concurrency)
-    with located("--vary"):
-        sizes = sorted({plain_setting("host.size", size) for size in axes.pop("host.size", ())}) or None
-    if forms := axes.keys() & set(SIZE_FORMS[0]):
-        raise InputError(f"--vary {min(forms)}: a plan chooses the tier's size; list sizes under host.size")
-    grid.check_grid_size(len(sources) * math.prod(map(len, axes.values())))
-    asked = CONCURRENCIES if concurrency is None else sorted(grid.parse_concurrencies(concurrency))
-    for name, source in zip(grid.names_of(sources, settings), sources, strict=True):
-        guess = max((FEW_SESSIONS, *concurrencies(source, settings)))
-        for raw, plain in grid.combinations(axes):
-            is_open = workloads.is_open(source, settings, raw, sizing=True)
-            loads = [None] if is_open and concurrency is None else asked
-            yield Planner(
-                name, source, settings, raw, plain, loads, guess, sizes, targets, workloads, seeds, ensemble
-            )
-
-
-def _search_all(planners: Sequence[Planner], threads: int | None) -> list[Answer | BaseException]:
-    def work(index: int, check_stop: Callable[[], None]) -> Answer:
-        return planners[index].search(lambda _share: check_stop())
-
-    answers: dict[int, Answer | BaseException] = {}
-    with (
-        progress_bar("searching", len(planners) if len(planners) > 1 else None) as advance,
-        closing(map_on_threads(work, range(len(planners)), threads)) as futures,
-    ):
-        for index, future in futures:
-            answers[index] = future.exception() or future.result()
-            advance(1)
-    return [answers[index] for index in range(len(planners))]
+    planners = list(planners_for(scenarios, concurrency, settings, vary, targets, workloads, *runs))
+    record = search_all(planners, prices, threads, progress_bar)
+    warn(*record.warnings)
+    return Plan(record)

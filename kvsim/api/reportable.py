@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from kvsim.util.outputs import claim_file
@@ -16,7 +17,7 @@ class Reportable:
     @property
     def figures(self) -> tuple[str, ...]:
         """The names of the figures that apply to this result."""
-        return tuple(chart.name for chart in self._page().drawable)
+        return tuple(chart.name for chart in self._page.drawable)
 
     def figure(
         self, name: str, path: str | os.PathLike[str] | None = None, *, overwrite: bool = False
@@ -28,7 +29,7 @@ class Reportable:
         Raises:
             InputError: There is no such figure, it does not apply to this result, or it cannot be saved.
         """
-        chart = self._page().chart(name)
+        chart = self._page.chart(name)
         if path is not None:
             question = [name, self._question()]
             path = claim_file(path, "figure", question, inputs=self._inputs(), overwrite=overwrite)
@@ -42,7 +43,7 @@ class Reportable:
         from kvsim.report.html.render import write_report
 
         file = claim_file(path, "report", self._question(), inputs=self._inputs(), overwrite=overwrite)
-        write_report(self._page(), file)
+        write_report(self._page, file)
 
     def _inputs(self) -> Iterable[object]:
         """The files that were read, which no output may replace."""
@@ -52,10 +53,14 @@ class Reportable:
         """Plain data that tells what was asked from other questions. Failing better, the answer does."""
         return str(self)
 
+    @cached_property
     def _page(self) -> "Page":
+        return self._make_page()
+
+    def _make_page(self) -> "Page":
         raise NotImplementedError
 
     def _repr_html_(self) -> str:
         from kvsim.report.html.render import notebook_html
 
-        return notebook_html(self._page())
+        return notebook_html(self._page)

@@ -1,20 +1,17 @@
-"""`kvsim.sweep`."""
+"""`kvsim.sweep`, and the `Study` that it returns."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from kvsim.api.study import Study
-from kvsim.studies.execute import (
-    execute,
-    jobs_of,
-    parse_threads,
-    prepare_all,
-    raise_if_all_failed,
-    setup_warnings,
-    warn_of_runs,
-)
+from kvsim.api.reportable import Reportable
+from kvsim.api.run import Result
+from kvsim.report.text.console import as_text, progress_bar
+from kvsim.studies.evaluate import Evaluator, jobs_of, raise_if_all_failed, setup_warnings
+from kvsim.studies.execute import parse_threads
 from kvsim.studies.grid import Concurrencies, Settings, Sources, expand, parse_ensemble, parse_seeds
 from kvsim.studies.saved import (
     RESULTS,
@@ -26,9 +23,58 @@ from kvsim.studies.saved import (
     results_digest,
     write_manifest,
 )
+from kvsim.studies.sweep import StudyRecord
 from kvsim.studies.workloads import Workloads
 from kvsim.util.errors import InputError, warn
 from kvsim.util.outputs import OutputFolder
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from kvsim.report.page import Page
+
+
+class Study(Reportable):
+    """The points of a sweep. `kvsim.sweep` makes one.
+
+    Attributes:
+        results: A `Result` for each point that ran.
+    """
+
+    def __init__(self, record: StudyRecord) -> None:
+        self._record = record
+        self.results = tuple(map(Result, record.results))
+
+    @cached_property
+    def table(self) -> "pl.DataFrame":
+        """A row for each point. One that failed has its reason under `error`, and no figures."""
+        from kvsim.report.export import metrics_frame
+
+        return metrics_frame(self._record.rows)
+
+    @property
+    def verdict(self) -> str:
+        """Where the tier pays, how much of it is enough, and which set-up leads. One paragraph a line."""
+        return self._record.verdict
+
+    def _inputs(self) -> Sequence[str]:
+        return self._record.files
+
+    def _question(self) -> object:
+        return [result.point.question for result in self._record.results]
+
+    def _make_page(self) -> "Page":
+        from kvsim.report.html.study import study_page
+
+        return study_page(self._record)
+
+    def __str__(self) -> str:
+        from kvsim.report.text.sweep import print_study
+
+        return as_text(print_study, self._record)
+
+    def __repr__(self) -> str:
+        return f"<Study of {len(self._record.rows)} points>"
 
 
 def sweep(
@@ -68,7 +114,8 @@ def sweep(
     seeds, ensemble, threads = parse_seeds(seeds), parse_ensemble(ensemble), parse_threads(threads)
     workloads = Workloads(trace, block_size, skip_bad)
     cells = expand(scenarios, workloads, concurrency, settings, vary)
-    points = prepare_all(cells, workloads, seeds, ensemble)
+    evaluator = Evaluator(workloads, seeds, ensemble)
+    points = list(map(evaluator.prepare, cells))
     raise_if_all_failed(points)
     warn(*setup_warnings(points))
     store = None
@@ -76,10 +123,13 @@ def sweep(
         manifest = describe_sweep(Path(out).expanduser(), cells, points, workloads, seeds, ensemble)
         folder = open_folder(Path(out).expanduser(), manifest, overwrite)
         store = RunStore(folder.path / "runs")
-    outcomes = execute(points, threads=threads, scheduler=scheduler, store=store)
+    outcomes = evaluator.evaluate_all(
+        points, threads=threads, scheduler=scheduler, store=store, progress=progress_bar
+    )
     raise_if_all_failed(outcomes)
-    warn_of_runs(cells, outcomes)
-    study = Study(cells, outcomes)
+    record = StudyRecord(cells, outcomes)
+    warn(*record.warnings)
+    study = Study(record)
     if store:
         _save(study, folder, manifest)
         store.keep_only(jobs_of(points))
@@ -93,4 +143,4 @@ def _save(study: Study, folder: OutputFolder, manifest: Manifest) -> None:
     write_table(study.table, folder / RESULTS)
     write_manifest(folder.path, replace(manifest, results_digest=results_digest(folder.path)))
     write_table(study.table, folder / RESULTS_CSV)
-    write_report_folder(study._page(), folder)
+    write_report_folder(study._page, folder)

@@ -1,4 +1,4 @@
-"""The `kvsim` command."""
+"""The `kvsim` command. Each subcommand parses its arguments, calls `api` and prints."""
 
 from kvsim.cli.main import main
 

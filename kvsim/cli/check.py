@@ -53,12 +53,12 @@ def check(
         threads=threads,
     )
     if as_json:
-        print(to_json(checked._rows))
+        print(to_json(checked._record.rows))
         warn(*checked.warnings)  # a point that passes has no row to carry them
     else:
         from kvsim.report.text.check import print_check
         from kvsim.report.text.console import console
 
-        print_check(console(), checked)
+        print_check(console(), checked._record)
     if not checked.passed:
         raise typer.Exit(1)

@@ -1,15 +1,11 @@
 """`kvsim curve`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from kvsim.cli.options import BlockSizeOption, JsonOption, SkipBadOption, joined
 from kvsim.util.fields import to_json
-
-_CAVEAT = (
-    "This ignores timing: requests are served one at a time. For a deployment under load, use kvsim sweep."
-)
 
 
 def curve(
@@ -48,7 +44,9 @@ def curve(
     as_json: JsonOption = False,
 ) -> None:
     """Hit rate against cache capacity, in one pass. It ignores timing; `sweep` does not."""
-    from kvsim.studies.curve import curve_rows
+    from kvsim.api.curve import curve_rows
+    from kvsim.report.text.console import console
+    from kvsim.report.text.curve import CAVEAT, print_curve
 
     rows = curve_rows(
         trace,
@@ -64,41 +62,6 @@ def curve(
     )
     if as_json:
         print(to_json(rows))
-        typer.echo(_CAVEAT, err=True)
+        typer.echo(CAVEAT, err=True)
     else:
-        _print_table(rows)
-
-
-def _print_table(rows: list[dict[str, Any]]) -> None:
-    from kvsim.report.text.console import console, table
-    from kvsim.util.units import format_bytes
-
-    first = rows[0]
-    columns = [
-        (header, key, write)
-        for header, key, write in (
-            ("Capacity, blocks", "capacity_blocks", "{:,}".format),
-            ("Size", "capacity_bytes", format_bytes),
-            ("LRU hit tokens", "hit_tokens", "{:,}".format),
-            ("LRU", "hit_rate", "{:.2%}".format),
-            ("Optimal", "optimal_hit_rate", "{:.2%}".format),
-        )
-        if key in first
-    ]
-    shown = table(*(header for header, _, _ in columns), text_columns=0)
-    for row in rows:
-        shown.add_row(*(write(row[key]) for _, key, write in columns))
-    terminal = console()
-    terminal.print(shown)
-    terminal.print(
-        f"\nAn infinite cache hits {first['ceiling_hit_rate']:.2%} of the {first['prompt_tokens']:,} tokens scored. "
-        f"A block is {first['block_size']:,} tokens."
-    )
-    if first["concurrency"]:
-        terminal.print(
-            f"Sessions play {first['concurrency']:,} at a time, at their recorded pace. More need a larger cache: "
-            "give yours with --concurrency."
-        )
-    if first["stand_in"]:
-        terminal.print("The workload is a stand-in, generated from statistics.")
-    terminal.print(_CAVEAT)
+        print_curve(console(), rows)

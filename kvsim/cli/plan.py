@@ -66,11 +66,11 @@ def plan(
         skip_bad=skip_bad,
     )
     if as_json:
-        print(to_json(made._rows))
+        print(to_json(made._record.rows))
     else:
         from kvsim.report.text.console import console
         from kvsim.report.text.plan import print_plan
 
-        print_plan(console(), made)
-    if any(row["error"] for row in made._rows):
+        print_plan(console(), made._record)
+    if any(row["error"] for row in made._record.rows):
         raise typer.Exit(1)

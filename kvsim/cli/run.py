@@ -1,15 +1,12 @@
 """`kvsim run`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from kvsim.cli import options
-from kvsim.util.errors import InputError
 from kvsim.util.fields import to_json
-
-_TABLE_SUFFIXES = (".parquet", ".pq", ".csv", ".json", ".jsonl")
 
 
 def run(
@@ -31,37 +28,25 @@ def run(
     skip_bad: options.SkipBadOption = False,
 ) -> None:
     """Simulate one point, and say why each token was computed."""
-    import kvsim
+    from kvsim.api import run as api
 
-    if requests is not None and requests.suffix.lower() not in _TABLE_SUFFIXES:
-        raise InputError(f"--requests {requests}: end the name in .parquet, .csv or .jsonl")
-    changes, file = options.parse_settings(settings), None
-    if requests is not None:
-        from kvsim.scenario.resolve import resolve
-        from kvsim.util.outputs import claim_file
-
-        resolved = resolve(scenario, trace=trace, settings=changes)
-        inputs = [scenario, resolved.workload.trace, *resolved.files]
-        question = [concurrency, changes, seeds, block_size, skip_bad]
-        file = claim_file(requests, "run", question, inputs=inputs, overwrite=overwrite)
-    result = kvsim.run(
-        scenario,
-        trace=trace,
-        concurrency=concurrency,
-        settings=changes,
-        seeds=seeds,
-        ensemble=ensemble,
-        block_size=block_size,
-        skip_bad=skip_bad,
-    )
-    if file is not None:
-        from kvsim.report.export import write_table
-
-        write_table(result.requests, file)
+    given: dict[str, Any] = {
+        "trace": trace,
+        "concurrency": concurrency,
+        "settings": options.parse_settings(settings),
+        "seeds": seeds,
+        "ensemble": ensemble,
+        "block_size": block_size,
+        "skip_bad": skip_bad,
+    }
+    if requests is None:
+        result = api.run(scenario, **given)
+    else:
+        result = api.run_and_save_requests(scenario, requests, overwrite, **given)
     if as_json:
         print(to_json(result.metrics))
     else:
         from kvsim.report.text.console import console
         from kvsim.report.text.run import print_result
 
-        print_result(console(), result)
+        print_result(console(), result._record)

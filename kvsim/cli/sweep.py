@@ -53,13 +53,13 @@ def sweep(
         skip_bad=skip_bad,
     )
     if as_json:
-        print(to_json(study._rows))
+        print(to_json(study._record.rows))
     else:
         from kvsim.report.text.console import console
         from kvsim.report.text.sweep import print_study
 
-        print_study(console(), study)
+        print_study(console(), study._record)
     if out is not None:
         print(f"Saved in {out}", file=sys.stderr)
-    if len(study.results) < len(study._rows):
+    if len(study.results) < len(study._record.rows):
         raise typer.Exit(1)

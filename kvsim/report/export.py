@@ -5,13 +5,14 @@ import re
 from collections.abc import Mapping, Sequence
 from io import BytesIO
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 import polars as pl
 
 from kvsim.report.text.check import describe_drift
 from kvsim.simulation.metrics import METRICS
+from kvsim.studies.check import CheckRecord
 from kvsim.util.fields import to_json
 from kvsim.util.files import write_atomically
 
@@ -20,8 +21,6 @@ _WARNINGS = "warnings"
 # A spreadsheet runs a cell that starts like this. A leading apostrophe makes it text.
 _FORMULA = r"^([\t\r]|\s*[=+\-@])"
 
-if TYPE_CHECKING:
-    from kvsim.api.check_result import Check
 
 _NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
@@ -68,16 +67,16 @@ def write_csv(table: pl.DataFrame, path: str | os.PathLike[str]) -> None:
     write_atomically(path, safe.write_csv())
 
 
-def junit_xml(check: "Check") -> str:
+def junit_xml(check: CheckRecord) -> str:
     """A test case for each point, which CI servers display."""
     counts = {
-        "tests": str(len(check._points)),
-        "failures": str(sum(not point.passed for point in check._points)),
+        "tests": str(len(check.points)),
+        "failures": str(len(check.failed)),
         "errors": "0",
     }
     root = Element("testsuites", counts)
     suite = SubElement(root, "testsuite", counts, name="kvsim check")
-    for point in check._points:
+    for point in check.points:
         case = SubElement(suite, "testcase", classname=point.cell.name, name=str(point.cell))
         if lines := [*point.faults, *map(describe_drift, point.drifts)]:
             SubElement(case, "failure", message=lines[0]).text = "\n".join([*lines, *point.changes])

@@ -4,9 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvsim.config.schema import SIZE_FORMS
-from kvsim.studies.grid import describe_varied
-from kvsim.util.format import dram, sessions
+from kvsim.studies.grid import describe_varied, setup_name, tier_name, varied_sizes
+from kvsim.util.format import sessions
 
 Row = Mapping[str, Any]
 
@@ -34,14 +33,12 @@ class Series:
 
 def group_series(rows: Sequence[Row], varied_keys: Sequence[str]) -> list[Series]:
     is_one_scenario = len({row["scenario"] for row in rows}) == 1
-    size_keys = [key for key in varied_keys if key in SIZE_FORMS[0]]
     groups: dict[tuple[str, ...], list[Row]] = {}
     for row in rows:
-        others = describe_varied({key: row[key] for key in varied_keys if key not in size_keys})
-        setup = " ".join(others if is_one_scenario else [row["scenario"], *others])
+        varied = {key: row[key] for key in varied_keys}
+        setup = setup_name(row["scenario"], varied, is_one_scenario=is_one_scenario)
         # Two sizes can read the same when rounded.
-        exact = repr([row[key] for key in varied_keys])
-        groups.setdefault((setup, _size(row, size_keys), exact), []).append(row)
+        groups.setdefault((setup, _size(varied_sizes(varied)), repr(varied)), []).append(row)
     by_setup: dict[str, list[Series]] = {}
     for (setup, size, _), members in groups.items():
         ordered = sorted(members, key=lambda row: row["concurrency"] or 0)
@@ -49,14 +46,8 @@ def group_series(rows: Sequence[Row], varied_keys: Sequence[str]) -> list[Series
     return [series for alike in by_setup.values() for series in alike]
 
 
-def _size(row: Row, size_keys: Sequence[str]) -> str:
-    if list(size_keys) == ["host.size"]:
-        return tier_name(row["host.size"])
-    return " ".join(describe_varied({key: row[key] for key in size_keys}))
-
-
-def tier_name(size_bytes: int) -> str:
-    return f"{dram(size_bytes)} of DRAM" if size_bytes else "no DRAM tier"
+def _size(sizes: Row) -> str:
+    return tier_name(sizes["host.size"]) if list(sizes) == ["host.size"] else " ".join(describe_varied(sizes))
 
 
 def concurrencies_of(rows: Iterable[Row]) -> list[int | None]:

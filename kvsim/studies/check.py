@@ -1,18 +1,18 @@
-"""`kvsim.check`."""
+"""Running a saved sweep again, and setting its figures against the saved ones."""
 
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvsim.api.check_result import Check, CheckedPoint
-from kvsim.api.study import Study
 from kvsim.config.scenario import Scenario
 from kvsim.scenario.resolve import concurrencies, resolve
 from kvsim.scenario.sources import preset_names
 from kvsim.simulation.point import Point
-from kvsim.studies.drift import Tolerances
-from kvsim.studies.execute import execute, prepare_all, setup_warnings
+from kvsim.studies.drift import Drift, Tolerances, is_figure
+from kvsim.studies.evaluate import Evaluator, setup_warnings
+from kvsim.studies.execute import Progress
 from kvsim.studies.grid import Cell, Settings, parse_seeds
 from kvsim.studies.saved import (
     PATH_KEYS,
@@ -24,99 +24,124 @@ from kvsim.studies.saved import (
     read_results,
     settings_digest,
 )
+from kvsim.studies.sweep import StudyRecord
 from kvsim.studies.workloads import Workloads
 from kvsim.util.errors import InputError, warn
 from kvsim.util.fields import located
-from kvsim.util.files import write_atomically
 from kvsim.util.format import setting
-from kvsim.util.outputs import claim_file
 
 
-def check(
-    folder: str | os.PathLike[str],
-    *,
-    tolerance: float | str | Mapping[str, float | str] | None = None,
-    junit: str | os.PathLike[str] | None = None,
-    overwrite: bool = False,
-    scenario: str | os.PathLike[str] | Mapping[str, str | os.PathLike[str]] | None = None,
-    as_saved: bool = False,
-    trace: Any = None,
-    settings: Settings | None = None,
-    threads: int | None = None,
-) -> Check:
-    """Run a saved sweep again, and compare the figures with the saved ones.
+@dataclass(frozen=True)
+class CheckedPoint:
+    cell: Cell
+    changes: tuple[str, ...]  # of settings, which explain a drift and are none in themselves
+    faults: tuple[str, ...]
+    drifts: tuple[Drift, ...]
+    warnings: tuple[str, ...] = ()
 
-    A point runs as it was saved, unless its scenario file or preset has changed since. Then it runs as that is now.
-    A point whose scenario file is gone fails, since a change to that file would not be seen.
+    @property
+    def passed(self) -> bool:
+        return not (self.faults or self.drifts)
 
-    Args:
-        folder: The `out` of a sweep. It is only read.
-        tolerance: How far every figure may move, or some by name, as in `{"p90_ttft_s": "10%"}`. The default is
-            0.5 points for hit rates, and 1% for the rest.
-        junit: A file to write, with a JUnit test case for each point.
-        overwrite: Replace a `junit` file that is not this check's own.
-        scenario: Where the scenario file is now, if it has moved. Of several, a dict by their saved names.
-        as_saved: Run the saved settings, whatever has become of the scenario files.
-        trace: Where the trace is now, if it has moved or was never a file.
-        settings: Laid over each scenario, to see whether they move the figures.
-        threads: The default is one for each core.
 
-    Raises:
-        InputError: The folder holds no finished sweep, or its trace is missing.
-    """
-    folder = Path(folder).expanduser()
-    if folder.is_file():
-        raise InputError(f"{folder}: is a file. Give the folder that `kvsim sweep --out` wrote.")
-    manifest = read_manifest(folder)
-    if manifest is None:
-        raise InputError(f"{folder}: holds no saved sweep. Make one with `kvsim sweep ... --out {folder}`.")
-    saved_rows = read_results(folder)
-    if not saved_rows or len(saved_rows) != len(manifest.points):
-        raise InputError(f"{folder}: {RESULTS} and sweep.json list different points. Save the sweep anew.")
-    if manifest.trace_in_memory and trace is None:
-        raise InputError(f"{folder}: the sweep ran on a trace that was not a file. Give it with --trace.")
-    tolerances = Tolerances.parse(tolerance, saved_rows[0])
-    if as_saved and scenario:
-        raise InputError("--scenario has no effect with --as-saved. Give one of them.")
-    sources = [None] * len(saved_rows) if as_saved else _sources(manifest, folder, scenario)
-    workloads = Workloads(trace, None, manifest.skip_bad)
-    revived = [
-        _revive(point, source, manifest, folder, workloads, settings)
-        for point, source in zip(manifest.points, sources, strict=True)
-    ]
-    cells = [cell for cell, _ in revived]
-    if junit is not None:
-        # A check's outcome is of these files, whatever tolerances and trial settings it had.
-        read = [path for cell in cells for path in map(cell.scenario.settings.get, PATH_KEYS)]
-        inputs = dict.fromkeys([folder, *sources, *read])
-        junit = claim_file(junit, "check", "junit", inputs=inputs, overwrite=overwrite)
-    points = prepare_all(cells, workloads, parse_seeds(manifest.seeds), ensemble=0)
-    of_format = []
-    if manifest.format_version == 1:
-        of_format.append(
-            f"{folder} is checked as it was saved, with the harness's pacing of sessions and no compaction. "
-            "Save the sweep anew for today's defaults."
-        )
-    warn(*of_format)
-    # The sweep gave the other warnings when it was saved.
-    warn(*(text for text in setup_warnings(points) if text.startswith(tuple(settings or ()))))
-    rows = Study(cells, execute(points, threads=threads))._rows
+@dataclass(frozen=True)
+class CheckRecord:
+    points: tuple[CheckedPoint, ...]
+    tolerances: Tolerances
+    saved_version: str
 
-    checked = []
-    for saved, source, (cell, changes), point, old, new in zip(
-        manifest.points, sources, revived, points, saved_rows, rows, strict=True
-    ):
-        faults = [*_source_faults(saved, source), *_faults(saved, point, old, new)]
-        figures = {name: value for name, value in old.items() if name not in saved.varied}
-        drifts = [] if old.get("error") or new["error"] else tolerances.drifts(figures, new)
-        warnings = (*of_format, *new["warnings"])
-        checked.append(CheckedPoint(cell, tuple(changes), tuple(faults), tuple(drifts), warnings))
-    made = Check(checked, tolerances, manifest.kvsim_version)
-    if junit is not None:
-        from kvsim.report.export import junit_xml
+    @property
+    def failed(self) -> list[CheckedPoint]:
+        return [point for point in self.points if not point.passed]
 
-        write_atomically(junit, junit_xml(made))
-    return made
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        """One for each figure that moved, and for each fault of another kind."""
+        rows = []
+        for point in self.points:
+            blank: dict[str, Any] = {"point": str(point.cell)} | dict.fromkeys(
+                ("metric", "saved", "now", "tolerance", "fault")
+            )
+            blank["warnings"] = list(point.warnings)
+            rows += [blank | {"fault": fault} for fault in point.faults]
+            for drift in point.drifts:
+                is_numeric = is_figure(drift.saved) and is_figure(drift.now)
+                rest = vars(drift) if is_numeric else {"fault": f"was {drift.saved} and is {drift.now}"}
+                rows.append(blank | {"metric": drift.metric} | rest)
+        return rows
+
+
+class Rerun:
+    """A saved sweep that has been read and resolved, and is ready to run again. See `kvsim.check`."""
+
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        tolerance: object,
+        scenario: object,
+        as_saved: bool,
+        trace: Any,
+        settings: Settings | None,
+    ) -> None:
+        if folder.is_file():
+            raise InputError(f"{folder}: is a file. Give the folder that `kvsim sweep --out` wrote.")
+        manifest = read_manifest(folder)
+        if manifest is None:
+            raise InputError(
+                f"{folder}: holds no saved sweep. Make one with `kvsim sweep ... --out {folder}`."
+            )
+        saved_rows = read_results(folder)
+        if not saved_rows or len(saved_rows) != len(manifest.points):
+            raise InputError(
+                f"{folder}: {RESULTS} and sweep.json list different points. Save the sweep anew."
+            )
+        if manifest.trace_in_memory and trace is None:
+            raise InputError(f"{folder}: the sweep ran on a trace that was not a file. Give it with --trace.")
+        tolerances = Tolerances.parse(tolerance, saved_rows[0])
+        if as_saved and scenario:
+            raise InputError("--scenario has no effect with --as-saved. Give one of them.")
+        sources = [None] * len(saved_rows) if as_saved else _sources(manifest, folder, scenario)
+        workloads = Workloads(trace, None, manifest.skip_bad)
+        restored = [
+            _restore(point, source, manifest, folder, workloads, settings)
+            for point, source in zip(manifest.points, sources, strict=True)
+        ]
+        self._folder, self._manifest, self._saved_rows, self._sources = folder, manifest, saved_rows, sources
+        self._tolerances, self._workloads, self._settings = tolerances, workloads, settings
+        self._cells, self._changes = zip(*restored, strict=True)
+
+    @property
+    def inputs(self) -> list[object]:
+        """The files that are read."""
+        named = [path for cell in self._cells for path in map(cell.scenario.settings.get, PATH_KEYS)]
+        return list(dict.fromkeys([self._folder, *self._sources, *named]))
+
+    def check(self, threads: int | None, progress: Progress) -> CheckRecord:
+        manifest, cells = self._manifest, self._cells
+        evaluator = Evaluator(self._workloads, parse_seeds(manifest.seeds), ensemble=0)
+        points = list(map(evaluator.prepare, cells))
+        of_format = []
+        if manifest.format_version == 1:
+            of_format.append(
+                f"{self._folder} is checked as it was saved, with the harness's pacing of sessions and no compaction. "
+                "Save the sweep anew for today's defaults."
+            )
+        warn(*of_format)
+        # The sweep gave the other warnings when it was saved.
+        warn(*(text for text in setup_warnings(points) if text.startswith(tuple(self._settings or ()))))
+        rows = StudyRecord(cells, evaluator.evaluate_all(points, threads=threads, progress=progress)).rows
+
+        checked = []
+        for saved, source, cell, changes, point, old, new in zip(
+            manifest.points, self._sources, cells, self._changes, points, self._saved_rows, rows, strict=True
+        ):
+            faults = [*_source_faults(saved, source), *_faults(saved, point, old, new)]
+            figures = {name: value for name, value in old.items() if name not in saved.varied}
+            drifts = [] if old.get("error") or new["error"] else self._tolerances.drifts(figures, new)
+            warnings = (*of_format, *new["warnings"])
+            checked.append(CheckedPoint(cell, tuple(changes), tuple(faults), tuple(drifts), warnings))
+        return CheckRecord(tuple(checked), self._tolerances, manifest.kvsim_version)
 
 
 def _sources(manifest: Manifest, folder: Path, given: Any) -> list[str | None]:
@@ -143,7 +168,7 @@ def _exists(source: str) -> bool:
     return source in preset_names() or os.path.isfile(source)
 
 
-def _revive(
+def _restore(
     saved: SavedPoint,
     source: str | None,
     manifest: Manifest,

@@ -3,107 +3,33 @@
 from __future__ import annotations
 
 import itertools
-import os
-from collections.abc import Iterable
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any
 
 import numpy as np
 
 from kvsim.trace.sessions import has_one_clock, interleaved_order
 from kvsim.trace.trace import Trace
 from kvsim.util.errors import InputError, warn
-from kvsim.util.fields import choice, located
-from kvsim.util.limits import MAX_CONCURRENCY
-from kvsim.util.units import parse_bytes, parse_fraction, parse_number, parse_whole
-from kvsim.workload.sources import load_trace
 from kvsim_kernels.curve.lru import Tally, tally_hits
 from kvsim_kernels.curve.optimal import keep_soonest
 from kvsim_kernels.curve.reuse import Reuse, Stack, Touch, find_reuses
 from kvsim_kernels.jit import Ints, Table
 
-if TYPE_CHECKING:
-    import polars as pl
-
 DEFAULT_CONCURRENCY = 32
 
-_Sizes = Iterable[int | float | str] | int | float | str | None
 
-
-def curve(
-    trace: Trace | str | os.PathLike[str],
-    *,
-    block_size: int | None = None,
-    capacity_blocks: _Sizes = None,
-    capacity: _Sizes = None,
-    bytes_per_token: float | None = None,
-    skip: float | str = 0.0,
-    optimal: bool = False,
-    order: Literal["auto", "interleaved", "start", "file"] = "auto",
-    concurrency: int | None = None,
-    skip_bad: bool = False,
-) -> pl.DataFrame:
-    """The exact hit rate of an LRU prefix cache, with one row for each capacity.
-
-    Requests are served one at a time, so this ignores queues and speed. `kvsim.sweep` models them.
-
-    Args:
-        trace: A `Trace`, or anything that `load_trace` reads.
-        block_size: Tokens for each hash id, where the trace does not settle it.
-        capacity_blocks: Capacities in blocks. By default, 1, 2, 5, 10, ... until every reuse hits.
-        capacity: Capacities in bytes, such as `"1.5TB"`. They need `bytes_per_token`.
-        bytes_per_token: The KV bytes of one token, over all layers.
-        skip: The share of requests, from the first, that warm the cache and are not scored.
-        optimal: Add the hits of Belady's policy, which takes a pass for each capacity.
-        order: `"interleaved"` plays `concurrency` sessions at a time, at their recorded pace; `"start"` goes by
-            each request's time; `"file"` plays sessions one after another. By default sessions are interleaved,
-            unless the trace says when each arrives, and lone requests go as listed.
-        concurrency: The sessions that are interleaved. The default is 32.
-        skip_bad: Drop the trace's broken records.
-    """
-    import polars as pl
-
-    return pl.DataFrame(
-        curve_rows(
-            trace,
-            block_size,
-            capacity_blocks,
-            capacity,
-            bytes_per_token,
-            skip,
-            optimal,
-            order,
-            concurrency,
-            skip_bad,
-        )
-    ).drop("warnings")
-
-
-def curve_rows(
-    source: Trace | str | os.PathLike[str],
-    block_size: int | None,
-    capacity_blocks: _Sizes,
-    capacity: _Sizes,
-    bytes_per_token: float | None,
-    skip: float | str,
+def hit_curve(
+    trace: Trace,
+    capacities: list[int],
+    sizes_bytes: list[int],
+    token_bytes: float,
+    skipped_share: Decimal,
     optimal: bool,
     order: str,
-    concurrency: int | None,
-    skip_bad: bool,
+    lanes: int | None,
 ) -> list[dict[str, Any]]:
-    with located("--capacity-blocks"):
-        capacities = [parse_whole(item) for item in _items(capacity_blocks)]
-    with located("--capacity"):
-        sizes_bytes = [parse_bytes(item) for item in _items(capacity)]
-    with located("--skip"):
-        skipped_share = Decimal(str(parse_fraction(skip)))
-    with located("--order"):
-        order = choice(("auto", "interleaved", "start", "file"))(order)
-    with located("--concurrency"):
-        lanes = None if concurrency is None else parse_whole(concurrency, least=1, most=MAX_CONCURRENCY)
-    token_bytes = _token_bytes(bytes_per_token, needed=bool(sizes_bytes))
-
-    trace = load_trace(source, block_size=block_size, skip_bad=skip_bad)
+    """A row for each of `capacities`, in blocks, and of `sizes_bytes`. `token_bytes` is 0 if it is unknown."""
     order, lanes = _settle_order(trace, order, lanes)
     warnings = [f"{trace.name}: {note}." for note in trace._origin.notes]
     if order == "file" and trace._sessions and len(trace._sessions.id) > 1:
@@ -118,7 +44,7 @@ def curve_rows(
         cure = "Skip fewer requests." if skipped_share else "Use a trace that lists hash ids."
         raise InputError(f"{trace.name}: no request with hash ids is left to score. {cure}")
     block_bytes = token_bytes * trace.block_size
-    capacities += [int(size // block_bytes) for size in sizes_bytes]
+    capacities = capacities + [int(size // block_bytes) for size in sizes_bytes]
     blocks = np.array(capacities or _ladder(ceiling_blocks))
 
     columns: dict[str, Any] = {"capacity_blocks": blocks}
@@ -140,22 +66,6 @@ def curve_rows(
     return [
         dict(zip(columns, row, strict=True)) | {"warnings": warnings} for row in zip(*values, strict=True)
     ]
-
-
-def _items(sizes: _Sizes) -> Iterable[object]:
-    if isinstance(sizes, str):
-        return sizes.split(",")
-    return () if sizes is None else sizes if isinstance(sizes, Iterable) else (sizes,)
-
-
-def _token_bytes(bytes_per_token: float | None, *, needed: bool) -> float:
-    if bytes_per_token is None and not needed:
-        return 0.0
-    with located("--bytes-per-token"):
-        token_bytes = 0.0 if bytes_per_token is None else parse_number(bytes_per_token)
-        if token_bytes < 1:
-            raise InputError("give the KV bytes of one token, such as 126976, to have capacities in bytes")
-    return token_bytes
 
 
 def _settle_order(trace: Trace, order: str, lanes: int | None) -> tuple[str, int | None]:

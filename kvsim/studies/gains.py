@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from statistics import stdev
 from typing import Any
 
-from kvsim.api.result import Result
 from kvsim.simulation.metrics import Metrics
 from kvsim.simulation.uncertainty import gain_range, has_collapsed, ratio_range
+from kvsim.studies.evaluate import PointResult
 
 THROUGHPUT = "total_tokens_per_s"
 WAIT = "p90_wait_s"  # not the TTFT, which leaves out the requests that an overload starves
@@ -42,20 +42,20 @@ class Change:
         return self.ratio < 1 / (1 + self.noise) and self.high < 1
 
 
-def change(new: Result, old: Result, metric: str) -> Change:
+def change(new: PointResult, old: PointResult, metric: str) -> Change:
     """Of two valid results."""
     logs = [
         math.log(one.metrics[metric] / other.metrics[metric])
-        for one, other in zip(new._runs, old._runs, strict=True)
+        for one, other in zip(new.runs, old.runs, strict=True)
     ]
     noise = _LEAST_NOISE[metric]
-    is_measured = new._members or len(logs) >= _SEEDS_THAT_SHOW_NOISE
+    is_measured = new.members or len(logs) >= _SEEDS_THAT_SHOW_NOISE
     if not is_measured and (new.metrics["near_cliff"] or old.metrics["near_cliff"]):
         noise *= _CLIFF_FACTOR
     if len(logs) > 1:
         noise = max(noise, math.expm1(2 * stdev(logs) / math.sqrt(len(logs))))
     ratio = new.metrics[metric] / old.metrics[metric]
-    return Change(ratio, noise, *ratio_range(ratio, new._members, old._members, metric))
+    return Change(ratio, noise, *ratio_range(ratio, new.members, old.members, metric))
 
 
 def is_overloaded(metrics: Mapping[str, Any]) -> bool:
@@ -64,7 +64,7 @@ def is_overloaded(metrics: Mapping[str, Any]) -> bool:
     return wait_s > OVERLOADED_WAIT_S or (wait_s > COLLAPSED_WAIT_S and has_collapsed(metrics))
 
 
-def is_better(new: Result, old: Result) -> bool:
+def is_better(new: PointResult, old: PointResult) -> bool:
     """More throughput, or as much with a shorter wait, as in an open loop. Either is beyond the noise."""
     throughput = change(new, old, THROUGHPUT)
     if throughput.rises or throughput.falls:
@@ -72,22 +72,22 @@ def is_better(new: Result, old: Result) -> bool:
     return change(new, old, WAIT).falls
 
 
-def pays(tiered: Result, bare: Result) -> bool:
+def pays(tiered: PointResult, bare: PointResult) -> bool:
     return not is_overloaded(tiered.metrics) and is_better(tiered, bare)
 
 
-def may_be_better(new: Result, old: Result) -> bool:
+def may_be_better(new: PointResult, old: PointResult) -> bool:
     """Whether the prediction is better, if only by luck, or enough of the members are much better."""
-    clear = sum(_helps(*pair, _CLEAR_WAIT) for pair in zip(new._members, old._members, strict=True))
-    return seems_better(new, old) or 0 < clear >= _CHANCE_WORTH_A_WORD * len(new._members)
+    clear = sum(_helps(*pair, _CLEAR_WAIT) for pair in zip(new.members, old.members, strict=True))
+    return seems_better(new, old) or 0 < clear >= _CHANCE_WORTH_A_WORD * len(new.members)
 
 
-def seems_better(new: Result, old: Result) -> bool:
+def seems_better(new: PointResult, old: PointResult) -> bool:
     return _helps(new.metrics, old.metrics)
 
 
-def members_helped(new: Result, old: Result) -> int:
-    return sum(map(_helps, new._members, old._members))
+def members_helped(new: PointResult, old: PointResult) -> int:
+    return sum(map(_helps, new.members, old.members))
 
 
 def _helps(new: Metrics, old: Metrics, wait_noise: float = _LEAST_NOISE[WAIT]) -> bool:
@@ -97,33 +97,33 @@ def _helps(new: Metrics, old: Metrics, wait_noise: float = _LEAST_NOISE[WAIT]) -
     return bool(ratio > level or (ratio >= 1 / level and new[WAIT] * (1 + wait_noise) < old[WAIT]))
 
 
-def extra_prefill_avoided(new: Result, old: Result) -> float:
+def extra_prefill_avoided(new: PointResult, old: PointResult) -> float:
     return float(new.metrics["prefill_avoided"] - old.metrics["prefill_avoided"])
 
 
-def baselines(results: Sequence[Result]) -> dict[Result, Result]:
+def baselines(results: Sequence[PointResult]) -> dict[PointResult, PointResult]:
     """For each result that has one, the result that differs only in having no tier."""
     keys = {result: _apart_from_tier(result) for result in results}
     without = {key: result for result, key in keys.items() if not result.metrics["host_bytes"]}
     return {result: without[key] for result, key in keys.items() if key in without}
 
 
-def _apart_from_tier(result: Result) -> str:
-    settings = result._point.scenario.plain_settings()
+def _apart_from_tier(result: PointResult) -> str:
+    settings = result.point.scenario.plain_settings()
     kept = {
         k: v for k, v in settings.items() if not k.startswith("host.") and k not in ("name", "description")
     }
     return json.dumps(kept, sort_keys=True)
 
 
-def fill_gains(results: Sequence[Result]) -> None:
+def fill_gains(results: Sequence[PointResult]) -> None:
     for result, baseline in baselines(results).items():
         new, old = result.metrics, baseline.metrics
         if new["requests"] and old["requests"]:
             new["extra_prefill_avoided"] = extra_prefill_avoided(result, baseline)
             new["throughput_gain"] = gain = new[THROUGHPUT] / old[THROUGHPUT]
-            if result._members:
-                ends = gain_range(gain, result._members, baseline._members, result._padding)
+            if result.members:
+                ends = gain_range(gain, result.members, baseline.members, result.padding)
                 new["throughput_gain_low"], new["throughput_gain_high"] = ends
         if new["host_bytes"] and new["valid"] and old["valid"]:
             new["tier_pays"] = pays(result, baseline)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvsim.config.scenario import Scenario
+from kvsim.config.schema import SIZE_FORMS
 from kvsim.scenario.keys import plain_setting
 from kvsim.scenario.resolve import concurrencies, resolve
 from kvsim.scenario.sources import Source
@@ -15,7 +16,7 @@ from kvsim.spec import ClosedLoad, OfferedLoad
 from kvsim.studies.workloads import Workloads
 from kvsim.util.errors import InputError
 from kvsim.util.fields import located, parse_list, parse_table
-from kvsim.util.format import setting
+from kvsim.util.format import dram, setting
 from kvsim.util.limits import MAX_GRID_POINTS, MAX_SEEDS
 from kvsim.util.units import parse_whole
 
@@ -44,6 +45,21 @@ class Cell:
 
 def describe_varied(varied: Settings) -> list[str]:
     return [f"{key}={setting(key, value)}" for key, value in varied.items()]
+
+
+def varied_sizes(varied: Settings) -> Settings:
+    """Those that give the tier's size."""
+    return {key: value for key, value in varied.items() if key in SIZE_FORMS[0]}
+
+
+def setup_name(scenario: str, varied: Settings, *, is_one_scenario: bool = False) -> str:
+    """A set-up is a scenario with its varied settings other than the tier's size."""
+    others = describe_varied({key: value for key, value in varied.items() if key not in SIZE_FORMS[0]})
+    return " ".join(others if is_one_scenario else [scenario, *others])
+
+
+def tier_name(size_bytes: int) -> str:
+    return f"{dram(size_bytes)} of DRAM" if size_bytes else "no DRAM tier"
 
 
 def expand(

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import takewhile
 
-from kvsim.api.result import Result
-from kvsim.config.schema import SIZE_FORMS
 from kvsim.simulation.metrics import hides_waits
 from kvsim.simulation.uncertainty import COVERAGE, has_collapsed, may_collapse
+from kvsim.studies.evaluate import PointResult
 from kvsim.studies.gains import (
     COLLAPSED_WAIT_S,
     THROUGHPUT,
@@ -21,20 +20,19 @@ from kvsim.studies.gains import (
     pays,
     seems_better,
 )
-from kvsim.studies.grid import describe_varied
+from kvsim.studies.grid import describe_varied, setup_name, varied_sizes
 from kvsim.util.format import number, percent, seconds, sessions, span, times
 from kvsim.util.grouping import group
 from kvsim.util.units import format_bytes
 
-_SIZE_KEYS = SIZE_FORMS[0]
 _PER_GPU = "tokens_per_s_per_gpu"
 
 _LITTLE_LOST_SHARE = 0.03  # of the prefill work, which is then all that more DRAM could save
 
-ByLoad = dict[int | None, list[Result]]  # for each concurrency, from the lowest
+ByLoad = dict[int | None, list[PointResult]]  # for each concurrency, from the lowest
 
 
-def verdict(results: Sequence[Result]) -> list[str]:
+def verdict(results: Sequence[PointResult]) -> list[str]:
     """Paragraphs on each set-up with a tier, and one for each group of set-ups that can be compared."""
     valid = [result for result in results if result.metrics["valid"]]
     setups, without = group(valid, _namer(valid)), baselines(valid)
@@ -54,12 +52,12 @@ def verdict(results: Sequence[Result]) -> list[str]:
     return paragraphs
 
 
-def _side_by_side(setups: dict[str, list[Result]]) -> Iterator[str]:
+def _side_by_side(setups: dict[str, list[PointResult]]) -> Iterator[str]:
     if len(setups) < 2:
         return
     names = {result: name for name, members in setups.items() for result in members}
 
-    def rank(results: Iterable[Result]) -> list[Result]:
+    def rank(results: Iterable[PointResult]) -> list[PointResult]:
         return sorted(results, key=lambda result: -result.metrics[_PER_GPU])
 
     shared = {load: results for load, results in by_load(names).items() if len(results) > 1}
@@ -97,22 +95,16 @@ def _side_by_side(setups: dict[str, list[Result]]) -> Iterator[str]:
         yield f"The set-ups share no concurrency. Their best tokens/s per GPU: {'; '.join(peaks)}."
 
 
-def _namer(results: Sequence[Result]) -> Callable[[Result], str]:
-    """Names a set-up, which is a scenario with its varied settings other than the tier's size."""
-    is_one_scenario = len({result._point.name for result in results}) == 1
-
-    def name(result: Result) -> str:
-        varied = describe_varied({k: v for k, v in result._point.varied.items() if k not in _SIZE_KEYS})
-        return " ".join(varied if is_one_scenario else [result._point.name, *varied])
-
-    return name
+def _namer(results: Sequence[PointResult]) -> Callable[[PointResult], str]:
+    is_one_scenario = len({result.point.name for result in results}) == 1
+    return lambda result: setup_name(result.point.name, result.point.varied, is_one_scenario=is_one_scenario)
 
 
-def _size_setting(result: Result) -> str:
-    return ", ".join(describe_varied({k: v for k, v in result._point.varied.items() if k in _SIZE_KEYS}))
+def _size_setting(result: PointResult) -> str:
+    return ", ".join(describe_varied(varied_sizes(result.point.varied)))
 
 
-def tier_paragraphs(setup: Sequence[Result], without: dict[Result, Result]) -> list[str]:
+def tier_paragraphs(setup: Sequence[PointResult], without: dict[PointResult, PointResult]) -> list[str]:
     """`without` gives each result's baseline with no tier."""
     tiers = by_load(r for r in setup if r.metrics["host_bytes"] and not is_overloaded(r.metrics))
     parts = [
@@ -124,14 +116,14 @@ def tier_paragraphs(setup: Sequence[Result], without: dict[Result, Result]) -> l
     return [text for sentences in parts if (text := " ".join(sentences))]
 
 
-def _payoff(setup: Sequence[Result], without: dict[Result, Result]) -> Iterator[str]:
-    def is_carried(result: Result) -> bool:
+def _payoff(setup: Sequence[PointResult], without: dict[PointResult, PointResult]) -> Iterator[str]:
+    def is_carried(result: PointResult) -> bool:
         return not is_overloaded(result.metrics)
 
     comparable = (result for result in setup if result.metrics["host_bytes"] and result in without)
     paired = by_load(result for result in comparable if is_carried(result) or is_carried(without[result]))
 
-    def choose(sizes: list[Result]) -> Result:
+    def choose(sizes: list[PointResult]) -> PointResult:
         better = (
             [r for r in sizes if is_carried(r) and test(r, without[r])] for test in (pays, may_be_better)
         )
@@ -178,7 +170,7 @@ def _payoff(setup: Sequence[Result], without: dict[Result, Result]) -> Iterator[
         )
 
 
-def _benefit(result: Result, baseline: Result) -> str:
+def _benefit(result: PointResult, baseline: PointResult) -> str:
     metrics, throughput = result.metrics, change(result, baseline, THROUGHPUT)
     is_more = throughput.rises or (metrics["throughput_gain_high"] or throughput.ratio) > 1 + throughput.noise
     rate = f"{times(throughput.ratio)} the throughput" if is_more else "no more throughput"
@@ -190,17 +182,17 @@ def _benefit(result: Result, baseline: Result) -> str:
     )
 
 
-def _doubt(new: Result, old: Result, predicted: str) -> str:
+def _doubt(new: PointResult, old: PointResult, predicted: str) -> str:
     """How a sentence on an unsure gain goes on."""
-    if not new._members:
+    if not new.members:
         return f", but the difference is within the noise: {predicted}"
-    helped = f"it helps in {members_helped(new, old)} of {len(new._members)} perturbed runs"
+    helped = f"it helps in {members_helped(new, old)} of {len(new.members)} perturbed runs"
     if may_collapse(old.metrics):
         helped += f", and without it the chance of collapse is {old.metrics['collapse_chance']:.0%}"
     return f", but {helped}: {predicted}" if seems_better(new, old) else f": not as modelled, but {helped}"
 
 
-def _enough(tiers: ByLoad, without: dict[Result, Result]) -> Iterator[str]:
+def _enough(tiers: ByLoad, without: dict[PointResult, PointResult]) -> Iterator[str]:
     useful = {
         load: sizes
         for load, sizes in tiers.items()
@@ -230,13 +222,13 @@ def _enough(tiers: ByLoad, without: dict[Result, Result]) -> Iterator[str]:
             yield f"Past {size}, more DRAM adds nothing {at_loads(loads)}."
 
 
-def _has_more_to_gain(result: Result) -> bool:
+def _has_more_to_gain(result: PointResult) -> bool:
     metrics = result.metrics
     lost = metrics["evicted_miss_tokens"] + metrics["checkpoint_miss_tokens"]
     return bool(lost > _LITTLE_LOST_SHARE * metrics["computed_tokens"] or metrics["collapse_chance"])
 
 
-def _overloads(setup: Sequence[Result]) -> Iterator[str]:
+def _overloads(setup: Sequence[PointResult]) -> Iterator[str]:
     """Loads that no size carries, and sizes that are too small for a load which a larger one carries."""
     lost = {}
     for load, sizes in by_load(setup).items():
@@ -257,7 +249,7 @@ def _overloads(setup: Sequence[Result]) -> Iterator[str]:
     yield f"The deployment is overloaded {at_loads(list(lost))}{every}: p90 TTFT is {ttft_text(best)} or more. {cure}."
 
 
-def _cost(tiers: ByLoad, without: dict[Result, Result]) -> Iterator[str]:
+def _cost(tiers: ByLoad, without: dict[PointResult, PointResult]) -> Iterator[str]:
     if not any(len(sizes) > 1 or sizes[0] in without for sizes in tiers.values()):
         return
     ratios = {load: _least_enough(sizes).metrics["writes_per_read"] for load, sizes in tiers.items()}
@@ -269,7 +261,7 @@ def _cost(tiers: ByLoad, without: dict[Result, Result]) -> Iterator[str]:
         yield f"Nothing is read back {at_loads(unread)}."
 
 
-def _least_enough(sizes: Sequence[Result]) -> Result:
+def _least_enough(sizes: Sequence[PointResult]) -> PointResult:
     """The smallest tier that no larger one beats by more than the noise."""
     return next(
         result
@@ -278,16 +270,16 @@ def _least_enough(sizes: Sequence[Result]) -> Result:
     )
 
 
-def ttft_text(result: Result) -> str:
+def ttft_text(result: PointResult) -> str:
     metrics = result.metrics
     return f"over {seconds(metrics[WAIT])}" if hides_waits(metrics) else seconds(metrics["p90_ttft_s"])
 
 
-def size_text(result: Result) -> str:
+def size_text(result: PointResult) -> str:
     return format_bytes(result.metrics["host_bytes"])
 
 
-def by_load(results: Iterable[Result]) -> ByLoad:
+def by_load(results: Iterable[PointResult]) -> ByLoad:
     ordered = sorted(results, key=lambda r: (r.metrics["concurrency"] or 0, r.metrics["host_bytes"]))
     return group(ordered, lambda result: result.metrics["concurrency"])
 

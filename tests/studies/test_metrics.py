@@ -59,7 +59,7 @@ def test_every_measured_column_has_a_metric_of_its_name(result, data):
 
 
 def test_the_warm_up_counts_only_for_hits_and_only_on_request(result):
-    outcome, load = result._point.jobs[0].replay()
+    outcome, load = result._record.point.jobs[0].replay()
     profile, whole = (measure(outcome, load, 8, window) for window in ("profile", "with-warmup"))
     assert whole["prefill_avoided"] < profile["prefill_avoided"] == result.metrics["prefill_avoided"]
     assert whole["total_tokens_per_s"] == profile["total_tokens_per_s"]
@@ -118,7 +118,7 @@ def test_seeds_give_the_mean_and_the_spread(shared_toy):
 
 def test_each_seed_draws_another_stand_in():
     result = kvsim.run("minimax-m2.5-h100", concurrency=2, seeds=2, settings={"workload.duration": 60})
-    assert len({trace.fingerprint for trace in result._point.traces}) == 2
+    assert len({trace.fingerprint for trace in result._record.point.traces}) == 2
     assert result.metrics["workload"] == "stand-in"
 
 

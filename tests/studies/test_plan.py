@@ -111,7 +111,7 @@ def test_the_safe_answer_allows_for_an_early_cliff_and_is_the_one_priced(shared_
     result = kvsim.run(
         shared_toy, concurrency=row["safe_concurrency"], settings={"host.size": row["host_bytes"]}
     )
-    assert max(member["p90_wait_s"] for member in result._members) <= 2
+    assert max(member["p90_wait_s"] for member in result._record.members) <= 2
     for name in ("total_tokens_per_s", "p90_ttft_s", "p90_ttft_s_high"):
         assert row[name] == result.metrics[name]
     assert row["dollars_per_million_tokens"] == pytest.approx(

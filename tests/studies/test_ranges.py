@@ -18,7 +18,7 @@ def study(shared_toy):
 
 
 def padded(result, padding):
-    return ranged_metrics([run.metrics for run in result._runs], result._members, padding)
+    return ranged_metrics([run.metrics for run in result._record.runs], result._record.members, padding)
 
 
 def test_the_middle_of_even_slices():
@@ -80,6 +80,6 @@ def test_the_ensemble_moves_no_figure_and_0_gives_no_ranges(study, shared_toy, j
 
 
 def test_each_member_has_its_own_deployment_and_seed(study):
-    point = study.results[0]._point
+    point = study.results[0]._record.point
     jobs = (*point.jobs, *point.members)
     assert len({repr(job.deployment) for job in jobs}) == len({job.spec.seed for job in jobs}) == 9

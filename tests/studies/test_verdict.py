@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 import kvsim
-from kvsim.api.result import Result
+from kvsim.studies.evaluate import PointResult
 from kvsim.studies.gains import fill_gains
 from kvsim.studies.verdict import verdict
 from tests.studies.toys import SIZES, prompts
@@ -54,14 +54,14 @@ def test_in_an_open_loop_a_tier_pays_by_the_wait(shared_toy):
 @pytest.fixture(scope="module")
 def with_rates(shared_toy):
     """The verdict on three seeds whose throughput is 100 without a tier, and as given with one."""
-    bare, tiered = kvsim.sweep(shared_toy, concurrency=2, vary=SIZES, seeds=3, ensemble=0).results
+    bare, tiered = kvsim.sweep(shared_toy, concurrency=2, vary=SIZES, seeds=3, ensemble=0)._record.results
 
     def edited(result, rates, **more):
         edits = [{"total_tokens_per_s": rate, **more} for rate in rates]
         runs = [
-            replace(run, metrics=run.metrics | edit) for run, edit in zip(result._runs, edits, strict=True)
+            replace(run, metrics=run.metrics | edit) for run, edit in zip(result.runs, edits, strict=True)
         ]
-        return Result(result._point, runs)
+        return PointResult(result.point, runs)
 
     return lambda *rates, **more: " ".join(verdict([edited(bare, [100] * 3), edited(tiered, rates, **more)]))
 
@@ -76,16 +76,16 @@ def test_a_gain_inside_the_noise_is_no_gain(with_rates):
 def made_up(shared_toy):
     """A result with a real run's other figures. `members` lists the throughputs of its perturbed runs."""
     sizes = {"host.size": [0, "100GB", "200GB"]}
-    real = kvsim.sweep(shared_toy, concurrency=2, vary=sizes, ensemble=0).results
+    real = kvsim.sweep(shared_toy, concurrency=2, vary=sizes, ensemble=0)._record.results
 
     def make(size, rate, wait_s, members=(), name="toy"):
-        (run,) = real[size]._runs
+        (run,) = real[size].runs
 
         def edited(rate):
             rates = dict.fromkeys(("total_tokens_per_s", "tokens_per_s_per_gpu"), rate)
             return replace(run, metrics=run.metrics | rates | {"p90_ttft_s": wait_s, "p90_wait_s": wait_s})
 
-        return Result(replace(real[size]._point, name=name), [edited(rate)], list(map(edited, members)))
+        return PointResult(replace(real[size].point, name=name), [edited(rate)], list(map(edited, members)))
 
     return make
 

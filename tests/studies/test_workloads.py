@@ -115,7 +115,7 @@ def test_a_scenario_gives_a_table_its_block_size():
         kvsim.run(PRESET, trace=log, settings={"workload.trace_block_size": size, "serving.block_size": 16})
         for size in (32, 64)
     ]
-    assert [each._point.traces[0].block_size for each in hits] == [32, 64]
+    assert [each._record.point.traces[0].block_size for each in hits] == [32, 64]
 
 
 @pytest.fixture(scope="module")

@@ -2,29 +2,27 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from kvsim.report.page import Chart, Label, Page, Section, Text, transcript
-from kvsim.report.series import Row, Series, group_series, origin_of, tier_name
+from kvsim.report.series import Row, Series, group_series, origin_of
 from kvsim.report.text.columns import Column, metric_column
 from kvsim.report.text.notes import basis_notes
 from kvsim.report.text.run import advice, print_result
 from kvsim.report.text.sweep import print_study
 from kvsim.simulation.metrics import CAUSES
 from kvsim.simulation.uncertainty import COVERAGE
+from kvsim.studies.evaluate import PointResult
 from kvsim.studies.gains import THROUGHPUT, baselines, change, is_overloaded, may_be_better
+from kvsim.studies.grid import tier_name
+from kvsim.studies.sweep import StudyRecord
 from kvsim.util.format import counted, percent, sessions
-
-if TYPE_CHECKING:
-    from kvsim.api.result import Result
-    from kvsim.api.study import Study
 
 _VALID = "a valid point"
 _SOURCES = "Each prompt token is found on the GPU, loaded from DRAM, or computed. The colours say why it was computed."
 _RANGES = f" Ranges are where {COVERAGE:.0%} of real runs are expected to fall."
 
 
-def result_page(result: "Result") -> Page:
+def result_page(result: PointResult) -> Page:
     rows = [result.metrics]
     title, *blocks = transcript(print_result, result, without=basis_notes(rows))
     assert isinstance(title, Text)
@@ -39,9 +37,9 @@ def result_page(result: "Result") -> Page:
     )
 
 
-def study_page(study: "Study") -> Page:
-    rows, verdict = study._rows, study.verdict.splitlines()
-    series, origin, notes = group_series(rows, study._varied_keys), origin_of(rows), basis_notes(rows)
+def study_page(study: StudyRecord) -> Page:
+    rows, verdict = study.rows, study.verdict.splitlines()
+    series, origin, notes = group_series(rows, study.varied_keys), origin_of(rows), basis_notes(rows)
     loaded = [{row["concurrency"] for row in each.valid} - {None} for each in series]
     ranges = _RANGES * any(row["ensemble"] for row in rows)
     has_speeds = any(row["valid"] and row["p90_interactivity"] for row in rows)
@@ -68,7 +66,7 @@ def study_page(study: "Study") -> Page:
     if any(each.valid for each in series):
         sections.append(_causes(study, series))
     labels = [*basis_labels(rows), *_point_labels(rows)]
-    warnings = [*(note for result in study.results for note in result._point.warnings), *study._warnings]
+    warnings = [*(note for result in study.results for note in result.point.warnings), *study.warnings]
     return Page(
         "sweep", origin.subject, labels, verdict, list(dict.fromkeys(warnings)), charts, sections, notes
     )
@@ -100,10 +98,10 @@ def _sources_chart(series: Sequence[Series], rows: Sequence[Row]) -> Chart:
     return Chart("token_sources", _SOURCES, (series, origin_of(rows)), needs)
 
 
-def _gain_chart(study: "Study") -> Chart:
+def _gain_chart(study: StudyRecord) -> Chart:
     without, results = baselines(study.results), iter(study.results)
-    rows = [row if row["error"] else _with_change(next(results), without) for row in study._rows]
-    series = group_series(rows, study._varied_keys)
+    rows = [row if row["error"] else _with_change(next(results), without) for row in study.rows]
+    series = group_series(rows, study.varied_keys)
     setups = {each.setup for each in series if any("change" in row for row in each.rows)}
     tiers = [each for each in series if each.setup in setups and (each.host_bytes or _is_lost_tier(each))]
     return Chart(
@@ -115,26 +113,26 @@ def _gain_chart(study: "Study") -> Chart:
     )
 
 
-def _with_change(result: "Result", without: Mapping["Result", "Result"]) -> Row:
+def _with_change(result: PointResult, without: Mapping[PointResult, PointResult]) -> Row:
     row = result.metrics | {"error": None}
     if row["tier_pays"] is None:
         return row
     baseline = without[result]
     # A ratio is as unsteady as the less steady of its two runs.
     near_cliff = row["near_cliff"] or baseline.metrics["near_cliff"]
-    doubts = {
+    caveats = {
         "near_cliff": near_cliff,
         "overloaded": is_overloaded(row),
         "may_pay": may_be_better(result, baseline),
     }
-    return row | {"change": change(result, baseline, THROUGHPUT), **doubts}
+    return row | {"change": change(result, baseline, THROUGHPUT), **caveats}
 
 
 def _is_lost_tier(series: Series) -> bool:
     return all(row["error"] and row.get("host.size") for row in series.rows)
 
 
-def _busiest(results: Sequence["Result"]) -> list["Result"]:
+def _busiest(results: Sequence[PointResult]) -> list[PointResult]:
     """The valid point with the most sessions and the largest tier, after the same point with no tier."""
     valid = [result for result in results if result.metrics["valid"]]
     if not valid:
@@ -143,12 +141,12 @@ def _busiest(results: Sequence["Result"]) -> list["Result"]:
     return list(dict.fromkeys([baselines(valid).get(chosen, chosen), chosen]))
 
 
-def _timeline_chart(results: Sequence["Result"]) -> Chart:
-    timelines = [(tier_name(result.metrics["host_bytes"]), result._runs[0].timeline) for result in results]
+def _timeline_chart(results: Sequence[PointResult]) -> Chart:
+    timelines = [(tier_name(result.metrics["host_bytes"]), result.runs[0].timeline) for result in results]
     rows = [result.metrics for result in results]
     subject = ""
     if results:
-        point = results[-1]._point
+        point = results[-1].point
         (series,) = group_series(rows[-1:], tuple(point.varied))
         subject = " ".join(filter(None, (point.name, series.setup, "at", sessions(rows[-1]["concurrency"]))))
     has_samples = results and all(len(timeline["time_s"]) > 1 for _, timeline in timelines)
@@ -161,7 +159,7 @@ def _timeline_chart(results: Sequence["Result"]) -> Chart:
     )
 
 
-def _causes(study: "Study", series: Sequence[Series]) -> Section:
+def _causes(study: StudyRecord, series: Sequence[Series]) -> Section:
     names, rows = zip(*((each.name, row) for each in series for row in each.valid), strict=True)
     found = [cause for cause in CAUSES if any(row[cause.metric] for row in rows)]
     columns = [Column("set-up", names, is_label=True)] if len(series) > 1 else []
@@ -173,7 +171,7 @@ def _causes(study: "Study", series: Sequence[Series]) -> Section:
             for cause in found
         ),
     ]
-    scenarios = [result._point.scenario for result in study.results]
+    scenarios = [result.point.scenario for result in study.results]
     advices = [dict.fromkeys(advice(cause, scenario) for scenario in scenarios) for cause in found]
     knobs = [
         Column("cause", [cause.label for cause in found], is_label=True),

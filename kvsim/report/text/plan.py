@@ -1,7 +1,7 @@
 """A plan, for the terminal."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich.console import Console
 
@@ -14,10 +14,8 @@ from kvsim.report.text.columns import (
     range_columns,
 )
 from kvsim.report.text.notes import basis_notes
+from kvsim.studies.planner.plan import PlanRecord
 from kvsim.util.format import MISSING, count, dollars, dram, number
-
-if TYPE_CHECKING:
-    from kvsim.api.plan_result import Plan
 
 
 def advised_concurrency(row: Mapping[str, Any]) -> int | None:
@@ -30,11 +28,11 @@ def _least_dram(row: Mapping[str, Any]) -> str:
     return "not tried" if row["largest_host_bytes"] == 0 else dram(row["host_bytes"])
 
 
-def print_plan(console: Console, plan: "Plan") -> None:
-    rows = plan._rows
-    console.print(f"Targets: {plan._targets}", style="bold")
+def print_plan(console: Console, plan: PlanRecord) -> None:
+    rows = plan.rows
+    console.print(f"Targets: {plan.targets}", style="bold")
     columns = [
-        *label_columns(rows, plan._varied_keys),
+        *label_columns(rows, plan.varied_keys),
         metric_column(rows, "GPUs", "gpus", spare=2),
         Column("plan for\nsessions", [count(advised_concurrency(row)) for row in rows]),
         Column("least\nDRAM", [_least_dram(row) for row in rows]),
@@ -56,7 +54,7 @@ def print_plan(console: Console, plan: "Plan") -> None:
     notes = basis_notes(rows)
     if prices := dict.fromkeys(dollars(price) for row in rows if (price := row.get("dollars_per_gpu_hour"))):
         notes.append(
-            f"Prices an hour: {' or '.join(prices)} a GPU (--gpu-price), {dollars(plan._prices.dram_tb_hour)} a TB of "
+            f"Prices an hour: {' or '.join(prices)} a GPU (--gpu-price), {dollars(plan.prices.dram_tb_hour)} a TB of "
             "DRAM (--dram-price). Tokens include cached input."
         )
     for note in [*notes, f"The search took {sum(row['runs'] for row in rows)} runs."]:

@@ -1,7 +1,7 @@
 """One point, for the terminal."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
@@ -11,11 +11,9 @@ from kvsim.report.text.console import table
 from kvsim.report.text.notes import CLIFF, COLLAPSE, basis_notes
 from kvsim.simulation.metrics import CAUSES, METRICS, Cause
 from kvsim.simulation.uncertainty import COVERAGE, may_collapse
+from kvsim.studies.evaluate import PointResult
 from kvsim.util.format import MISSING, compact, count, counted, percent, seconds, span
 from kvsim.util.units import format_bytes
-
-if TYPE_CHECKING:
-    from kvsim.api.result import Result
 
 _FIGURES = {
     "gpu_hit": "GPU hit",
@@ -34,7 +32,7 @@ _FIGURES = {
 _WORTH_A_KNOB = 0.001  # of the prompt tokens
 
 
-def print_result(console: Console, result: "Result") -> None:
+def print_result(console: Console, result: PointResult) -> None:
     metrics = result.metrics
     console.print(_title(metrics), style="bold")
     console.print(_requests(metrics))
@@ -89,8 +87,8 @@ def _figures(metrics: Mapping[str, Any]) -> Table:
     return figures
 
 
-def _causes(result: "Result") -> Table:
-    metrics, scenario = result.metrics, result._point.scenario
+def _causes(result: PointResult) -> Table:
+    metrics, scenario = result.metrics, result.point.scenario
     causes = table("Why tokens were computed", "Tokens", "Share")
     causes.add_column("What to turn")
     for cause in sorted(CAUSES, key=lambda cause: -metrics[cause.metric]):

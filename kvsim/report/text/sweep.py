@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich.console import Console
 
@@ -19,10 +19,8 @@ from kvsim.report.text.notes import CLIFF, basis_notes
 from kvsim.simulation.metrics import hides_waits
 from kvsim.simulation.uncertainty import may_collapse
 from kvsim.studies.gains import is_overloaded
+from kvsim.studies.sweep import StudyRecord
 from kvsim.util.format import compact, number, percent, seconds
-
-if TYPE_CHECKING:
-    from kvsim.api.study import Study
 
 _MARKS = {
     "~": f"is {CLIFF}",
@@ -33,13 +31,13 @@ _MARKS = {
 }
 
 
-def print_study(console: Console, study: "Study") -> None:
+def print_study(console: Console, study: StudyRecord) -> None:
     # Scenarios stand side by side at each concurrency.
-    rows = sorted(study._rows, key=lambda row: row["concurrency"] or 0)
-    names = dict.fromkeys(row["scenario"] for row in study._rows)
+    rows = sorted(study.rows, key=lambda row: row["concurrency"] or 0)
+    names = dict.fromkeys(row["scenario"] for row in study.rows)
     console.print(" against ".join(names), style="bold")
     marks = [_mark(row) for row in rows]
-    columns = [*label_columns(rows, study._varied_keys), *_figure_columns(rows)]
+    columns = [*label_columns(rows, study.varied_keys), *_figure_columns(rows)]
     ends = [row["concurrency"] != after["concurrency"] for row, after in pairwise([*rows, rows[-1]])]
     breaks = ends if sum(ends) + 1 < len(rows) else ()
     print_columns(console, [*columns, Column("", marks)] if any(marks) else columns, breaks)

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from kvsim.api.result import Result
 from kvsim.simulation.metrics import Metrics
+from kvsim.studies.evaluate import PointResult
 from kvsim.util.errors import InputError
 from kvsim.util.fields import Parser, fold, located
 from kvsim.util.format import number, seconds
@@ -78,8 +78,8 @@ class Prices:
                 f"--gpu-price: the plan has no {min(unused)}; its GPUs are {', '.join(sorted(gpus))}"
             )
 
-    def costs(self, result: Result) -> dict[str, Any]:
-        metrics, gpu = result.metrics, result._point.scenario.gpu
+    def costs(self, result: PointResult) -> dict[str, Any]:
+        metrics, gpu = result.metrics, result.point.scenario.gpu
         price = self.gpu_hour.get(fold(gpu.name), self.gpu_hour.get("", gpu.dollars_per_hour))
         hourly = (
             None

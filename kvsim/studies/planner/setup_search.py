@@ -7,18 +7,17 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 
-from kvsim.api.result import Result
 from kvsim.config.scenario import Scenario
 from kvsim.deploy.deploy import deploy
 from kvsim.scenario.sources import Source
-from kvsim.simulation.job import Job, OnProgress, Run
+from kvsim.simulation.job import Job, OnProgress
 from kvsim.simulation.point import Point, member_draws
 from kvsim.simulation.uncertainty import COVERAGE
 from kvsim.spec import ClosedLoad, OpenLoad
-from kvsim.studies.grid import Settings
+from kvsim.studies.evaluate import Evaluator, PointResult
+from kvsim.studies.grid import Cell, Settings, setup_name
 from kvsim.studies.planner.objective import Targets
 from kvsim.studies.planner.search import last_holding
-from kvsim.studies.workloads import Workloads
 from kvsim.util.errors import InputError
 
 RUNGS_PER_DOUBLING = 8
@@ -28,17 +27,44 @@ FRESH_SEEDS = 2
 FEW_SESSIONS = 16  # up to here a few sessions decide the percentiles, and a miss says little of higher loads
 
 Size = int | None  # bytes, or None for the scenario's own tier
+Probes = dict[tuple[int | None, Size, int], PointResult | InputError]  # by concurrency, size and trial
 
 
 @dataclass(frozen=True)
 class Answer:
-    result: Result | None  # the point that is advised and priced; None if nothing meets the targets
+    result: PointResult | None  # the point that is advised and priced; None if nothing meets the targets
     limit: str  # what goes wrong past `most`, or at the closest miss if nothing meets the targets
     most: int | None = None  # the sessions at the edge, with the tier of `result`
     is_safe: bool = False  # whether `result` holds in the trials too. If nothing does, it is the edge itself
-    without_dram: Result | None = None
+    without_dram: PointResult | None = None
     largest_host_bytes: int | None = None  # 0 if no tier was tried
-    peak: Result | None = None  # the most sessions with any tier, and the least DRAM for them
+    peak: PointResult | None = None  # the most sessions with any tier, and the least DRAM for them
+
+
+@dataclass(frozen=True)
+class SearchRecord:
+    """What was tried for one set-up, and what came of it. The fields are those of its `Planner`."""
+
+    scenario: str
+    varied: Settings
+    concurrencies: Sequence[int | None]
+    sizes: Sequence[int] | None
+    largest: Size
+    ensemble: int
+    trials: int
+    needed_trials: int
+    probes: Probes
+    runs: int
+    answer: Answer | BaseException
+
+    @property
+    def name(self) -> str:
+        return setup_name(self.scenario, self.varied)
+
+    @property
+    def any_result(self) -> PointResult | None:
+        """One of the runs, to say what an answer of "no" rests on."""
+        return next((probe for probe in self.probes.values() if isinstance(probe, PointResult)), None)
 
 
 @dataclass
@@ -52,11 +78,8 @@ class Planner:
     first_guess: int
     sizes: Sequence[int] | None  # ascending; None for `SIZES_BYTES` up to the scenario's own tier
     targets: Targets
-    workloads: Workloads
-    seeds: int
-    ensemble: int
-    runs: dict[str, Run] = field(default_factory=dict)
-    probes: dict[tuple[int | None, Size, int], Result | InputError] = field(default_factory=dict)
+    evaluator: Evaluator  # its own, since the search counts its runs
+    probes: Probes = field(default_factory=dict)
     on_progress: OnProgress = field(init=False)
     _points: dict[tuple[int | None, Size], Point] = field(default_factory=dict)
     _failed_trials: list[int] = field(default_factory=list)  # the latest first
@@ -98,6 +121,25 @@ class Planner:
             peak,
         )
 
+    def record(self, answer: Answer | BaseException) -> SearchRecord:
+        return SearchRecord(
+            scenario=self.name,
+            varied=self.varied,
+            concurrencies=self.concurrencies,
+            sizes=self.sizes,
+            largest=self.largest,
+            ensemble=self.ensemble,
+            trials=self.trials,
+            needed_trials=self.needed_trials,
+            probes=self.probes,
+            runs=len(self.evaluator.runs),
+            answer=answer,
+        )
+
+    @property
+    def ensemble(self) -> int:
+        return self.evaluator.ensemble
+
     @property
     def largest(self) -> Size:
         return self.sizes[-1] if self.sizes else None
@@ -115,16 +157,14 @@ class Planner:
     @property
     def draws(self) -> int:
         """Of a generated workload, for the seeds and the trials."""
-        return max(self.seeds, member_draws(self.ensemble)) if self.ensemble else self.seeds + FRESH_SEEDS
-
-    @property
-    def any_result(self) -> Result | None:
-        """One of the runs, to say what an answer of "no" rests on."""
-        return next((probe for probe in self.probes.values() if isinstance(probe, Result)), None)
+        seeds = self.evaluator.seeds
+        return max(seeds, member_draws(self.ensemble)) if self.ensemble else seeds + FRESH_SEEDS
 
     def scenario(self, concurrency: int | None, more: Settings | None = None) -> Scenario:
         load = OpenLoad() if concurrency is None else ClosedLoad(concurrency)
-        return self.workloads.resolve(self.source, load, self.settings, {**self.raw_varied, **(more or {})})
+        return self.evaluator.workloads.resolve(
+            self.source, load, self.settings, {**self.raw_varied, **(more or {})}
+        )
 
     def _most_sessions(self, size: Size, guess: int) -> int | None:
         loads = [concurrency or 0 for concurrency in self.concurrencies]
@@ -193,12 +233,12 @@ class Planner:
         if rung == len(self.concurrencies):
             return False
         probe = self._probe(rung, size, trial)
-        return isinstance(probe, Result) and not self.targets.misses(probe.metrics)
+        return isinstance(probe, PointResult) and not self.targets.misses(probe.metrics)
 
     def _closest_miss(self) -> tuple[int, Size]:
         def distance(key: tuple[int | None, Size, int]) -> tuple[float, int]:
             probe = self.probes[key]
-            shortfall = self.targets.shortfall(probe.metrics) if isinstance(probe, Result) else math.inf
+            shortfall = self.targets.shortfall(probe.metrics) if isinstance(probe, PointResult) else math.inf
             return shortfall, key[0] or 0
 
         concurrency, size, _ = min(self.probes, key=distance)
@@ -206,24 +246,24 @@ class Planner:
 
     def _tried_bytes(self, rung: int) -> int:
         probe = self._probe(rung, self.largest)
-        return probe.metrics["host_bytes"] if isinstance(probe, Result) else 0
+        return probe.metrics["host_bytes"] if isinstance(probe, PointResult) else 0
 
     def _failure(self, rung: int, size: Size) -> str:
         probe, concurrency = self._probe(rung, size), self.concurrencies[rung]
-        reason = " and ".join(self.targets.misses(probe.metrics)) if isinstance(probe, Result) else probe
+        reason = " and ".join(self.targets.misses(probe.metrics)) if isinstance(probe, PointResult) else probe
         return f"at {concurrency}, {reason}" if concurrency else str(reason)
 
-    def _result(self, rung: int, size: Size, trial: int = 0) -> Result:
+    def _result(self, rung: int, size: Size, trial: int = 0) -> PointResult:
         probe = self._probe(rung, size, trial)
         if isinstance(probe, InputError):
             raise probe
         return probe
 
-    def _ranged_result(self, rung: int, size: Size) -> Result:
+    def _ranged_result(self, rung: int, size: Size) -> PointResult:
         plain, *members = (self._result(rung, size, trial) for trial in range(self.ensemble + 1))
-        return Result(plain._point, plain._runs, [member._runs[0] for member in members])
+        return PointResult(plain.point, plain.runs, [member.runs[0] for member in members])
 
-    def _probe(self, rung: int, size: Size, trial: int = 0) -> Result | InputError:
+    def _probe(self, rung: int, size: Size, trial: int = 0) -> PointResult | InputError:
         """Trials count from 1."""
         key = (self.concurrencies[rung], size, trial)
         if key not in self.probes:
@@ -233,29 +273,23 @@ class Planner:
                 self.probes[key] = error
         return self.probes[key]
 
-    def _simulate(self, concurrency: int | None, size: Size, trial: int) -> Result:
+    def _simulate(self, concurrency: int | None, size: Size, trial: int) -> PointResult:
         point = self._point(concurrency, size)
         jobs = [self._trial(point, trial)] if trial else point.jobs
-        for job in jobs:
-            self.on_progress(0.0)
-            if job.key not in self.runs:
-                self.runs[job.key] = job.run(self.on_progress)
-        result = Result(point, [self.runs[job.key] for job in jobs])
-        result.metrics |= {"seed": jobs[0].spec.seed, "seeds": len(jobs)}
-        return result
+        return self.evaluator.evaluate(point, jobs, self.on_progress)
 
     def _point(self, concurrency: int | None, size: Size) -> Point:
         if (concurrency, size) not in self._points:
             scenario = self.scenario(concurrency, {} if size is None else {"host.size": size})
-            traces = self.workloads.traces(scenario, self.draws)
-            seeds, draws = traces[: self.seeds], traces[: member_draws(self.ensemble)]
-            point = Point(self.name, scenario, deploy(scenario), seeds, self.varied, self.ensemble, draws)
+            point = self.evaluator.prepare(Cell(self.name, self.source, scenario, self.varied))
+            if isinstance(point, InputError):
+                raise point
             self._points[concurrency, size] = point
         return self._points[concurrency, size]
 
     def _trial(self, point: Point, trial: int) -> Job:
         if self.ensemble:
             return point.members[trial - 1]
-        index, first = self.seeds - 1 + trial, point.jobs[0]
-        trace = self.workloads.traces(point.scenario, self.draws)[index]
+        index, first = self.evaluator.seeds - 1 + trial, point.jobs[0]
+        trace = self.evaluator.workloads.traces(point.scenario, self.draws)[index]
         return Job(first.deployment, replace(first.spec, seed=first.spec.seed + index), trace)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import polars as pl
@@ -9,7 +10,7 @@ import polars as pl
 from kvsim.api.reportable import Reportable
 from kvsim.report.export import write_csv
 from kvsim.report.page import Page
-from kvsim.report.text.console import progress_bar
+from kvsim.report.text.console import as_text, progress_bar
 from kvsim.scenario.sources import Source
 from kvsim.studies.grid import parse_ensemble
 from kvsim.util.outputs import claim_folder
@@ -24,20 +25,22 @@ _OUTPUTS = ("points.csv", "scores.csv", "report.html")
 
 
 class Comparison(Reportable):
-    """What `kvsim.compare` returns.
-
-    Attributes:
-        table: One row for each point: `<metric>` as measured, `predicted_<metric>`, and the notes `assumed`,
-            `ignored`, `warnings`, `audit` and `error`, which are null where there is nothing to say.
-    """
+    """Measured points beside their predictions. `kvsim.compare` makes one."""
 
     def __init__(self, record: ComparisonRecord, inputs: Sequence[object] = ()) -> None:
-        self.table = record.table
-        self._credit, self._read = record.credit, inputs
+        self._record, self._read = record, inputs
 
     @property
-    def _record(self) -> ComparisonRecord:
-        return ComparisonRecord(self.table, self._credit)
+    def table(self) -> pl.DataFrame:
+        """One row for each point: `<metric>` as measured, `predicted_<metric>`, and the notes `assumed`,
+        `ignored`, `warnings`, `audit` and `error`, which are null where there is nothing to say.
+        """
+        return self._record.table
+
+    @table.setter
+    def table(self, table: pl.DataFrame) -> None:
+        self._record = replace(self._record, table=table)
+        vars(self).pop("_page", None)
 
     def _inputs(self) -> Sequence[object]:
         return self._read
@@ -57,14 +60,13 @@ class Comparison(Reportable):
         """For each sweep: the concurrency at which GPU hits first fall 10 points below the theoretical rate."""
         return cliff_positions(self.table)
 
-    def _page(self) -> Page:
+    def _make_page(self) -> Page:
         from kvsim.report.html.comparison import comparison_page
 
         return comparison_page(self._record)
 
     def __str__(self) -> str:
         from kvsim.report.text.comparison import print_comparison
-        from kvsim.report.text.console import as_text
 
         return as_text(print_comparison, self._record)
 
@@ -119,5 +121,5 @@ def compare(
 
         write_csv(comparison.table, folder / "points.csv")
         write_csv(comparison.scores, folder / "scores.csv")
-        write_report_folder(comparison._page(), folder)
+        write_report_folder(comparison._page, folder)
     return comparison
