@@ -2,11 +2,11 @@
 
 import csv
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvsim.engines.versions import VERSIONS, switches_of
+from kvsim.engines import ENGINES
 from kvsim.spec import (
     CacheGroup,
     Deployment,
@@ -28,14 +28,13 @@ _SET_BY_CASE = {"drop_last_block", "mid_chunk_checkpoint", "lmcache_skips_retrie
 
 def release_switches(engine: str, version: str) -> dict[str, Any]:
     """The product's own switches for a release, less those that also depend on the model or the tier."""
-    options = PagedOptions if engine == "vllm" else RadixOptions
-    names = {field.name for field in fields(options)} - _SET_BY_CASE
-    return {name: value for name, value in switches_of(engine, version).items() if name in names}
+    switches = ENGINES[engine].scheduler_switches(ENGINES[engine].switches_at(version))
+    return {name: value for name, value in switches.items() if name not in _SET_BY_CASE}
 
 
 def version_switches(newer: bool) -> dict[str, Any]:
     """Those of the newest vLLM, or of the oldest."""
-    return release_switches("vllm", VERSIONS["vllm"][newer])
+    return release_switches("vllm", ENGINES["vllm"].newest if newer else ENGINES["vllm"].oldest)
 
 
 @dataclass(frozen=True)
@@ -101,7 +100,7 @@ class Case:
 
     def _vllm(self) -> PagedOptions:
         version = self.text("version") or "0.35"
-        switches, older = switches_of("vllm", version), version.startswith("0.27")
+        switches, older = ENGINES["vllm"].switches_at(version), version.startswith("0.27")
         drafting, has_state, dcp = (
             self.count("draft_tokens") > 0,
             self.count("state_groups"),

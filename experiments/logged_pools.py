@@ -11,7 +11,7 @@ from statistics import median
 
 from kvsim import InputError
 from kvsim.deploy.deploy import deploy
-from kvsim.engines.versions import VERSIONS
+from kvsim.engines import ENGINES
 from kvsim.scenario.resolve import resolve
 from kvsim.util.units import GIB
 
@@ -24,7 +24,7 @@ def _errors(row: dict[str, str], folder: Path) -> tuple[float, float | None]:
         "model": str(folder / row["config"]) if "/" in row["config"] else row["config"],
         "gpu": {"extends": row["gpu"], **memory},
         "engine": row["engine"],
-        "engine_version": version[0] if version else VERSIONS[row["engine"]][0],
+        "engine_version": version[0] if version else ENGINES[row["engine"]].oldest,
         "max_context_tokens": row["max_context_tokens"] or None,
         "precision": row["precision"],
         "serving": serving | dict(each.split("=") for each in row["other_settings"].split()),

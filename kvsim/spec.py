@@ -77,6 +77,10 @@ class Parallelism:
         """How many of a rank's GPUs hold different attention KV; the others hold copies."""
         return self.tp if self.layer_split else min(self.tp, kv_heads * self.dcp)
 
+    def kv_copies(self, kv_heads: int) -> int:
+        """How many of a rank's GPUs would hold the same attention KV without DCP."""
+        return max(self.tp // kv_heads, 1)
+
     def workers_per_node(self, gpus_per_node: int) -> int:
         return max(gpus_per_node // self.gpus_per_worker, 1)
 

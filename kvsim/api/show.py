@@ -56,7 +56,7 @@ def show(
     warn(*deployed.warnings)
     distinct_tokens, working = _distinct_tokens(deployed)
     totals = [Derivation("total", "Distinct capacity", f"{distinct_tokens:,} tokens", working)]
-    steps = [*deployed.steps, *totals, *_dram_steps(point, deployed)]
+    steps = [*deployed.derivations, *totals, *_dram_steps(point, deployed)]
     sections = list(dict.fromkeys(step.section for step in steps))
     return _Description(
         name=point.name,

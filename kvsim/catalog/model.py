@@ -32,6 +32,7 @@ class Family:
     ] = ()  # that a layer may have, if every layer is a window over compressed rows
     hyper_connections: bool = False  # whether every layer mixes several residual streams
     block_unit_tokens: Count = 1  # a block holds a multiple of this
+    workspace_bytes: Whole = 0  # that a step needs beyond the usual, for each hidden value of its tokens
     has_replay: bool = False  # whether windows can be computed again, in place of being cached
     kv_layouts: tuple[KvLayout, ...] = ("plain", "packed")
 

@@ -1,6 +1,7 @@
 """Every key of a scenario, with its type. docs/reference/keys.md says what each means.
 
-None stands for the default of the engine, the model or the GPU, which `deploy` fills in.
+None stands for the default of the engine, the model or the GPU, which `deploy` fills in. `engine` and
+`host.backend` are parsed in scenario/keys.py, by the names in `ENGINES` and `BACKENDS`.
 """
 
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from kvsim.catalog.model import KvLayout, WeightDtype
 from kvsim.config.switches import Switches
 from kvsim.config.values import PoolSize, RequestLimit, parse_retention, parse_version
 from kvsim.config.workload import Concurrency, WorkloadSettings
-from kvsim.spec import AffinityStart, RouterPolicy, WritePolicy
+from kvsim.spec import AffinityStart, Parallelism, RouterPolicy, WritePolicy
 from kvsim.util.errors import InputError
 from kvsim.util.fields import (
     Bytes,
@@ -29,13 +30,10 @@ from kvsim.util.units import parse_whole
 
 FORMAT_VERSION = 1
 
-Engine = Literal["vllm", "sglang"]
-Backend = Literal["none", "simple-cpu", "hicache", "mooncake", "lmcache", "offloading"]
 KvDtype = Literal["bf16", "fp8", "fp32"]
 
 _DTYPE_ALIASES = {"bfloat16": "bf16", "fp16": "bf16", "float16": "bf16", "float32": "fp32"}
 _KV_ALIASES = _DTYPE_ALIASES | dict.fromkeys(("fp8_e4m3", "fp8_e5m2"), "fp8")
-_BACKEND_ALIASES = {"vllm-simple": "simple-cpu", "SimpleCPUOffload": "simple-cpu", "native": "offloading"}
 _ROUTER_ALIASES = {
     "kv": "kv-cost",
     "consistent-hashing": "consistent-hash",
@@ -52,7 +50,7 @@ class TopSettings:
 
     name: Label = "scenario"
     description: Label = ""
-    engine: Engine = "vllm"
+    engine: str = "vllm"
     engine_version: Annotated[str, parse_version] | None = None
     precision: Annotated[str, choice(("fp4", *get_args(WeightDtype)), _DTYPE_ALIASES)] | None = None
     max_context_tokens: Count | None = None
@@ -125,10 +123,16 @@ class RoleSettings:
     attention_kernel: str | None = None
     moe_kernel: str | None = None
 
+    @property
+    def parallelism(self) -> Parallelism:
+        return Parallelism(
+            self.workers, self.dp, self.tp, self.dcp, self.ep, self.prefill_cp, self.layer_split
+        )
+
 
 @dataclass(frozen=True)
 class HostSettings:
-    backend: Annotated[Backend, choice(get_args(Backend), _BACKEND_ALIASES)] = "none"
+    backend: str = "none"
     size: Bytes | None = None
     size_per_rank: Bytes | None = None  # of each GPU's process, as the engines count ranks
     ratio: Number | None = None

@@ -1,31 +1,25 @@
 """Which weights are loaded: the precision, and the drafter with its acceptance length."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from kvsim.catalog.gpu import vendor_of
 from kvsim.catalog.model import Draft, Model, Precision
 from kvsim.config.scenario import Scenario
 from kvsim.engines.log import DeployLog
+from kvsim.engines.role import Checkpoint
 from kvsim.util.fields import fold, suggest
 
 _FOUR_BIT = ("nvfp4", "mxfp4", "int4")
 _EAGLE_PARAMETERS = 14  # of a plain transformer layer and EAGLE's input projection, in hidden sizes squared
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    precision: Precision
-    draft: Draft | None  # None unless it runs
-    draft_tokens: int
-    acceptance_length: float
-
-
-def choose_checkpoint(scenario: Scenario, notes: DeployLog) -> Checkpoint:
-    precision = _choose_precision(scenario, notes)
+def choose_checkpoint(scenario: Scenario, log: DeployLog) -> Checkpoint:
+    precision = _choose_precision(scenario, log)
     tokens, length = scenario.speculation.draft_tokens, scenario.speculation.acceptance_length
-    draft = _choose_draft(scenario, notes) if tokens else None
+    draft = _choose_draft(scenario, log) if tokens else None
     if length is None and draft:
-        length = notes.fill("speculation.acceptance_length", None, _catalog_acceptance(scenario, draft))
+        length = log.fill("speculation.acceptance_length", None, _catalog_acceptance(scenario, draft))
     elif length is None:
         length = 1.0
     if not 1 <= length <= tokens + 1:
@@ -37,11 +31,11 @@ def choose_checkpoint(scenario: Scenario, notes: DeployLog) -> Checkpoint:
     return Checkpoint(precision, draft, tokens, length)
 
 
-def _choose_precision(scenario: Scenario, notes: DeployLog) -> Precision:
+def _choose_precision(scenario: Scenario, log: DeployLog) -> Precision:
     model = scenario.model
-    name: Any = notes.fill("precision", scenario.precision, next(iter(model.precisions)))
+    name: Any = log.fill("precision", scenario.precision, next(iter(model.precisions)))
     if name == "fp4":
-        native = "mxfp4" if scenario.gpu.family.startswith("cdna") else "nvfp4"
+        native = "mxfp4" if vendor_of(scenario.gpu.family) == "amd" else "nvfp4"
         name = next((each for each in (native, *_FOUR_BIT) if each in model.precisions), native)
     if name in model.precisions:
         return model.precisions[name]
@@ -49,9 +43,9 @@ def _choose_precision(scenario: Scenario, notes: DeployLog) -> Precision:
     return Precision(name, "bf16" if name in _FOUR_BIT and model.experts else name)
 
 
-def _choose_draft(scenario: Scenario, notes: DeployLog) -> Draft:
+def _choose_draft(scenario: Scenario, log: DeployLog) -> Draft:
     drafts = scenario.model.drafts or {"eagle3": _one_layer_draft(scenario.model)}
-    name = notes.fill("speculation.method", scenario.speculation.method, next(iter(drafts)))
+    name = log.fill("speculation.method", scenario.speculation.method, next(iter(drafts)))
     for known, draft in drafts.items():
         if fold(known) == fold(name):
             return draft

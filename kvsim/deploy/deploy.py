@@ -1,39 +1,31 @@
 """From a resolved scenario to the deployment that the core runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kvsim.config.scenario import Scenario
 from kvsim.deploy.checkpoint import choose_checkpoint
 from kvsim.deploy.checks import check_cache, check_host, check_layout
-from kvsim.deploy.inert import warn_of_inert
-from kvsim.deploy.routing import build_router, transfer_link
 from kvsim.deploy.timing import Timing
 from kvsim.deploy.warnings import (
-    warn_of_engine_faults,
+    warn_of_host,
+    warn_of_inert,
     warn_of_store,
-    warn_of_tier,
     warn_of_total_dram,
     warn_of_unmodelled,
     warn_of_worker,
 )
+from kvsim.engines import ENGINES
+from kvsim.engines.base import Pools
 from kvsim.engines.log import DeployLog, Derivation
-from kvsim.engines.memory import kv_budget_bytes, weight_bytes
-from kvsim.engines.pools import Pools, note_replication
+from kvsim.engines.memory import derive_replication, kv_budget_bytes, weight_bytes
 from kvsim.engines.role import RoleConfig
-from kvsim.engines.sglang.memory import sglang_pools
-from kvsim.engines.versions import engine_rules
-from kvsim.engines.vllm.memory import vllm_pools
-from kvsim.spec import Deployment, Parallelism, Role, Spread
-from kvsim.tiers.host import (
-    RoleHost,
-    build_store,
-    lending_roles,
-    node_dram_bytes,
-    role_host,
-    store_tokens,
-)
+from kvsim.spec import Deployment, Link, Role, Router, Spread
+from kvsim.tiers.topology import RoleCache, build_tiers, lending_roles, role_cache, store_tokens
 from kvsim.timing.calibration import Basis, Calibration, load_calibration
+
+# Paged transfers measured on three kinds of node reach 47% to 68% of the NIC's rate.
+_TRANSFER_EFFICIENCY = 0.5
 
 
 @dataclass(frozen=True)
@@ -54,8 +46,9 @@ class ResolvedDeployment:
     store_tokens: int  # of context, in one store
     timing: Timing
     warnings: tuple[str, ...]
+    inert: dict[str, str]  # the keys that were warned of as having no effect, with the reason
     assumed: dict[str, Any]  # the defaults that were filled in, by key
-    steps: tuple[Derivation, ...]
+    derivations: tuple[Derivation, ...]
 
     @property
     def timing_basis(self) -> Basis:
@@ -73,92 +66,127 @@ class ResolvedDeployment:
 
 def deploy(scenario: Scenario, calibration: Calibration | None = None) -> ResolvedDeployment:
     """`calibration` stands in for the scenario's own."""
-    notes = DeployLog()
+    log, engine = DeployLog(), ENGINES[scenario.engine]
     check_host(scenario)
-    rules, checkpoint = engine_rules(scenario, notes), choose_checkpoint(scenario, notes)
-    notes.fill("max_context_tokens", scenario.max_context_tokens, scenario.model.context_tokens)
-    setups = [RoleConfig(scenario, *role, rules, checkpoint, notes) for role in scenario.roles.items()]
-    lending_gpus = sum(setup.gpus for setup in setups if setup.name in lending_roles(scenario, notes))
-    parts = []
-    for setup in setups:
-        pools = _size_pools(setup)
-        host = role_host(setup, pools, lending_gpus)
-        warn_of_tier(setup, pools, host)
-        warn_of_engine_faults(setup, pools, host)
-        parts.append((setup, pools, host))
+    rules, checkpoint = engine.rules(scenario, log), choose_checkpoint(scenario, log)
+    log.fill("max_context_tokens", scenario.max_context_tokens, scenario.model.context_tokens)
+    roles = tuple(
+        RoleConfig(scenario, *role, engine, rules, checkpoint, log) for role in scenario.roles.items()
+    )
+    lending_gpus = sum(role.parallelism.gpus for role in roles if role.name in lending_roles(scenario, log))
+    caches = []
+    for role in roles:
+        caches.append(role_cache(role, _size_pools(role), lending_gpus))
+        warn_of_host(caches[-1])
+    tiers, stored_tokens = build_tiers(caches), 0
+    if tiers:
+        stored_tokens = store_tokens(caches[0], tiers[0])
+        warn_of_store(caches[0], tiers[0], stored_tokens)
 
-    store, stored_tokens = None, 0
-    if users := [setup for setup, _, host in parts if host.uses_store]:
-        setup, pools, host = parts[0]
-        store = build_store(setup, pools, sum(each.gpus * part.lent_bytes for each, _, part in parts), users)
-        stored_tokens = store_tokens(setup, store, host.groups[0])
-        warn_of_store(setup, pools, store, stored_tokens)
-
-    timing = Timing(tuple(setups), load_calibration(calibration or scenario.timing.calibration))
+    timing = Timing(roles, load_calibration(calibration or scenario.timing.calibration))
     if scenario.timing.calibration and not calibration and not timing.calibration.own(timing.system):
-        notes.warn(
+        log.warn(
             "timing.calibration",
             f"has no runs of {' '.join(timing.system.name)}, so the step times are the shipped ones, "
             "moved only by what it says of related systems",
         )
-    roles = [_role(*part, timing) for part in parts]
+    serving, *decode = (_role(cache, timing) for cache in caches)
     deployment = Deployment(
-        serving=roles[0],
-        max_context_tokens=setups[0].max_context_tokens,
-        decode=roles[1] if scenario.decode else None,
-        transfer=transfer_link(scenario, notes) if scenario.decode else None,
-        tiers=(store,) if store else (),
+        serving=serving,
+        max_context_tokens=roles[0].max_context_tokens,
+        decode=decode[0] if decode else None,
+        transfer=_transfer_link(scenario, log) if decode else None,
+        tiers=tiers,
         draft_tokens=checkpoint.draft_tokens,
         acceptance_length=checkpoint.acceptance_length,
     )
-    warn_of_unmodelled(scenario, notes)
-    warn_of_inert(setups)
-    memory = tuple(_memory(*part) for part in parts)
-    warn_of_total_dram(scenario, notes, sum(role.gpus * role.host_bytes for role in memory))
-    warnings = tuple(dict.fromkeys(notes.warnings))
+    log.warnings += scenario.warnings
+    warn_of_unmodelled(scenario, log)
+    warn_of_inert(roles)
+    memory = tuple(map(_memory, caches))
+    warn_of_total_dram(scenario, log, sum(role.gpus * role.host_bytes for role in memory))
     return ResolvedDeployment(
-        deployment, memory, stored_tokens, timing, warnings, notes.assumed, tuple(notes.steps)
+        deployment=deployment,
+        roles=memory,
+        store_tokens=stored_tokens,
+        timing=timing,
+        warnings=tuple(dict.fromkeys(log.warnings)),
+        inert=log.inert,
+        assumed=log.assumed,
+        derivations=tuple(log.derivations),
     )
 
 
-def _size_pools(setup: RoleConfig) -> Pools:
-    check_layout(setup)
-    weights = weight_bytes(setup)
-    budget_bytes = kv_budget_bytes(setup, weights)
-    check_cache(setup)
-    pools = (vllm_pools if setup.is_vllm else sglang_pools)(setup, budget_bytes)
-    note_replication(setup)
-    warn_of_worker(setup, pools, weights)
+def _size_pools(role: RoleConfig) -> Pools:
+    check_layout(role)
+    weights = weight_bytes(role)
+    budget_bytes = kv_budget_bytes(role, weights)
+    check_cache(role)
+    pools = role.engine.size_pools(role, budget_bytes)
+    derive_replication(role)
+    warn_of_worker(role, pools, weights)
     return pools
 
 
-def _role(setup: RoleConfig, pools: Pools, host: RoleHost, timing: Timing) -> Role:
-    settings = setup.settings
+def _role(cache: RoleCache, timing: Timing) -> Role:
+    role, host = cache.role, cache.host
     return Role(
-        engine=pools.options,
+        engine=cache.pools.options,
         groups=host.groups,
-        costs=timing.costs(setup),
-        front_end_processes=timing.front_end_processes(setup),
-        plans_ahead=settings.async_scheduling is not False,
-        max_running=setup.max_running,
-        chunk_tokens=setup.chunk_tokens,
-        parallelism=Parallelism(settings.workers, settings.dp, settings.tp),
-        # In vLLM every step is a multiple of 1, so that is off too.
-        prefill_interval=0 if setup.is_vllm and settings.prefill_interval == 1 else settings.prefill_interval,
-        prefix_caching=setup.prefix_caching,
-        host=host.tier,
+        costs=timing.costs(role),
+        front_end_processes=timing.front_end_processes(role),
+        plans_ahead=role.settings.async_scheduling is not False,
+        max_running=role.max_running,
+        chunk_tokens=role.chunk_tokens,
+        parallelism=role.parallelism,
+        prefill_interval=role.engine.prefill_interval(role),
+        prefix_caching=role.prefix_caching,
+        host=host.pool,
         uses_store=host.uses_store,
-        router=build_router(setup),
+        router=_router(role),
     )
 
 
-def _memory(setup: RoleConfig, pools: Pools, host: RoleHost) -> RoleMemory:
+def _router(role: RoleConfig) -> Router:
+    asked = role.scenario.router
+    router = Router(
+        policy=asked.policy,
+        dp_aware=asked.dp_aware,
+        affinity_s=asked.affinity,
+        affinity_from=asked.affinity_from,
+        kv_events=asked.kv_events,
+        guess_ttl_s=asked.guess_ttl,
+        prefill_load_scale=asked.prefill_load_scale,
+        overlap_credit=asked.overlap_credit,
+        host_credit=asked.host_credit,
+        cache_threshold=asked.cache_threshold,
+        balance_absolute=asked.balance_absolute,
+        balance_relative=asked.balance_relative,
+    )
+    if role.name != "decode":
+        return router
+    # A decoder with a policy of its own is chosen anew for each request, unless told otherwise.
+    affinity_s = 0.0 if asked.decode_policy else asked.affinity
+    return replace(
+        router,
+        policy=role.log.fill("router.decode_policy", asked.decode_policy, asked.policy),
+        affinity_s=role.log.fill("router.decode_affinity", asked.decode_affinity, affinity_s),
+    )
+
+
+def _transfer_link(scenario: Scenario, log: DeployLog) -> Link:
+    gpu, transfer = scenario.gpu, scenario.transfer
+    default = gpu.transfer_bandwidth or _TRANSFER_EFFICIENCY * gpu.network_bandwidth
+    return Link(log.fill("transfer.bandwidth", transfer.bandwidth, default), transfer.latency)
+
+
+def _memory(cache: RoleCache) -> RoleMemory:
     return RoleMemory(
-        name=setup.name,
-        gpus=setup.gpus,
-        kv_bytes=pools.size_bytes,
-        gpu_tokens=pools.context_tokens,
-        host_tokens=host.tier_tokens,
-        host_bytes=host.size_bytes,
-        node_dram_bytes=node_dram_bytes(setup, host),
+        name=cache.role.name,
+        gpus=cache.role.parallelism.gpus,
+        kv_bytes=cache.pools.size_bytes,
+        gpu_tokens=cache.pools.context_tokens,
+        host_tokens=cache.host.pool_tokens,
+        host_bytes=cache.host.size_bytes,
+        node_dram_bytes=cache.node_dram_bytes,
     )

@@ -22,12 +22,12 @@ _DERIVED_POOL_DEVIATION = 0.05  # of the memory arithmetic
 class Timing:
     """Of all roles."""
 
-    setups: tuple[RoleConfig, ...]
+    roles: tuple[RoleConfig, ...]
     calibration: Calibration
 
     @cached_property
     def system(self) -> System:
-        scenario, precision = self.setups[0].scenario, self.setups[0].checkpoint.precision
+        scenario, precision = self.roles[0].scenario, self.roles[0].checkpoint.precision
         return System(
             model=scenario.model.name,
             gpu=scenario.gpu.name,
@@ -35,8 +35,8 @@ class Timing:
             architecture=architecture_of(scenario.model),
             gpu_family=scenario.gpu.family,
             precision=precision.experts,
-            release=self.setups[0].version_name,
-            parallelism="dp" if any(setup.settings.dp > 1 for setup in self.setups) else "tp",
+            release=self.roles[0].rules.version,
+            parallelism="dp" if any(role.settings.dp > 1 for role in self.roles) else "tp",
             workload="fixed" if self.prompt_tokens else "sessions",
         )
 
@@ -47,7 +47,7 @@ class Timing:
     @cached_property
     def prompt_tokens(self) -> int | None:
         """Their mean, where the scenario sets it."""
-        return mean_prompt_tokens(self.setups[0].scenario)
+        return mean_prompt_tokens(self.roles[0].scenario)
 
     @property
     def basis(self) -> Basis:
@@ -57,35 +57,35 @@ class Timing:
     def spread(self) -> Spread:
         covariance = self.calibration.covariance(self.system, self.prompt_tokens or AGENT_PROMPT_TOKENS)
         pool = math.hypot(
-            _WORKING_SET_DEVIATION, 0 if self.setups[0].settings.kv_pool else _DERIVED_POOL_DEVIATION
+            _WORKING_SET_DEVIATION, 0 if self.roles[0].settings.kv_pool else _DERIVED_POOL_DEVIATION
         )
         return Spread(tuple(map(tuple, covariance.tolist())), pool, _WORKING_SET_DEVIATION)
 
-    def costs(self, setup: RoleConfig, coefficients: Coefficients | None = None) -> StepCosts:
-        settings, checkpoint = setup.settings, setup.checkpoint
+    def costs(self, role: RoleConfig, coefficients: Coefficients | None = None) -> StepCosts:
+        settings, checkpoint = role.settings, role.checkpoint
         layout = Layout(
             precision=checkpoint.precision,
-            cache=setup.cache,
+            cache=role.cache,
             tp=settings.tp,
             dp=settings.dp,
             dcp=settings.dcp,
-            ep=setup.ep,
+            ep=role.parallelism.ep,
             prefill_cp=settings.prefill_cp,
             draft=checkpoint.draft,
             draft_tokens=checkpoint.draft_tokens,
-            decoder_replay=setup.decoder_replay,
-            front_end=setup.scenario.timing.front_end,
+            decoder_replay=role.decoder_replay,
+            front_end=role.scenario.timing.front_end,
             prompt_tokens=self.prompt_tokens,
         )
-        return step_costs(setup.model, setup.scenario.gpu, layout, coefficients or self.coefficients)
+        return step_costs(role.model, role.gpu, layout, coefficients or self.coefficients)
 
-    def front_end_processes(self, setup: RoleConfig) -> int:
-        """Of one worker. vLLM starts an API server for each DP rank, and SGLang one tokenizer in all."""
-        asked, entry = setup.scenario.timing, self.calibration.own(self.system)
+    def front_end_processes(self, role: RoleConfig) -> int:
+        """Of one worker."""
+        asked, entry = role.scenario.timing, self.calibration.own(self.system)
         if entry and not entry.front_end_queues:
             default = _UNLIMITED_PROCESSES
         elif asked.front_end == "rust":
             default = _RUST_THREADS
         else:
-            default = setup.settings.dp if setup.is_vllm else 1
-        return setup.notes.fill("timing.front_end_processes", asked.front_end_processes, default)
+            default = role.engine.default_front_end_processes(role)
+        return role.log.fill("timing.front_end_processes", asked.front_end_processes, default)

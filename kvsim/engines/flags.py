@@ -61,7 +61,6 @@ class EngineFlags(ABC):
     short_flags: ClassVar[Mapping[str, str]] = {}
     negation: ClassVar[str] = ""  # the prefix that turns any switch off
     balancing_policy: ClassVar[str] = "round-robin"  # among its own DP ranks, where no router chooses
-    decode_caches_prefixes: ClassVar[bool] = True  # by default
 
     unmodelled: ClassVar[Features] = {}
     unmodelled_variables: ClassVar[Features] = {}
@@ -74,7 +73,6 @@ class EngineFlags(ABC):
     # "tokens" is the pool, and "tp" is checked against the flags.
     log_patterns: ClassVar[Mapping[str, bytes]]
     pool_log_line: ClassVar[str]  # for a message that says what a log lacks
-    logs_pool_on_each_gpu: ClassVar[bool] = False  # or else once for each DP rank
 
     @cached_property
     def names(self) -> frozenset[str]:

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from kvsim.util.units import format_gib
-
 T = TypeVar("T")
 
 
@@ -18,11 +16,16 @@ class Derivation:
     working: str = ""
 
 
+def inert_warning(key: str, reason: str) -> str:
+    return f"{key}: has no effect: {reason}"
+
+
 @dataclass
 class DeployLog:
     warnings: list[str] = field(default_factory=list)
+    inert: dict[str, str] = field(default_factory=dict)  # the keys that have no effect, with the reason
     assumed: dict[str, Any] = field(default_factory=dict)
-    steps: list[Derivation] = field(default_factory=list)
+    derivations: list[Derivation] = field(default_factory=list)
 
     def fill(self, key: str, value: T | None, default: T) -> T:
         if value is not None:
@@ -35,11 +38,9 @@ class DeployLog:
 
     def warn_inert(self, key: str, reason: str) -> None:
         """The first reason is enough."""
-        if not any(warning.startswith(f"{key}: has no effect") for warning in self.warnings):
-            self.warn(key, f"has no effect: {reason}")
+        if key not in self.inert:
+            self.inert[key] = reason
+            self.warnings.append(inert_warning(key, reason))
 
-    def step(self, section: str, label: str, result: str, working: str = "") -> None:
-        self.steps.append(Derivation(section, label, result, working))
-
-    def memory_step(self, section: str, label: str, size_bytes: float, working: str = "") -> None:
-        self.step(section, label, format_gib(size_bytes), working)
+    def derive(self, section: str, label: str, result: str, working: str = "") -> None:
+        self.derivations.append(Derivation(section, label, result, working))

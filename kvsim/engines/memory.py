@@ -1,26 +1,35 @@
-"""What is left for KV on one GPU, once the weights and the engine's own needs are taken off."""
+"""What is left for KV on one GPU, once the weights and the engine's own needs are taken off.
+
+Each engine builds its `Allowance` from the terms at the end. They follow the engines' start-up code, and their sizes
+are estimates from the pools that engines logged; docs/validation/pools.md gives their errors.
+"""
 
 import math
 
 from kvsim.catalog.model import BYTES_PER_PARAMETER
-from kvsim.engines.overheads import allowance
 from kvsim.engines.role import RoleConfig
-from kvsim.util.units import format_bytes, format_gib
+from kvsim.util.units import GIB, MIB, format_bytes, format_gib
 
-# An MXFP4 expert slice that is no multiple of the first width is padded to a multiple of the second.
-_VLLM_TILES = (128, 128)
-_SGLANG_TILES = {"hopper": (64, 128), "blackwell": (128, 256), "cdna4": (256, 256)}
+CONTEXT_BYTES = 0.55 * GIB  # CUDA's own, which is gone before an engine first looks
+BF16_BYTES = 2
+FP32_BYTES = 4
+
+_NCCL_BYTES = 0.4 * GIB
+_FASTEST_PCIE_BYTES_PER_S = 128e9
+_GRAPH_LAYER_BYTES = 36 * MIB
+_PEER_TOKEN_BYTES = 4  # for each hidden value of a DP peer's token
+_DCP_QUERY_BYTES = 5  # for each query value that DCP gathers from all heads, with the partial results
 
 
 def kv_budget_bytes(role: RoleConfig, weights: float) -> int | None:
     """None where the pool is given in blocks or tokens. The weights must fit in any case."""
-    memory, pool = role.scenario.gpu.memory, role.settings.kv_pool
+    memory, pool = role.gpu.memory, role.settings.kv_pool
     if pool is not None:
         if weights >= memory:
             reason = f"the weights take {format_gib(weights)} of each GPU's {format_gib(memory)}"
             raise role.refusal("tp", f"{role.model.name} does not fit: {reason}. {_cure(role)}")
         return pool.amount if pool.unit == "bytes" else None
-    allowed = allowance(role)
+    allowed = role.engine.allowance(role)
     fraction, base, overhead = allowed.fraction, allowed.base_bytes, sum(allowed.overheads.values())
     budget = int(fraction * base - weights - overhead)
     working = (
@@ -35,7 +44,7 @@ def kv_budget_bytes(role: RoleConfig, weights: float) -> int | None:
             )
         else:
             key, cure = "tp", _cure(role)
-        reason = f"{role.model.name} does not fit on {role.worker_gpus} x {role.scenario.gpu.name}"
+        reason = f"{role.model.name} does not fit on {role.parallelism.gpus_per_worker} x {role.gpu.name}"
         raise role.refusal(key, f"{reason}: {working} = {format_gib(budget)} for KV. {cure}")
     if role.settings.memory_fraction and (left := (1 - fraction) * base) < allowed.headroom_bytes:
         role.warn(
@@ -44,13 +53,13 @@ def kv_budget_bytes(role: RoleConfig, weights: float) -> int | None:
             f" {format_gib(allowed.headroom_bytes)}; the real engine may run out of memory",
         )
     kinds = " + ".join(f"{format_gib(size)} of {kind}" for kind, size in allowed.overheads.items())
-    role.notes.memory_step(role.name, "Overhead", overhead, f"{kinds} (estimate)")
-    role.notes.memory_step(role.name, "KV budget", budget, working)
+    role.derive("Overhead", format_gib(overhead), f"{kinds} (estimate)")
+    role.derive("KV budget", format_gib(budget), working)
     return budget
 
 
 def _cure(role: RoleConfig) -> str:
-    if role.model.engram and _engram_place(role) != "host":
+    if role.engram_place not in (None, "host"):
         return f'Set {role.name}.engram = "host", or use more GPUs'
     return "Use more GPUs or a smaller precision"
 
@@ -58,31 +67,27 @@ def _cure(role: RoleConfig) -> str:
 def weight_bytes(role: RoleConfig) -> float:
     given = role.settings.weights_per_gpu
     total, working = (given, "as given") if given else _resident_bytes(role)
-    role.notes.memory_step(role.name, "Weights on each GPU", total, working)
+    role.derive("Weights on each GPU", format_gib(total), working)
     if not role.model.engram:
         return total
-    place, tables = _engram_place(role), format_bytes(role.model.engram)
+    place, tables = role.engram_place, format_bytes(role.model.engram)
     if place == "host":
-        role.step("Engram tables", tables, "in DRAM, once for each worker")
+        role.derive("Engram tables", tables, "in DRAM, once for each worker")
         return total
-    sharers = role.gpus if place == "gpu-shared" else role.worker_gpus
+    sharers = role.parallelism.gpus if place == "gpu-shared" else role.parallelism.gpus_per_worker
     share = role.model.engram / sharers
-    role.notes.memory_step(role.name, "Engram tables on each GPU", share, f"{tables} / {sharers} GPUs")
+    role.derive("Engram tables on each GPU", format_gib(share), f"{tables} / {sharers} GPUs")
     return total + share
-
-
-def _engram_place(role: RoleConfig) -> str:
-    return role.fill("engram", "host" if role.is_vllm else "gpu")
 
 
 def engram_dram_bytes(role: RoleConfig) -> int:
     """For one worker."""
-    return role.model.engram if role.model.engram and _engram_place(role) == "host" else 0
+    return role.model.engram if role.engram_place == "host" else 0
 
 
 def _resident_bytes(role: RoleConfig) -> tuple[float, str]:
     model, precision, draft = role.model, role.checkpoint.precision, role.checkpoint.draft
-    tp, gpus = role.settings.tp, role.worker_gpus
+    tp, gpus = role.settings.tp, role.parallelism.gpus_per_worker
     dense_width = role.weight_width
     experts, dense = float(model.expert_bytes(precision)), float(model.dense_bytes(precision))
     dense -= model.tied_embeddings * model.embedding_bytes(precision)
@@ -102,8 +107,47 @@ def _resident_bytes(role: RoleConfig) -> tuple[float, str]:
 
 
 def _expert_padding(role: RoleConfig) -> float:
-    width = role.model.expert_width * role.ep / role.worker_gpus
-    tile, padded = _VLLM_TILES if role.is_vllm else _SGLANG_TILES.get(role.scenario.gpu.family, _VLLM_TILES)
+    width = role.model.expert_width * role.parallelism.ep / role.parallelism.gpus_per_worker
+    tile, padded = role.engine.expert_tiles(role)
     if role.checkpoint.precision.experts != "mxfp4" or width % tile == 0:
         return 1.0
     return math.ceil(width / padded) * padded / width
+
+
+def derive_replication(role: RoleConfig) -> None:
+    tp, shards = role.settings.tp, role.kv_shards
+    if tp > 1:
+        result = f"{tp / shards:g} copies" if shards < tp else "none"
+        share = f"1/{shards}" if shards > 1 else "all"
+        role.derive("Replication", result, f"each of a rank's {tp} GPUs holds {share} of its attention KV")
+
+
+def link_bytes(role: RoleConfig, nvlink_bytes: float) -> float:
+    has_nvlink = role.gpu.scale_up_bandwidth > _FASTEST_PCIE_BYTES_PER_S
+    return _NCCL_BYTES + has_nvlink * nvlink_bytes if role.parallelism.gpus_per_worker > 1 else 0
+
+
+def graph_bytes(role: RoleConfig) -> float:
+    return role.model.layers * _GRAPH_LAYER_BYTES
+
+
+def activation_bytes(role: RoleConfig) -> float:
+    """The outputs of one layer's matrices, for a full chunk."""
+    model = role.model
+    width = max(model.dense_parameters - model.embedding_parameters, 0) / model.layers / model.hidden_size
+    return role.chunk_tokens * width / role.settings.tp * max(role.weight_width, BF16_BYTES)
+
+
+def workspace_bytes(role: RoleConfig) -> float:
+    """The buffers for a full chunk that stay allocated: of the experts, and of the exchanges among GPUs."""
+    model, settings, layers = role.model, role.settings, role.model.attention[0]
+    token_bytes = model.hidden_size * _PEER_TOKEN_BYTES * (settings.dp - 1.0)
+    if model.experts:
+        expert_values = model.experts * model.expert_layers * 3 * model.expert_width
+        width = model.expert_parameters / expert_values if expert_values else model.hidden_size
+        token_bytes += model.experts_per_token * width * 2 * BF16_BYTES  # on the way in, and out
+    token_bytes += model.hidden_size * model.traits.workspace_bytes
+    if settings.dcp > 1:
+        heads = layers.heads * settings.dcp / settings.tp
+        token_bytes += heads * (layers.latent_dim or layers.head_dim) * _DCP_QUERY_BYTES
+    return role.chunk_tokens * token_bytes

@@ -17,7 +17,6 @@ from kvsim.engines.arguments import (
     parse_count,
     parse_word,
 )
-from kvsim.engines.versions import ENGINE_NAMES, VERSIONS, release_at, switches_of
 from kvsim.importers.launch import Launch
 from kvsim.util.errors import InputError
 from kvsim.util.fields import located
@@ -179,7 +178,8 @@ def translate_gpu(launch: Launch, given: object, out: Translation) -> Gpu:
 
 def translate_version(launch: Launch, model: Model, out: Translation) -> None:
     """A release, else a build's date. What the flags have already shown of the version comes last."""
-    builds, (older, newer) = [build for build in launch.builds if build], VERSIONS[launch.engine]
+    builds, engine = [build for build in launch.builds if build], launch.profile
+    older, newer = engine.oldest, engine.newest
     releases = [
         (match[1], build)
         for build in builds
@@ -190,14 +190,14 @@ def translate_version(launch: Launch, model: Model, out: Translation) -> None:
         f"{role}.match_unit" in out.settings and out.settings.get(f"{role}.dcp", 1) > 1
         for role in launch.servers
     )
-    dated = release_at(launch.engine, dates[0][0], model.family) if dates else None
+    dated = engine.release_at(dates[0][0], model.family) if dates else None
     if releases:
         out.put("engine_version", releases[0][0])
-    elif needs_dcp_unit and not (dated and switches_of(launch.engine, dated).get("dcp_sub_block_hits")):
+    elif needs_dcp_unit and not (dated and engine.switches_at(dated).get("dcp_sub_block_hits")):
         out.guess("engine_version", newer, f"{older} has no use for a match unit under DCP")
     elif dated:
         out.guess("engine_version", dated, f"from the date of {dates[0][1]}")
-        has_trait = switches_of(launch.engine, dated).get("host_continues_attention_hit")
+        has_trait = engine.switches_at(dated).get("host_continues_attention_hit")
         if has_trait and model.recurrent and "host.backend" in out.settings:
             reason = "measured builds of that time lack this trait of the release"
             out.guess("switches.host_continues_attention_hit", False, reason)
@@ -205,7 +205,7 @@ def translate_version(launch: Launch, model: Model, out: Translation) -> None:
         out.guess(
             "engine_version",
             newer,
-            f"no release of {ENGINE_NAMES[launch.engine]} is named; rules are known from {older} on",
+            f"no release of {engine.title} is named; rules are known from {older} on",
         )
 
 

@@ -222,7 +222,7 @@ def _guess_drafts(launch: Launch, model: Model, out: Translation) -> None:
 def contradictions(launch: Launch, scenario: Scenario, deployed: ResolvedDeployment) -> Iterator[str]:
     labels, first = launch.labels, deployed.roles[0]
     for role, settings in scenario.roles.items():
-        server, gpus = launch.servers.get(role), settings.tp * settings.dp
+        server, gpus = launch.servers.get(role), settings.parallelism.gpus_per_worker
         if server and server.gpus and server.gpus * server.workers != gpus * settings.workers:
             yield f"a {role} worker is given {server.gpus} GPUs, but its flags use {gpus}; the flags count"
     labelled_gpus = sum(each["workers"] * each["tp"] * each["dp"] for each in labels.layout.values())
@@ -239,7 +239,7 @@ def contradictions(launch: Launch, scenario: Scenario, deployed: ResolvedDeploym
     if labels.drafting and (labels.drafting == "none") != (drafts == 0):
         yield f"labelled spec-decoding: {labels.drafting}, but the recipe drafts {drafts or 'no'} tokens"
 
-    node_gpus = min(scenario.serving.tp * scenario.serving.dp, scenario.gpu.gpus_per_node)
+    node_gpus = min(scenario.serving.parallelism.gpus_per_worker, scenario.gpu.gpus_per_node)
     budget_bytes, used_bytes = _budget_bytes(labels, scenario.gpu, node_gpus), node_gpus * first.host_bytes
     if budget_bytes and used_bytes and abs(used_bytes / budget_bytes - 1) > _BUDGET_TOLERANCE:
         yield (

@@ -4,19 +4,17 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvsim.config.workload import WorkloadSettings
+from kvsim.engines import ENGINES
 from kvsim.engines.arguments import (
     Options,
     Server,
 )
+from kvsim.engines.base import EngineProfile
 from kvsim.engines.flags import EngineFlags
-from kvsim.engines.sglang.flags import SglangFlags
-from kvsim.engines.versions import ENGINE_NAMES
-from kvsim.engines.vllm.flags import VllmFlags
 from kvsim.importers.yaml import read_yaml
 from kvsim.util.errors import InputError
 from kvsim.util.fields import fold, parsers
@@ -74,6 +72,10 @@ class Launch:
     sources: list[Options] = field(default_factory=list)  # whose unread names are listed
 
     @property
+    def profile(self) -> EngineProfile:
+        return ENGINES[self.engine]
+
+    @property
     def engine_flags(self) -> EngineFlags:
         return importable_engines()[self.engine]
 
@@ -98,9 +100,8 @@ class Choice:
     launches: Callable[[], list[Launch]]
 
 
-@cache
 def importable_engines() -> dict[str, EngineFlags]:
-    return {"vllm": VllmFlags(), "sglang": SglangFlags()}
+    return {name: profile.flags for name, profile in ENGINES.items() if profile.flags}
 
 
 def engine_named(framework: str) -> str:
@@ -112,7 +113,7 @@ def engine_named(framework: str) -> str:
     others = (
         f"{each.title} ({name})" for name, each in OTHER_ENGINES.items() if asked in (name, *each.aliases)
     )
-    known = " and ".join(ENGINE_NAMES[name] for name in engines)
+    known = " and ".join(ENGINES[name].title for name in engines)
     raise InputError(f"the engine {next(others, framework)} is not modelled; kvsim has {known}")
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from kvsim.engines.arguments import (
     Translation,
 )
-from kvsim.engines.versions import ENGINE_NAMES
 from kvsim.importers.launch import Launch
 from kvsim.trace.io.streams import open_streams
 from kvsim.util.errors import InputError
@@ -20,7 +19,7 @@ def translate_log(path: Path, launch: Launch, role: str, out: Translation) -> No
     engine = launch.engine_flags
     figures = _read_figures(path, engine.log_patterns)
     if not (pool := engine.logged_pool(figures)):
-        title = ENGINE_NAMES[launch.engine]
+        title = launch.profile.title
         raise InputError(
             f"{path}: has no {engine.pool_log_line} line; give the log of {title} from its start"
         )

@@ -86,7 +86,7 @@ def _parse_policy(value: object) -> str:
         return PARSERS["router.policy"](value)
     except InputError:
         raise InputError(
-            f"routing by {value} is not modelled; docs/scenarios.md lists the policies"
+            f"routing by {value} is not modelled; docs/reference/clusters.md lists the policies"
         ) from None
 
 

@@ -14,6 +14,7 @@ from kvsim.config.schema import SECTIONS
 from kvsim.deploy.deploy import ResolvedDeployment, deploy
 from kvsim.engines.arguments import Refused, Server, Translation, dashed
 from kvsim.engines.flags import EngineFlags
+from kvsim.engines.log import inert_warning
 from kvsim.importers.checkpoint import translate_gpu, translate_model, translate_version
 from kvsim.importers.inferencex import contradictions, translate_labels
 from kvsim.importers.launch import Launch, importable_engines
@@ -22,13 +23,13 @@ from kvsim.importers.routers import translate_front_end, translate_router
 from kvsim.importers.tiers import translate_tier
 from kvsim.scenario.keys import PARSERS
 from kvsim.scenario.resolve import resolve
+from kvsim.scenario.sources import TABLE_LABEL
 from kvsim.util.errors import InputError
 
 PathLike = str | os.PathLike[str]
 
 CONCURRENCY = "workload.concurrency"
 _CONNECTOR_LEVELS = re.compile(r"\.kv_connector_extra_config|\.connectors\[\d+\]")
-_INERT = ": has no effect: "
 _DYNAMO_FLAGS = re.compile("kv-events|kv-indexer|store-kv|kv-state|kv-read|-samples$|embedding-cache")
 _MEMORY_WORDS = re.compile(
     r"(^|-)(kv|kvcache|mem|memory|offload\w*|evict\w*|radix|hicache|swa|prefix|quant\w*)(-|$)"
@@ -68,10 +69,11 @@ def translate(launch: Launch, request: Request) -> ImportedPoint:
     with suppress(InputError):
         unchanged = _deploy(launch, out.settings, {}) if request.settings else (scenario, deployed)
         out.warnings += contradictions(launch, *unchanged) if launch.servers else ()
-    inert = dict(warning.split(_INERT, 1) for warning in deployed.warnings if _INERT in warning)
+    inert = deployed.inert
     own = {key for key, origin in scenario.origins.items() if origin.label == "--set"}
     dropped = inert.keys() - own
-    out.warnings += (text for text in deployed.warnings if text.partition(_INERT)[0] not in dropped)
+    settled = {inert_warning(key, inert[key]) for key in dropped}
+    out.warnings += (text for text in deployed.warnings if text not in settled)
     settings = {
         key: value
         for key, value in scenario.plain_settings().items()
@@ -97,7 +99,7 @@ def _gather_settings(launch: Launch, request: Request) -> Translation:
     model, gpu = translate_model(launch, request.model, out), translate_gpu(launch, request.gpu, out)
     for role, server in launch.servers.items():
         engine.read_role(server, role, model, gpu, out)
-        _check_unmodelled(engine, server, role, model, out)
+        _check_unmodelled(launch, server, role, model, out)
     if launch.servers:
         translate_tier(launch, model, gpu, out)
         _translate_drafting(launch, model, out)
@@ -148,10 +150,12 @@ def _translate_workload(launch: Launch, model: Model, out: Translation) -> None:
         out.guess("workload.concurrency", launch.named_concurrencies, "from the recipe's name")
 
 
-def _check_unmodelled(engine: EngineFlags, server: Server, role: str, model: Model, out: Translation) -> None:
-    out.check(server.flags, engine.unmodelled)
+def _check_unmodelled(launch: Launch, server: Server, role: str, model: Model, out: Translation) -> None:
+    out.check(server.flags, launch.engine_flags.unmodelled)
     has_windows = any(layers.window_tokens for layers in model.attention)
-    caches = out.settings.get(f"{role}.prefix_caching", role != "decode" or engine.decode_caches_prefixes)
+    caches = out.settings.get(
+        f"{role}.prefix_caching", role != "decode" or launch.profile.decode_caches_prefixes
+    )
     # Builds take over features from other engines under the same names, so every engine's tables apply.
     for each in importable_engines().values():
         for applies, features in (
@@ -182,11 +186,11 @@ def _deploy(
         scenario = resolve(settings, settings=changes)
         return scenario, deploy(scenario)
     except InputError as error:
-        reason = str(error).removeprefix("the scenario: ")
-        if "not modelled" in reason or reason.startswith("--set"):
-            raise InputError(reason) from None
+        reason = ": ".join((*(place for place in error.places if place != TABLE_LABEL), error.reason))
+        if error.code == "not_modelled" or error.places[:1] == ("--set",):
+            raise InputError(reason, key=error.key, code=error.code) from None
         cause = "" if launch.servers else f"{launch.warnings[0]}: "
-        raise InputError(f"{cause}{reason}. --set KEY=VALUE changes a setting") from None
+        raise InputError(f"{cause}{reason}. --set KEY=VALUE changes a setting", key=error.key) from None
 
 
 def _is_default(key: str, value: Any) -> bool:

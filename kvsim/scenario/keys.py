@@ -7,13 +7,26 @@ from typing import Any
 
 from kvsim.config.scenario import SHELVES
 from kvsim.config.schema import SECTIONS, TopSettings
+from kvsim.engines import ENGINES
+from kvsim.tiers import BACKENDS
 from kvsim.util.errors import InputError
-from kvsim.util.fields import Parser, fold, located, parse_table, parsers, plain, suggest
+from kvsim.util.fields import Parser, choice, fold, located, parse_table, parsers, plain, suggest
 from kvsim.workload import GENERATORS
+
+
+def _parse_engine(value: object) -> str:
+    return choice(ENGINES)(value)
+
+
+def _parse_backend(value: object) -> str:
+    aliases = {alias: name for name, backend in BACKENDS.items() for alias in backend.aliases}
+    return choice(("none", *BACKENDS), aliases)(value)
+
 
 PARSERS = parsers(TopSettings) | {
     f"{section}.{name}": parse for section, cls in SECTIONS.items() for name, parse in parsers(cls).items()
 }
+PARSERS |= {"engine": _parse_engine, "host.backend": _parse_backend}
 FILE_KEYS = ("extends", "points", "estimated", "format_version")
 
 
@@ -75,7 +88,7 @@ def _flatten(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 def _parse_setting(key: str, value: object, folder: Path) -> Any:
     if (parse := known_parsers().get(key)) is None:
         raise InputError(f"unknown key {key}; {_suggest_key(key)}")
-    with located(key):
+    with located(key, key=key):
         parsed = parse(value)
         if key == "timing.calibration" or (key == "workload.trace" and not _is_built_in(parsed)):
             if not parsed.strip():
@@ -95,7 +108,7 @@ def _suggest_key(key: str) -> str:
     same_name = [
         known for known in (*known_parsers(), *SHELVES) if fold(known.rpartition(".")[2]) == fold(name)
     ]
-    otherwise = "docs/scenarios.md lists the keys"
+    otherwise = "docs/reference/keys.md lists the keys"
     if same_name:
         nearest = suggest(key, same_name, f"did you mean {same_name[0]}?")
         return nearest if "." in same_name[0] or not section else f"{nearest} It goes above the first table."

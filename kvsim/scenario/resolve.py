@@ -8,14 +8,24 @@ from typing import Any
 
 from kvsim.catalog.lookup import merge_tables
 from kvsim.config.scenario import SHELVES, Origin, Scenario
-from kvsim.config.schema import HOST_SIZE_FORMS, SECTIONS, SIZE_FORMS
-from kvsim.scenario.outdated import FIGURES, changes_under
+from kvsim.config.schema import HOST_SIZE_FORMS, ROLES, SECTIONS, SIZE_FORMS, RoleSettings, TopSettings
 from kvsim.scenario.sources import Layer, Source, option_layer, read_layers
 from kvsim.util.errors import InputError
 from kvsim.util.fields import located
 from kvsim.workload import GENERATORS
 
 _CONCURRENCY = "workload.concurrency"
+# These hold only for the system that they were given for, which a later source may change.
+_FIGURES = tuple(f"{role}.{name}" for role in ROLES for name in ("kv_pool", "weights_per_gpu", "state_slots"))
+_LAYOUT = ("tp", "dp", "pp", "prefill_cp", "engram")
+_ROW_FORMAT = ("kv_dtype", "kv_layout", "index_dtype")
+# What changes the memory that one unit of a pool stands for.
+_UNIT_KEYS = {
+    "bytes": (),
+    "blocks": (*_ROW_FORMAT, "block_size"),
+    "tokens": (*_ROW_FORMAT, "dcp"),
+    "logged tokens": (*_ROW_FORMAT, "dcp"),
+}
 
 
 def resolve(
@@ -54,7 +64,7 @@ def resolve(
         values[_CONCURRENCY] = point
     label = next(layer.label for layer in reversed(own) if layer.points is None)
     if missing := [key for key in SHELVES if key not in values]:
-        raise InputError(f"{label}: add {' and '.join(missing)}, or `extends`; `kvsim list` shows the names")
+        raise InputError(f"add {' and '.join(missing)}, or `extends`; `kvsim list` shows the names").at(label)
     return replace(
         _assemble(values, {key: origins[key] for key in values}),
         warnings=tuple(warnings),
@@ -100,10 +110,43 @@ def _outdated(
     values: dict[str, Any], origins: dict[str, Origin], systems: list[dict[str, Any]]
 ) -> tuple[str, list[str]] | None:
     # A logged state pool goes first, since it is known by the logged pool beside it.
-    for key in (key for key in reversed(FIGURES) if key in values):
-        if causes := changes_under(key, systems[origins[key].order], values):
+    for key in (key for key in reversed(_FIGURES) if key in values):
+        if causes := _changes_under(key, systems[origins[key].order], values):
             return key, causes
     return None
+
+
+def _changes_under(key: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """The keys that the figure at `key` depends on, and that differ between two sets of settings."""
+    role, _, name = key.partition(".")
+    if not {"model", "gpu"} <= then.keys():
+        return []  # it was given for no system yet
+    if name == "state_slots":
+        # Beside a logged pool it is the other part of that log. Alone it is a flag.
+        pool = then.get(f"{role}.kv_pool")
+        return _changes_under(f"{role}.kv_pool", then, now) if pool and pool.unit == "logged tokens" else []
+    unit = then[key].unit if name == "kv_pool" else None
+    before, after = _system(then, role, unit), _system(now, role, unit)
+    return [cause for cause in before if before[cause] != after.get(cause)]
+
+
+def _system(values: Mapping[str, Any], role: str, pool_unit: str | None) -> dict[str, Any]:
+    model, gpu = values["model"], values["gpu"]
+    precision = values.get("precision", next(iter(model.precisions)))
+    names = [*_LAYOUT, *(_UNIT_KEYS[pool_unit] if pool_unit else ())]
+    names += ["ep"] * (precision in ("fp4", "mxfp4"))  # MXFP4 expert slices are padded
+    system = {f"{role}.{name}": values.get(f"{role}.{name}", getattr(RoleSettings, name)) for name in names}
+    system["model"] = replace(model, name="", context_tokens=1)
+    system["precision"] = values.get("precision") if precision != next(iter(model.precisions)) else None
+    is_drafting = bool(values.get("speculation.draft_tokens"))
+    system["speculation"] = is_drafting and (
+        values.get("speculation.method") or next(iter(model.drafts), True)
+    )
+    if pool_unit:
+        system["gpu"] = gpu.memory
+    if pool_unit == "logged tokens":
+        system["engine"] = values.get("engine", TopSettings.engine)
+    return system
 
 
 def concurrencies(source: Source, settings: Mapping[str, Any] | None = None) -> tuple[int, ...]:
@@ -125,7 +168,7 @@ def _apply(layer: Layer, values: dict[str, Any]) -> None:
         # A name comes before the tables that amend it, and those count as one.
         names = [each for each in value if not isinstance(each, Mapping)]
         tables = [each for each in value if isinstance(each, Mapping)]
-        with located(key):
+        with located(key, key=key):
             for each in names + ([reduce(merge_tables, tables)] if tables else []):
                 values[key] = SHELVES[key].find(each, layer.folder, values.get(key))
     if len(forms := [key for key in HOST_SIZE_FORMS if key in layer.settings]) > 1:
@@ -159,10 +202,10 @@ def _check_roles(new: Mapping[str, Any], values: Mapping[str, Any]) -> None:
     key = next(key for key in new if key.startswith(("serving.", "prefill.", "decode.")))
     section, _, name = key.partition(".")
     if section == "serving":
-        raise InputError(
-            f"{key}: the scenario has [prefill] and [decode]; set prefill.{name} or decode.{name}"
-        )
-    raise InputError(f"{key}: the scenario has [serving]; set serving.{name}, or both [prefill] and [decode]")
+        reason = f"the scenario has [prefill] and [decode]; set prefill.{name} or decode.{name}"
+    else:
+        reason = f"the scenario has [serving]; set serving.{name}, or both [prefill] and [decode]"
+    raise InputError(reason, key=key).at(key)
 
 
 def _assemble(values: dict[str, Any], origins: dict[str, Origin]) -> Scenario:
@@ -176,7 +219,8 @@ def _assemble(values: dict[str, Any], origins: dict[str, Origin]) -> Scenario:
             tables[section][name] = value
     if bool(tables["prefill"]) != bool(tables["decode"]):
         key = next(key for key in values if key.startswith(("prefill.", "decode.")))
-        raise InputError(f"{origins[key].label}: {key}: give both [prefill] and [decode], or else [serving]")
+        error = InputError("give both [prefill] and [decode], or else [serving]", key=key)
+        raise error.at(key).at(origins[key].label)
     sections = {section: cls(**tables[section]) for section, cls in SECTIONS.items()}
     prefill = sections.pop("prefill")
     sections |= {"serving": prefill} if tables["decode"] else {"decode": None}

@@ -18,6 +18,7 @@ from kvsim.util.units import parse_whole
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
+TABLE_LABEL = "the scenario"  # of a source that is no file
 _PRESETS = Path(__file__).parent / "presets"
 
 
@@ -38,7 +39,7 @@ def preset_names() -> tuple[str, ...]:
 def read_layers(source: Source, folder: Path = Path(), above: tuple[str, ...] = ()) -> tuple[Layer, ...]:
     """`above` holds the files that extend this one."""
     if isinstance(source, Mapping):
-        return _split(source, "the scenario", folder, above)
+        return _split(source, TABLE_LABEL, folder, above)
     text = parse_text(source).strip()
     path = folder / os.path.expanduser(text)
     preset = next((name for name in preset_names() if fold(name) == fold(text)), None)
@@ -105,7 +106,7 @@ def _split(
         return (*read_layers(base, folder, above), *layers)
     except InputError as error:
         # Only the file that was asked for is named, so that a long chain gives a short message.
-        raise error if len(above) > 1 else InputError(f"{label}: extends: {error}") from None
+        raise error if len(above) > 1 else error.at("extends").at(label) from None
 
 
 def _layer(label: str, table: dict[str, Any], folder: Path, points: PointRange | None) -> Layer:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from kvsim.catalog.lookup import GPUS, MODELS
+from kvsim.engines import ENGINES
 from kvsim.simulation.metrics import Metrics
 from kvsim.simulation.uncertainty import HOST_HIT_FLOOR
 from kvsim.util.errors import InputError
@@ -23,7 +24,6 @@ _ROOMY_HIT = 0.9
 _MANY_LANES = 64
 _LENGTHS_APART = 2.0  # twice that where a few sessions set the means
 _AMPLE_TIER = 16  # times the GPU pool
-_TRIAL_BACKENDS = {"vllm": "mooncake", "sglang": "hicache"}
 
 
 def audit(point: Point, prediction: Prediction, table: Sequence[Point], predictor: Predictor) -> list[str]:
@@ -68,7 +68,7 @@ def _wrong_tier_size(point: Point, prediction: Prediction) -> Iterator[str]:
     if not scenario.host.has_tier:
         return
     rank_gb = columns.get("host_gb_per_rank", roles[0].host_bytes / 1e9)
-    node_gpus = min(scenario.serving.tp * scenario.serving.dp, scenario.gpu.gpus_per_node)
+    node_gpus = min(scenario.serving.parallelism.gpus_per_worker, scenario.gpu.gpus_per_node)
     try:
         budget_gb = parse_number(point.setup.other.get("host_budget_gb"))
     except InputError:
@@ -146,7 +146,9 @@ def _out_of_reach(point: Point, prediction: Prediction, predictor: Predictor) ->
         if scenario.host.has_tier:
             tiered, label = prediction.metrics, "GPU and host hits counted as one"
         else:
-            tiered = trial({"host.backend": _TRIAL_BACKENDS[scenario.engine], "host.ratio": _AMPLE_TIER})
+            tiered = trial(
+                {"host.backend": ENGINES[scenario.engine].usual_backend, "host.ratio": _AMPLE_TIER}
+            )
             label = f"DRAM offload, with which {tiered['prefill_avoided']:.1%} of prefill is avoided"
     except InputError:
         return

@@ -135,7 +135,7 @@ class Predictor:
 
     def _sensitivities(self, deployed: ResolvedDeployment) -> list[Sensitivity]:
         """By role. The points of a sweep mostly share them."""
-        for role, setup in zip(deployed.deployment.roles, deployed.timing.setups, strict=True):
+        for role, setup in zip(deployed.deployment.roles, deployed.timing.roles, strict=True):
             if role.costs not in self._by_costs:
                 self._by_costs[role.costs] = Sensitivity(deployed.timing, setup)
         return [self._by_costs[role.costs] for role in deployed.deployment.roles]

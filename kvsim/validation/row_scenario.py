@@ -10,7 +10,7 @@ from typing import Any
 from kvsim.catalog.lookup import MODELS
 from kvsim.config.scenario import Scenario
 from kvsim.deploy.deploy import ResolvedDeployment, deploy
-from kvsim.engines.versions import ENGINE_NAMES
+from kvsim.engines import ENGINES
 from kvsim.scenario.resolve import concurrencies, resolve
 from kvsim.scenario.sources import Source, option_layer
 from kvsim.simulation.metrics import HitWindow
@@ -142,7 +142,7 @@ def _essential_settings(setup: Setup, context: Context, is_disaggregated: bool) 
     # What `--set` replaces is not even looked up, so that a file can stand for a model that the catalog lacks.
     settings = {key: value for key, value in settings.items() if not _is_replaced(key, context.overrides)}
     if title := _UNMODELLED_ENGINES.get(fold(settings.get("engine"))):
-        known = " and ".join(ENGINE_NAMES.values())
+        known = " and ".join(engine.title for engine in ENGINES.values())
         raise InputError(f"{title} is not modelled; only {known} runs can be predicted", code="not_modelled")
     if context.base is None and any(key.startswith("decode.") for key in settings):
         settings.setdefault("prefill.workers", 1)

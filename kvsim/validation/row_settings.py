@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvsim.config.scenario import Scenario
-from kvsim.engines.versions import SWITCHES, release_at, switches_of
+from kvsim.engines import ENGINES
 from kvsim.importers.checkpoint import build_date
 from kvsim.scenario.keys import plain_setting
+from kvsim.tiers import BACKENDS
 from kvsim.util.errors import InputError
 from kvsim.util.units import GIB, format_bytes, parse_number
 from kvsim.validation.points.base import Setup
@@ -136,7 +137,7 @@ def _version(row: RowSettings, setup: Setup, layout: Scenario) -> None:
     elif "engine_version" in layout.settings and not built:
         return
     elif day := built or setup.run_date:
-        nearest = release_at(layout.engine, day, layout.model.family)
+        nearest = ENGINES[layout.engine].release_at(day, layout.model.family)
         row.assume("engine_version", nearest, f"{'built' if built else 'run'} on {day}")
     elif "date" in columns:
         row.ignored.append(f"date={columns['date']} (write it as 2026-11-21)")
@@ -145,7 +146,7 @@ def _version(row: RowSettings, setup: Setup, layout: Scenario) -> None:
 def release_switch(row: RowSettings, layout: Scenario, name: str) -> bool | None:
     """Its value in the row's release. None if the row has no release, or its engine no such switch."""
     version = row.values.get("engine_version")
-    return None if version is None else switches_of(layout.engine, version).get(name)
+    return None if version is None else ENGINES[layout.engine].switches_at(version).get(name)
 
 
 def _pool(row: RowSettings, setup: Setup, layout: Scenario) -> None:
@@ -165,17 +166,16 @@ def _pool(row: RowSettings, setup: Setup, layout: Scenario) -> None:
         row.put(key, f"{blocks} blocks", f"num_gpu_blocks={blocks}")
     if not logged or key in row.values:
         return
-    cell, serving = f"reported_pool_tokens={logged}", layout.serving
+    cell, parallelism = f"reported_pool_tokens={logged}", layout.serving.parallelism
     if layout.decode and "pool_per_rank" not in setup.flags:
         row.ignored.append(f"{cell} (it sums both roles)")
         return
-    ranks = serving.workers * serving.dp
     if "pool_per_rank" in setup.flags:
         terms = 1
-    elif layout.engine == "vllm":
-        terms = ranks
+    elif not ENGINES[layout.engine].logs_pool_on_each_gpu:
+        terms = parallelism.ranks
     else:
-        gpus = ranks * serving.tp
+        gpus = parallelism.gpus
         is_summed = "pool_summed_over_gpus" in setup.flags or logged % (gpus * _SMALLEST_PAGE) == 0
         terms = gpus if is_summed else 1
         if gpus > 1 and "pool_summed_over_gpus" not in setup.flags:
@@ -185,6 +185,7 @@ def _pool(row: RowSettings, setup: Setup, layout: Scenario) -> None:
 
 def _host(row: RowSettings, setup: Setup, layout: Scenario) -> None:
     """What each rank allocated wins over a total, which is sometimes only a budget."""
+    backend = BACKENDS.get(plain_setting("host.backend", row.values.get("host.backend", "none")))
     sizes = {
         "host_gb_per_rank": "host.size_per_rank",
         "host_ratio": "host.ratio",
@@ -193,15 +194,15 @@ def _host(row: RowSettings, setup: Setup, layout: Scenario) -> None:
     if column := next((column for column in sizes if column in setup.columns), None):
         size = setup.columns[column]
         row.put(sizes[column], size if column == "host_ratio" else round(size * 1e9), f"{column}={size}")
-    elif row.values.get("host.backend", "none") not in ("none", "hicache") and not layout.host.has_tier:
+    elif backend and not backend.default_ratio and not layout.host.has_tier:
         gpu = layout.gpu
         if gpu.node_dram:
             size = format_bytes(_USUAL_DRAM_SHARE * gpu.node_dram / gpu.gpus_per_node)
             row.assume("host.size_per_rank", size, "most of a GPU's share of the node's DRAM")
-    prefill_gpus = layout.serving.workers * layout.serving.tp * layout.serving.dp
+    prefill_gpus = layout.serving.parallelism.gpus
     if layout.decode and (flag := "decoder_has_equal_tier_not_in_host_gb_total") in setup.flags:
         row.ignored.append(f"{flag} (a decoder's own tier is not modelled; it saves transfers, not prefill)")
-    elif layout.decode and row.values.get("host.backend") == "mooncake":
+    elif layout.decode and backend and backend.is_embedded:
         per_rank, total = setup.columns.get("host_gb_per_rank"), setup.columns.get("host_gb_total")
         if not (per_rank and total and round(total / per_rank) == prefill_gpus):
             row.assume("host.roles", "prefill,decode", "every rank of an embedded store lends DRAM")
@@ -241,12 +242,12 @@ def _implied(row: RowSettings, setup: Setup, layout: Scenario) -> None:
     if f"{role}.delayer_low_watermark" in values and f"{role}.prefill_delayer" not in values:
         row.assume(f"{role}.prefill_delayer", True, "it has a watermark")
     if decode and f"{role}.ep" in values and decode.dp > 1:
-        row.assume("decode.ep", decode.tp * decode.dp, "the prefill role has EP")
+        row.assume("decode.ep", decode.parallelism.gpus_per_worker, "the prefill role has EP")
     if not layout.model.recurrent:
         return
     has_dcp_unit = f"{role}.match_unit" in values and layout.serving.dcp > 1
     if has_dcp_unit and release_switch(row, layout, "dcp_sub_block_hits") is False:
-        release = SWITCHES[layout.engine]["dcp_sub_block_hits"].release
+        release = ENGINES[layout.engine].switches["dcp_sub_block_hits"].release
         row.assume("engine_version", release, "the first release with hits by match unit under DCP")
     has_host = values.get("host.backend", "none") != "none"
     if has_host and release_switch(row, layout, "host_continues_attention_hit"):

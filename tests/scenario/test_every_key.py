@@ -11,7 +11,7 @@ from kvsim.catalog.model import Attention, Draft, Model, Precision, Recurrent
 from kvsim.config.schema import ROLES, PointRange
 from kvsim.config.switches import Switches
 from kvsim.deploy.deploy import deploy
-from kvsim.engines.versions import SWITCHES
+from kvsim.engines import ENGINES
 from kvsim.scenario.keys import FILE_KEYS, known_parsers, sections
 from kvsim.scenario.resolve import concurrencies, resolve
 from kvsim.scenario.sources import preset_names
@@ -183,7 +183,7 @@ def test_the_docs_list_exactly_the_keys_of_each_table(section):
 
 def test_the_docs_give_the_releases_of_each_switch():
     documented = dict(re.findall(r"^\| `(\w+)` \|.*\| ([^|]+) \|$", (DOCS / "engines.md").read_text(), re.M))
-    for name, change in (SWITCHES["vllm"] | SWITCHES["sglang"]).items():
+    for name, change in (each for engine in ENGINES.values() for each in engine.switches.items()):
         releases = f"{change.release} and later" if change.value else f"before {change.release}"
         assert documented[name] == ("all" if change.release == "0" else releases)
 

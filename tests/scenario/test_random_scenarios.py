@@ -10,7 +10,7 @@ from kvsim import InputError, load_trace
 from kvsim.catalog.lookup import GPUS, MODELS
 from kvsim.config.schema import RouterPolicy
 from kvsim.deploy.deploy import deploy
-from kvsim.engines.versions import VERSIONS
+from kvsim.engines import ENGINES
 from kvsim.scenario.resolve import resolve
 from kvsim.simulation.job import Job
 from kvsim.simulation.metrics import CAUSES, is_counted, measure
@@ -72,7 +72,7 @@ def draw_settings(rng, model, engine):
         "model": model,
         "gpu": rng.choice(GPUS.names),
         "engine": engine,
-        "engine_version": rng.choice(VERSIONS[engine]),
+        "engine_version": rng.choice((ENGINES[engine].oldest, ENGINES[engine].newest)),
         **{role: draw_role(rng, engine) for role in roles},
         "host": {"backend": backend, "ratio": rng.choice([0.5, 2, 6])}
         | ({"policy": policy} if policy else {}),

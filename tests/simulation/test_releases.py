@@ -4,7 +4,7 @@ from datetime import date
 
 import pytest
 
-from kvsim.engines.versions import RELEASES, SWITCHES, release_at
+from kvsim.engines import ENGINES
 from tests.scenario.test_checks import deploy_with
 
 
@@ -13,8 +13,8 @@ def options(preset, assignments):
 
 
 def test_each_change_is_in_a_known_release():
-    for engine, changes in SWITCHES.items():
-        assert {change.release for change in changes.values()} <= {"0", *RELEASES[engine]}
+    for engine in ENGINES.values():
+        assert {switch.release for switch in engine.switches.values()} <= {"0", *engine.releases}
 
 
 def test_a_release_in_between_has_some_rules_of_each_end():
@@ -33,6 +33,6 @@ def test_sglangs_rules_change_within_its_half_series(version, expected):
 
 
 def test_a_dated_build_is_the_nearest_release_that_has_the_model():
-    assert release_at("vllm", date(2026, 11, 10)) == "0.34"
-    assert release_at("sglang", date(2026, 9, 22)) == "0.5.20"
-    assert release_at("sglang", date(2026, 9, 22), "deepseek-v4.1") == "0.5.21"
+    assert ENGINES["vllm"].release_at(date(2026, 11, 10)) == "0.34"
+    assert ENGINES["sglang"].release_at(date(2026, 9, 22)) == "0.5.20"
+    assert ENGINES["sglang"].release_at(date(2026, 9, 22), "deepseek-v4.1") == "0.5.21"

@@ -124,7 +124,6 @@ _UNMODELLED_VARIABLES = {
 class SglangFlags(EngineFlags):
     command = r"sglang serve|sglang(_router)?\.launch_server|dynamo\.sglang|sglang(?= --)"
     names_file = Path(__file__).with_suffix(".txt")
-    decode_caches_prefixes = False
 
     unmodelled = _UNMODELLED
     unmodelled_variables = _UNMODELLED_VARIABLES
@@ -140,7 +139,6 @@ class SglangFlags(EngineFlags):
         "states": rb"max_mamba_cache_size: (\d{1,9})",
     }
     pool_log_line = "`max_total_num_tokens=`"
-    logs_pool_on_each_gpu = True
 
     def read_role(self, server: Server, role: str, model: Model, gpu: Gpu, out: Translation) -> None:
         flags = server.flags

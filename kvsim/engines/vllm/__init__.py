@@ -1,1 +1,1 @@
-"""vLLM."""
+"""vLLM: one pool of equal blocks, on the paged scheduler."""

@@ -1,19 +1,84 @@
-"""vLLM's one pool: how many blocks it has, and the rules by which they are kept."""
+"""vLLM's one pool: the memory that is left for it, how many blocks it has, and the rules by which they are kept."""
 
 import math
+from dataclasses import replace
 from itertools import product
-from typing import Any
 
-from kvsim.engines.pools import Pools
+from kvsim.catalog.gpu import vendor_of
+from kvsim.engines.base import Allowance, Pools
+from kvsim.engines.memory import (
+    BF16_BYTES,
+    CONTEXT_BYTES,
+    activation_bytes,
+    graph_bytes,
+    link_bytes,
+    workspace_bytes,
+)
 from kvsim.engines.role import RoleConfig
 from kvsim.engines.vllm.paging import cache_groups
 from kvsim.spec import CacheGroup, PagedOptions
-from kvsim.util.units import format_bytes, format_gib
+from kvsim.util.units import GIB, MIB, format_bytes, format_gib
 
 Groups = tuple[CacheGroup, ...]
 
+_RUNTIME_BYTES = 0.35 * GIB  # kernels and library handles that load during the first step
+_NVLINK_BYTES = 1.45 * GIB  # the buffers of the all-reduces that need NVLink or its like
+_SAMPLER_BYTES = 14  # for each logit: its FP32 copies, and the sort for top-p
+_PLAIN_SAMPLER_BYTES = 6  # the logit and one FP32 copy
+_MLA_CONTEXT_TOKENS = 65_536  # that one pass projects up to whole heads
+_INDEX_KEYS_PER_TOKEN = 40  # of the context limit, in the indexer's gather buffer
+_INDEX_LOGIT_BYTES = 512 * MIB
+_GRAPHS_FROM, _DENSE_GRAPHS_FROM, _MEASURES_FROM = (0, 21), (0, 29), (0, 34)
 
-def vllm_pools(role: RoleConfig, budget_bytes: int | None) -> Pools:
+
+def allowance(role: RoleConfig) -> Allowance:
+    """vLLM runs the largest step that it allows, and gives the pool what is left."""
+    gpu, version = role.gpu, role.version
+    measures = version >= _MEASURES_FROM
+    fraction = role.fill("memory_fraction", 1.0 if measures else 0.92 if version >= (0, 20) else 0.9)
+    # Dense models were the first on the second model runner, which at first profiled no graphs and no top-p.
+    is_early_runner = version >= _GRAPHS_FROM and not (role.model.experts or role.model.recurrent)
+    is_early_runner &= version < _DENSE_GRAPHS_FROM
+    logits = min(role.max_running, role.chunk_tokens) * role.model.vocabulary
+    sampler = logits * (_PLAIN_SAMPLER_BYTES if is_early_runner else _SAMPLER_BYTES)
+    hidden = role.chunk_tokens * role.model.hidden_size * BF16_BYTES
+    peak = hidden + max(activation_bytes(role), sampler) + workspace_bytes(role) + _attention_bytes(role)
+    overheads = {
+        "libraries": _RUNTIME_BYTES + link_bytes(role, _NVLINK_BYTES),
+        "activations": peak,
+    }
+    graphs = graph_bytes(role)
+    if role.settings.reserve_graph_memory and version >= _GRAPHS_FROM and not is_early_runner:
+        overheads["CUDA graphs"], graphs = graphs, 0
+    if not measures:
+        return Allowance(fraction, gpu.memory, overheads, CONTEXT_BYTES + graphs)
+    margin = max((3 if vendor_of(gpu.family) == "amd" else 1) * GIB, 0.75 * peak)
+    if (lacking := CONTEXT_BYTES + margin - (1 - fraction) * gpu.memory) > 0:
+        overheads["margin"] = lacking
+        if fraction < 1:
+            highest = fraction - lacking / gpu.memory
+            role.warn(
+                "memory_fraction", f"{fraction:g} acts as {highest:.3f}, since vLLM keeps a margin free"
+            )
+    return Allowance(fraction, gpu.memory, overheads, 0)
+
+
+def _attention_bytes(role: RoleConfig) -> float:
+    """vLLM's buffers for the context of latent attention, and for that of its indexers."""
+    layers, limit = role.model.attention[0], role.max_context_tokens
+    if indexed := [each for each in role.model.attention if each.indexers and each.latent_dim]:
+        key_bytes = max(
+            role.cache.index_key_bytes(each) / (each.compression * each.index_compression or 1)
+            for each in indexed
+        )
+        return _INDEX_KEYS_PER_TOKEN * limit * key_bytes + _INDEX_LOGIT_BYTES
+    if not layers.latent_dim:
+        return 0
+    values = layers.latent_dim + layers.heads / role.settings.tp * (layers.head_dim + layers.value_dim)
+    return min(8 * limit, _MLA_CONTEXT_TOKENS) * values * BF16_BYTES
+
+
+def size_pools(role: RoleConfig, budget_bytes: int | None) -> Pools:
     groups = cache_groups(role)
     span, block_bytes = groups[0].span_tokens, groups[0].block_bytes
     blocks, working = _count_blocks(role, groups, budget_bytes)
@@ -23,13 +88,13 @@ def vllm_pools(role: RoleConfig, budget_bytes: int | None) -> Pools:
         key = "kv_pool" if role.settings.kv_pool else "memory_fraction"
         raise role.refusal(key, f"{working} = {blocks} blocks, and vLLM keeps one back; give the pool more")
     options = _options(role, groups, blocks - 1)
-    role.step("GPU pool", f"{blocks:,} blocks", f"{working}; vLLM keeps one back")
-    role.step("Context that fits", f"{(blocks - 1) * span:,} tokens", f"on each rank, at {span:,} a block")
+    role.derive("GPU pool", f"{blocks:,} blocks", f"{working}; vLLM keeps one back")
+    role.derive("Context that fits", f"{(blocks - 1) * span:,} tokens", f"on each rank, at {span:,} a block")
     request = _request_blocks(role, groups, options.async_scheduling, options.mid_chunk_checkpoint)
     if len(groups) > 1:
-        _note_checkpoint(role, groups)
+        _derive_checkpoint(role, groups)
         working = f"{blocks:,} x {role.max_context_tokens:,} / {request:,} blocks for the longest request"
-        role.step("vLLM would log", f"{blocks * role.max_context_tokens // request:,} tokens", working)
+        role.derive("vLLM would log", f"{blocks * role.max_context_tokens // request:,} tokens", working)
     scratch = request - math.ceil(role.max_context_tokens / span)
     return Pools(groups, options, blocks * block_bytes, (blocks - 1) * span, scratch_tokens=scratch * span)
 
@@ -54,9 +119,8 @@ def _blocks_from_log(role: RoleConfig, groups: Groups, logged_tokens: int) -> tu
     """
     if role.version < (0, 21):  # these logged one group's share of the blocks
         span = min(group.span_tokens for group in groups)
-        return logged_tokens // span * len(
-            groups
-        ), f"{logged_tokens:,} logged tokens / {span:,} x {len(groups)} groups"
+        working = f"{logged_tokens:,} logged tokens / {span:,} x {len(groups)} groups"
+        return logged_tokens // span * len(groups), working
     limit, is_async, mid_chunk = role.max_context_tokens, _is_async(role, groups), _has_mid_chunk(role)
     requests = [
         _request_blocks(role, groups, *settings)
@@ -84,7 +148,7 @@ def _request_blocks(role: RoleConfig, groups: Groups, is_async: bool, has_mid_ch
     return blocks
 
 
-def _note_checkpoint(role: RoleConfig, groups: Groups) -> None:
+def _derive_checkpoint(role: RoleConfig, groups: Groups) -> None:
     full, *others = groups
     blocks = sum(
         math.ceil((group.window_tokens - 1) / group.span_tokens) if group.kind == "window" else 1
@@ -92,7 +156,7 @@ def _note_checkpoint(role: RoleConfig, groups: Groups) -> None:
         if group.cached
     )
     working = f"{format_bytes(blocks * full.block_bytes)}, or {blocks * full.span_tokens:,} tokens of context"
-    role.step("A checkpoint", f"{blocks} blocks", working if blocks else "a hit runs its last window again")
+    role.derive("A checkpoint", f"{blocks} blocks", working if blocks else "a hit runs its last window again")
 
 
 def _is_async(role: RoleConfig, groups: Groups) -> bool:
@@ -112,8 +176,8 @@ def _options(role: RoleConfig, groups: Groups, usable_blocks: int) -> PagedOptio
         is_sparse = role.rules.since("0.30" if draft and role.model.recurrent else "0.29")
         retention = role.fill("retention_interval", 0 if is_sparse else "all")
     looks_ahead = bool(draft and not draft.is_parallel and switches["key_covers_next_token"])
-    return PagedOptions(
-        pool_blocks=usable_blocks,
+    return replace(
+        PagedOptions(usable_blocks, **role.engine.scheduler_switches(switches)),
         long_prefill_threshold=role.settings.long_prefill_threshold,
         match_unit=_match_unit(role, groups),
         retention_interval=retention if isinstance(retention, int) else None,
@@ -122,29 +186,8 @@ def _options(role: RoleConfig, groups: Groups, usable_blocks: int) -> PagedOptio
         lookahead_tokens=int(looks_ahead),
         mid_chunk_checkpoint=_has_mid_chunk(role),
         async_scheduling=_is_async(role, groups),
-        **role.rules.core_switches,
-        **_connector(role, groups),
+        lmcache_skips_retried=False,  # its store sets it
     )
-
-
-def _connector(role: RoleConfig, groups: Groups) -> dict[str, Any]:
-    backend, rules = role.scenario.host.backend, role.rules
-    if backend == "offloading":
-        return {
-            "store_continues_hit": True,
-            "store_renews_at_admission": rules.release not in ("0.31", "0.32"),
-            "store_renews_at_finish": True,
-        }
-    if backend == "lmcache":
-        in_process = role.scenario.host.scope == "rank"
-        has_states = any(group.kind == "state" for group in groups)
-        asked = role.scenario.switches.lmcache_skips_retried  # only the server's connector has that fault
-        return {
-            "store_renews_at_finish": True,
-            "store_copies_in_step": in_process and role.name != "decode" and not has_states,
-            "lmcache_skips_retried": bool(asked) if in_process else rules.switches["lmcache_skips_retried"],
-        }
-    return {}
 
 
 def _match_unit(role: RoleConfig, groups: Groups) -> int:
@@ -162,6 +205,6 @@ def _match_unit(role: RoleConfig, groups: Groups) -> int:
     elif role.settings.dcp > 1 and not role.rules.switches["dcp_sub_block_hits"]:
         obstacle = "under DCP hits end on whole blocks, unless switches.dcp_sub_block_hits is on"
     if asked and obstacle:
-        role.notes.warn_inert(f"{role.name}.match_unit", obstacle)
+        role.log.warn_inert(f"{role.name}.match_unit", obstacle)
     unit = asked or (block if role.rules.switches["dcp_implies_match_unit"] else 0)
     return 0 if obstacle or unit == math.lcm(*spans) else unit

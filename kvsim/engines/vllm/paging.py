@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from kvsim.catalog.model import Attention
-from kvsim.engines.pools import distinct_shards
+from kvsim.engines.memory import FP32_BYTES
 from kvsim.engines.role import RoleConfig
 from kvsim.spec import CacheGroup
 from kvsim.util.limits import MAX_CACHE_GROUPS
@@ -12,14 +12,13 @@ from kvsim.util.limits import MAX_CACHE_GROUPS
 _MLA_BLOCK_ALIGNMENT = 128
 _GQA_BLOCK_ALIGNMENT = 16
 _PADS_UP_TO = 1.5  # a kind of layer with fewer than this many times the others' count is not split
-_FP32_BYTES = 4
 
 
 def cache_groups(role: RoleConfig) -> tuple[CacheGroup, ...]:
     """Every group's block takes as many bytes as the fattest group's."""
-    groups = _standard_groups(role) if role.model.family == "standard" else _deepseek_groups(role)
+    groups = _compressed_groups(role) if role.model.traits.is_compressed else _standard_groups(role)
     block_bytes = max(group.block_bytes for group in groups)
-    shards = {"full": distinct_shards(role), "window": distinct_shards(role), "state": role.settings.tp}
+    shards = {"full": role.kv_shards, "window": role.kv_shards, "state": role.parallelism.gpus_per_rank}
     return tuple(
         replace(group, block_bytes=block_bytes, store_bytes=block_bytes * shards[group.kind])
         for group in groups
@@ -49,7 +48,7 @@ def _standard_groups(role: RoleConfig) -> list[CacheGroup]:
         drafting = replace(recurrent, conv_values=recurrent.conv_values * rows // recurrent.conv_rows)
         block = _raise_block(role, cache.state_bytes(drafting, tp) / layer_bytes)
     block_bytes = round(block * layer_bytes * group_layers)
-    role.step(
+    role.derive(
         "Block", f"{block_bytes:,} B", f"{block:,} tokens x {layer_bytes:,.5g} B x {group_layers} layers"
     )
     kinds = {CacheGroup("window", block, block_bytes, window): pages for window, pages in windows.items()}
@@ -74,13 +73,13 @@ def _raise_block(role: RoleConfig, state_tokens: float) -> int:
     alignment = max(_MLA_BLOCK_ALIGNMENT if is_mla else _GQA_BLOCK_ALIGNMENT, asked or 0)
     needed = math.ceil(state_tokens / alignment) * alignment
     if asked is None:
-        return role.notes.fill(f"{role.name}.block_size", None, needed)
+        return role.log.fill(f"{role.name}.block_size", None, needed)
     if asked < needed:
         role.warn("block_size", f"vLLM raises {asked} to {needed}, so that a block holds a recurrent state")
     return needed
 
 
-def _deepseek_groups(role: RoleConfig) -> list[CacheGroup]:
+def _compressed_groups(role: RoleConfig) -> list[CacheGroup]:
     cache, span, is_v4 = role.cache, role.block_size, role.model.family == "deepseek-v4"
     attention = (*role.model.attention, *role.draft_layers)
     compressed = [layers for layers in attention if layers.kv_layers]
@@ -99,7 +98,7 @@ def _deepseek_groups(role: RoleConfig) -> list[CacheGroup]:
         states = [_compressor_group(layers, alignment) for layers in compressed]
     block_bytes = max([long_bytes, *(group.block_bytes for group in states)])
     fattest = "long KV" if block_bytes == long_bytes else "compressor state"
-    role.step("Block", f"{block_bytes:,} B", f"{span} tokens, at the bytes of the fattest group: {fattest}")
+    role.derive("Block", f"{block_bytes:,} B", f"{span} tokens, at the bytes of the fattest group: {fattest}")
 
     window_span = 64 if is_v4 else 32
     page_bytes = _round_up(window_span * window_row, alignment)
@@ -117,7 +116,7 @@ def _deepseek_groups(role: RoleConfig) -> list[CacheGroup]:
 def _compressor_group(layers: Attention, alignment: int) -> CacheGroup:
     """The FP32 values and scores of tokens that are not yet compressed. The 4:1 layers overlap by one row."""
     span, overlap = (4, 2) if layers.compression == 4 else (8, 1)
-    value_bytes = span * 2 * overlap * _FP32_BYTES
+    value_bytes = span * 2 * overlap * FP32_BYTES
     size_bytes = layers.kv_layers * _round_up(value_bytes * layers.latent_dim, alignment)
     size_bytes += layers.index_key_layers * _round_up(value_bytes * layers.index_dim, alignment)
     return CacheGroup("window", span, size_bytes, window_tokens=overlap * layers.compression)

@@ -1,0 +1,35 @@
+"""LMCache: a server that a worker's ranks share, or with scope "rank" a cache inside each of their processes."""
+
+from dataclasses import replace
+
+from kvsim.engines.base import Pools
+from kvsim.engines.role import RoleConfig
+from kvsim.spec import Link, PagedOptions, Scope, Tier
+from kvsim.tiers.base import Store
+
+
+class LmCache(Store):
+    name = "lmcache"
+    title = "LMCache"
+    runs_on_decode = False
+    default_scope = "worker"
+
+    def default_tier(self, scope: Scope, capacity_bytes: int, link: Link) -> Tier:
+        tier = Tier(scope, capacity_bytes, link, chunk_tokens=256, tail_first=True)
+        # Inside the engine's process it has no watermark, and evicts only when an allocation fails.
+        return tier if scope == "rank" else replace(tier, high_watermark=0.8, eviction_ratio=0.2)
+
+    def connect(self, role: RoleConfig, pools: Pools, options: PagedOptions) -> PagedOptions:
+        in_process = role.scenario.host.scope == "rank"
+        has_states = any(group.kind == "state" for group in pools.groups)
+        # Only the server's connector has that fault, so in the process it takes the scenario's word.
+        asked, released = (
+            role.scenario.switches.lmcache_skips_retried,
+            role.rules.switches.get("lmcache_skips_retried"),
+        )
+        return replace(
+            options,
+            store_renews_at_finish=True,
+            store_copies_in_step=in_process and role.name != "decode" and not has_states,
+            lmcache_skips_retried=bool(asked if in_process else released),
+        )
