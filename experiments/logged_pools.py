@@ -34,7 +34,7 @@ def _errors(row: dict[str, str], folder: Path) -> tuple[float, float | None]:
     logged = float(row["logged_tokens" if is_tokens else "logged_kv_gib"])
     pool_error = (role.gpu_tokens if is_tokens else role.kv_bytes / GIB) / logged - 1
     weights = next(
-        float(step.result.split()[0]) for step in deployed.steps if step.label.startswith("Weights")
+        float(step.result.split()[0]) for step in deployed.derivations if step.label.startswith("Weights")
     )
     return pool_error, weights / float(row["logged_weights_gib"]) - 1 if row["logged_weights_gib"] else None
 

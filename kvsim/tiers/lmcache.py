@@ -22,11 +22,9 @@ class LmCache(Store):
     def connect(self, role: RoleConfig, pools: Pools, options: PagedOptions) -> PagedOptions:
         in_process = role.scenario.host.scope == "rank"
         has_states = any(group.kind == "state" for group in pools.groups)
-        # Only the server's connector has that fault, so in the process it takes the scenario's word.
-        asked, released = (
-            role.scenario.switches.lmcache_skips_retried,
-            role.rules.switches.get("lmcache_skips_retried"),
-        )
+        # Only the server's connector has this fault, so in the process it is off unless the scenario asks for it.
+        asked = role.scenario.switches.lmcache_skips_retried
+        released = role.rules.switches.get("lmcache_skips_retried")
         return replace(
             options,
             store_renews_at_finish=True,

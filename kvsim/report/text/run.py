@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 from kvsim.config.scenario import Scenario
+from kvsim.engines import ENGINES
 from kvsim.report.text.console import table
 from kvsim.report.text.notes import CLIFF, COLLAPSE, basis_notes
 from kvsim.simulation.metrics import CAUSES, METRICS, Cause
@@ -105,7 +106,7 @@ def advice(cause: Cause, scenario: Scenario) -> str:
     role = next(iter(scenario.roles))
     if scenario.serving.prefix_caching is False and cause.name != "new":
         return f"turn {role}.prefix_caching on"
-    keeping = "retention_interval, chunk_tokens" if scenario.engine == "vllm" else "window_ratio, state_ratio"
+    keeping = ", ".join(ENGINES[scenario.engine].checkpoint_keys)
     return cause.knob.format(role=role, keeping=keeping)
 
 
