@@ -1,30 +1,16 @@
-"""`kvsim import`: chooses among a source's deployments, converts them, and writes the scenarios."""
+"""`kvsim.import_recipe`."""
 
 import os
-import re
-import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from kvsim.importers.imported import Imported, can_join
-from kvsim.importers.launch import Launch, parse_concurrencies
-from kvsim.importers.sources import Source, read_source
-from kvsim.importers.translate import CONCURRENCY, ImportedPoint, PathLike, Request, translate
-from kvsim.scenario.sources import option_layer
-from kvsim.util.errors import InputError, KvsimWarning
-from kvsim.util.fields import located
+from kvsim.importers.convert import Conversion, convert
+from kvsim.importers.imported import Imported
+from kvsim.importers.translate import PathLike, Request
+from kvsim.util.errors import InputError, warn
 from kvsim.util.files import write_atomically
 from kvsim.util.outputs import claim_file, claim_folder
-
-
-@dataclass
-class Outcome:
-    """Both by selector."""
-
-    imported: dict[str, Imported] = field(default_factory=dict)
-    refused: dict[str, str] = field(default_factory=dict)
 
 
 def import_recipe(
@@ -46,102 +32,22 @@ def import_recipe(
     Each result goes to `run`, `sweep` or `show` as it is, and `str()` gives its TOML.
     What cannot be imported is warned of, or raises `InputError` if nothing else is left.
     """
-    outcome = convert(
+    conversion = convert_and_save(
         source, Request(model, gpu, concurrency, recipes, log, decode_log, settings or {}), out, overwrite
     )
-    for selector, reason in outcome.refused.items():
-        warnings.warn(f"{selector} is left out: {reason}", KvsimWarning, stacklevel=2)
-    return list(outcome.imported.values())
+    warn(*(f"{selector} is left out: {reason}" for selector, reason in conversion.refused.items()))
+    return list(conversion.imported.values())
 
 
-def convert(source: PathLike, request: Request, out: PathLike | None, overwrite: bool = False) -> Outcome:
-    recipes = Path(request.recipes).expanduser() if request.recipes else None
-    if recipes and not os.path.exists(recipes):
-        raise InputError(f"--recipes {recipes}: no such file or folder")
-    found = read_source(os.fspath(source), recipes)
-    listed = option_layer("--set", request.settings).settings.get(CONCURRENCY, ())
-    with located("--concurrency"):
-        wanted = parse_concurrencies(listed if request.concurrency is None else request.concurrency)
-    outcome = _convert_all(found, replace(request, log=request.log or found.log), wanted)
-    if len(outcome.imported) == 1:
-        for warning in next(iter(outcome.imported.values())).warnings:
-            warnings.warn(warning, KvsimWarning, stacklevel=3)
+def convert_and_save(
+    source: PathLike, request: Request, out: PathLike | None, overwrite: bool = False
+) -> Conversion:
+    conversion = convert(source, request)
+    if len(conversion.imported) == 1:
+        warn(*next(iter(conversion.imported.values())).warnings)
     if out is not None:
-        _write(outcome.imported, out, source, request, overwrite)
-    return outcome
-
-
-def _convert_all(source: Source, request: Request, wanted: tuple[int, ...]) -> Outcome:
-    outcome = Outcome()
-    launches = _read_launches(source, wanted, outcome)
-    if (request.log or request.decode_log) and sum(map(len, launches.values())) > 1:
-        raise InputError(
-            f"{source.label}: a log is of one deployment, and this holds several; choose one with a selector,"
-            f" as in {source.label}:{next(iter(launches))}, or with --concurrency"
-        )
-    for group, choices in source.groups.items():
-        points: dict[str, list[ImportedPoint]] = {}
-        for selector in (choice.selector for choice in choices if choice.selector in launches):
-            try:
-                points[selector] = [translate(launch, request) for launch in launches[selector]]
-            except InputError as error:
-                outcome.refused[selector] = str(error)
-        joined = [point for each in points.values() for point in each]
-        is_whole = not any(choice.selector in outcome.refused for choice in choices)
-        if is_whole and len(points) > 1 and can_join(joined):
-            points = {group: joined}
-        for selector, each in points.items():
-            name = _file_name(selector if group else f"{source.name}-{selector}")
-            origin = ":".join(filter(None, (Path(source.label).name, selector)))
-            outcome.imported[selector] = Imported(name, origin, each)
-    if not outcome.imported:
-        raise InputError(_nothing_left(source, outcome.refused))
-    return outcome
-
-
-def _read_launches(source: Source, wanted: tuple[int, ...], outcome: Outcome) -> dict[str, list[Launch]]:
-    """Among several launches `wanted` chooses, and a lone one takes it for its own."""
-    launches = {}
-    for choice in (choice for choices in source.groups.values() for choice in choices):
-        try:
-            launches[choice.selector] = choice.launches()
-        except InputError as error:
-            outcome.refused[choice.selector] = str(error)
-    if not wanted:
-        return launches
-    is_lone = sum(map(len, launches.values())) == 1 and not outcome.refused
-
-    def narrowed(launch: Launch) -> Launch:
-        own = launch.concurrencies or launch.named_concurrencies
-        return replace(
-            launch, concurrencies=wanted if is_lone or not own else tuple(sorted({*own} & {*wanted}))
-        )
-
-    chosen = {
-        selector: kept
-        for selector, each in launches.items()
-        if (kept := [launch for launch in map(narrowed, each) if launch.concurrencies])
-    }
-    covered = {each for kept in chosen.values() for launch in kept for each in launch.concurrencies}
-    if launches and (missing := [each for each in wanted if each not in covered]):
-        raise InputError(
-            f"{source.label}: nothing in it runs at concurrency {missing[0]}; import it without --concurrency,"
-            " and give that to `kvsim sweep`"
-        )
-    return chosen
-
-
-def _nothing_left(source: Source, refused: dict[str, str]) -> str:
-    first_of_reason = {reason: selector for selector, reason in reversed(refused.items())}
-    if len(first_of_reason) == 1:
-        ((reason, selector),) = first_of_reason.items()
-        return f"{source.label}{f':{selector}' if selector and len(refused) == 1 else ''}: {reason}"
-    lines = [f"  {selector}: {reason}" for reason, selector in reversed(first_of_reason.items())]
-    return "\n".join((f"{source.label}: nothing in it can be imported", *lines[:10]))
-
-
-def _file_name(name: str) -> str:
-    return re.sub(r"[^\w.]+", "-", name).strip("-.")[:120] or "imported"
+        _write(conversion.imported, out, source, request, overwrite)
+    return conversion
 
 
 def _write(

@@ -14,7 +14,6 @@ from kvsim.cli import plan as _plan
 from kvsim.cli import run as _run
 from kvsim.cli import show as _show
 from kvsim.cli import sweep as _sweep
-from kvsim.cli import synth as _synth
 from kvsim.cli import trace as _trace
 
 app = typer.Typer(
@@ -51,7 +50,6 @@ app.command()(_check.check)
 app.command()(_curve.curve)
 app.command()(_compare.compare)
 app.command()(_compare.calibrate)
-_trace.app.command()(_synth.synth)
 app.add_typer(_trace.app, name="trace")
 
 app.command()(_show.show)

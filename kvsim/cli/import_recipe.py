@@ -10,7 +10,7 @@ from kvsim.cli.options import OverwriteOption, SetOption, parse_settings
 from kvsim.util.format import counted
 
 if TYPE_CHECKING:
-    from kvsim.api.import_recipe import Outcome
+    from kvsim.importers.convert import Conversion
     from kvsim.importers.imported import Imported
 
 
@@ -49,17 +49,17 @@ def import_recipe(
 
     Prints the scenario. If RECIPE holds several, lists them with their selectors.
     """
-    from kvsim.api.import_recipe import convert
+    from kvsim.api.import_recipe import convert_and_save
     from kvsim.importers.translate import Request
 
     source = recipe[0] if len(recipe) == 1 else shlex.join(recipe)
     request = Request(model, gpu, concurrency, recipes, log, decode_log, parse_settings(settings))
-    outcome = convert(source, request, out, overwrite)
-    if len(outcome.imported) > 1:
-        _list(outcome, out)
+    conversion = convert_and_save(source, request, out, overwrite)
+    if len(conversion.imported) > 1:
+        _list(conversion, out)
         return
-    (scenario,) = outcome.imported.values()
-    for selector, reason in outcome.refused.items():
+    (scenario,) = conversion.imported.values()
+    for selector, reason in conversion.refused.items():
         _say(f"warning: {selector} is left out: {reason}")
     if out:
         _say("\n".join((*scenario._unused_lines(""), f"Wrote {out}.")))
@@ -71,12 +71,12 @@ def _say(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def _list(outcome: "Outcome", out: str | None) -> None:
-    for selector, scenario in outcome.imported.items():
+def _list(conversion: "Conversion", out: str | None) -> None:
+    for selector, scenario in conversion.imported.items():
         print(f"{selector}\n    {_summary(scenario)}")
-    for selector, reason in outcome.refused.items():
+    for selector, reason in conversion.refused.items():
         print(f"{selector}\n    refused: {reason}")
-    count = f"{len(outcome.imported)} scenarios"
+    count = f"{len(conversion.imported)} scenarios"
     if out:
         _say(f"Wrote {count} to {out}. Each starts with its warnings, and ends with what was not used.")
     else:

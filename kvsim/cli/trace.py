@@ -1,4 +1,4 @@
-"""`kvsim trace stats` and `kvsim trace convert`."""
+"""`kvsim trace stats`, `convert` and `synth`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,11 +6,8 @@ from typing import Annotated
 import typer
 
 from kvsim.cli.options import BlockSizeOption, JsonOption, SkipBadOption
-from kvsim.util.errors import warn
 
 app = typer.Typer(no_args_is_help=True, help="Look at a trace, compile one, or generate one.")
-
-_SUFFIXES_OF_OTHER_FORMATS = (".parquet", ".json", ".jsonl", ".csv", ".gz", ".xz", ".zst")
 
 TraceArgument = Annotated[
     str,
@@ -28,12 +25,11 @@ def stats(
     as_json: JsonOption = False,
 ) -> None:
     """Show a trace's lengths, pauses and reuse, to check that it was read as you meant."""
+    from kvsim.api import trace as api
     from kvsim.report.text.trace_stats import print_trace_stats
-    from kvsim.trace.stats import trace_stats
     from kvsim.util.fields import to_json
-    from kvsim.workload.sources import load_trace
 
-    figures = trace_stats(load_trace(trace, block_size=block_size, skip_bad=skip_bad))
+    figures = api.stats(trace, block_size, skip_bad)
     if as_json:
         print(to_json(figures))
     else:
@@ -49,16 +45,51 @@ def convert(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace whatever FILE holds.")] = False,
 ) -> None:
     """Compile a trace to one small file, which opens at once wherever a trace is asked for."""
-    from kvsim.trace.stored import write_trace
-    from kvsim.util.outputs import claim_file
+    from kvsim.api import trace as api
     from kvsim.util.units import format_bytes
-    from kvsim.workload.sources import load_trace
 
-    file = claim_file(out, "trace convert", [block_size, skip_bad], inputs=[trace], overwrite=overwrite)
-    compiled = load_trace(trace, block_size=block_size, skip_bad=skip_bad)
-    write_trace(compiled, file, compressed=True)
-    if out.suffix.lower() in _SUFFIXES_OF_OTHER_FORMATS:
-        warn(
-            f"{out}: is a compiled trace, which only kvsim reads, and no {out.suffix} file. End its name in .kvtrace."
-        )
-    print(f"Wrote {out}: {len(compiled):,} requests in {format_bytes(file.path.stat().st_size)}.")
+    requests, size_bytes = api.convert(trace, out, block_size, skip_bad, overwrite)
+    print(f"Wrote {out}: {requests:,} requests in {format_bytes(size_bytes)}.")
+
+
+@app.command()
+def synth(
+    out: Annotated[
+        Path, typer.Option(metavar="FILE", help="Where to write it: .jsonl, .jsonl.gz or .jsonl.xz.")
+    ],
+    sessions: Annotated[int, typer.Option(metavar="N", help="How many sessions to write.")] = 393,
+    seed: Annotated[int, typer.Option(metavar="N", help="Which draw to write.")] = 42,
+    context_scale: Annotated[
+        float, typer.Option(metavar="FACTOR", help="Multiply the length of every prompt.")
+    ] = 1.0,
+    max_context: Annotated[
+        int | None,
+        typer.Option(metavar="TOKENS", help="Leave out longer requests. 256000 gives agentx-256k."),
+    ] = None,
+    think_time_scale: Annotated[
+        float,
+        typer.Option(metavar="FACTOR", help="Multiply the time in which a session has nothing in flight."),
+    ] = 1.0,
+    subagent_share: Annotated[
+        float | None,
+        typer.Option(
+            metavar="FRACTION", help="The share of requests made by subagents. The corpus has 0.425."
+        ),
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace whatever FILE holds.")] = False,
+) -> None:
+    """Write the AgentX stand-in as WEKA JSONL. All 393 sessions take about 1.8 GB uncompressed."""
+    from kvsim.api import trace as api
+
+    written = api.synth(
+        out,
+        sessions=sessions,
+        seed=seed,
+        context_scale=context_scale,
+        max_context=max_context,
+        think_time_scale=think_time_scale,
+        subagent_share=subagent_share,
+        overwrite=overwrite,
+    )
+    counts = ", ".join(f"{count:,} {what}" for what, count in written.items())
+    print(f"Wrote a stand-in for AgentX, not a recording, to {out}: {counts}.")
