@@ -106,8 +106,8 @@ def _copied_hits(point: Point, table: Sequence[Point]) -> Iterator[str]:
         backend = theirs.get("host_backend", "none")
         is_original = backend == "none" and columns.get("host_backend", "none") != "none"
         models, gpus = (
-            {shelf.match(each.get(name, "")) for each in (columns, theirs)}
-            for shelf, name in ((MODELS, "model"), (GPUS, "gpu"))
+            {catalog.match(each.get(name, "")) for each in (columns, theirs)}
+            for catalog, name in ((MODELS, "model"), (GPUS, "gpu"))
         )
         if len(models) == 1 and len(gpus) == 2 and not is_original:
             yield (

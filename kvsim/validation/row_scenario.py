@@ -121,7 +121,7 @@ def row_scenario(setup: Setup, context: Context, calibration: Calibration | None
             break
         except InputError as error:
             first_refusal = first_refusal or error
-            if not _relax(row, layout, str(error)):
+            if not _relax(row, layout, error):
                 raise first_refusal from None
 
     defaults = [
@@ -160,26 +160,24 @@ def _usual_acceptance(draft_tokens: int) -> float:
     return round(median(curve[min(draft_tokens, len(curve)) - 1] for curve in curves if curve), 2)
 
 
-def _relax(row: RowSettings, layout: Scenario, refusal: str) -> bool:
+def _relax(row: RowSettings, layout: Scenario, refusal: InputError) -> bool:
     """Change one setting that caused the refusal. False if the row has none to change."""
     for role in layout.roles:
         key, engram = f"{role}.memory_fraction", f"{role}.engram"
-        is_crowded = any(f": {each}: " in refusal for each in (key, f"{role}.tp"))
+        is_crowded = refusal.key in (key, f"{role}.tp")
         if is_crowded and layout.model.engram and engram not in row.values:
             row.assume(engram, "host", "so that the weights fit")
             return True
-        if f": {key}: " in refusal and row.values.get(key, 0) < _HIGHEST_FRACTION:
+        if refusal.key == key and row.values.get(key, 0) < _HIGHEST_FRACTION:
             if key in row.values:
                 row.drop(key, "by kvsim's arithmetic it leaves no pool")
             row.assume(key, _HIGHEST_FRACTION, "so that the weights fit")
             return True
     drafts = row.values.get("speculation.draft_tokens")
-    if drafts and ": speculation.draft_tokens: " in refusal and ACCEPTANCE not in row.values:
+    if drafts and refusal.key == "speculation.draft_tokens" and ACCEPTANCE not in row.values:
         row.assume(ACCEPTANCE, _usual_acceptance(drafts), "the median of the catalog's drafters")
         return True
-    for key in row.values:
-        _, found, reason = refusal.partition(f": {key}: ")
-        if found and not key.endswith("memory_fraction"):
-            row.drop(key, reason)
-            return True
+    if refusal.key and refusal.key in row.values and not refusal.key.endswith("memory_fraction"):
+        row.drop(refusal.key, refusal.reason)
+        return True
     return False

@@ -4,6 +4,7 @@ import warnings
 import pytest
 
 import kvsim
+from kvsim.report.html import study as _pages
 from kvsim.simulation.job import Job
 from kvsim.studies import workloads as _workloads
 from tests.studies.toys import SIZES, kvsim_process
@@ -96,6 +97,14 @@ def test_each_kind_of_warning_comes_once(shared_toy):
     assert [str(warning.message).partition(":")[0] for warning in caught] == [
         "toy at concurrency 1 (and 2 more points)"
     ]
+    assert caught[0].filename == __file__
+
+
+def test_a_page_is_built_once_for_all_its_figures(shared_toy, monkeypatch):
+    study, built, build = kvsim.sweep(shared_toy, ensemble=0), [], _pages.study_page
+    monkeypatch.setattr(_pages, "study_page", lambda record: built.append(record) or build(record))
+    study.figure(study.figures[0])
+    assert len(built) == 1
 
 
 @pytest.mark.parametrize(
