@@ -20,7 +20,6 @@ from kvsim.workload.agentx import stand_in
 from kvsim.workload.replay.load import build_load
 from kvsim_kernels.jit import Ints, Table, entry
 from kvsim_kernels.sim import events
-from kvsim_kernels.sim.clock import PS_PER_S
 from kvsim_kernels.sim.drivers.driver import (
     DriverState,
     driver_complete,
@@ -28,7 +27,7 @@ from kvsim_kernels.sim.drivers.driver import (
     driver_next_ps,
     driver_window_ps,
 )
-from kvsim_kernels.sim.state import Core, Event
+from kvsim_kernels.sim.state import PS_PER_S, Core, Event
 
 RATIOS = ("requests", "mean_input_tokens", "p50_input_tokens", "p90_input_tokens", "mean_output_tokens")
 _BANDS = (8, 16, 32, 64, 128, 384, 1024)

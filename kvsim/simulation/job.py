@@ -14,8 +14,7 @@ from kvsim.trace.trace import Trace
 from kvsim.workload.agentx import STAND_INS
 from kvsim.workload.replay.drivers import complete_spec
 from kvsim.workload.replay.load import Load, build_load
-from kvsim_kernels.sim.clock import PS_PER_S
-from kvsim_kernels.sim.state import Status
+from kvsim_kernels.sim.state import PS_PER_S, Status
 
 OnProgress = Callable[[float], None]
 

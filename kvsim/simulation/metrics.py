@@ -17,8 +17,7 @@ from kvsim.util.format import compact, count, dram, number, percent, seconds, ti
 from kvsim.util.units import format_bytes
 from kvsim.workload.replay.drivers import GRACE_S
 from kvsim.workload.replay.load import Load
-from kvsim_kernels.sim.clock import PS_PER_S
-from kvsim_kernels.sim.state import Status
+from kvsim_kernels.sim.state import PS_PER_S, Status
 
 Metrics = dict[str, Any]
 """By name. None stands for a figure that the run does not define, such as a mean of no requests."""

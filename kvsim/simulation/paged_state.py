@@ -1,15 +1,16 @@
-"""The vLLM part of the core's initial state."""
+"""The paged scheduler's part of the core's initial state."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from kvsim.simulation.state_parts import Shelves
+from kvsim.simulation.cache_state import CacheBuilder
 from kvsim.spec import CacheGroup, Deployment, PagedOptions, Role
 from kvsim_kernels.jit import Table
+from kvsim_kernels.sim.lists import FreeList, LinkedList
 from kvsim_kernels.sim.paged import state
-from kvsim_kernels.sim.paged.state import DENSE, GroupRules, Rules, Tier
+from kvsim_kernels.sim.paged.state import DENSE, GroupRules, HostMode, Rules
 from kvsim_kernels.sim.paths import ENDLESS
 
 _LARGE_TIER_TOKENS = 2**22
@@ -29,20 +30,19 @@ _SWITCHES = (
     "store_renews_at_admission",
     "store_renews_at_finish",
     "store_copies_in_step",
-    "lmcache_skips_retried",
 )
 
 
-def _tier(role: Role) -> Tier:
-    return Tier[role.host.policy.upper()] if role.host and role.prefix_caching else Tier.NONE
+def _host_mode(role: Role) -> HostMode:
+    return HostMode[role.host.policy.upper()] if role.host and role.prefix_caching else HostMode.NONE
 
 
 def _can_defer_output(role: Role, options: PagedOptions) -> bool:
     """The refresh at a request's end moves its output to the back of the host's queue, wherever it was.
 
-    Where it was matters only if the whole tier turns over while one request decodes, as a small one can.
+    Where it was matters only if the whole host pool turns over while one request decodes, as a small one can.
     """
-    if role.host is None or _tier(role) != Tier.EAGER or not options.host_refresh_on_hit:
+    if role.host is None or _host_mode(role) != HostMode.EAGER or not options.host_refresh_on_hit:
         return False
     return role.host.blocks * role.groups[0].span_tokens >= _LARGE_TIER_TOKENS
 
@@ -85,10 +85,13 @@ def _rules(deployment: Deployment, role: Role, options: PagedOptions) -> Rules:
         retention=DENSE if options.retention_interval is None else options.retention_interval,
         replay=options.replay_tokens,
         has_connector=bool(role.host or role.uses_store or deployment.decode),
-        tier=_tier(role),
+        host_mode=_host_mode(role),
         defers_output=len(cached) == 1 and _can_defer_output(role, options),
         lazy_depth=_lazy_depth(role),
         decode_slack=_decode_slack(role, deployment.draft_tokens),
+        # The connector offers the same blocks to every tier.
+        stores_output=role.uses_store and any(tier.stores_output for tier in deployment.tiers),
+        store_skips_retried=options.lmcache_skips_retried,
         **{switch: getattr(options, switch) for switch in _SWITCHES},
     )
 
@@ -111,37 +114,38 @@ def _group_rules(deployment: Deployment, role: Role, rules: Rules, group: CacheG
     )
 
 
-def vllm_members(deployment: Deployment, shelves: Shelves, slots: int) -> dict[str, Any]:
-    """Under another engine the tables are there, and empty."""
-    rules, group_rules, engines = [], [], []
+def paged_members(deployment: Deployment, caches: CacheBuilder, slots: int) -> dict[str, Any]:
+    """Under the radix scheduler the tables are there, and empty."""
+    rules, group_rules, schedulers = [], [], []
     for role in deployment.roles:
         if not isinstance(role.engine, PagedOptions):
             slots = 0
             continue
         rules.append(_rules(deployment, role, role.engine))
         group_rules += [_group_rules(deployment, role, rules[-1], group) for group in role.groups]
-        engines += [
-            state.Engine(
-                gpu_pool=shelves.add_pool(role.engine.pool_blocks),
-                gpu_shelf=shelves.add_shelves(role),
-                host_pool=shelves.add_pool(role.host.blocks) if role.host else 0,
-                host_shelf=shelves.add_shelves(role),
+        schedulers += [
+            state.Scheduler(
+                gpu_pool=caches.add_pool(role.engine.pool_blocks),
+                gpu_namespace=caches.add_namespaces(role),
+                host_pool=caches.add_pool(role.host.blocks) if role.host else 0,
+                host_namespace=caches.add_namespaces(role),
             )
             for _ in range(role.ranks)
         ]
     groups = max(len(role.groups) for role in deployment.roles)
     return {
-        "rules": Table.of(Rules, rules),
+        "paged_rules": Table.of(Rules, rules),
         "group_rules": Table.of(GroupRules, group_rules),
-        "vllm_engines": Table.of(state.Engine, engines),
-        "copy_sources": Table(state.Holding, len(engines)),
-        "copying": Table(state.Copies, len(engines)),
-        "finishing": Table(state.Copies, len(engines)),
-        "paged": Table(state.Paged, slots),
-        "host_hits": Table(state.Holding, slots),
-        "holdings": Table(state.Holding, slots * groups),
-        "holds": Table(state.Hold, 32 * slots),
+        "paged_schedulers": Table.of(state.Scheduler, schedulers),
+        "copy_sources": Table(state.BlockTable, len(schedulers)),
+        "copying": Table(LinkedList, len(schedulers)),
+        "finishing": Table(LinkedList, len(schedulers)),
+        "paged_requests": Table(state.PagedRequest, slots),
+        "host_hits": Table(state.BlockTable, slots),
+        "block_tables": Table(state.BlockTable, slots * groups),
+        "block_ranges": Table(state.BlockRange, 32 * slots),
         "copies": Table(state.Copy, 8 * slots),
-        "spares": state.Spares(max_groups=groups),
+        "free_ranges": FreeList(),
+        "free_copies": FreeList(),
         "changed": np.zeros(slots, np.int64),
     }

@@ -1,4 +1,4 @@
-"""Builds SGLang's share of the core's state: an empty tree, its pools and a scheduler for each rank."""
+"""The radix scheduler's part of the core's initial state: an empty tree, its pools and a scheduler for each rank."""
 
 import math
 from typing import Any
@@ -8,8 +8,9 @@ import numpy as np
 from kvsim.spec import Deployment, RadixOptions, Role
 from kvsim_kernels.jit import Table, assign
 from kvsim_kernels.sim.cache.heap import Entry, Heap
+from kvsim_kernels.sim.lists import FreeList
 from kvsim_kernels.sim.radix import state
-from kvsim_kernels.sim.radix.state import FULL, KINDS, PLOT_NODES, STATE, WINDOW, QueuePolicy, WritePolicy
+from kvsim_kernels.sim.radix.state import FULL, KINDS, SLAB_NODES, STATE, WINDOW, QueuePolicy, WritePolicy
 from kvsim_kernels.sim.state import GroupKind
 
 _STATE_KERNEL_TOKENS = 64
@@ -34,7 +35,7 @@ _QUEUE_POLICIES = {
 def _pools(role: Role) -> list[state.Pool]:
     """A rank's pools by kind. Window KV that is never cached lives outside them."""
     pools = [state.Pool() for _ in range(KINDS)]
-    for at, group in enumerate(role.groups):
+    for group_id, group in enumerate(role.groups):
         kind = GroupKind[group.kind.upper()]
         if kind != WINDOW or group.cached:
             unit = 1 if kind == STATE else group.span_tokens
@@ -45,7 +46,7 @@ def _pools(role: Role) -> list[state.Pool]:
                 host_size=host_size,
                 host_free=host_size,
                 reach=1 if kind == STATE else group.window_tokens,
-                group=at,
+                group=group_id,
                 unit_bytes=group.block_bytes / unit,
             )
     return pools
@@ -89,26 +90,26 @@ def _rules(role: Role, only_decodes: bool) -> state.Rules:
 
 
 def _trees(ranks: int, nodes: int) -> dict[str, Any]:
-    """Node r + 1 is the root of rank r: always locked, and on both tiers."""
-    plots = 2 * nodes // PLOT_NODES + 1
-    rows = plots * PLOT_NODES
+    """Node r + 1 is the root of rank r: always locked, and on both GPU and host."""
+    slabs = 2 * nodes // SLAB_NODES + 1
+    rows = slabs * SLAB_NODES
     tables: dict[str, Any] = {
         "nodes": Table(state.Node, rows),
-        "parts": Table(state.Part, rows * KINDS),
-        "plots": Table(state.Plot, plots),
+        "components": Table(state.NodeComponent, rows * KINDS),
+        "slabs": Table(state.Slab, slabs),
     }
     for node in range(ranks + 1):
-        plot = tables["plots"][node // PLOT_NODES]
-        assign(plot, taken=2 * plot.taken + 1, count=plot.count + 1)
+        slab = tables["slabs"][node // SLAB_NODES]
+        assign(slab, taken=2 * slab.taken + 1, count=slab.count + 1)
     roots = range(1, ranks + 1)
     for root in roots:
-        assign(tables["nodes"][root], pins=1, next_duplicate=root, previous_duplicate=root)
-        assign(tables["parts"][root * KINDS + FULL], on_gpu=True, on_host=True)
+        assign(tables["nodes"][root], ref_count=1, next_duplicate=root, previous_duplicate=root)
+        assign(tables["components"][root * KINDS + FULL], on_gpu=True, on_host=True)
     return tables | {
-        "schedulers": Table.of(state.Scheduler, [state.Scheduler(root=root) for root in roots]),
-        "part_places": np.zeros(rows * KINDS, np.int32),
+        "radix_schedulers": Table.of(state.Scheduler, [state.Scheduler(root=root) for root in roots]),
+        "component_places": np.zeros(rows * KINDS, np.int32),
         "path_nodes": np.zeros(rows, np.int32),
-        "planned_parts": np.zeros(rows * KINDS, np.int32),
+        "planned_components": np.zeros(rows * KINDS, np.int32),
         "leaving_nodes": np.zeros(rows, np.int32),
     }
 
@@ -124,16 +125,16 @@ def _heaps(victim_rooms: list[int], milestone_rooms: list[int]) -> dict[str, Any
     }
 
 
-def sglang_members(deployment: Deployment, slots: int, expected_nodes: int) -> dict[str, Any]:
-    """The members of `SglangState`, for `slots` requests in flight. Under another engine they are empty."""
+def radix_members(deployment: Deployment, slots: int, expected_nodes: int) -> dict[str, Any]:
+    """The members of `RadixState`, for `slots` requests in flight. Under the paged scheduler they are empty."""
     roles = [role for role in deployment.roles if isinstance(role.engine, RadixOptions)]
     slots = slots if roles else 0
     rank_roles = [role for role in roles for _ in range(role.ranks)]
     ranks, workers = len(rank_roles), sum(role.workers for role in roles)
     pools = [pool for role in rank_roles for pool in _pools(role)]
     pages = [
-        size // (1 if at % KINDS == STATE else rank_roles[at // KINDS].groups[0].span_tokens)
-        for at, pool in enumerate(pools)
+        size // (1 if index % KINDS == STATE else rank_roles[index // KINDS].groups[0].span_tokens)
+        for index, pool in enumerate(pools)
         for size in (pool.size, pool.host_size)
     ]
     nodes = min(expected_nodes, sum(pages)) + ranks + 2
@@ -144,13 +145,14 @@ def sglang_members(deployment: Deployment, slots: int, expected_nodes: int) -> d
             [min(count, nodes, rank_nodes) for count in pages],
             [min(role.max_running, slots) for role in rank_roles],
         ),
-        "forest": state.Forest(nodes=ranks + 1, strands_used=slots, copy_round=1),
-        "sglang_rules": Table.of(state.Rules, [_rules(role, at > 0) for at, role in enumerate(roles)]),
+        "radix_shared": state.RadixShared(nodes=ranks + 1, copy_round=1),
+        "radix_rules": Table.of(state.Rules, [_rules(role, index > 0) for index, role in enumerate(roles)]),
         "paces": Table(state.Pace, workers),
         "recent_batches": np.zeros(workers * state.RECENT_BATCHES, np.int64),
         "radix_pools": Table.of(state.Pool, pools),
-        "tenants": Table(state.Tenant, slots),
+        "radix_requests": Table(state.RadixRequest, slots),
         "request_places": np.zeros(slots, np.int32),
-        "strands": Table(state.Strand, slots + nodes),
-        "strand_buckets": np.zeros(1 << (nodes // 8).bit_length(), np.int32),
+        "chains": Table(state.ChainIndex, slots + nodes),
+        "free_chains": FreeList(used=slots - 1),  # the rows before are the requests' locks
+        "chain_buckets": np.zeros(1 << (nodes // 8).bit_length(), np.int32),
     }

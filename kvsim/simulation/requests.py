@@ -6,8 +6,7 @@ from kvsim.simulation.job import Job
 from kvsim.simulation.metrics import CAUSES, is_counted
 from kvsim.simulation.simulate import Outcome
 from kvsim.workload.replay.load import Load
-from kvsim_kernels.sim.clock import PS_PER_S
-from kvsim_kernels.sim.state import Status
+from kvsim_kernels.sim.state import PS_PER_S, Status
 
 _STATUSES = pl.Series([status.name.lower().replace("_", "-") for status in Status])
 

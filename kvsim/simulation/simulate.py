@@ -12,10 +12,11 @@ from kvsim.spec import Deployment
 from kvsim.util.errors import InputError
 from kvsim.workload.replay.load import Load
 from kvsim_kernels.jit import Table
-from kvsim_kernels.sim.clock import HORIZON_PS, NEVER, PS_PER_S
 from kvsim_kernels.sim.drivers.driver import driver_window_ps
+from kvsim_kernels.sim.lists import OutOfRoom
 from kvsim_kernels.sim.loop import Sim, Stop, advance
-from kvsim_kernels.sim.state import TERMS, OutOfRoom, Row
+from kvsim_kernels.sim.state import HORIZON_PS, NEVER, PS_PER_S, RequestRecord
+from kvsim_kernels.sim.step_time import TERMS
 
 _EVENTS_PER_CALL = 100_000  # a fraction of a second, so that Ctrl-C and progress get their turn
 _MOST_EVENTS_AT_ONCE = 20  # for each request
@@ -25,7 +26,7 @@ _MOST_EVENTS_AT_ONCE = 20  # for each request
 class Outcome:
     """Byte totals are over all GPUs, and, like `peak_kv_usage`, count from the first measured request."""
 
-    rows: NDArray[Any]  # `Row` records, in send order
+    rows: NDArray[Any]  # `RequestRecord` records, in send order
     window_s: tuple[float, float]  # the start of the measured window, and the end of the run
     host_read_bytes: int
     host_written_bytes: int
@@ -42,7 +43,7 @@ class Outcome:
 
 def _grow_rows(s: Sim) -> None:
     old = s.rows.array
-    s.rows = Table(Row, 2 * len(old))
+    s.rows = Table(RequestRecord, 2 * len(old))
     s.rows.array[: len(old)] = old
     terms = np.zeros(2 * len(s.row_terms))
     terms[: len(s.row_terms)] = s.row_terms

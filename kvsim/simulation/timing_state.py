@@ -1,15 +1,18 @@
-"""The step costs' part of the core's initial state."""
+"""The times in the core's initial state: seconds as picoseconds, and the step costs."""
 
 from typing import Any
 
 import numpy as np
 
-from kvsim.simulation.state_parts import picoseconds
 from kvsim.spec import Deployment
 from kvsim_kernels.jit import Ints, Table
-from kvsim_kernels.sim.clock import PS_PER_S
-from kvsim_kernels.sim.state import ACCEPTANCE_BITS
+from kvsim_kernels.sim.state import ACCEPTANCE_BITS, HORIZON_PS, PS_PER_S
 from kvsim_kernels.sim.step_time import Costs
+
+
+def picoseconds(seconds: float) -> int:
+    """A time that outlasts any run, infinity included, becomes the clock's horizon."""
+    return round(min(seconds * PS_PER_S, HORIZON_PS))
 
 
 def scaled_acceptance(deployment: Deployment) -> int:

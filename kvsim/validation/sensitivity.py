@@ -15,7 +15,7 @@ from kvsim.simulation.simulate import Outcome
 from kvsim.spec import StepCosts, Vector
 from kvsim.timing.borrowing import DIRECTIONS
 from kvsim.timing.coefficients import COEFFICIENTS, FITTED
-from kvsim_kernels.sim.clock import PS_PER_S
+from kvsim_kernels.sim.state import PS_PER_S
 from kvsim_kernels.sim.step_time import Term
 
 _QUANTILES = {"p50": 0.5, "p90": 0.9}
@@ -113,7 +113,7 @@ def responses(
         return {}
     rows = outcome.rows[chosen]
     terms = np.zeros((len(rows), 2, len(Term) + 2))
-    terms[:, :, : len(Term)] = outcome.row_terms[chosen, :, : len(Term)]
+    terms[:, :, : len(Term)] = outcome.row_terms[chosen]
     terms[:, 0, _FRONT_END] = first.costs.front_end_s * PS_PER_S
     terms[:, 0, _FRONT_END_TOKEN] = first.costs.front_end_token_s * PS_PER_S * rows["prompt_tokens"]
     totals = terms.sum(axis=0).clip(0)

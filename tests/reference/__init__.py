@@ -1,4 +1,4 @@
-"""The slow twin: vLLM one block and one step at a time, sharing no logic with the kernels."""
+"""The reference model: vLLM one block and one step at a time, sharing no logic with the kernels."""
 
 from experiments.conformance import load_of
 from tests.reference.cluster import Cluster
@@ -16,7 +16,7 @@ def segment_ends(lines, trace_block):
         yield sorted(set(ends) - {0})
 
 
-def run_twin(deployment, lines, trace_block, concurrent):
+def run_reference(deployment, lines, trace_block, concurrent):
     """Serve the lines of a stream, at their timestamps or one at a time. Returns a `Request` for each."""
     requests = [
         Request(

@@ -12,7 +12,7 @@ def floor_to(tokens, unit):
 
 
 def idle(blocks):
-    return sum(block.pins == 0 for block in present(blocks))
+    return sum(block.ref_count == 0 for block in present(blocks))
 
 
 class Table:
@@ -23,7 +23,7 @@ class Table:
         self.pool, self.options, self.group = cache.pool, cache.options, cache.groups[number]
         self.span = self.group.span_tokens
         self.blocks = []
-        self.keyed = 0  # blocks that have had their chance of a key
+        self.num_cached = 0  # blocks that have had their chance to be cached
         self.passed = 0  # blocks before this one are released
         self.borrowed = None  # the index of a part-filled block that must be copied before it is written
 
@@ -57,9 +57,9 @@ class Table:
         first = self.passed = self.first_needed(start)
         self.blocks = [None] * first + hit.blocks[self.number][first:]
         self.pool.pin(self.blocks)
-        self.keyed = len(self.blocks)
+        self.num_cached = len(self.blocks)
         if self.ends_inside(hit):
-            self.borrowed = self.keyed = hit.tokens // self.span
+            self.borrowed = self.num_cached = hit.tokens // self.span
 
     def extend(self, tokens):
         self.blocks += self.pool.take(max(0, ceil_div(tokens, self.span) - len(self.blocks)))
@@ -84,8 +84,8 @@ class Table:
     def give_keys(self, tokens):
         """Key the full blocks up to `tokens` that the retention rule keeps, and return them."""
         known = min(tokens, self.request.length - self.options.lookahead_tokens)
-        indices = range(self.keyed, known // self.span)
-        self.keyed = max(self.keyed, indices.stop)
+        indices = range(self.num_cached, known // self.span)
+        self.num_cached = max(self.num_cached, indices.stop)
         kept = [index for index in indices if self.blocks[index] and self.keeps(index)]
         for index in kept:
             self.pool.erase_keys(self.blocks[index])

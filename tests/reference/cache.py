@@ -118,7 +118,7 @@ class Cache:
             request.load_bytes = sum(
                 table.group.block_bytes * len(present(table.blocks[held : ceil_div(start, table.span)]))
                 for table, held in zip(tables, map(len, hit.blocks), strict=True)
-                if table.group.cached or request.prefill_leg
+                if table.group.cached or request.prefill_phase
             )
         for table in tables:
             table.grow(start, end, slots)

@@ -55,7 +55,7 @@ class Worker:
         for rank in self.ranks:
             rank.schedule(cluster.now_ps, throttled=interval > 1 and self.steps % interval != 0)
             for request in rank.new_loads:
-                if request.prefill_leg:
+                if request.prefill_phase:
                     cluster.post(cluster.now_ps, Turn.HAND_OVER, cluster.transfer, request)
                 else:
                     cluster.post(request.ready_ps, Turn.WAKE, self.wake)
@@ -136,17 +136,17 @@ class Cluster:
 
     def arrive(self, request):
         if self.deployment.decode:
-            request.prefill_leg = replace(request, output=1, decode_leg=request)
-        self.enqueue(0, request.prefill_leg or request)
+            request.prefill_phase = replace(request, output=1, decode_phase=request)
+        self.enqueue(0, request.prefill_phase or request)
 
     def enqueue(self, role, request):
         self.routers[role].route(request, self.now_ps)
         self.worker_of[request.rank].add(request)
 
     def finish(self, request):
-        if request.decode_leg:
-            request.decode_leg.hits, request.decode_leg.preemptions = request.hits, request.preemptions
-            self.post(self.now_ps, Turn.HAND_OVER, self.forward, request.decode_leg)
+        if request.decode_phase:
+            request.decode_phase.hits, request.decode_phase.preemptions = request.hits, request.preemptions
+            self.post(self.now_ps, Turn.HAND_OVER, self.forward, request.decode_phase)
             return
         self.routers[-1].leave(request, self.now_ps)
         if following := next(self.unsent, None):
@@ -155,7 +155,7 @@ class Cluster:
 
     def transfer(self, request):
         """The decoder has its blocks. The copy queues on the links of both ranks."""
-        link, ends = self.deployment.transfer, (request.prefill_leg.rank, request.rank)
+        link, ends = self.deployment.transfer, (request.prefill_phase.rank, request.rank)
         for rank, role in zip(ends, self.deployment.roles, strict=True):
             start_ps = max(self.transfer_free_ps.get(rank, 0), self.now_ps)
             size_bytes = request.load_bytes * self.deployment.decode.gpus_per_rank / role.gpus_per_rank
@@ -164,7 +164,7 @@ class Cluster:
         self.post(end_ps, Turn.TRANSFER_END, self.end_transfer, request)
 
     def end_transfer(self, request):
-        prefill, request.prefill_leg, request.ready_ps = request.prefill_leg, None, self.now_ps
+        prefill, request.prefill_phase, request.ready_ps = request.prefill_phase, None, self.now_ps
         prefill.rank.hand_over(prefill)
         self.routers[0].leave(prefill, self.now_ps)
         self.worker_of[prefill.rank].wake()

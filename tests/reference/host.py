@@ -114,7 +114,7 @@ class LazyHost(Host):
 
     def start_stores(self, batch):
         queue = self.gpu.queue()
-        if self.options.lazy_scans_from_front or (self.cursor and self.cursor.pins):
+        if self.options.lazy_scans_from_front or (self.cursor and self.cursor.ref_count):
             self.cursor = None
         if cursor := self.cursor:
             queue = islice(dropwhile(lambda block: block is not cursor, queue), 1, None)
@@ -132,7 +132,7 @@ class LazyHost(Host):
 
 
 class EagerHost(Host):
-    """Copies each keyed block in the step after it was computed."""
+    """Copies each cached block in the step after it was computed."""
 
     # The engine scans the block numbers that a request was first given. It may have let a block go since, and
     # then copies whatever that block holds by now, a step early. The kernels have no block numbers, and do not.

@@ -7,10 +7,10 @@ Key = namedtuple("Key", "group end prefix")
 
 
 class Block:
-    __slots__ = ("keys", "pins")
+    __slots__ = ("keys", "ref_count")
 
     def __init__(self):
-        self.pins = 0
+        self.ref_count = 0
         self.keys = []  # the first is its own; any other names a position inside it
 
 
@@ -54,23 +54,23 @@ class Pool:
         blocks = [(self.expendable or self.cached).popitem(last=False)[0] for _ in range(count)]
         for block in blocks:
             self.erase_keys(block)
-            block.pins = 1
+            block.ref_count = 1
         return blocks
 
     def pin(self, blocks):
         for block in present(blocks):
             self.expendable.pop(block, None)
             self.cached.pop(block, None)
-            block.pins += 1
+            block.ref_count += 1
 
     def release(self, blocks, expendable=False):
-        """Blocks that fall idle keep their order: keyed ones at the back, the others at the very front."""
+        """Blocks that fall idle keep their order: cached ones at the back, the others at the very front."""
         front = []
         for block in present(blocks):
-            block.pins -= 1
-            if block.pins == 0 and block.keys and not expendable:
+            block.ref_count -= 1
+            if block.ref_count == 0 and block.keys and not expendable:
                 self.cached[block] = None
-            elif block.pins == 0:
+            elif block.ref_count == 0:
                 front.append(block)
         for block in reversed(front):
             self.expendable[block] = None
@@ -78,7 +78,7 @@ class Pool:
 
     def demote(self, block):
         """Put an idle block just ahead of the cached ones."""
-        if block and block.pins == 0:
+        if block and block.ref_count == 0:
             self.expendable.pop(block, None)
             self.cached.pop(block, None)
             self.expendable[block] = None

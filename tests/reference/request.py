@@ -12,8 +12,8 @@ class Request:
     trace_block: int
     sent_ps: int = 0
     conversation: int = 0
-    prefill_leg: "Request | None" = None  # P/D: on the decode leg, until the transfer has ended
-    decode_leg: "Request | None" = None  # and on the prefill leg
+    prefill_phase: "Request | None" = None  # P/D: on the decode phase, until the transfer has ended
+    decode_phase: "Request | None" = None  # and on the prefill phase
     rank: object = None
     segment_ends: tuple = ()  # where the trace's chains cut its hashed tokens
 

@@ -25,7 +25,7 @@ class Router:
         self.bindings = {}  # for each conversation: its target, and when the affinity's time began
 
     def hear(self, rank):
-        requests = len(rank.running) + len(rank.parked)
+        requests = len(rank.running) + len(rank.waiting_for_kv)
         if requests != self.reports[rank][0] or not all(request.counts_as_decode for request in rank.batch):
             self.reports[rank] = (requests, 1 - rank.cache.pool.free / rank.cache.pool.size)
 
@@ -63,7 +63,7 @@ class Router:
         return decode * self.decodes + self.settings.prefill_load_scale * prefill * self.prefills
 
     def balancer_score(self, rank):
-        queued = len(rank.waiting) + len(rank.parked)
+        queued = len(rank.waiting) + len(rank.waiting_for_kv)
         return len(self.active[rank]) + queued * 6 * max(0, self.reports[rank][1] - 0.5)
 
     def cost(self, target, request):

@@ -18,7 +18,7 @@ class Scheduler:
         self.tier = self.cache.tier = TIERS[role.host.policy](self.cache) if role.host else NoTier()
         self.disaggregated = deployment.decode is not None
         self.only_decodes = role is deployment.decode
-        self.waiting, self.parked, self.running = deque(), [], []
+        self.waiting, self.waiting_for_kv, self.running = deque(), [], []
         self.empty = False
         self.backlog = False  # the last step that could admit left someone waiting
         # The step under way.
@@ -27,7 +27,7 @@ class Scheduler:
         self.preempted = False
 
     def __len__(self):
-        return len(self.waiting) + len(self.parked) + len(self.running)
+        return len(self.waiting) + len(self.waiting_for_kv) + len(self.running)
 
     def add(self, request):
         self.cache.open(request)
@@ -52,7 +52,7 @@ class Scheduler:
             if not self.defers:
                 self.backlog = bool(self.waiting)
         self.cache.release_copied()
-        if loads := [request for request in self.new_loads if not request.prefill_leg]:
+        if loads := [request for request in self.new_loads if not request.prefill_phase]:
             self.tier.start_loads(loads, now_ps)
         self.tier.start_stores(self.batch)
         self.cache.new_states = []
@@ -111,13 +111,13 @@ class Scheduler:
         return min([stop for stop in stops if start < stop < end], default=end)
 
     def admit(self):
-        """Parked requests go first. The first request that fails blocks all behind it."""
-        for request in [*self.parked, *self.waiting]:
+        """Requests that wait for KV go first. The first that fails blocks all behind it."""
+        for request in [*self.waiting_for_kv, *self.waiting]:
             if not self.budget or len(self.running) >= self.role.max_running:
                 return
             if request.loading:
                 continue
-            if not (self.resume(request) if request in self.parked else self.admit_new(request)):
+            if not (self.resume(request) if request in self.waiting_for_kv else self.admit_new(request)):
                 return
 
     def resume(self, request):
@@ -128,7 +128,7 @@ class Scheduler:
             request.computed -= 1 if transferred else self.options.replay_tokens
         if not self.start(request, self.cache.miss, request.computed, request.computed):
             return False
-        self.parked.remove(request)
+        self.waiting_for_kv.remove(request)
         return True
 
     def admit_new(self, request):
@@ -156,7 +156,7 @@ class Scheduler:
             if cache.state_span and self.options.host_continues_attention_hit:
                 gpu = cache.attention_hit(request) or joint  # the state that the GPU lacks may be loaded
             base = floor_to(gpu.tokens, cache.whole)
-            if request.prefill_leg:
+            if request.prefill_phase:
                 return cache.cut(gpu, base), cache.miss._replace(tokens=request.prompt - base)
             host = self.tier.lookup(request, base) or cache.miss
             gpu, host = (
@@ -189,14 +189,14 @@ class Scheduler:
         cache = self.cache
         first_decode = (1 + 2 * self.drafts) * bool(self.drafts and self.options.keeps_aligned_end)
         reserved = sum(ceil_div(first_decode, g.span_tokens) for g in cache.groups if g.kind != "state")
-        for other in (*self.parked, *self.running):
+        for other in (*self.waiting_for_kv, *self.running):
             if other.prefilling:
                 reserved += cache.still_needs(other, cache.miss, other.computed, first_decode)
         if not self.fits(request, hit, reached) or not cache.allocate(request, hit, reached, 0, reserved):
             return False
         request.computed, request.loading, request.prefilling = reached, True, True
         request.ready_ps = math.inf
-        self.parked.append(request)
+        self.waiting_for_kv.append(request)
         self.new_loads.append(request)
         return True
 
@@ -216,7 +216,7 @@ class Scheduler:
         return finished
 
     def end_loads(self, now_ps):
-        for request in self.parked:
+        for request in self.waiting_for_kv:
             if request.loading and request.ready_ps <= now_ps:
                 request.loading, request.loaded = False, True
                 self.tier.end_load(request)
@@ -239,10 +239,10 @@ class Scheduler:
         if self.tier.connected or self.disaggregated:
             self.cache.release_passed(request, request.computed)
         self.tier.finish(request)
-        if not request.decode_leg:
+        if not request.decode_phase:
             self.cache.release(request, finished=True)
 
     def hand_over(self, request):
-        """The decoder has read this prefill leg's blocks."""
+        """The decoder has read this prefill phase's blocks."""
         self.cache.release(request, finished=True)
         self.empty = False

@@ -101,7 +101,7 @@ class StateTable(Table):
         if block and self.key(tail) not in block.keys:
             self.key_inside(block, tail)
             self.note(block)
-            self.borrowed = self.keyed = tail // self.span
+            self.borrowed = self.num_cached = tail // self.span
 
     def key_checkpoint(self):
         index, position = self.checkpoint
@@ -113,7 +113,7 @@ class StateTable(Table):
             self.pool.erase_keys(block)
             self.pool.add_key(block, self.key(position))
             self.note(block)
-            if index < self.keyed and index in self.unaligned:
+            if index < self.num_cached and index in self.unaligned:
                 self.cache.new_states.append((self, block))
 
     def note(self, block):

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from kvsim.spec import LoadSpec
 from kvsim.workload.replay.load import build_load
-from kvsim_kernels.sim.clock import NEVER, PS_PER_S
 from kvsim_kernels.sim.drivers import driver
 from kvsim_kernels.sim.drivers.send import Send
+from kvsim_kernels.sim.state import NEVER, PS_PER_S
 
 
 @dataclass

@@ -15,7 +15,7 @@ from kvsim.workload.replay import agentx as agentx_tables
 from kvsim.workload.replay.load import build_load
 from kvsim.workload.replay.schedule import build_schedule
 from kvsim_kernels.sim.drivers.driver import DriverState, driver_fire
-from kvsim_kernels.sim.state import OutOfRoom
+from kvsim_kernels.sim.lists import OutOfRoom
 from tests.replay.fake_server import play
 from tests.replay.sessions import call, conversation, group, random_sessions, trace_of, trace_of_lines
 

@@ -44,7 +44,7 @@ def test_a_long_prompt_gives_way_to_a_short_one_only_under_shortest_prefill_firs
     assert times_ms(role(), lines)[1] > 200
 
 
-def test_a_cold_request_goes_behind_others_to_hit_what_its_twin_computes():
+def test_a_cold_request_goes_behind_others_to_hit_what_its_double_computes():
     lines = [line(0, 1000), line(0, 1001), line(1, 1002)]
     assert first_token_order(role(queue="lpm", max_running=1), [line(2, 64), *lines]) == [0, 1, 2, 3]
     assert first_token_order(role(queue="lpm", chunk_tokens=2048), lines) == [0, 2, 1]

@@ -40,8 +40,8 @@ COSTS = StepCosts(
     front_end_s=1e-3,
     front_end_token_s=1e-6,
 )
-TWIN_ROUTERS = ("round-robin", "least-loaded", "least-tokens", "kv-cost", "vllm-internal")
-ALL_ROUTERS = (*TWIN_ROUTERS, "random", "consistent-hash", "cache-aware")
+REFERENCE_ROUTERS = ("round-robin", "least-loaded", "least-tokens", "kv-cost", "vllm-internal")
+ALL_ROUTERS = (*REFERENCE_ROUTERS, "random", "consistent-hash", "cache-aware")
 
 
 def one_of(*values):
@@ -127,7 +127,7 @@ def roles(draw, kind, tiers, drafts):
     return Role(
         engine,
         groups,
-        # With drafts the core lets contexts grow by the mean acceptance length, and the twin by the tokens.
+        # With drafts the core lets contexts grow by the mean acceptance length, and the reference by the tokens.
         replace(COSTS, decode_context_s=0) if drafts else COSTS,
         max_running=draw(one_of(16, 2)),
         chunk_tokens=chunk,
@@ -164,7 +164,7 @@ def spread(draw, role, routers):
 
 
 @st.composite
-def clusters(draw, kind, routers=TWIN_ROUTERS, tiers=(None, "eager", "lazy")):
+def clusters(draw, kind, routers=REFERENCE_ROUTERS, tiers=(None, "eager", "lazy")):
     """Several workers and ranks behind a router."""
     deployment = draw(ranks(kind, tiers))
     return replace(deployment, serving=draw(spread(deployment.serving, routers)))
@@ -198,14 +198,14 @@ def stores(draw, role):
 
 
 @st.composite
-def with_stores(draw, kind, routers=TWIN_ROUTERS):
+def with_stores(draw, kind, routers=REFERENCE_ROUTERS):
     deployment = draw(clusters(kind, routers, tiers=(None,)))
     role = deployment.serving
     return replace(deployment, serving=replace(role, uses_store=True), tiers=(draw(stores(role)),))
 
 
 @st.composite
-def disaggregated(draw, kind, routers=TWIN_ROUTERS):
+def disaggregated(draw, kind, routers=REFERENCE_ROUTERS):
     deployment = draw(clusters(kind, routers))
     decode = draw(spread(replace(deployment.serving, host=None), routers))
     return replace(deployment, decode=decode, transfer=LINK)

@@ -1,4 +1,4 @@
-"""The core and the slow twin against recordings of the real engines, field for field."""
+"""The core and the reference model against recordings of the real engines, field for field."""
 
 import csv
 import shutil
@@ -10,7 +10,7 @@ import pytest
 from experiments import conformance
 from experiments.engine_cases import Case, read_cases
 from kvsim_kernels.sim.state import Status
-from tests.reference import run_twin
+from tests.reference import run_reference
 from tests.simulation.support import serve
 
 OWN = Path(__file__).parents[1] / "fixtures" / "engine-runs"
@@ -72,28 +72,30 @@ def test_jumps_keep_the_hit_rates_of_the_other_cases():
     assert ours[1:] / ours[0] == pytest.approx(theirs[1:] / theirs[0], abs=0.005)
 
 
-def twin_answer(case):
+def reference_answer(case):
     lines, columns = conformance.lines_of(case), 7 if case.concurrent else 4
     rows = [
         (n, r.prompt, *r.hits, r.first_token_ps / 10**9, r.finish_ps / 10**9, r.preemptions)[:columns]
-        for n, r in enumerate(run_twin(case.deployment(), lines, case.count("trace_block"), case.concurrent))
+        for n, r in enumerate(
+            run_reference(case.deployment(), lines, case.count("trace_block"), case.concurrent)
+        )
     ]
     return conformance.as_csv(case, rows).splitlines()
 
 
 @generated(lambda case: True)
-def test_the_twin_is_exact_on_generated_streams(case):
-    assert twin_answer(case) == recording(case)
+def test_the_reference_is_exact_on_generated_streams(case):
+    assert reference_answer(case) == recording(case)
 
 
 @pytest.mark.parametrize("name", ["k3like-eager.g80", "mamba3-ret0-unit128", "full-bs256"])
-def test_the_twin_is_exact_on_real_sessions(data, name):
+def test_the_reference_is_exact_on_real_sessions(data, name):
     (case,) = (case for case in read_cases(data / "engine-runs") if name in case.file)
-    assert twin_answer(case) == recording(case)
+    assert reference_answer(case) == recording(case)
 
 
 STUCK = {
-    "parked requests block each other": {
+    "loaded requests block each other": {
         "stream": "streams/agents3.jsonl.xz",
         "version": "0.27.1",
         "block_size": 16,

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from experiments import conformance
 from experiments.engine_cases import Case
 from kvsim.spec import Link
-from tests.reference import run_twin
+from tests.reference import run_reference
 from tests.scenario.test_checks import deploy_with
 from tests.simulation.strategies import streams, with_stores
 from tests.simulation.support import BLOCK, serve
-from tests.simulation.test_against_twin import FIELDS
+from tests.simulation.test_against_reference import FIELDS
 
 LMCACHE = "host.backend=lmcache; host.size=1TB"
 OFFLOADING = {"engine": "vllm", "offload": "offloading", "null_blocks": 1, "block_size": 64, "first_n": 500}
@@ -102,7 +102,7 @@ def test_an_old_lmcache_server_stores_nothing_for_a_request_that_waited(version,
 @pytest.mark.parametrize("kind", ["full", "window", "state"])
 @settings(max_examples=30)
 @given(data=st.data(), lines=streams(), rules=st.tuples(*[st.booleans()] * 5))
-def test_each_connector_equals_the_twin(kind, data, lines, rules):
+def test_each_connector_equals_the_reference(kind, data, lines, rules):
     deployment = data.draw(with_stores(kind))
     names = (
         "store_continues_hit",
@@ -115,7 +115,9 @@ def test_each_connector_equals_the_twin(kind, data, lines, rules):
     if kind == "state":  # no connector copies states within a step
         engine = replace(engine, store_copies_in_step=False)
     deployment = replace(deployment, serving=replace(deployment.serving, engine=engine))
-    twin = run_twin(deployment, lines, BLOCK, True)
-    assume(all(request.finish_ps for request in twin))
+    reference = run_reference(deployment, lines, BLOCK, True)
+    assume(all(request.finish_ps for request in reference))
     rows = serve(deployment, lines, True, jumps=False)
-    assert rows[FIELDS].tolist() == [(*r.hits, r.first_token_ps, r.finish_ps, r.preemptions) for r in twin]
+    assert rows[FIELDS].tolist() == [
+        (*r.hits, r.first_token_ps, r.finish_ps, r.preemptions) for r in reference
+    ]

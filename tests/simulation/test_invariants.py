@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from experiments.conformance import load_of
 from kvsim.simulation.simulate import simulate
-from kvsim_kernels.sim.clock import PS_PER_S
-from kvsim_kernels.sim.state import Status
+from kvsim_kernels.sim.state import PS_PER_S, Status
 from tests.simulation.strategies import (
     ALL_ROUTERS,
     clusters,
@@ -68,7 +67,7 @@ def check_pools(outcome, deployment):
     for name in ("kv_usage", "host_usage", "store_usage"):
         assert ((outcome.timeline[name] >= 0) & (outcome.timeline[name] <= 1)).all()
     assert 0 <= outcome.peak_kv_usage <= 1
-    engines, pools = outcome.state.vllm_engines.array, outcome.state.pools.array
+    engines, pools = outcome.state.paged_schedulers.array, outcome.state.pools.array
     for pool in pools[[*engines["gpu_pool"], *engines["host_pool"]]]:
         assert pool["free"] == pool["capacity"], "blocks are still pinned"
     stores = outcome.state.stores.array

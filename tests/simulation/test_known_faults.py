@@ -13,8 +13,7 @@ import pytest
 import kvsim
 from experiments.conformance import run_case
 from experiments.engine_cases import read_cases
-from kvsim_kernels.sim.clock import PS_PER_S
-from kvsim_kernels.sim.state import Status
+from kvsim_kernels.sim.state import PS_PER_S, Status
 from tests.simulation.support import BLOCK, CAUSES, COSTS, deployment, fresh, line, role, serve, with_tier
 
 TIERS = ("eager", "lazy", "store")

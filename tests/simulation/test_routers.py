@@ -41,12 +41,12 @@ def test_each_send_renews_an_affinity():
 
 @settings(max_examples=25)
 @given(data=st.data(), lines=streams(), start=one_of("end", "send"), affinity_s=one_of(0.1, 0.5))
-def test_affinity_equals_the_twin(data, lines, start, affinity_s):
+def test_affinity_equals_the_reference(data, lines, start, affinity_s):
     system = data.draw(clusters("full") | disaggregated("full"))
     router = replace(system.serving.router, affinity_s=affinity_s, affinity_from=start)
     system = replace(system, serving=replace(system.serving, router=router))
     conversations = [at % 3 for at in range(len(lines))]
-    twin = [
+    reference = [
         Request(
             each["input_length"],
             each["output_length"],
@@ -57,10 +57,10 @@ def test_affinity_equals_the_twin(data, lines, start, affinity_s):
         )
         for each, stream in zip(lines, conversations, strict=True)
     ]
-    Cluster(system).run(twin)
-    assume(all(request.finish_ps for request in twin))
+    Cluster(system).run(reference)
+    assume(all(request.finish_ps for request in reference))
     rows = serve(system, lines, True, conversations, jumps=False)
-    assert rows["finish_ps"].tolist() == [request.finish_ps for request in twin]
+    assert rows["finish_ps"].tolist() == [request.finish_ps for request in reference]
 
 
 def test_cache_aware_puts_unrelated_conversations_on_the_first_idle_rank():

@@ -7,7 +7,7 @@ import pytest
 
 from experiments import conformance
 from experiments.engine_cases import read_cases
-from tests.simulation.test_conformance import answer, recording, twin_answer
+from tests.simulation.test_conformance import answer, recording, reference_answer
 
 CASES = {case.file: case for case in read_cases(Path(__file__).parents[1] / "fixtures" / "loaded-runs")}
 
@@ -33,7 +33,7 @@ def hit_error(case):
 
 @pytest.mark.parametrize("case", of_kind("exact"), ids=lambda case: case.file)
 def test_synchronous_vllm_is_exact(case):
-    assert answer(case, jumps=False) == twin_answer(case) == recording(case)
+    assert answer(case, jumps=False) == reference_answer(case) == recording(case)
 
 
 @pytest.mark.parametrize("name", ["sglang-0.5.16/window.csv", "sglang-0.5.21/short.csv"])

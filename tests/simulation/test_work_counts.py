@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.cases import PRESET_POINTS, preset_job, with_longer_outputs
 from kvsim import load_trace
-from kvsim.simulation import paged_state as _vllm_state
+from kvsim.simulation import paged_state
 from kvsim.spec import StepCosts
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")
@@ -74,7 +74,7 @@ def test_work_hardly_grows_as_blocks_shrink():
 def test_deferring_the_copies_of_output_changes_no_request(monkeypatch):
     trace = load_trace("agentx-256k")
     deferred = replay("minimax-m2.5-h100", 24, trace)
-    monkeypatch.setattr(_vllm_state, "_LARGE_TIER_TOKENS", 2**62)
+    monkeypatch.setattr(paged_state, "_LARGE_TIER_TOKENS", 2**62)
     stepwise = replay("minimax-m2.5-h100", 24, trace)
     assert deferred.rows["host_hit_tokens"].any()
     assert deferred.extent_operations < stepwise.extent_operations

@@ -3,8 +3,8 @@
 from enum import IntEnum
 
 from kvsim_kernels.jit import kernel
-from kvsim_kernels.sim.clock import NEVER
-from kvsim_kernels.sim.state import Core, Event, OutOfRoom
+from kvsim_kernels.sim.lists import OutOfRoom
+from kvsim_kernels.sim.state import NEVER, Core, Event
 
 _SEQUENCE_BITS = 56
 
@@ -13,8 +13,8 @@ class Kind(IntEnum):
     """A step that starts at some instant sees everything else that happens at that instant."""
 
     STEP_END = 0  # the subject is a worker
-    TRANSFER_END = 1  # a decode leg
-    HAND_OVER = 2  # a leg that has become ready for its transfer
+    TRANSFER_END = 1  # a decode phase
+    HAND_OVER = 2  # a phase that has become ready for its transfer
     ARRIVAL = 3  # a request, out of the front end
     WAKE = 4  # a worker
     STEP_START = 5  # a worker
@@ -35,19 +35,19 @@ def _write(event: Event, time_ps: int, order: int, subject: int, epoch: int) -> 
 
 @kernel
 def post(s: Core, time_ps: int, kind: int, subject: int, epoch: int) -> None:
-    at = s.run.events
-    if at == len(s.events):
+    place = s.run.events
+    if place == len(s.events):
         raise OutOfRoom
     s.run.events += 1
     s.run.sequence += 1
     order = (kind << _SEQUENCE_BITS) | s.run.sequence
-    while at > 0:
-        parent = s.events[(at - 1) >> 1]
+    while place > 0:
+        parent = s.events[(place - 1) >> 1]
         if _precedes(parent, time_ps, order):
             break
-        _write(s.events[at], parent.time_ps, parent.order, parent.subject, parent.epoch)
-        at = (at - 1) >> 1
-    _write(s.events[at], time_ps, order, subject, epoch)
+        _write(s.events[place], parent.time_ps, parent.order, parent.subject, parent.epoch)
+        place = (place - 1) >> 1
+    _write(s.events[place], time_ps, order, subject, epoch)
 
 
 @kernel
@@ -65,9 +65,9 @@ def pop(s: Core) -> tuple[int, int]:
     s.run.events -= 1
     count = s.run.events
     last = s.events[count]
-    at = 0
-    while 2 * at + 1 < count:
-        child = 2 * at + 1
+    place = 0
+    while 2 * place + 1 < count:
+        child = 2 * place + 1
         if child + 1 < count and _precedes(
             s.events[child + 1], s.events[child].time_ps, s.events[child].order
         ):
@@ -75,9 +75,9 @@ def pop(s: Core) -> tuple[int, int]:
         event = s.events[child]
         if not _precedes(event, last.time_ps, last.order):
             break
-        _write(s.events[at], event.time_ps, event.order, event.subject, event.epoch)
-        at = child
-    _write(s.events[at], last.time_ps, last.order, last.subject, last.epoch)
+        _write(s.events[place], event.time_ps, event.order, event.subject, event.epoch)
+        place = child
+    _write(s.events[place], last.time_ps, last.order, last.subject, last.epoch)
     return subject, epoch
 
 

@@ -3,17 +3,14 @@
 from enum import IntEnum
 
 from kvsim_kernels.jit import entry, kernel
-from kvsim_kernels.sim import disagg as transfer
-from kvsim_kernels.sim import engines, events, workers
-from kvsim_kernels.sim.clock import HORIZON_PS, NEVER
+from kvsim_kernels.sim import disagg, engines, events, workers
 from kvsim_kernels.sim.drivers.driver import driver_fire, driver_next_ps, driver_window_ps
 from kvsim_kernels.sim.events import Kind
-from kvsim_kernels.sim.front_end import pass_front_end
-from kvsim_kernels.sim.history import Topic, begin_play, noted_prefix, prefetch_notes
+from kvsim_kernels.sim.history import Topic, begin_play, prefetch_history, remembered_prefix
 from kvsim_kernels.sim.paths import lay_path
-from kvsim_kernels.sim.requests import close, new_request
+from kvsim_kernels.sim.requests import close, new_request, pass_front_end
 from kvsim_kernels.sim.routers import Routing, route
-from kvsim_kernels.sim.state import Engine, Status
+from kvsim_kernels.sim.state import HORIZON_PS, NEVER, Status
 from kvsim_kernels.sim.timeline import Timeline, measure, sample_until
 
 
@@ -33,9 +30,9 @@ class Stop(IntEnum):
 
 @kernel
 def _send(s: Sim) -> None:
-    send, at = s.send, s.run.rows
+    send, row_id = s.send, s.run.rows
     s.run.rows += 1
-    row = s.rows[at]
+    row = s.rows[row_id]
     row.sent_ps, row.source, row.lane, row.play = s.run.now_ps, send.source, send.lane, send.play
     row.prompt_tokens, row.output_tokens, row.warmup = send.prompt_tokens, send.output_tokens, send.warmup
     if s.lanes[send.lane].play != send.play:
@@ -45,9 +42,9 @@ def _send(s: Sim) -> None:
         measure(s, s.window_totals[0], s.run.now_ps)
         for rank in range(len(s.ranks)):
             s.ranks[rank].peak_usage = 0.0
-    slot = new_request(s, at, send.ticket, send.conversation)
+    slot = new_request(s, row_id, send.ticket, send.conversation)
     lay_path(s, slot, send, s.roles[0].lookahead)
-    prefetch_notes(s, slot)
+    prefetch_history(s, slot)
     arrival_ps = pass_front_end(s, 0, send.prompt_tokens) + round(s.costs[0].front_end)
     events.post(s, arrival_ps, Kind.ARRIVAL, slot, 0)
 
@@ -66,14 +63,14 @@ def _arrive(s: Sim, slot: int) -> None:
     route(s, 0, slot)
     s.rows[request.row].rank = request.rank
     if s.roles[0].ranks > 1:
-        _, last_rank = noted_prefix(s, Topic.COMPUTED, slot, 0)
+        _, last_rank = remembered_prefix(s, Topic.COMPUTED, slot, 0)
         if last_rank >= 0 and last_rank != request.rank:
             gpu, host = engines.cached_prefix(s, last_rank, slot)
             request.elsewhere = gpu + host
     if last_role > 0:
         request.output = 1
-    if last_role > 0 and s.roles[0].engine == Engine.SGLANG:
-        transfer.open_decode_leg(s, slot)
+    if last_role > 0 and s.roles[0].streams_transfer:
+        disagg.open_decode_phase(s, slot)
     else:
         workers.enqueue(s, slot)
 
@@ -95,9 +92,9 @@ def _handle(s: Sim, kind: int) -> None:
     elif kind == Kind.WAKE:
         workers.wake(s, subject)
     elif kind == Kind.HAND_OVER:
-        transfer.hand_over(s, subject)
+        disagg.hand_over(s, subject)
     else:
-        transfer.end_transfer(s, subject)
+        disagg.end_transfer(s, subject)
 
 
 @kernel

@@ -1,33 +1,93 @@
-"""The life of a request, as far as it is the same in every engine. Schedulers report each stage here."""
+"""A request's life under either scheduler, from the front end to the reply. Schedulers report each stage here."""
 
-from kvsim_kernels.jit import kernel
-from kvsim_kernels.sim.bookings import unbook
-from kvsim_kernels.sim.clock import NEVER
-from kvsim_kernels.sim.drivers.driver import driver_complete
+from kvsim_kernels.jit import Ints, kernel
+from kvsim_kernels.sim import lists
+from kvsim_kernels.sim.arithmetic import ceil_div
+from kvsim_kernels.sim.cache.tiers import Tiers
+from kvsim_kernels.sim.drivers.driver import DriverState, driver_complete
 from kvsim_kernels.sim.events import Kind, post
-from kvsim_kernels.sim.history import Topic, note_prompt, noted_prefix
-from kvsim_kernels.sim.server import Server
-from kvsim_kernels.sim.state import ACCEPTANCE_BITS, NIL, Duty, OutOfRoom, Rank, Request, Role, Status
-from kvsim_kernels.sim.step_time import clock_terms
+from kvsim_kernels.sim.history import History, Topic, find_history, remember_prompt, remembered_prefix
+from kvsim_kernels.sim.lists import NIL
+from kvsim_kernels.sim.paths import common_prefix
+from kvsim_kernels.sim.state import ACCEPTANCE_BITS, NEVER, Rank, Request, Role, RoleKind, Status
+from kvsim_kernels.sim.step_time import Timing, clock_terms
+
+
+class Server(Tiers, History, Timing, DriverState):
+    """The state on which both schedulers build."""
+
+    front_end_free_ps: Ints  # for each process that parses, tokenizes and hashes prompts
+
+
+@kernel
+def num_tokens(request: Request) -> int:
+    return request.prompt + request.generated
+
+
+@kernel
+def pass_front_end(s: Server, role_id: int, prompt_tokens: int) -> int:
+    """Queue a prompt for the role's front-end process that is free first, and return when that is done with it."""
+    role = s.roles[role_id]
+    first = role.first_process
+    for process in range(first + 1, first + role.processes):
+        if s.front_end_free_ps[process] < s.front_end_free_ps[first]:
+            first = process
+    start_ps = max(s.front_end_free_ps[first], s.run.now_ps)
+    s.front_end_free_ps[first] = start_ps + round(s.costs[role_id].front_end_token * prompt_tokens)
+    return int(s.front_end_free_ps[first])
+
+
+@kernel
+def unshared_tokens(s: Server, rank: Rank, slot: int) -> int:
+    """The tokens of a prompt that none of the rank's listed requests has."""
+    shared, other = 0, rank.first_listed
+    while other != NIL:
+        shared = max(shared, common_prefix(s, slot, other))
+        other = s.requests[other].next_listed
+    return s.requests[slot].prompt - shared
+
+
+@kernel
+def book(s: Server, slot: int, listed: bool) -> None:
+    """Add a request to the load that the router sees on its rank.
+
+    The tokens of `listed` requests count once, however many of them share a prefix.
+    """
+    request = s.requests[slot]
+    rank = s.ranks[request.rank]
+    rank.active_requests += 1
+    rank.active_tokens += unshared_tokens(s, rank, slot)
+    rank.queued_prefill += request.routed_prefill
+    if listed:
+        request.next_listed, rank.first_listed = rank.first_listed, slot
+
+
+@kernel
+def _unbook(s: Server, slot: int) -> None:
+    request = s.requests[slot]
+    rank = s.ranks[request.rank]
+    if rank.first_listed == slot:
+        rank.first_listed = request.next_listed
+    elif rank.first_listed != NIL:
+        before = s.requests[rank.first_listed]
+        while before.next_listed != slot:
+            before = s.requests[before.next_listed]
+        before.next_listed = request.next_listed
+    rank.active_requests -= 1
+    rank.active_tokens -= unshared_tokens(s, rank, slot)
+    rank.queued_prefill -= request.routed_prefill
+    if request.holds_binding:
+        binding = find_history(s, Topic.BOUND + rank.role, request.conversation)
+        if binding != NIL:
+            s.history[binding].time_ps = s.run.now_ps
 
 
 @kernel
 def new_request(s: Server, row: int, ticket: int, conversation: int) -> int:
-    slot = s.run.free_request
-    if slot != NIL:
-        s.run.free_request = s.requests[slot].next
-    else:
-        s.run.requests_used += 1
-        slot = s.run.requests_used
-        if slot == len(s.requests):
-            raise OutOfRoom
+    slot = lists.new_row(s.requests, s.free_requests)
     request = s.requests[slot]
-    request.row, request.ticket, request.conversation, request.lane = (
-        row,
-        ticket,
-        conversation,
-        s.rows[row].lane,
-    )
+    request.row, request.ticket = row, ticket
+    request.conversation, request.lane = conversation, s.rows[row].lane
     request.prompt, request.output = s.rows[row].prompt_tokens, s.rows[row].output_tokens
     request.computed = request.generated = request.carry = request.scheduled = request.redo_until = 0
     request.transfer_bytes = request.routed_prefill = request.elsewhere = 0
@@ -39,10 +99,9 @@ def new_request(s: Server, row: int, ticket: int, conversation: int) -> int:
 @kernel
 def free_request(s: Server, slot: int) -> None:
     """Give the slot up. This overwrites `next`, so a walk over a queue reads that first."""
-    request = s.requests[slot]
-    if request.rank >= 0:
-        unbook(s, slot)
-    request.next, s.run.free_request = s.run.free_request, slot
+    if s.requests[slot].rank >= 0:
+        _unbook(s, slot)
+    lists.free_row(s.requests, s.free_requests, slot)
 
 
 @kernel
@@ -74,14 +133,14 @@ def record_admission(s: Server, slot: int, gpu_hit: int, host_hit: int, attentio
     A prefix that is missing for less than the last whole `granule` tokens is lost to rounding, not evicted.
     """
     request = s.requests[slot]
-    if request.admitted or s.roles[s.ranks[request.rank].role].duty == Duty.DECODE:
+    if request.admitted or s.roles[s.ranks[request.rank].role].kind == RoleKind.DECODE:
         return
     request.admitted = True
     row = s.rows[request.row]
     row.admitted_ps, row.gpu_hit_tokens, row.host_hit_tokens = s.run.now_ps, gpu_hit, host_hit
     hit = gpu_hit + host_hit
     attention = max(attention, hit)
-    seen = max(attention, noted_prefix(s, Topic.COMPUTED, slot, 0)[0])
+    seen = max(attention, remembered_prefix(s, Topic.COMPUTED, slot, 0)[0])
     reachable = max(attention, min(seen, request.prompt - 1) // granule * granule)
     elsewhere = max(attention, min(reachable, request.elsewhere))
     row.checkpoint_misses = attention - hit
@@ -114,7 +173,7 @@ def steps_to_sample(role: Role, request: Request, tokens: int) -> int:
     """The fewest decode steps in which a request samples `tokens` more tokens."""
     if role.drafts == 0:
         return tokens
-    return -((request.carry - (tokens << ACCEPTANCE_BITS)) // role.acceptance)
+    return ceil_div((tokens << ACCEPTANCE_BITS) - request.carry, role.acceptance)
 
 
 @kernel
@@ -133,7 +192,7 @@ def end_prefill(s: Server, slot: int) -> None:
     """All its tokens are computed, so the request samples one and decodes from now on."""
     request = s.requests[slot]
     rank = s.ranks[request.rank]
-    duty = s.roles[rank.role].duty
+    role_kind = s.roles[rank.role].kind
     request.generated += 1
     request.decoding = True
     request.context_ps = s.costs[rank.role].decode_context * request.computed
@@ -142,9 +201,9 @@ def end_prefill(s: Server, slot: int) -> None:
     rank.queued_prefill -= request.routed_prefill
     request.routed_prefill = 0
     clock_terms(s, slot, False, 1)
-    if duty != Duty.DECODE:
-        note_prompt(s, Topic.COMPUTED, slot)
-    if duty != Duty.PREFILL:
+    if role_kind != RoleKind.DECODE:
+        remember_prompt(s, Topic.COMPUTED, slot)
+    if role_kind != RoleKind.PREFILL:
         s.rows[request.row].first_token_ps = s.run.now_ps
         clock_terms(s, slot, True, -1)
 
@@ -163,9 +222,9 @@ def close(s: Server, slot: int, status: int) -> None:
 def finish(s: Server, slot: int) -> None:
     """The request has sampled its last token, and is in no queue any more.
 
-    The engine has released its blocks, unless this is a prefill leg: that keeps them until `release_prefill`.
+    The scheduler has released its blocks, unless this is a prefill phase: that keeps them until `release_prefill`.
     """
-    if s.roles[s.ranks[s.requests[slot].rank].role].duty == Duty.PREFILL:
+    if s.roles[s.ranks[s.requests[slot].rank].role].kind == RoleKind.PREFILL:
         post(s, s.run.now_ps, Kind.HAND_OVER, slot, 0)
     else:
         clock_terms(s, slot, True, 1)
@@ -174,7 +233,7 @@ def finish(s: Server, slot: int) -> None:
 
 @kernel
 def await_transfer(s: Server, slot: int, size_bytes: int) -> None:
-    """A decode leg has its blocks, and lacks `size_bytes` on each GPU.
+    """A decode phase has its blocks, and lacks `size_bytes` on each GPU.
 
     When the transfer has ended, its `ready_ps` is set and its worker is woken.
     """

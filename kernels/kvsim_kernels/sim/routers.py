@@ -7,12 +7,11 @@ picks the rank. A target is named by its first rank.
 from enum import IntEnum
 
 from kvsim_kernels.jit import Record, Table, kernel
-from kvsim_kernels.sim.bookings import book, unshared_tokens
-from kvsim_kernels.sim.clock import NEVER
+from kvsim_kernels.sim.arithmetic import mix
 from kvsim_kernels.sim.engines import Engines, cached_prefix
-from kvsim_kernels.sim.hashing import mix
-from kvsim_kernels.sim.history import Topic, note, note_prompt, noted_prefix
-from kvsim_kernels.sim.state import Duty, Engine, Role
+from kvsim_kernels.sim.history import Topic, remember, remember_prompt, remembered_prefix
+from kvsim_kernels.sim.requests import book, unshared_tokens
+from kvsim_kernels.sim.state import NEVER, Role, RoleKind
 
 # vLLM's balancer counts a waiting request this much more for each unit of KV use above the onset.
 _QUEUE_PENALTY = 6.0
@@ -27,12 +26,13 @@ class Policy(IntEnum):
     LEAST_TOKENS = 4
     CACHE_AWARE = 5
     KV_COST = 6
-    VLLM_INTERNAL = 7
+    QUEUE_WEIGHTED = 7  # vLLM's own balancer
 
 
 class Router(Record):
     policy: int
     target_ranks: int
+    rank_policy: int  # how a worker that is a target picks its rank
     affinity_ps: int
     affinity_from_send: bool
     kv_events: bool
@@ -56,25 +56,25 @@ def _overlap(s: Routing, router: Router, role: int, rank: int, slot: int) -> flo
     if router.kv_events:
         gpu, host = cached_prefix(s, rank, slot)
         return router.overlap_credit * gpu + router.host_credit * host
-    tokens, last_rank = noted_prefix(s, Topic.ROUTED + role, slot, s.run.now_ps - router.guess_ttl_ps)
+    tokens, last_rank = remembered_prefix(s, Topic.ROUTED + role, slot, s.run.now_ps - router.guess_ttl_ps)
     return router.overlap_credit * tokens if last_rank == rank else 0.0
 
 
 @kernel
-def _kv_cost(s: Routing, router: Router, role_at: int, target: int, slot: int) -> float:
+def _kv_cost(s: Routing, router: Router, role_id: int, target: int, slot: int) -> float:
     """Dynamo's: the prefill that a target would have ahead of it, and the tokens that it would hold."""
-    duty, prompt = s.roles[role_at].duty, s.requests[slot].prompt
+    role_kind, prompt = s.roles[role_id].kind, s.requests[slot].prompt
     held = queued = 0
     added, overlap = prompt, 0.0
-    for at in range(target, target + router.target_ranks):
-        rank = s.ranks[at]
+    for rank_id in range(target, target + router.target_ranks):
+        rank = s.ranks[rank_id]
         held += rank.active_tokens
         queued += rank.queued_prefill
         added = min(added, unshared_tokens(s, rank, slot))
-        if duty != Duty.DECODE:
-            overlap = max(overlap, _overlap(s, router, role_at, at, slot))
-    cost = float(held + added) if duty != Duty.PREFILL else 0.0
-    if duty != Duty.DECODE:
+        if role_kind != RoleKind.DECODE:
+            overlap = max(overlap, _overlap(s, router, role_id, rank_id, slot))
+    cost = float(held + added) if role_kind != RoleKind.PREFILL else 0.0
+    if role_kind != RoleKind.DECODE:
         cost += router.prefill_load_scale * max(0.0, queued + prompt - overlap)
     return cost
 
@@ -82,27 +82,28 @@ def _kv_cost(s: Routing, router: Router, role_at: int, target: int, slot: int) -
 @kernel
 def _load(s: Routing, policy: int, target: int, ranks: int) -> float:
     load = 0.0
-    for at in range(target, target + ranks):
-        rank = s.ranks[at]
+    for rank_id in range(target, target + ranks):
+        rank = s.ranks[rank_id]
         load += rank.active_tokens if policy == Policy.LEAST_TOKENS else rank.active_requests
-        if policy == Policy.VLLM_INTERNAL:
-            queued = s.waiting[at].count + s.parked[at].count
+        if policy == Policy.QUEUE_WEIGHTED:
+            queued = s.waiting[rank_id].count + s.waiting_for_kv[rank_id].count
             load += queued * _QUEUE_PENALTY * max(0.0, rank.reported_usage - _PENALTY_ONSET)
     return load
 
 
 @kernel
-def _cheapest(s: Routing, router: Router, role_at: int, slot: int) -> int:
-    """The target with the lowest load or cost. Ties go round in turn, but cache-aware takes the first."""
-    role = s.roles[role_at]
-    turn = 0 if router.policy == Policy.CACHE_AWARE else router.choices
+def _cheapest(
+    s: Routing, policy: int, slot: int, first: int, ranks: int, target_ranks: int, turn: int
+) -> int:
+    """The target with the lowest load or cost among `ranks` ranks. A tie goes to the first, counted from `turn`."""
+    role_id = s.ranks[first].role
     best, lowest = 0, 0.0
-    for step in range(role.ranks // router.target_ranks):
-        target = role.first_rank + (turn + step) * router.target_ranks % role.ranks
-        if router.policy == Policy.KV_COST:
-            cost = _kv_cost(s, router, role_at, target, slot)
+    for step in range(ranks // target_ranks):
+        target = first + (turn + step) * target_ranks % ranks
+        if policy == Policy.KV_COST:
+            cost = _kv_cost(s, s.routers[role_id], role_id, target, slot)
         else:
-            cost = _load(s, router.policy, target, router.target_ranks)
+            cost = _load(s, policy, target, target_ranks)
         if step == 0 or cost < lowest:
             best, lowest = target, cost
     return best
@@ -118,66 +119,61 @@ def _unbalanced(s: Routing, router: Router, role: Role) -> bool:
 
 
 @kernel
-def _choose(s: Routing, router: Router, role_at: int, slot: int) -> int:
-    role, request = s.roles[role_at], s.requests[slot]
+def _choose(s: Routing, router: Router, role_id: int, slot: int) -> int:
+    role, request = s.roles[role_id], s.requests[slot]
     targets = role.ranks // router.target_ranks
     router.choices += 1
     if router.policy == Policy.ROUND_ROBIN:
         return role.first_rank + (router.choices - 1) % targets * router.target_ranks
     if router.policy == Policy.RANDOM or router.policy == Policy.CONSISTENT_HASH:
         draw = router.choices if router.policy == Policy.RANDOM else request.conversation
-        return role.first_rank + mix(mix(draw, role_at), s.run.random) % targets * router.target_ranks
+        return role.first_rank + mix(mix(draw, role_id), s.run.random) % targets * router.target_ranks
     if router.policy == Policy.CACHE_AWARE and not _unbalanced(s, router, role):
         # This router remembers what it sent where, and never hears of an eviction.
-        tokens, rank = noted_prefix(s, Topic.ROUTED + role_at, slot, 0)
+        tokens, rank = remembered_prefix(s, Topic.ROUTED + role_id, slot, 0)
         if tokens > router.cache_threshold * request.prompt:
             return rank - (rank - role.first_rank) % router.target_ranks
-    return _cheapest(s, router, role_at, slot)
+    turn = 0 if router.policy == Policy.CACHE_AWARE else router.choices
+    return _cheapest(s, router.policy, slot, role.first_rank, role.ranks, router.target_ranks, turn)
 
 
 @kernel
-def _bound_target(s: Routing, router: Router, role_at: int, slot: int) -> int:
+def _bound_target(s: Routing, router: Router, role_id: int, slot: int) -> int:
     """The target of the request's conversation, which is chosen anew if its affinity has lapsed."""
     request = s.requests[slot]
-    binding = note(s, Topic.BOUND + role_at, request.conversation, request.lane)
+    binding = remember(s, Topic.BOUND + role_id, request.conversation, request.lane)
     if binding.end == 0 or s.run.now_ps - binding.time_ps > router.affinity_ps:
-        binding.end, binding.rank = 1, _choose(s, router, role_at, slot)
+        binding.end, binding.rank = 1, _choose(s, router, role_id, slot)
     request.holds_binding = not router.affinity_from_send
     binding.time_ps = NEVER if request.holds_binding else s.run.now_ps
     return int(binding.rank)
 
 
 @kernel
-def _deal(s: Routing, target: int) -> int:
-    """The rank that an engine picks for itself, blind to the cache."""
+def _pick_rank(s: Routing, router: Router, target: int, slot: int) -> int:
+    """The rank that a worker's engine picks for itself, blind to the cache."""
     worker = s.workers[s.ranks[target].worker]
-    worker.dealt += 1
-    if s.roles[worker.role].engine == Engine.SGLANG:
-        return target + (worker.dealt - 1) % worker.ranks
-    best, lowest = 0, 0.0
-    for step in range(worker.ranks):
-        at = target + (worker.dealt + step) % worker.ranks
-        load = _load(s, Policy.VLLM_INTERNAL, at, 1)
-        if step == 0 or load < lowest:
-            best, lowest = at, load
-    return best
+    worker.choices += 1
+    if router.rank_policy == Policy.ROUND_ROBIN:
+        return target + (worker.choices - 1) % worker.ranks
+    return _cheapest(s, router.rank_policy, slot, target, worker.ranks, 1, worker.choices)
 
 
 @kernel
-def route(s: Routing, role_at: int, slot: int) -> None:
+def route(s: Routing, role_id: int, slot: int) -> None:
     """Set the request's rank, and book its load there."""
-    role, router, request = s.roles[role_at], s.routers[role_at], s.requests[slot]
+    role, router, request = s.roles[role_id], s.routers[role_id], s.requests[slot]
     request.rank = role.first_rank
     if role.ranks > 1:
         if router.affinity_ps > 0:
-            target = _bound_target(s, router, role_at, slot)
+            target = _bound_target(s, router, role_id, slot)
         else:
-            target = _choose(s, router, role_at, slot)
-        request.rank = target if router.target_ranks == 1 else _deal(s, target)
-        if router.policy == Policy.KV_COST and role.duty != Duty.DECODE:
-            overlap = _overlap(s, router, role_at, request.rank, slot)
+            target = _choose(s, router, role_id, slot)
+        request.rank = target if router.target_ranks == 1 else _pick_rank(s, router, target, slot)
+        if router.policy == Policy.KV_COST and role.kind != RoleKind.DECODE:
+            overlap = _overlap(s, router, role_id, request.rank, slot)
             request.routed_prefill = max(0, request.prompt - int(overlap))
         if router.policy == Policy.CACHE_AWARE or not router.kv_events:
-            note_prompt(s, Topic.ROUTED + role_at, slot)
+            remember_prompt(s, Topic.ROUTED + role_id, slot)
     # Dynamo does not assume that a decoder reuses blocks.
-    book(s, slot, role.ranks > 1 and router.policy == Policy.KV_COST and role.duty == Duty.BOTH)
+    book(s, slot, role.ranks > 1 and router.policy == Policy.KV_COST and role.kind == RoleKind.BOTH)

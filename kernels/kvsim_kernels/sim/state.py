@@ -1,27 +1,25 @@
-"""The state that every engine shares: requests, ranks, workers, and what is recorded of them.
+"""The state that both schedulers share: the clock, requests, ranks, workers, and what is recorded of them.
 
-Slot 0 of each table of linked records is unused, so that 0 means "none" and zeroed memory is a valid start.
+Simulated time is int64 picoseconds, so a jump over many steps equals their sum exactly.
 """
 
 from enum import IntEnum
 
 from kvsim_kernels.jit import Floats, Int32, Ints, Record, State, Table
+from kvsim_kernels.sim.lists import FreeList, Linked, LinkedList
 
-NIL = 0
+PS_PER_S = 10**12
+NEVER = 2**63 - 1
+HORIZON_PS = 100 * 86_400 * PS_PER_S  # leaves six days of room below NEVER
 ACCEPTANCE_BITS = 10  # acceptance lengths are fixed-point, with this many binary places
-TERMS = 14  # room for the parts of a step's time that a run records
 
 
-class OutOfRoom(Exception):
-    """A table is full. Runs are deterministic, so Python starts again with larger tables."""
+class SchedulerKind(IntEnum):
+    PAGED = 0
+    RADIX = 1
 
 
-class Engine(IntEnum):
-    VLLM = 0
-    SGLANG = 1
-
-
-class Duty(IntEnum):
+class RoleKind(IntEnum):
     BOTH = 0
     PREFILL = 1
     DECODE = 2
@@ -40,7 +38,7 @@ class Status(IntEnum):
     OVER_POOL = 3
 
 
-class Row(Record):
+class RequestRecord(Record):
     """The record of one request. Its computed tokens are split exactly by cause, in the `*_misses` fields."""
 
     sent_ps: int
@@ -66,12 +64,11 @@ class Row(Record):
     warmup: bool
 
 
-class Request(Record):
-    """A request on one rank. Under P/D each has two of these, a prefill leg and a decode leg."""
+class Request(Linked):
+    """A request on one rank, in at most one queue. Under P/D each has two: a prefill and a decode phase."""
 
-    next: int
     prompt: int
-    output: int  # tokens to sample on this leg
+    output: int  # tokens to sample in this phase
     computed: int  # tokens whose KV is in place, hits included
     generated: int
     carry: int  # the fraction of a token accepted so far
@@ -79,7 +76,6 @@ class Request(Record):
     context_ps: int  # what reading its context adds to its next decode step
     decoding: bool  # it has sampled a token since its latest admission
     admitted: bool  # its first admission is recorded
-    previous: int
     rank: int
     row: int
     ticket: int
@@ -88,9 +84,9 @@ class Request(Record):
     depth: int  # segments in its path
     redo_until: int  # tokens that it had computed before a preemption
     ready_ps: int  # when the load or transfer that it waits for ends
-    peer: int  # its other leg
-    handed_over: bool  # P/D: this leg is ready for the transfer
-    transfer_bytes: int  # P/D, on a decode leg: what it lacks, on one GPU
+    peer: int  # its other phase
+    handed_over: bool  # P/D: this phase is ready for the transfer
+    transfer_bytes: int  # P/D, in a decode phase: what it lacks, on one GPU
     routed_prefill: int  # the prefill tokens that the router booked for it
     next_listed: int  # on its rank, if the router counts a shared prefix once
     holds_binding: bool  # its conversation's affinity cannot lapse before it ends
@@ -108,12 +104,6 @@ class Segment(Record):
     end: int
 
 
-class Queue(Record):
-    head: int
-    tail: int
-    count: int
-
-
 class Group(Record):
     kind: int
     span: int
@@ -125,8 +115,8 @@ class Group(Record):
 
 
 class Role(Record):
-    engine: int
-    duty: int
+    scheduler: int
+    kind: int
     first_rank: int
     ranks: int
     first_group: int
@@ -134,22 +124,23 @@ class Role(Record):
     gpus_per_rank: int
     first_process: int  # of its front end
     processes: int
+    streams_transfer: bool  # P/D: the decoder allocates first, and prefill sends chunk by chunk
     plans_ahead: bool  # its next step is planned when the one before starts
     max_running: int
     chunk: int
     prefill_interval: int
     prefix_caching: bool
-    lookahead: int  # a block's key covers this many tokens after it, so segments end that much earlier
+    lookahead: int  # a block's hash covers this many tokens after it, so segments end that much earlier
     drafts: int
     acceptance: int  # fixed-point tokens a decode step
-    load_latency_ps: int
-    load_byte_ps: float  # the host link, for each byte on one GPU
 
 
 class Rank(Record):
     worker: int
     role: int
-    store: int  # NIL if it uses none
+    first_tier: int  # the nearest tier below its own pools; NIL if it uses none
+    host_link: int  # to its own host pool
+    transfer_link: int  # P/D
     peak_usage: float
     # The step under way.
     prefill_tokens: int
@@ -160,10 +151,7 @@ class Rank(Record):
     decode_context_ps: int
     stall_ps: int  # host copies that overlap the step, which lasts at least this long
     blocked_ps: int  # host copies that the step has to wait for first
-    # Links.
-    load_free_ps: int
-    transfer_free_ps: int
-    # Totals of its own host tier, in bytes on one GPU.
+    # Totals of its own host pool, in bytes on one GPU.
     host_written: int
     host_read: int
     # What a router sees.
@@ -179,7 +167,7 @@ class Worker(Record):
     role: int
     first_rank: int
     ranks: int
-    dealt: int  # requests for which its engine has picked the rank
+    choices: int  # requests for which its engine has picked the rank
     step: int  # steps finished so far
     busy: bool
     start_pending: bool
@@ -197,20 +185,17 @@ class Event(Record):
     epoch: int
 
 
-class Run(Record):
+class Globals(Record):
     now_ps: int
     measuring: bool
     max_context: int
-    max_depth: int
+    max_depth: int  # the most segments in a path
+    max_groups: int  # the most cache groups of a role
     max_jump: int  # 1 runs every step singly
     rows: int
-    requests_used: int
-    free_request: int
     events: int
     sequence: int
     random: int
-    transfer_latency_ps: int
-    transfer_byte_ps: float
     transferred_bytes: int
     store_read_bytes: int
     store_written_bytes: int
@@ -220,21 +205,22 @@ class Run(Record):
 
 
 class Core(State):
-    run: Run
+    run: Globals
     roles: Table[Role]
     groups: Table[Group]
     workers: Table[Worker]
     ranks: Table[Rank]
-    inboxes: Table[Queue]  # for each worker: requests that came too late for the step that is planned
-    waiting: Table[Queue]  # for each rank, as are the next two
-    parked: Table[Queue]  # requests that hold blocks and wait for a load or a transfer
-    running: Table[Queue]
+    inboxes: Table[LinkedList]  # for each worker: requests that came too late for the step that is planned
+    waiting: Table[LinkedList]  # for each rank, as are the next two
+    waiting_for_kv: Table[LinkedList]  # requests that hold blocks and wait for a load or a transfer
+    running: Table[LinkedList]
     requests: Table[Request]
+    free_requests: FreeList
     segments: Table[Segment]  # `max_depth` for each request
     chain_parent: Ints
     chain_start: Ints
     events: Table[Event]
-    rows: Table[Row]
+    rows: Table[RequestRecord]
     # The next three are empty unless the run records where its time goes.
     term_clocks: Floats  # for each worker and term: picoseconds before the jump under way
     term_rates: Floats  # and each term's share of that jump

@@ -8,7 +8,8 @@ import math
 from enum import IntEnum
 
 from kvsim_kernels.jit import Ints, Record, Table, kernel
-from kvsim_kernels.sim.state import TERMS, Core, Rank, Worker
+from kvsim_kernels.sim.arithmetic import ceil_div
+from kvsim_kernels.sim.state import Core, Rank, Worker
 
 MAX_JUMP = 2**16  # keeps the series within int64
 
@@ -29,6 +30,9 @@ class Term(IntEnum):
     PREFILL_PAIR = 10
     DECODE_REQUEST = 11
     DECODE_CONTEXT = 12
+
+
+TERMS = len(Term)
 
 
 class Costs(Record):
@@ -79,9 +83,9 @@ def jump_ps(worker: Worker, steps: int) -> int:
 
 
 @kernel
-def time_steps(s: Timing, at: int, steps: int) -> None:
+def time_steps(s: Timing, worker_id: int, steps: int) -> None:
     """Time the step that the worker's ranks have planned, and up to `steps - 1` repeats of it."""
-    worker = s.workers[at]
+    worker = s.workers[worker_id]
     costs = s.costs[worker.role]
     prefill_tokens = decodes = stall_ps = 0
     slowest, slowest_ps = s.ranks[worker.first_rank], 0
@@ -118,7 +122,7 @@ def time_steps(s: Timing, at: int, steps: int) -> None:
 
     if len(s.term_rates) > 0:
         # Each term gets its share of a small change in the step's time, so the shares of a step sum to 1.
-        rates, per_step = at * TERMS, worker.steps / jump_ps(worker, worker.steps)
+        rates, per_step = worker_id * TERMS, worker.steps / jump_ps(worker, worker.steps)
         share, prefills = per_step * gpu_share, prefill_tokens > 0
         mean_context_ps = slowest.decode_context_ps + worker.growth_ps * (worker.steps - 1) / 2
         s.term_rates[rates + Term.STEP] = share * costs.step
@@ -140,7 +144,7 @@ def time_steps(s: Timing, at: int, steps: int) -> None:
 def steps_to_reach(worker: Worker, time_ps: int) -> int:
     """How many steps of the jump under way have started before `time_ps`; at least one."""
     elapsed_ps = time_ps - worker.started_ps
-    steps = max(1, min(worker.steps, -(-elapsed_ps // worker.first_step_ps)))
+    steps = max(1, min(worker.steps, ceil_div(elapsed_ps, worker.first_step_ps)))
     while steps > 1 and jump_ps(worker, steps - 1) >= elapsed_ps:
         last_ps = worker.first_step_ps + steps * worker.growth_ps
         steps -= max(1, (jump_ps(worker, steps - 1) - elapsed_ps) // last_ps)
@@ -148,18 +152,20 @@ def steps_to_reach(worker: Worker, time_ps: int) -> int:
 
 
 @kernel
-def _term_clock(s: Core, at: int, term: int) -> float:
-    worker = s.workers[at]
+def _term_clock(s: Core, worker_id: int, term: int) -> float:
+    worker = s.workers[worker_id]
     elapsed_ps = s.run.now_ps - worker.started_ps if worker.busy else 0
-    return float(s.term_clocks[at * TERMS + term] + s.term_rates[at * TERMS + term] * elapsed_ps)
+    return float(
+        s.term_clocks[worker_id * TERMS + term] + s.term_rates[worker_id * TERMS + term] * elapsed_ps
+    )
 
 
 @kernel
-def close_jump(s: Core, at: int) -> None:
+def close_jump(s: Core, worker_id: int) -> None:
     if len(s.term_clocks) > 0:
         for term in range(TERMS):
-            s.term_clocks[at * TERMS + term] = _term_clock(s, at, term)
-    s.workers[at].busy = False
+            s.term_clocks[worker_id * TERMS + term] = _term_clock(s, worker_id, term)
+    s.workers[worker_id].busy = False
 
 
 @kernel

@@ -37,18 +37,19 @@ def measure(s: Timeline, sample: Sample, time_ps: int) -> None:
     sample.time_ps = time_ps
     sample.kv_usage = sample.host_usage = sample.store_usage = 0.0
     sample.running = sample.waiting = sample.host_read_bytes = sample.host_written_bytes = 0
-    for at in range(len(s.ranks)):
-        rank = s.ranks[at]
+    for rank_id in range(len(s.ranks)):
+        rank = s.ranks[rank_id]
         role = s.roles[rank.role]
         if rank.role == 0:
-            sample.kv_usage += usage(s, at) / role.ranks
-            sample.host_usage += host_usage(s, at) / role.ranks
-        sample.running += s.running[at].count
-        sample.waiting += s.waiting[at].count + s.parked[at].count
+            sample.kv_usage += usage(s, rank_id) / role.ranks
+            sample.host_usage += host_usage(s, rank_id) / role.ranks
+        sample.running += s.running[rank_id].count
+        sample.waiting += s.waiting[rank_id].count + s.waiting_for_kv[rank_id].count
         sample.host_read_bytes += rank.host_read * role.gpus_per_rank
         sample.host_written_bytes += rank.host_written * role.gpus_per_rank
-    for at in range(1, len(s.stores)):
-        sample.store_usage += s.stores[at].used_bytes / s.stores[at].capacity_bytes / (len(s.stores) - 1)
+    for store_id in range(1, len(s.stores)):
+        store = s.stores[store_id]
+        sample.store_usage += store.used_bytes / store.capacity_bytes / (len(s.stores) - 1)
     sample.store_read_bytes, sample.store_written_bytes = s.run.store_read_bytes, s.run.store_written_bytes
     sample.transferred_bytes = s.run.transferred_bytes
 

@@ -14,7 +14,6 @@ from kvsim.trace.trace import Trace, once_per_trace
 from kvsim.workload.replay.drivers import GRACE_S
 from kvsim.workload.replay.schedule import ReplaySchedule, build_schedule
 from kvsim_kernels.jit import Floats, Ints, Table
-from kvsim_kernels.sim.clock import NEVER, PS_PER_S
 from kvsim_kernels.sim.drivers.agentx.state import (
     HORIZON_US,
     US_PER_S,
@@ -27,6 +26,7 @@ from kvsim_kernels.sim.drivers.agentx.state import (
 )
 from kvsim_kernels.sim.drivers.agentx.timers import Timer
 from kvsim_kernels.sim.drivers.send import Window
+from kvsim_kernels.sim.state import NEVER, PS_PER_S
 
 _START_RANGE = (0.25, 0.75)
 _MAX_GAP_S = 10

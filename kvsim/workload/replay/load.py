@@ -17,11 +17,11 @@ from kvsim.workload.replay.prompts import SentPrompts, sent_prompts
 from kvsim.workload.replay.sessions import sessions_members
 from kvsim.workload.replay.streams import split_streams, stream_of_requests, with_orphans_adopted
 from kvsim_kernels.jit import Ints, Table
-from kvsim_kernels.sim.clock import HORIZON_PS, NEVER, PS_PER_S
 from kvsim_kernels.sim.drivers.driver import Choice, DriverKind, DriverState
 from kvsim_kernels.sim.drivers.open_loop import NO_ARRIVAL, Arrival
 from kvsim_kernels.sim.drivers.send import Window
 from kvsim_kernels.sim.drivers.sequential import Sequential
+from kvsim_kernels.sim.state import HORIZON_PS, NEVER, PS_PER_S
 
 _KINDS = {
     "sessions": DriverKind.AGENTX,

@@ -4,6 +4,7 @@ Where sessions are played again and again, only a part of each prompt is the sam
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -138,6 +139,15 @@ class SentPrompts:
     listed_blocks: Ints
     is_compacted: NDArray[np.bool_]  # shorter than recorded
     is_compaction: NDArray[np.bool_]  # the first of those that lose as much, so all after its preamble is new
+
+    @cached_property
+    def max_segments(self) -> int:
+        """The most in a request's path: its chains, one more where the shared preamble ends, and its own."""
+        segments, ancestors = 2, self.chains.parent
+        while len(ancestors) > 0:
+            segments += 1
+            ancestors = self.chains.parent[ancestors[ancestors >= 0]]
+        return segments
 
 
 def _recorded(trace: Trace, driver: Driver, fork_effect: bool) -> tuple[Prompts, Ints]:

@@ -13,8 +13,8 @@ from kvsim.trace.trace import Trace, once_per_trace
 from kvsim.workload.replay.agentx import lane_members, schedule_members
 from kvsim.workload.replay.drivers import GRACE_S
 from kvsim_kernels.jit import Floats, Ints, Table
-from kvsim_kernels.sim.clock import PS_PER_S
 from kvsim_kernels.sim.drivers.agentx.state import HORIZON_US, US_PER_S, Rules, Turn
+from kvsim_kernels.sim.state import PS_PER_S
 
 _LEAD_IN_SHARE = 0.05  # of the window, at least
 _PRIMER_LEAD_S = 10

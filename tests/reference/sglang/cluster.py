@@ -131,8 +131,8 @@ class Cluster:
     def arrive(self, request):
         """Under P/D the decoder has the request first."""
         if self.deployment.decode:
-            request.prefill_leg = replace(request, output=1, decode_leg=request, rank=next(self.turns[0]))
-            request.prefill_leg.number = request.number
+            request.prefill_phase = replace(request, output=1, decode_phase=request, rank=next(self.turns[0]))
+            request.prefill_phase.number = request.number
         request.rank = next(self.turns[-1])
         self.enqueue(request)
 
@@ -144,10 +144,10 @@ class Cluster:
             worker.accept(request)
 
     def allocated(self, request):
-        self.post(0, Turn.HAND_OVER, self.enqueue, request.prefill_leg)
+        self.post(0, Turn.HAND_OVER, self.enqueue, request.prefill_phase)
 
     def prefilled(self, prefill):
-        self.post(0, Turn.HAND_OVER, self.transfer, prefill, prefill.decode_leg)
+        self.post(0, Turn.HAND_OVER, self.transfer, prefill, prefill.decode_phase)
 
     def transfer(self, prefill, request):
         """The copy began after the first chunk, and the last chunk's share of it is still to come."""

@@ -22,7 +22,7 @@ class Decoder(Rank):
         if self.holds:
             self.short_of_window = self.window > 0 and tail > self.available(WINDOW)
             lacks_state = self.has_state and self.available(STATE) < self.options.request_states
-            lacks_pages = self.claim(request) - hit > self.available(FULL) - self.promised()
+            lacks_pages = self.reserved_length(request) - hit > self.available(FULL) - self.reserved()
             if self.short_of_window or lacks_state or lacks_pages:
                 del tree.locks[request]
                 return False

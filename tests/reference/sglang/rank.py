@@ -18,7 +18,7 @@ class Hold:
     allocated: int
     prefill_end: int
     fork: int
-    claim: int = 0
+    reserved_length: int = 0
     retired: int = 0
     inserted: int = 0
     covered: int = 0  # decode has pages up to here
@@ -70,10 +70,10 @@ class Rank:
         )
         return next(unfinished, None)
 
-    def promised(self):
-        return sum(max(0, hold.claim - hold.allocated) for hold in self.holds.values())
+    def reserved(self):
+        return sum(max(0, hold.reserved_length - hold.allocated) for hold in self.holds.values())
 
-    def claim(self, request):
+    def reserved_length(self, request):
         return self.up(min(request.length + self.reserve, request.prompt + request.output - 1))
 
     def recount(self, request):
@@ -86,7 +86,10 @@ class Rank:
 
     def allocate(self, request, end):
         hold = self.holds[request]
-        hold.allocated, hold.claim = max(hold.allocated, self.up(end)), self.claim(request)
+        hold.allocated, hold.reserved_length = (
+            max(hold.allocated, self.up(end)),
+            self.reserved_length(request),
+        )
         self.recount(request)
 
     def retire(self, request, position):
@@ -174,7 +177,8 @@ class Rank:
     def add_chunk(self, request, budget, replay=0):
         hold = self.holds[request]
         limit = min(
-            budget - replay, self.available(FULL) - self.promised() + max(0, hold.claim - hold.allocated)
+            budget - replay,
+            self.available(FULL) - self.reserved() + max(0, hold.reserved_length - hold.allocated),
         )
         if self.window and len(self.holds) > 1:
             limit = min(limit, self.available(WINDOW) - self.window_taken - self.page)
@@ -191,8 +195,8 @@ class Rank:
             self.budget -= self.up(tokens) + replay
 
     def has_room(self, request, best):
-        need = self.claim(request) - self.locked_end(request) + (len(self.batch) + 1) * self.page
-        if need >= self.available(FULL) - self.promised():
+        need = self.reserved_length(request) - self.locked_end(request) + (len(self.batch) + 1) * self.page
+        if need >= self.available(FULL) - self.reserved():
             return False
         if self.has_state and self.available(STATE) < self.options.request_states + len(
             self.tree.missing(best, STATE)

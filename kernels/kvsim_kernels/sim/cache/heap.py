@@ -1,7 +1,7 @@
 """Binary min-heaps that share one table, and from which any item can be taken."""
 
 from kvsim_kernels.jit import Ints32, Record, Table, kernel
-from kvsim_kernels.sim.state import OutOfRoom
+from kvsim_kernels.sim.lists import OutOfRoom
 
 
 class Heap(Record):
@@ -16,25 +16,25 @@ class Entry(Record):
 
 
 @kernel
-def _settle(entries: Table[Entry], places: Ints32, heap: Heap, at: int, key: int, item: int) -> None:
-    """Put an item into the gap at `at`, counted from 1, or as far above or below it as the order needs."""
+def _settle(entries: Table[Entry], places: Ints32, heap: Heap, place: int, key: int, item: int) -> None:
+    """Put an item into the gap at `place`, counted from 1, or as far above or below it as the order needs."""
     first = heap.first
     while True:
-        other = at >> 1
+        other = place >> 1
         if other == 0 or entries[first + other].key <= key:
-            other = 2 * at
+            other = 2 * place
             if other < heap.count:
                 other += entries[first + other + 1].key < entries[first + other].key
             if other > heap.count or entries[first + other].key >= key:
                 break
         moved = entries[first + other]
-        entries[first + at].key = moved.key
-        entries[first + at].item = moved.item
-        places[moved.item] = at
-        at = other
-    entries[first + at].key = key
-    entries[first + at].item = item
-    places[item] = at
+        entries[first + place].key = moved.key
+        entries[first + place].item = moved.item
+        places[moved.item] = place
+        place = other
+    entries[first + place].key = key
+    entries[first + place].item = item
+    places[item] = place
 
 
 @kernel

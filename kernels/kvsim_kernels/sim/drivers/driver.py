@@ -3,10 +3,10 @@
 from enum import IntEnum
 
 from kvsim_kernels.jit import Record, kernel
-from kvsim_kernels.sim.clock import NEVER
 from kvsim_kernels.sim.drivers import open_loop, sequential
 from kvsim_kernels.sim.drivers.agentx import loop as agentx
 from kvsim_kernels.sim.drivers.agentx.state import AgentxState
+from kvsim_kernels.sim.state import NEVER
 
 
 class DriverKind(IntEnum):

@@ -1,8 +1,8 @@
 """Sends each request at its timestamp, or with the reply to the turn before it if that comes later."""
 
 from kvsim_kernels.jit import Int32, Record, Table, kernel
-from kvsim_kernels.sim.clock import NEVER
 from kvsim_kernels.sim.drivers.send import Sender, fill_send
+from kvsim_kernels.sim.state import NEVER
 
 NO_ARRIVAL = -1
 

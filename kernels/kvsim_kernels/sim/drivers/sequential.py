@@ -1,8 +1,8 @@
 """Sends the requests in file order, each as soon as fewer than a fixed number are in flight."""
 
 from kvsim_kernels.jit import Record, kernel
-from kvsim_kernels.sim.clock import NEVER
 from kvsim_kernels.sim.drivers.send import Sender, fill_send
+from kvsim_kernels.sim.state import NEVER
 
 
 class Sequential(Record):

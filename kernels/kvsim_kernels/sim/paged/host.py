@@ -1,79 +1,168 @@
-"""What both modes of SimpleCPUOffload share: pinning a host hit, refreshing a prefix, and ending copies."""
+"""A rank's own host pool, as in vLLM's SimpleCPUOffload: what its eager and lazy modes share.
+
+A copy to the host takes no time, but ends only with a step. Until then the source stays pinned, and the target
+cannot be hit. Both are then released in the order in which they were copied: ascending from a block table, and in
+eviction order from the free queue.
+"""
 
 from kvsim_kernels.jit import kernel
-from kvsim_kernels.sim.cache.pool import Order, open_front
+from kvsim_kernels.sim import lists
+from kvsim_kernels.sim.cache.extents import add_alias, first_missing, first_present, index, new_extent
+from kvsim_kernels.sim.cache.pool import Order, allocate, open_front, pin, split_range, unpin, unpin_run
+from kvsim_kernels.sim.lists import NIL, LinkedList
 from kvsim_kernels.sim.paged.block_tables import release_below
-from kvsim_kernels.sim.paged.copies import end_copy
-from kvsim_kernels.sim.paged.lookup import claim_hit, joint_hit
-from kvsim_kernels.sim.paged.state import Holding, Tier, VllmState, length
+from kvsim_kernels.sim.paged.lookup import joint_hit, pin_hit
+from kvsim_kernels.sim.paged.state import BlockTable, HostMode, PagedState
 from kvsim_kernels.sim.paths import ENDLESS
-from kvsim_kernels.sim.requests import free_request
-from kvsim_kernels.sim.state import NIL
+from kvsim_kernels.sim.requests import free_request, num_tokens
 
 SCRATCH = 0  # no request has this slot, so its list of host hits is free for passing use
 
 
 @kernel
+def add_copy(s: PagedState, copies: LinkedList, source: int, target: int, slot: int) -> None:
+    copy_id = lists.new_row(s.copies, s.free_copies)
+    copy = s.copies[copy_id]
+    copy.source, copy.target, copy.slot = source, target, slot
+    lists.push_back(s.copies, copies, copy_id)
+
+
+@kernel
+def host_gap(s: PagedState, rank: int, source: int, start: int, end: int) -> tuple[int, int]:
+    """The first stretch of a GPU extent's [start, end) that the host lacks. It is empty if there is none."""
+    scheduler, extent = s.paged_schedulers[rank], s.extents[source]
+    namespace = extent.namespace - scheduler.gpu_namespace + scheduler.host_namespace
+    start = first_missing(s, namespace, extent.key, start, end)
+    return start, (first_present(s, namespace, extent.key, start, end) if start < end else end)
+
+
+@kernel
+def start_copy(
+    s: PagedState, rank: int, copies: LinkedList, source: int, start: int, end: int, pinned: bool
+) -> None:
+    """The caller takes the host blocks afterwards. A source whose holder outlasts the copy need not be pinned."""
+    scheduler, extent, role = s.paged_schedulers[rank], s.extents[source], s.roles[s.ranks[rank].role]
+    offset = extent.namespace - scheduler.gpu_namespace
+    target = new_extent(s, scheduler.host_pool, scheduler.host_namespace + offset, extent.key, start, end)
+    s.extents[target].tail_first = (
+        s.paged_rules[s.ranks[rank].role].host_mode == HostMode.LAZY and extent.tail_first
+    )
+    group = s.groups[role.first_group + offset % role.groups]
+    s.ranks[rank].host_written += (end - start) * group.block_bytes
+    if pinned or extent.alias != NIL:
+        source = split_range(s, source, start, end)
+        pin(s, source)
+        s.extents[source].copying = True
+    else:
+        source = NIL
+    add_copy(s, copies, source, target, NIL)
+
+
+@kernel
+def copy_block(s: PagedState, rank: int, copies: LinkedList, source: int, hashed: int) -> bool:
+    """Copy a one-block extent at once, unless the host is getting it, is pinned full, or has the hash of `hashed`."""
+    extent, key, host = s.extents[source], s.extents[hashed], s.pools[s.paged_schedulers[rank].host_pool]
+    if extent.copying or host.free == 0 or host_gap(s, rank, hashed, key.start, key.end)[0] == key.end:
+        return False
+    allocate(s, host, 1)
+    start_copy(s, rank, copies, source, extent.start, extent.end, True)
+    return True
+
+
+@kernel
+def _end_copy(s: PagedState, rank: int, source: int, target: int, to_front: bool) -> None:
+    scheduler, copied = s.paged_schedulers[rank], s.extents[target]
+    blocks = copied.end - copied.start
+    order = Order.TAIL_FIRST.value if copied.tail_first else Order.HEAD_FIRST.value
+    index(s, target)
+    if source != NIL:
+        if s.extents[source].alias != NIL:
+            alias = s.extents[s.extents[source].alias]
+            add_alias(
+                s,
+                target,
+                alias.namespace - scheduler.gpu_namespace + scheduler.host_namespace,
+                alias.key,
+                alias.end,
+            )
+        extent_id = source
+        s.extents[extent_id].copying = False
+        while s.extents[extent_id].end - s.extents[source].start < blocks:
+            extent_id = s.extents[extent_id].above
+            s.extents[extent_id].copying = False
+        unpin_run(s, source, blocks, order + Order.FRONT * to_front)
+    unpin(s, target, order)
+
+
+@kernel
 def pin_host_hit(
-    s: VllmState, rank: int, slot: int, table: Holding, base: int, limit: int
+    s: PagedState, rank: int, slot: int, table: BlockTable, base: int, limit: int
 ) -> tuple[int, int]:
-    """Look up the host from `base` on, and pin what it has. Returns the ends of the hit and of attention KV."""
-    role, shelf = s.ranks[rank].role, s.vllm_engines[rank].host_shelf
-    rules = s.rules[role]
-    alignment = rules.scheduler_block if rules.tier == Tier.LAZY else rules.alignment
-    hit, attention = joint_hit(s, role, shelf, slot, base, limit, alignment)
-    for at in range(s.roles[role].groups):
-        claim_hit(s, table, role, at, shelf, slot, base, hit, False)
+    """Look up the host from `base` on, and pin what it has. Returns the ends of the hit and of attention KV.
+
+    Mirrors `SimpleCPUOffloadScheduler.get_num_new_matched_tokens`.
+    """
+    role, namespace = s.ranks[rank].role, s.paged_schedulers[rank].host_namespace
+    rules = s.paged_rules[role]
+    alignment = rules.scheduler_block if rules.host_mode == HostMode.LAZY else rules.alignment
+    hit, attention = joint_hit(s, role, namespace, slot, base, limit, alignment)
+    for group_id in range(s.roles[role].groups):
+        pin_hit(s, table, role, group_id, namespace, slot, base, hit, False)
     return hit, attention
 
 
 @kernel
-def release_host_hit(s: VllmState, rank: int, table: Holding) -> None:
+def release_host_hit(s: PagedState, rank: int, table: BlockTable) -> None:
     if table.head != NIL:
-        order = Order.TAIL_FIRST if s.rules[s.ranks[rank].role].host_evicts_tail_first else Order.HEAD_FIRST
-        release_below(s, s.pools[s.vllm_engines[rank].host_pool], table, ENDLESS, order)
+        order = (
+            Order.TAIL_FIRST if s.paged_rules[s.ranks[rank].role].host_evicts_tail_first else Order.HEAD_FIRST
+        )
+        release_below(s, s.pools[s.paged_schedulers[rank].host_pool], table, ENDLESS, order)
 
 
 @kernel
-def refresh_host(s: VllmState, rank: int, slot: int, limit: int) -> None:
-    """Move the host's copy of a prefix, as far as it could be hit, to the back of the queue."""
-    rules = s.rules[s.ranks[rank].role]
-    if rules.tier == Tier.EAGER and rules.host_refresh_on_hit:
+def refresh_host(s: PagedState, rank: int, slot: int, limit: int) -> None:
+    """Move the host's copy of a prefix, as far as it could be hit, to the back of the queue.
+
+    Mirrors `SimpleCPUOffloadScheduler._requeue_cpu_prefix`.
+    """
+    rules = s.paged_rules[s.ranks[rank].role]
+    if rules.host_mode == HostMode.EAGER and rules.host_refresh_on_hit:
         pin_host_hit(s, rank, slot, s.host_hits[SCRATCH], 0, limit)
         release_host_hit(s, rank, s.host_hits[SCRATCH])
 
 
 @kernel
-def end_loads(s: VllmState, rank: int) -> None:
-    slot = s.parked[rank].head
+def end_loads(s: PagedState, rank: int) -> None:
+    slot = s.waiting_for_kv[rank].head
     while slot != NIL:
-        if s.paged[slot].loading and s.requests[slot].ready_ps <= s.run.now_ps:
-            s.paged[slot].loading = False
+        if s.paged_requests[slot].loading and s.requests[slot].ready_ps <= s.run.now_ps:
+            s.paged_requests[slot].loading = False
             release_host_hit(s, rank, s.host_hits[slot])
         slot = s.requests[slot].next
 
 
 @kernel
-def end_copies(s: VllmState, rank: int) -> None:
-    copies, engine, rules = s.copying[rank], s.vllm_engines[rank], s.rules[s.ranks[rank].role]
+def end_copies(s: PagedState, rank: int) -> None:
+    """Mirrors `SimpleCPUOffloadScheduler._process_store_completion`."""
+    copies, scheduler, rules = s.copying[rank], s.paged_schedulers[rank], s.paged_rules[s.ranks[rank].role]
     if copies.head == NIL:
         return
-    to_front = rules.tier == Tier.LAZY and rules.lazy_scans_from_front
+    to_front = rules.host_mode == HostMode.LAZY and rules.lazy_scans_from_front
     if to_front:
-        open_front(s, engine.gpu_pool)
-    at = copies.head
-    while at != NIL:
-        if s.copies[at].slot == NIL:
-            end_copy(s, rank, s.copies[at].source, s.copies[at].target, to_front)
-        at = s.copies[at].next
-    at = copies.head
-    while at != NIL:
-        slot = s.copies[at].slot
+        open_front(s, scheduler.gpu_pool)
+    copy_id = copies.head
+    while copy_id != NIL:
+        if s.copies[copy_id].slot == NIL:
+            _end_copy(s, rank, s.copies[copy_id].source, s.copies[copy_id].target, to_front)
+        copy_id = s.copies[copy_id].next
+    while copies.head != NIL:
+        copy_id = copies.head
+        slot = s.copies[copy_id].slot
         if slot != NIL:
-            refresh_host(s, rank, slot, length(s.requests[slot]))
+            refresh_host(s, rank, slot, num_tokens(s.requests[slot]))
             free_request(s, slot)
-        at = s.copies[at].next
-    s.copies[copies.tail].next, s.spares.free_copy = s.spares.free_copy, copies.head
-    copies.head = NIL
-    if engine.cursor_copied:
-        s.pools[engine.gpu_pool].cursor, engine.cursor_copied = s.pools[engine.gpu_pool].tail, False
+        lists.remove(s.copies, copies, copy_id)
+        lists.free_row(s.copies, s.free_copies, copy_id)
+    if scheduler.cursor_copied:
+        s.pools[scheduler.gpu_pool].cursor, scheduler.cursor_copied = s.pools[scheduler.gpu_pool].tail, False

@@ -1,81 +1,100 @@
-"""vLLM's scheduler: running requests first, in admission order, then the waiting ones, within one token budget."""
+"""Planning a step, and ending it or a jump of many.
+
+Running requests come first, in admission order, then the waiting ones, within one token budget. At the end of a
+step requests sample and finish, and its copies end.
+"""
 
 from kvsim_kernels.jit import kernel
+from kvsim_kernels.sim import links, lists
+from kvsim_kernels.sim.arithmetic import ceil_div
 from kvsim_kernels.sim.cache.pool import Order
-from kvsim_kernels.sim.clock import NEVER
 from kvsim_kernels.sim.events import wake_at
+from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paged import lazy
 from kvsim_kernels.sim.paged.admission import admit, resume
 from kvsim_kernels.sim.paged.block_tables import release_below
-from kvsim_kernels.sim.paged.eager import copy_computed, copy_states
+from kvsim_kernels.sim.paged.blocks import release_all, release_passed
+from kvsim_kernels.sim.paged.connector import renew, wait_for_copies
+from kvsim_kernels.sim.paged.eager import copy_at_finish, copy_computed, copy_states
 from kvsim_kernels.sim.paged.growth import chunk_end, extend, grow
-from kvsim_kernels.sim.paged.host import end_loads
+from kvsim_kernels.sim.paged.hashes import cache_blocks
+from kvsim_kernels.sim.paged.host import end_copies, end_loads
 from kvsim_kernels.sim.paged.preemption import break_deadlock, preempt_last
-from kvsim_kernels.sim.paged.state import Tier, VllmState, ceil_div, length
+from kvsim_kernels.sim.paged.state import HostMode, PagedState
 from kvsim_kernels.sim.paths import ENDLESS
-from kvsim_kernels.sim.requests import accepted, add_decode, add_prefill
-from kvsim_kernels.sim.state import ACCEPTANCE_BITS, NIL, GroupKind
+from kvsim_kernels.sim.requests import (
+    accepted,
+    add_decode,
+    add_prefill,
+    decode,
+    end_prefill,
+    finish,
+    num_tokens,
+)
+from kvsim_kernels.sim.state import ACCEPTANCE_BITS, NEVER, GroupKind, RoleKind
 from kvsim_kernels.sim.step_time import MAX_JUMP
 
 
 @kernel
-def accept(s: VllmState, slot: int) -> None:
-    s.paged[slot].loading = s.paged[slot].skips_store = False
-    s.paged[slot].copies_step = -1
+def accept(s: PagedState, slot: int) -> None:
+    s.paged_requests[slot].loading = s.paged_requests[slot].skips_store = False
+    s.paged_requests[slot].copies_step = -1
 
 
 @kernel
-def fits(s: VllmState, role_at: int, prompt: int, output: int) -> bool:
+def fits(s: PagedState, role_id: int, prompt: int, output: int) -> bool:
     """Compare the pool with what the request surely holds at once. One that needs a little more gets stuck."""
-    role = s.roles[role_at]
+    role = s.roles[role_id]
     tokens = prompt + output - 1 + role.drafts
     blocks = 0
-    for at in range(role.first_group, role.first_group + role.groups):
-        group, group_rules = s.groups[at], s.group_rules[at]
+    for group_row in range(role.first_group, role.first_group + role.groups):
+        group, group_rules = s.groups[group_row], s.group_rules[group_row]
         if group.kind == GroupKind.STATE:
             blocks += 1 + group_rules.draft_states
         else:
             blocks += min(ceil_div(tokens, group.span), group_rules.admission_cap) * group.copies
-    return blocks <= s.rules[role_at].pool_blocks
+    return blocks <= s.paged_rules[role_id].pool_blocks
 
 
 @kernel
-def _is_throttled(s: VllmState, rank_at: int) -> bool:
+def _is_throttled(s: PagedState, rank_id: int) -> bool:
     """Whether the prefill interval keeps prefill out of this step."""
-    rank = s.ranks[rank_at]
+    rank = s.ranks[rank_id]
     interval = s.roles[rank.role].prefill_interval
-    if interval <= 1 or s.workers[rank.worker].step % interval == 0 or s.vllm_engines[rank_at].backlog:
+    if interval <= 1 or s.workers[rank.worker].step % interval == 0 or s.paged_schedulers[rank_id].backlog:
         return False
-    slot = s.running[rank_at].head
+    slot = s.running[rank_id].head
     while slot != NIL and not s.requests[slot].decoding:
         slot = s.requests[slot].next
     return slot != NIL
 
 
 @kernel
-def _plan_running(s: VllmState, rank_at: int, cap: int, throttled: bool) -> tuple[int, int, bool, int, int]:
+def _plan_running(s: PagedState, rank_id: int, cap: int, throttled: bool) -> tuple[int, int, bool, int, int]:
     """Give each running request its tokens.
 
     Returns the budget left, the entries in `changed`, whether anyone was preempted, and, in fixed-point tokens,
     how far the decodes are from the first finish and from the first change in their blocks.
     """
-    rank = s.ranks[rank_at]
+    rank = s.ranks[rank_id]
     role = s.roles[rank.role]
     budget, changed, preempted = role.chunk, 0, False
     to_finish = to_change = ENDLESS << ACCEPTANCE_BITS
-    slot = s.running[rank_at].head
+    slot = s.running[rank_id].head
     while slot != NIL and budget > 0:
         request = s.requests[slot]
         tokens, checkpoint = 1 + role.drafts, 0
         if not request.decoding:
-            end = min(length(request), request.computed + min(cap, budget))
+            end = min(num_tokens(request), request.computed + min(cap, budget))
             end, checkpoint = chunk_end(s, slot, request.computed, end)
             tokens = 0 if throttled else end - request.computed
-        settled = request.decoding and (request.computed <= s.paged[slot].quiet_until or extend(s, slot))
+        settled = request.decoding and (
+            request.computed <= s.paged_requests[slot].quiet_until or extend(s, slot)
+        )
         if tokens > 0 and not settled:
             while not grow(s, slot, tokens, checkpoint, Order.TAIL_FIRST):
                 preempted = True
-                if preempt_last(s, rank_at) == slot:
+                if preempt_last(s, rank_id) == slot:
                     return budget, changed, True, 0, 0
             s.changed[changed] = slot
             changed += 1
@@ -86,7 +105,8 @@ def _plan_running(s: VllmState, rank_at: int, cap: int, throttled: bool) -> tupl
             )
             to_change = min(
                 to_change,
-                ((s.paged[slot].quiet_until + 1 - request.computed) << ACCEPTANCE_BITS) - request.carry,
+                ((s.paged_requests[slot].quiet_until + 1 - request.computed) << ACCEPTANCE_BITS)
+                - request.carry,
             )
         elif tokens > 0:
             add_prefill(s, slot, tokens)
@@ -96,18 +116,18 @@ def _plan_running(s: VllmState, rank_at: int, cap: int, throttled: bool) -> tupl
 
 
 @kernel
-def _plan_waiting(s: VllmState, rank_at: int, budget: int, cap: int, throttled: bool, changed: int) -> int:
-    """Admit parked requests, then waiting ones, until one fails. Returns the entries in `changed`."""
-    role = s.roles[s.ranks[rank_at].role]
-    parked, waiting = s.parked[rank_at].head, s.waiting[rank_at]
-    while budget > 0 and s.running[rank_at].count < role.max_running:
-        while parked != NIL and s.paged[parked].loading:
-            parked = s.requests[parked].next
-        slot = parked if parked != NIL else waiting.head
+def _plan_waiting(s: PagedState, rank_id: int, budget: int, cap: int, throttled: bool, changed: int) -> int:
+    """Admit requests whose KV has arrived, then waiting ones, until one fails. Returns the entries in `changed`."""
+    role = s.roles[s.ranks[rank_id].role]
+    loaded, waiting = s.waiting_for_kv[rank_id].head, s.waiting[rank_id]
+    while budget > 0 and s.running[rank_id].count < role.max_running:
+        while loaded != NIL and s.paged_requests[loaded].loading:
+            loaded = s.requests[loaded].next
+        slot = loaded if loaded != NIL else waiting.head
         if slot == NIL:
             break
-        if slot == parked:
-            parked = s.requests[slot].next
+        if slot == loaded:
+            loaded = s.requests[slot].next
             tokens = resume(s, slot, min(cap, budget), throttled)
         else:
             tokens = admit(s, slot, min(cap, budget), throttled)
@@ -121,113 +141,224 @@ def _plan_waiting(s: VllmState, rank_at: int, budget: int, cap: int, throttled: 
 
 
 @kernel
-def _start_loads(s: VllmState, rank_at: int) -> None:
-    """The loads that one step starts go over the link as one batch."""
-    rank, engine = s.ranks[rank_at], s.vllm_engines[rank_at]
-    role = s.roles[rank.role]
-    duration_ps = role.load_latency_ps + round(engine.load_bytes * role.load_byte_ps)
-    rank.load_free_ps = max(rank.load_free_ps, s.run.now_ps) + duration_ps
-    rank.host_read += engine.load_bytes
-    engine.load_bytes = 0
-    wake_at(s, rank.worker, rank.load_free_ps)
-    slot = s.parked[rank_at].head
+def _start_loads(s: PagedState, rank_id: int) -> None:
+    """The loads from the host pool that one step starts go over the link as one batch."""
+    rank = s.ranks[rank_id]
+    ready_ps = links.queue_batch(s.links[rank.host_link], s.run.now_ps)
+    wake_at(s, rank.worker, ready_ps)
+    slot = s.waiting_for_kv[rank_id].head
     while slot != NIL:
         if s.requests[slot].ready_ps == NEVER and s.host_hits[slot].head != NIL:
-            s.requests[slot].ready_ps = rank.load_free_ps
+            s.requests[slot].ready_ps = ready_ps
         slot = s.requests[slot].next
 
 
 @kernel
-def _start_copies(s: VllmState, rank: int, running: int, changed: int) -> None:
+def _start_copies(s: PagedState, rank: int, running: int, changed: int) -> None:
     """New requests go first, then those that were running, then those that finished in the step before."""
     role, copying, finishing = s.roles[s.ranks[rank].role], s.copying[rank], s.finishing[rank]
-    if s.rules[s.ranks[rank].role].state_span > 0:
-        for at in range(changed):
-            copy_states(s, s.changed[at])
-        slot = s.parked[rank].head
+    if s.paged_rules[s.ranks[rank].role].state_span > 0:
+        for place in range(changed):
+            copy_states(s, s.changed[place])
+        slot = s.waiting_for_kv[rank].head
         while slot != NIL:
             copy_states(s, slot)
             slot = s.requests[slot].next
-    for at in range(changed):
-        slot = s.changed[(running + at) % changed]
+    for place in range(changed):
+        slot = s.changed[(running + place) % changed]
         request = s.requests[slot]
         outlasts = request.decoding and request.generated + accepted(role, request, 1) < request.output
         private = request.generated > 1 and outlasts
         if copy_computed(s, slot, copying, not private):
-            s.paged[slot].copies_step = s.vllm_engines[rank].passes
+            s.paged_requests[slot].copies_step = s.paged_schedulers[rank].passes
     if finishing.head != NIL:
-        if copying.head == NIL:
-            copying.head = finishing.head
-        else:
-            s.copies[copying.tail].next = finishing.head
-        copying.tail, finishing.head = finishing.tail, NIL
-        s.vllm_engines[rank].frees_blocks = True
+        while finishing.head != NIL:
+            copy_id = finishing.head
+            lists.remove(s.copies, finishing, copy_id)
+            lists.push_back(s.copies, copying, copy_id)
+        s.paged_schedulers[rank].frees_blocks = True
 
 
 @kernel
-def _jump_length(s: VllmState, rank_at: int, to_finish: int, to_change: int) -> int:
+def _jump_length(s: PagedState, rank_id: int, to_finish: int, to_change: int) -> int:
     """Decode steps up to the first finish, as far as the free blocks surely last."""
-    rank = s.ranks[rank_at]
-    role, rules, pool = s.roles[rank.role], s.rules[rank.role], s.pools[s.vllm_engines[rank_at].gpu_pool]
+    rank = s.ranks[rank_id]
+    role, rules = s.roles[rank.role], s.paged_rules[rank.role]
+    pool = s.pools[s.paged_schedulers[rank_id].gpu_pool]
     free = pool.free
-    if rules.tier == Tier.LAZY and rules.lazy_scans_from_front:
-        free = pool.blank - rules.lazy_depth  # each eviction brings a new block within the scan's reach
+    if rules.host_mode == HostMode.LAZY and rules.lazy_scans_from_front:
+        # Each eviction brings a new block within the scan's reach.
+        free = pool.uncached_free - rules.lazy_depth
     lasting = (free // rank.decodes - rules.decode_slack) * s.groups[role.first_group].span << ACCEPTANCE_BITS
     steps = max(lasting // role.acceptance, ceil_div(to_change, role.acceptance))
     return max(1, min(steps, ceil_div(to_finish, role.acceptance)))
 
 
 @kernel
-def _plan(s: VllmState, rank_at: int) -> int:
-    """Plan one rank's step. Returns how often it may repeat, or 0 if the rank has nothing to do."""
-    rank, engine = s.ranks[rank_at], s.vllm_engines[rank_at]
-    role, rules = s.roles[rank.role], s.rules[rank.role]
-    queued = s.waiting[rank_at].count + s.parked[rank_at].count
-    was_empty, engine.empty = engine.empty, queued + s.running[rank_at].count == 0
-    if was_empty and engine.empty:
+def _plan(s: PagedState, rank_id: int) -> int:
+    """Plan one rank's step. Returns how often it may repeat, or 0 if the rank has nothing to do.
+
+    Mirrors `Scheduler.schedule`.
+    """
+    rank, scheduler = s.ranks[rank_id], s.paged_schedulers[rank_id]
+    role, rules = s.roles[rank.role], s.paged_rules[rank.role]
+    queued = s.waiting[rank_id].count + s.waiting_for_kv[rank_id].count
+    was_empty, scheduler.empty = scheduler.empty, queued + s.running[rank_id].count == 0
+    if was_empty and scheduler.empty:
         return 0  # one step follows the last request, and ends its copies
-    engine.passes += 1
-    engine.first_birth, engine.frees_blocks = s.shelving.births + 1, False
-    end_loads(s, rank_at)
-    lone = rules.threshold_spares_lone_request and queued + s.running[rank_at].count == 1
+    scheduler.passes += 1
+    scheduler.first_insert_order, scheduler.frees_blocks = s.extent_allocator.insertions + 1, False
+    end_loads(s, rank_id)
+    lone = rules.threshold_spares_lone_request and queued + s.running[rank_id].count == 1
     cap = rules.threshold if rules.threshold > 0 and not lone else role.chunk
-    throttled = _is_throttled(s, rank_at)
-    budget, running, preempted, to_finish, to_change = _plan_running(s, rank_at, cap, throttled)
+    throttled = _is_throttled(s, rank_id)
+    budget, running, preempted, to_finish, to_change = _plan_running(s, rank_id, cap, throttled)
     changed = running
     if not preempted:
         if queued > 0:
-            changed = _plan_waiting(s, rank_at, budget, cap, throttled, changed)
+            changed = _plan_waiting(s, rank_id, budget, cap, throttled, changed)
         if not throttled:
-            engine.backlog = s.waiting[rank_at].count > 0
-    if s.copy_sources[rank_at].head != NIL:
-        release_below(s, s.pools[engine.gpu_pool], s.copy_sources[rank_at], ENDLESS, Order.HEAD_FIRST)
-        engine.frees_blocks = True
-    if engine.load_bytes > 0:
-        _start_loads(s, rank_at)
-    if engine.blocking_bytes > 0:
-        rank.blocked_ps += round(engine.blocking_bytes * s.stores[rank.store].load_byte_ps)
-        engine.blocking_bytes = 0
+            scheduler.backlog = s.waiting[rank_id].count > 0
+    if s.copy_sources[rank_id].head != NIL:
+        release_below(s, s.pools[scheduler.gpu_pool], s.copy_sources[rank_id], ENDLESS, Order.HEAD_FIRST)
+        scheduler.frees_blocks = True
+    if s.links[rank.host_link].batch_bytes > 0:
+        _start_loads(s, rank_id)
+    if rules.store_copies_in_step:
+        wait_for_copies(s, rank)
     steady = not preempted and changed == running and rank.prefill_tokens == 0
-    if rules.tier == Tier.EAGER:
-        _start_copies(s, rank_at, running, changed)
-    elif rules.tier == Tier.LAZY:
-        steady = lazy.scan(s, rank_at) and steady
+    if rules.host_mode == HostMode.EAGER:
+        _start_copies(s, rank_id, running, changed)
+    elif rules.host_mode == HostMode.LAZY:
+        steady = lazy.scan(s, rank_id) and steady
     if rank.prefill_tokens + rank.decodes == 0:
-        return int(preempted or s.copying[rank_at].head != NIL or break_deadlock(s, rank_at))
-    if not steady or (engine.frees_blocks and queued > 0):
+        return int(preempted or s.copying[rank_id].head != NIL or break_deadlock(s, rank_id))
+    if not steady or (scheduler.frees_blocks and queued > 0):
         return 1
-    steps = _jump_length(s, rank_at, to_finish, to_change)
-    if throttled and queued + s.running[rank_at].count > rank.decodes:
+    steps = _jump_length(s, rank_id, to_finish, to_change)
+    if throttled and queued + s.running[rank_id].count > rank.decodes:
         steps = min(steps, -s.workers[rank.worker].step % role.prefill_interval)
     return steps
 
 
 @kernel
-def schedule(s: VllmState, worker_at: int) -> int:
-    worker = s.workers[worker_at]
+def schedule(s: PagedState, worker_id: int) -> int:
+    worker = s.workers[worker_id]
     steps, active = MAX_JUMP, False
     for rank in range(worker.first_rank, worker.first_rank + worker.ranks):
         repeats = _plan(s, rank)
         if repeats > 0:
             steps, active = min(steps, repeats), True
     return steps if active else 0
+
+
+@kernel
+def _catch_up(s: PagedState, slot: int, since: int, pinned: bool) -> None:
+    """Do the block work of the decode steps after the one at `since`, up to the one at `computed`."""
+    request, paged = s.requests[slot], s.paged_requests[slot]
+    role_id = s.ranks[request.rank].role
+    target, request.computed = request.computed, since
+    while request.computed < target:
+        request.computed = min(target, max(request.computed + 1, paged.careful_at))
+        grow(s, slot, 1 + s.roles[role_id].drafts, 0, Order.HEAD_FIRST)  # the jump's length ensured room
+        if s.paged_rules[role_id].host_mode == HostMode.EAGER:
+            copy_states(s, slot)
+            if copy_computed(s, slot, s.copying[request.rank], pinned):
+                paged.copies_step = s.paged_schedulers[request.rank].passes
+
+
+@kernel
+def _settle(s: PagedState, rank_id: int, steps: int, last: bool) -> None:
+    """Run `steps` steps of a jump in bulk, and bring the blocks to where the next step would find them planned."""
+    rank = s.ranks[rank_id]
+    role = s.roles[rank.role]
+    end_copies(s, rank_id)
+    s.paged_schedulers[rank_id].passes += 1
+    slot = s.running[rank_id].head
+    while slot != NIL:
+        request = s.requests[slot]
+        if request.scheduled > 0:
+            since = request.computed
+            decode(s, rank, request, steps)
+            if request.computed > s.paged_requests[slot].quiet_until and not extend(s, slot):
+                _catch_up(
+                    s, slot, since, last and request.generated + accepted(role, request, 1) == request.output
+                )
+        slot = request.next
+
+
+@kernel
+def _finish(s: PagedState, slot: int) -> None:
+    """Mirrors `Scheduler._free_request`."""
+    request = s.requests[slot]
+    role_id = s.ranks[request.rank].role
+    lists.remove(s.requests, s.running[request.rank], slot)
+    s.paged_schedulers[request.rank].stalls = 0
+    if s.roles[role_id].drafts > 0 and s.paged_rules[role_id].keeps_aligned_end:
+        cache_blocks(s, slot, request.computed, num_tokens(request), 0)  # accepted drafts too
+    if s.paged_rules[role_id].has_connector:
+        release_passed(s, slot, request.computed, Order.TAIL_FIRST)
+    if s.paged_rules[role_id].host_mode == HostMode.EAGER:
+        copy_at_finish(s, slot)
+    if s.ranks[request.rank].first_tier != NIL and s.paged_rules[role_id].store_renews_at_finish:
+        renew(s, slot)
+    if s.roles[role_id].kind != RoleKind.PREFILL:
+        release_all(s, slot, True)
+    finish(s, slot)
+
+
+@kernel
+def _sample(s: PagedState, rank_id: int) -> None:
+    rank = s.ranks[rank_id]
+    slot = s.running[rank_id].head
+    while slot != NIL:
+        request, following = s.requests[slot], s.requests[slot].next
+        if request.scheduled > 0:
+            if request.decoding:
+                known = request.computed + 1
+                decode(s, rank, request, 1)
+                if request.generated == request.output:
+                    cache_blocks(s, slot, known, known, 0)  # quiet steps leave its own blocks uncached
+            else:
+                request.computed += request.scheduled
+                if request.computed == num_tokens(request):
+                    end_prefill(s, slot)
+            request.scheduled = 0
+            if request.generated == request.output:
+                _finish(s, slot)
+        slot = following
+
+
+@kernel
+def complete(s: PagedState, worker_id: int, steps: int) -> None:
+    """Mirrors `Scheduler.update_from_output`."""
+    worker = s.workers[worker_id]
+    rules = s.paged_rules[worker.role]
+    for rank in range(worker.first_rank, worker.first_rank + worker.ranks):
+        if steps > 1 and s.ranks[rank].decodes > 0:
+            # The last step's copies are still under way when it ends, so it is settled apart from the others.
+            apart = steps > 2 and rules.host_mode == HostMode.EAGER and not rules.defers_output
+            if apart:
+                _settle(s, rank, steps - 2, False)
+            _settle(s, rank, 1 if apart else steps - 1, True)
+        _sample(s, rank)
+        end_loads(s, rank)
+        end_copies(s, rank)
+
+
+@kernel
+def release_prefill(s: PagedState, slot: int) -> None:
+    release_all(s, slot, True)
+    s.paged_schedulers[s.requests[slot].rank].empty = False  # so that a lazy scan sees those blocks
+
+
+@kernel
+def usage(s: PagedState, rank: int) -> float:
+    pool = s.pools[s.paged_schedulers[rank].gpu_pool]
+    return 1.0 - pool.free / pool.capacity
+
+
+@kernel
+def host_usage(s: PagedState, rank: int) -> float:
+    pool = s.pools[s.paged_schedulers[rank].host_pool]
+    return 1.0 - pool.uncached_free / pool.capacity if pool.capacity > 0 else 0.0

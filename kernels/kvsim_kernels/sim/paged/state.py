@@ -1,22 +1,26 @@
-"""vLLM's own state. A rank has a shelf for each cache group, and one more for its part-keyed attention blocks."""
+"""The paged scheduler's state.
+
+Each cache has a namespace for each cache group, and one more for *partial* attention blocks: those that are
+cached under the hash of a token inside them.
+"""
 
 from enum import IntEnum
 
 from kvsim_kernels.jit import Int32, Ints, Record, Table, kernel
-from kvsim_kernels.sim.server import Server
-from kvsim_kernels.sim.state import Request
+from kvsim_kernels.sim.lists import FreeList, Linked, LinkedList
+from kvsim_kernels.sim.requests import Server
 
 DENSE = -1  # the retention interval that keeps everything
 
 
-class Tier(IntEnum):
+class HostMode(IntEnum):
     NONE = 0
     EAGER = 1
     LAZY = 2
 
 
 class Rules(Record):
-    """`VllmOptions` for one role, and what follows from its groups."""
+    """`PagedOptions` for one role, and what follows from its groups."""
 
     pool_blocks: int
     threshold: int
@@ -34,22 +38,21 @@ class Rules(Record):
     keeps_aligned_end: bool
     retires_old_states: bool
     has_connector: bool
-    tier: int
-    defers_output: bool  # an eager tier only reserves blocks for output, and copies it when the request ends
+    host_mode: int
+    defers_output: bool  # an eager host pool only reserves blocks for output, and copies it at the end
     lazy_depth: int  # blocks that one lazy scan looks at
     host_refresh_on_hit: bool
     host_evicts_tail_first: bool
     host_stores_last_step: bool
     host_continues_attention_hit: bool
     lazy_scans_from_front: bool
+    stores_output: bool
     store_continues_hit: bool
     store_renews_at_admission: bool
     store_renews_at_finish: bool
     store_copies_in_step: bool
-    lmcache_skips_retried: bool
-    decode_slack: (
-        int  # the most blocks that a decoding request adds, apart from its attention's steady growth
-    )
+    store_skips_retried: bool
+    decode_slack: int  # the most blocks that a decoding request adds, beyond attention's steady growth
 
 
 class GroupRules(Record):
@@ -60,36 +63,32 @@ class GroupRules(Record):
     draft_states: int  # blocks that a running request keeps for the states of its drafts
 
 
-class Hold(Record):
+class BlockRange(Linked):
     """Blocks [start, end) of a block table, pinned from the start of `extent` on."""
 
-    extent: Int32  # NIL for a recurrent state with no key
+    extent: Int32  # NIL for a recurrent state that is not cached
     start: Int32
     end: Int32
-    previous: Int32
-    next: Int32
-    offered: bool  # a state that got its key in the step being planned, which an eager tier then copies
+    offered: bool  # a state cached in the step being planned, which an eager host pool then copies
 
 
-class Holding(Record):
-    """A request's blocks in one group: [first, allocated). Those that no hold covers have no key.
+class BlockTable(LinkedList):
+    """A request's blocks in one group, [first, allocated), as a list of ranges. Blocks outside those are uncached.
 
-    A state group has a block only where it has a hold.
+    A state group has a block only where it has a range.
     """
 
-    head: Int32
-    tail: Int32
     first: Int32
     allocated: Int32
-    keyed: Int32  # blocks below this have had their chance of a key
-    stored: Int32  # and these, of a copy on the host
-    moved_state: Int32  # the extent of a part-way state that it has just left to the cache; offered likewise
-    copy_on_write: bool  # its last hold is keyed part-way, so the request has to go on in a copy
+    num_cached: Int32  # blocks below this have had their chance to be cached
+    stored: Int32  # and these, to be copied to the host
+    moved_state: Int32  # the extent of a partial state that it has just left to the cache; offered likewise
+    copy_on_write: bool  # its last block is cached as partial, so the request has to go on in a copy
     has_draft_states: bool
 
 
-class Paged(Record):
-    """What vLLM knows of a request."""
+class PagedRequest(Record):
+    """What the paged scheduler knows of a request."""
 
     quiet_until: int  # a decode step from up to this many computed tokens changes no block
     plain_until: int  # and from up to this many, only the number of its attention blocks
@@ -99,7 +98,8 @@ class Paged(Record):
     newest_state: int
     in_flight: int  # asynchronous scheduling: tokens of the chunk that the scheduler has not seen end
     hit_end: int
-    store_from: int  # it renews a store's keys from here on
+    hit_tier: int  # the tier that serves what the GPU lacks of its hit
+    store_from: int  # it touches the tiers' blocks from here on
     store_written: int  # and has written them up to here; ENDLESS if it writes none
     skips_store: bool  # it will write none once it is admitted
     host_reserved: int  # host blocks that stand for output which is yet to be copied
@@ -107,74 +107,49 @@ class Paged(Record):
     loading: bool
 
 
-class Copy(Record):
+class Copy(Linked):
     """Blocks on their way to the host; or, with a `slot`, a finished request whose host prefix is then refreshed."""
 
     source: Int32  # the GPU extent that stays pinned meanwhile, if one has to
     target: Int32
     slot: Int32
-    next: Int32
 
 
-class Copies(Record):
-    head: int
-    tail: int
-
-
-class Engine(Record):
+class Scheduler(Record):
     """One rank's scheduler."""
 
     gpu_pool: int
     host_pool: int
-    gpu_shelf: int
-    host_shelf: int
+    gpu_namespace: int
+    host_namespace: int
     passes: int
     empty: bool  # it had no request at all in its last pass
-    first_birth: int  # keys from this birth on were given in the step being planned
+    first_insert_order: int  # extents from this one on were cached in the step being planned
     stalls: int  # times that a request which ran alone has preempted itself, since the last one finished
     backlog: bool  # the last step that allowed prefill left requests waiting
     frees_blocks: bool  # blocks become free after admission has been tried in this step
-    load_bytes: int  # started in the step being planned
-    blocking_bytes: int  # loads and stores that the step being planned has to wait for
     scanned_ps: int  # the time of the last lazy scan
     scans: int  # and how many there were at that time
     cursor_copied: bool
 
 
-class Spares(Record):
-    holds_used: int
-    free_hold: int
-    copies_used: int
-    free_copy: int
-    max_groups: int
-
-
-class VllmState(Server):
-    rules: Table[Rules]  # for each role
+class PagedState(Server):
+    paged_rules: Table[Rules]  # for each role
     group_rules: Table[GroupRules]  # for each group
-    vllm_engines: Table[Engine]  # for each rank, as are the next three
-    copy_sources: Table[Holding]  # part-keyed blocks, which are released once the step is planned
-    copying: Table[Copies]  # they end with the step under way
-    finishing: Table[Copies]  # of finished requests: they end with the next step
-    paged: Table[Paged]  # for each request, as is the next
-    host_hits: Table[Holding]  # pinned host blocks, group after group
-    holdings: Table[Holding]  # for each request and group
-    holds: Table[Hold]
+    paged_schedulers: Table[Scheduler]  # for each rank, as are the next three
+    copy_sources: Table[BlockTable]  # partial blocks, which are released once the step is planned
+    copying: Table[LinkedList]  # they end with the step under way
+    finishing: Table[LinkedList]  # of finished requests: they end with the next step
+    paged_requests: Table[PagedRequest]  # for each request, as is the next
+    host_hits: Table[BlockTable]  # pinned host blocks, group after group
+    block_tables: Table[BlockTable]  # for each request and group
+    block_ranges: Table[BlockRange]
+    free_ranges: FreeList
     copies: Table[Copy]
-    spares: Spares
+    free_copies: FreeList
     changed: Ints  # scratch: the requests whose blocks changed in the step being planned
 
 
 @kernel
-def holding(s: VllmState, slot: int, group: int) -> Holding:
-    return s.holdings[slot * s.spares.max_groups + group]
-
-
-@kernel
-def length(request: Request) -> int:
-    return request.prompt + request.generated
-
-
-@kernel
-def ceil_div(value: int, divisor: int) -> int:
-    return (value + divisor - 1) // divisor
+def block_table(s: PagedState, slot: int, group: int) -> BlockTable:
+    return s.block_tables[slot * s.run.max_groups + group]

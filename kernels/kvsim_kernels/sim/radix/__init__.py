@@ -1,1 +1,1 @@
-"""SGLang: the radix tree, HiCache and the prefill-first scheduler."""
+"""The radix scheduler: a prefix tree over GPU and host pools, with prefill first. It mirrors SGLang 1.0."""

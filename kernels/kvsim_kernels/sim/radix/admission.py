@@ -1,17 +1,16 @@
 """A rank's prefill batch: the next chunk of a prompt under way, then waiting requests while they fit."""
 
 from kvsim_kernels.jit import kernel
-from kvsim_kernels.sim import queues
-from kvsim_kernels.sim.radix import evict, fetch, load, match, nodes, ordering
-from kvsim_kernels.sim.radix import requests as tenants
-from kvsim_kernels.sim.radix.pages import round_down, round_up
-from kvsim_kernels.sim.radix.state import FULL, STATE, WINDOW, SglangState
-from kvsim_kernels.sim.requests import add_prefill, record_admission
-from kvsim_kernels.sim.state import NIL
+from kvsim_kernels.sim import links, lists
+from kvsim_kernels.sim.arithmetic import round_down, round_up
+from kvsim_kernels.sim.lists import NIL
+from kvsim_kernels.sim.radix import evict, fetch, load, match, nodes, ordering, requests
+from kvsim_kernels.sim.radix.state import FULL, STATE, WINDOW, RadixState
+from kvsim_kernels.sim.requests import add_prefill, num_tokens, record_admission
 
 
 @kernel
-def first_prefilling(s: SglangState, rank: int) -> int:
+def first_prefilling(s: RadixState, rank: int) -> int:
     """Requests in prefill are the last of the running queue, from this one on."""
     slot, first = s.running[rank].tail, NIL
     while slot != NIL and not s.requests[slot].decoding:
@@ -20,18 +19,18 @@ def first_prefilling(s: SglangState, rank: int) -> int:
 
 
 @kernel
-def _holders(s: SglangState, rank: int) -> int:
-    return s.running[rank].count + s.schedulers[rank].sending
+def _holders(s: RadixState, rank: int) -> int:
+    return s.running[rank].count + s.radix_schedulers[rank].sending
 
 
 @kernel
-def _has_slot(s: SglangState, rank: int) -> bool:
+def _has_slot(s: RadixState, rank: int) -> bool:
     """For a request that waits."""
     return s.waiting[rank].count > 0 and _holders(s, rank) < s.roles[s.ranks[rank].role].max_running
 
 
 @kernel
-def _window_need(s: SglangState, slot: int, tokens: int, chunk: int) -> int:
+def _window_need(s: RadixState, slot: int, tokens: int, chunk: int) -> int:
     """The window KV that admission sets aside for a request with `tokens` to prefill, `chunk` at a time."""
     request = s.requests[slot]
     page = nodes.rules_of(s, request.rank).page
@@ -42,28 +41,31 @@ def _window_need(s: SglangState, slot: int, tokens: int, chunk: int) -> int:
 
 
 @kernel
-def _chunk_limit(s: SglangState, slot: int, budget: int) -> int:
+def _chunk_limit(s: RadixState, slot: int, budget: int) -> int:
     """The most tokens, in whole pages, that a request's next chunk can have."""
     rank = s.requests[slot].rank
-    scheduler = s.schedulers[rank]
+    scheduler = s.radix_schedulers[rank]
     page = nodes.rules_of(s, rank).page
-    limit = min(budget, nodes.available(s, rank, FULL) - scheduler.promised + s.tenants[slot].promised)
+    limit = min(budget, nodes.available(s, rank, FULL) - scheduler.reserved + s.radix_requests[slot].reserved)
     if nodes.pool_of(s, rank, WINDOW).size:
         if _holders(s, rank) > 1:
             limit = min(limit, nodes.available(s, rank, WINDOW) - scheduler.batch_window - page)
         else:
             if nodes.available(s, rank, WINDOW) <= page:
-                tenants.narrow_lock(s, slot)
+                requests.narrow_lock(s, slot)
             limit = min(limit, max(page, nodes.available(s, rank, WINDOW) - page))
     return round_down(limit, page)
 
 
 @kernel
-def _add_chunk(s: SglangState, slot: int, budget: int, replay: int) -> bool:
-    """Put as much of a request's prefill in the batch as fits. `replay` tokens before it are run again."""
+def _add_chunk(s: RadixState, slot: int, budget: int, replay: int) -> bool:
+    """Put as much of a request's prefill in the batch as fits. `replay` tokens before it are run again.
+
+    Mirrors `PrefillAdder.add_chunked_req`.
+    """
     request = s.requests[slot]
-    scheduler = s.schedulers[request.rank]
-    remaining = request.prompt + request.generated - request.computed
+    scheduler = s.radix_schedulers[request.rank]
+    remaining = num_tokens(request) - request.computed
     tokens = min(remaining, _chunk_limit(s, slot, budget - replay))
     scheduler.chunked = slot if tokens < remaining else NIL
     if tokens <= 0:
@@ -80,23 +82,27 @@ def _add_chunk(s: SglangState, slot: int, budget: int, replay: int) -> bool:
 
 
 @kernel
-def _has_room(s: SglangState, slot: int, best: int) -> bool:
+def _has_room(s: RadixState, slot: int, best: int) -> bool:
     """Whether a request that has locked its GPU hit may join the batch. With the host, it hits `best`."""
     request = s.requests[slot]
     rank = request.rank
-    scheduler = s.schedulers[rank]
+    scheduler = s.radix_schedulers[rank]
     rules = nodes.rules_of(s, rank)
     if _holders(s, rank) == 0:
         return True
-    need = tenants.claim(s, slot) - s.nodes[s.tenants[slot].anchor].end + (scheduler.batch + 1) * rules.page
-    if need >= nodes.available(s, rank, FULL) - scheduler.promised:
+    need = (
+        requests.reserved_length(s, slot)
+        - s.nodes[s.radix_requests[slot].last_node].end
+        + (scheduler.batch + 1) * rules.page
+    )
+    if need >= nodes.available(s, rank, FULL) - scheduler.reserved:
         return False
     if nodes.available(s, rank, STATE) < rules.request_states + load.missing(s, rank, best, STATE):
         return False
     window = nodes.pool_of(s, rank, WINDOW)
     if window.size == 0:
         return True
-    tokens = request.prompt + request.generated - s.nodes[best].end
+    tokens = num_tokens(request) - s.nodes[best].end
     need = _window_need(s, slot, tokens, scheduler.chunk_left)
     if need >= window.size:  # no whole chunk ever fits, so it takes shorter ones
         need = _window_need(s, slot, tokens, 0) + rules.page
@@ -106,47 +112,49 @@ def _has_room(s: SglangState, slot: int, best: int) -> bool:
 
 
 @kernel
-def _take_hit(s: SglangState, slot: int, best: int, length: int) -> None:
+def _take_hit(s: RadixState, slot: int, best: int, length: int) -> None:
     """Load back the host's share of the hit, and start the request from there."""
     request = s.requests[slot]
-    tenant = s.tenants[slot]
+    radix = s.radix_requests[slot]
     rank = s.ranks[request.rank]
-    role = s.roles[rank.role]
-    rules = s.sglang_rules[rank.role]
+    rules = s.radix_rules[rank.role]
     host_hit = 0
-    if best != tenant.anchor:
-        copied = load.copied_tokens(s, tenant.anchor, best)
+    if best != radix.last_node:
+        copied = load.copied_tokens(s, radix.last_node, best)
         size_bytes = load.load_back(s, request.rank, best)
         if size_bytes >= 0:
             host_hit = copied
             nodes.move_lock(s, slot, best)
             rank.host_read += size_bytes
-            rank.stall_ps = max(rank.stall_ps, role.load_latency_ps) + round(size_bytes * role.load_byte_ps)
-    hit = s.nodes[tenant.anchor].end
+            links.overlap_with_step(s.links[rank.host_link], rank, size_bytes)
+    hit = s.nodes[radix.last_node].end
     record_admission(s, slot, hit - host_hit, host_hit, length, rules.page)
-    tenants.move_in(s, slot)
+    requests.start_request(s, slot)
     if rules.keeps_forks and length > s.nodes[best].end:
-        tenant.fork = length - length % rules.state_grid
+        radix.fork = length - length % rules.state_grid
 
 
 @kernel
-def _admit(s: SglangState, slot: int, commit: bool) -> bool:
-    """Add a waiting request to the batch, or without `commit` only find out whether it could be."""
+def _admit(s: RadixState, slot: int, commit: bool) -> bool:
+    """Add a waiting request to the batch, or without `commit` only find out whether it could be.
+
+    Mirrors `PrefillAdder.add_one_req`.
+    """
     request = s.requests[slot]
     rank = request.rank
-    scheduler = s.schedulers[rank]
+    scheduler = s.radix_schedulers[rank]
     rules = nodes.rules_of(s, rank)
     best, length = match.lock_gpu_hit(s, slot)
     hit = s.nodes[best].end
     budget = scheduler.chunk_left - min(rules.replay, hit)
-    is_whole = round_up(request.prompt + request.generated - hit, rules.page) <= budget
+    is_whole = round_up(num_tokens(request) - hit, rules.page) <= budget
     fits = (is_whole or (scheduler.chunked == NIL and budget >= rules.page)) and _has_room(s, slot, best)
     if not (fits and commit):
         nodes.move_lock(s, slot, NIL)
         return fits
     _take_hit(s, slot, best, length)
-    queues.remove(s, s.waiting[rank], slot)
-    queues.push_back(s, s.running[rank], slot)
+    lists.remove(s.requests, s.waiting[rank], slot)
+    lists.push_back(s.requests, s.running[rank], slot)
     chunked = scheduler.chunked
     _add_chunk(s, slot, scheduler.chunk_left, min(rules.replay, request.computed))
     if chunked != NIL:
@@ -155,9 +163,9 @@ def _admit(s: SglangState, slot: int, commit: bool) -> bool:
 
 
 @kernel
-def _admit_waiting(s: SglangState, rank: int, commit: bool) -> bool:
+def _admit_waiting(s: RadixState, rank: int, commit: bool) -> bool:
     """Admit from the front of the queue until a request does not fit. Returns whether the first did."""
-    scheduler = s.schedulers[rank]
+    scheduler = s.radix_schedulers[rank]
     admitted = False
     while scheduler.chunk_left > 0 and _has_slot(s, rank):
         if fetch.start_fetch(s, s.waiting[rank].head):
@@ -171,8 +179,8 @@ def _admit_waiting(s: SglangState, rank: int, commit: bool) -> bool:
 
 
 @kernel
-def _open_batch(s: SglangState, rank: int) -> None:
-    scheduler = s.schedulers[rank]
+def _open_batch(s: RadixState, rank: int) -> None:
+    scheduler = s.radix_schedulers[rank]
     role = s.roles[s.ranks[rank].role]
     scheduler.batch = scheduler.batch_tokens = scheduler.batch_window = 0
     scheduler.chunk_left = role.chunk
@@ -182,15 +190,15 @@ def _open_batch(s: SglangState, rank: int) -> None:
 
 
 @kernel
-def has_prefill_work(s: SglangState, rank: int) -> bool:
-    scheduler = s.schedulers[rank]
+def has_prefill_work(s: RadixState, rank: int) -> bool:
+    scheduler = s.radix_schedulers[rank]
     return not scheduler.stalled and (scheduler.chunked != NIL or s.waiting[rank].count > 0)
 
 
 @kernel
-def could_prefill(s: SglangState, rank: int) -> bool:
+def could_prefill(s: RadixState, rank: int) -> bool:
     """What a rank tells the prefill delayer."""
-    scheduler = s.schedulers[rank]
+    scheduler = s.radix_schedulers[rank]
     if not has_prefill_work(s, rank):
         return False
     if scheduler.chunked == NIL and not scheduler.ready:
@@ -201,9 +209,12 @@ def could_prefill(s: SglangState, rank: int) -> bool:
 
 
 @kernel
-def form_batch(s: SglangState, rank: int, admits: bool) -> int:
-    """Plan a rank's prefill for this step, and take its pages. Returns the number of requests in it."""
-    scheduler = s.schedulers[rank]
+def form_batch(s: RadixState, rank: int, admits: bool) -> int:
+    """Plan a rank's prefill for this step, and take its pages. Returns the number of requests in it.
+
+    Mirrors `Scheduler.get_new_batch_prefill`.
+    """
+    scheduler = s.radix_schedulers[rank]
     rules = nodes.rules_of(s, rank)
     slot = scheduler.chunked
     if not has_prefill_work(s, rank) or (slot == NIL and not admits):
@@ -211,7 +222,7 @@ def form_batch(s: SglangState, rank: int, admits: bool) -> int:
     _open_batch(s, rank)
     if slot != NIL:
         request = s.requests[slot]
-        remaining = request.prompt + request.generated - request.computed
+        remaining = num_tokens(request) - request.computed
         budget = scheduler.chunk_left - ordering.shorter_work(s, rank, remaining, scheduler.chunk_left)
         admits = _add_chunk(s, slot, budget, 0) and admits
         if rules.looks_up_when_spent and scheduler.chunk_left <= 0 and _has_slot(s, rank):
@@ -226,7 +237,7 @@ def form_batch(s: SglangState, rank: int, admits: bool) -> int:
         evict.make_room(s, rank, kind, scheduler.batch_tokens)
     slot = first_prefilling(s, rank)
     while slot != NIL:
-        tenants.allocate(s, slot, s.requests[slot].computed + s.requests[slot].scheduled)
-        load.end_load(s, rank, s.tenants[slot].anchor)
+        requests.allocate(s, slot, s.requests[slot].computed + s.requests[slot].scheduled)
+        load.end_load(s, rank, s.radix_requests[slot].last_node)
         slot = s.requests[slot].next
     return scheduler.batch

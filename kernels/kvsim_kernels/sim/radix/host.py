@@ -4,24 +4,23 @@ A copy is planned node by node and then committed, all or nothing. It takes effe
 """
 
 from kvsim_kernels.jit import kernel
-from kvsim_kernels.sim.cache.tiers import store_put
+from kvsim_kernels.sim.cache import tiers
+from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.radix import nodes
-from kvsim_kernels.sim.radix import slabs as plots
-from kvsim_kernels.sim.radix.state import FULL, KINDS, STATE, WINDOW, SglangState
-from kvsim_kernels.sim.state import NIL
+from kvsim_kernels.sim.radix.state import FULL, KINDS, STATE, WINDOW, RadixState
 
 
 @kernel
-def _reclaim_duplicates(s: SglangState, rank: int, target: int) -> None:
+def _reclaim_duplicates(s: RadixState, rank: int, target: int) -> None:
     """Drop host copies of what the GPU holds too; those of leaves last, as they will soon be needed."""
     pool = nodes.pool_of(s, rank, FULL)
-    root = s.schedulers[rank].root
+    root = s.radix_schedulers[rank].root
     for sweep in range(2):
         node = s.nodes[root].next_duplicate
         while node != root and pool.host_free < target:
             following = s.nodes[node].next_duplicate
-            plots.look_ahead(s, node, following)
-            if not s.parts[node * KINDS].on_gpu or s.nodes[node].leaving:
+            nodes.look_ahead(s, node, following)
+            if not s.components[node * KINDS].on_gpu or s.nodes[node].leaving:
                 nodes.unlist_duplicate(s, node)
             elif not s.nodes[node].loading and (sweep == 1 or not nodes.is_gpu_leaf(s, node)):
                 nodes.drop_from_host(s, rank, node, FULL)
@@ -30,8 +29,11 @@ def _reclaim_duplicates(s: SglangState, rank: int, target: int) -> None:
 
 
 @kernel
-def make_host_room(s: SglangState, rank: int, kind: int, need: int) -> bool:
-    """Evict until `need` is free. The window and state pools, once short, evict all of `need` afresh."""
+def make_host_room(s: RadixState, rank: int, kind: int, need: int) -> bool:
+    """Evict until `need` is free. The window and state pools, once short, evict all of `need` afresh.
+
+    Mirrors `UnifiedRadixCache.evict_host`.
+    """
     pool = nodes.pool_of(s, rank, kind)
     if pool.host_free >= need:
         return True
@@ -51,23 +53,23 @@ def make_host_room(s: SglangState, rank: int, kind: int, need: int) -> bool:
 
 
 @kernel
-def survey(s: SglangState, rank: int, node: int, kind: int, plan: bool) -> tuple[int, bool]:
+def survey(s: RadixState, rank: int, node: int, kind: int, plan: bool) -> tuple[int, bool]:
     """How much of one kind the host lacks to resume from `node`, and whether any of it is planned."""
     lacking = 0
     planned = False
     if nodes.pool_of(s, rank, kind).host_size:
         start = s.nodes[node].start if kind == FULL else nodes.reach_start(s, rank, node, kind)
         while s.nodes[node].end > start:
-            part = s.parts[node * KINDS + kind]
-            if not part.on_host:
-                if not part.on_gpu:
+            component = s.components[node * KINDS + kind]
+            if not component.on_host:
+                if not component.on_gpu:
                     break
                 lacking += nodes.size_of(s, node, kind)
-                planned |= part.planned
+                planned |= component.planned
                 if plan:
-                    part.planned = True
-                    s.planned_parts[s.forest.planned] = node * KINDS + kind
-                    s.forest.planned += 1
+                    component.planned = True
+                    s.planned_components[s.radix_shared.planned] = node * KINDS + kind
+                    s.radix_shared.planned += 1
             if s.nodes[node].start <= start:
                 break
             node = s.nodes[node].parent
@@ -75,7 +77,7 @@ def survey(s: SglangState, rank: int, node: int, kind: int, plan: bool) -> tuple
 
 
 @kernel
-def lacks_copy(s: SglangState, rank: int, node: int) -> bool:
+def lacks_copy(s: RadixState, rank: int, node: int) -> bool:
     kind = FULL
     while kind < KINDS and survey(s, rank, node, kind, False)[0] == 0:
         kind += 1
@@ -83,74 +85,77 @@ def lacks_copy(s: SglangState, rank: int, node: int) -> bool:
 
 
 @kernel
-def _plan(s: SglangState, rank: int, node: int) -> None:
+def _plan(s: RadixState, rank: int, node: int) -> None:
     for kind in range(KINDS):
         nodes.pool_of(s, rank, kind).planned += survey(s, rank, node, kind, True)[0]
 
 
 @kernel
-def _write_to_store(s: SglangState, rank: int, index: int, kind: int) -> None:
-    """Pages go on to the third level as soon as they reach the host."""
-    if s.ranks[rank].store == NIL:
+def _write_to_tiers(s: RadixState, rank: int, index: int, kind: int) -> None:
+    """Pages go on to the tiers as soon as they reach the host. Mirrors `UnifiedRadixCache.write_backup_storage`."""
+    tier_id = s.ranks[rank].first_tier
+    if tier_id == NIL:
         return
-    store = s.stores[s.ranks[rank].store]
     page = nodes.rules_of(s, rank).page
-    shelf = store.first_shelf + nodes.pool_of(s, rank, kind).group
+    group_id = nodes.pool_of(s, rank, kind).group
     node = s.nodes[index]
     start = node.end - page if kind == STATE else node.start
-    end, strand = node.end, s.strands[node.strand]
+    end, chain = node.end, s.chains[node.chain]
     while end > start:
-        store_put(s, store, shelf, strand.key, max(start, strand.start) // page, end // page)
-        end, strand = strand.start, s.strands[strand.parent]
+        tiers.write(s, tier_id, group_id, chain.key, max(start, chain.start) // page, end // page)
+        end, chain = chain.start, s.chains[chain.parent]
 
 
 @kernel
-def _commit(s: SglangState, rank: int) -> bool:
+def _commit(s: RadixState, rank: int) -> bool:
     fits = True
     for kind in range(KINDS):
         pool = nodes.pool_of(s, rank, kind)
         fits = fits and (pool.host_free >= pool.planned or make_host_room(s, rank, kind, pool.planned))
         pool.planned = 0
-    for at in range(s.forest.planned):
-        item = s.planned_parts[at]
-        s.parts[item].planned = False
+    for place in range(s.radix_shared.planned):
+        item = s.planned_components[place]
+        s.components[item].planned = False
         if fits:
             node = item // KINDS
             pool = nodes.pool_of(s, rank, item % KINDS)
             size = nodes.size_of(s, node, item % KINDS)
             pool.host_free -= size
-            s.parts[item].on_host = True
-            s.nodes[node].copy_round = s.forest.copy_round
+            s.components[item].on_host = True
+            s.nodes[node].copy_round = s.radix_shared.copy_round
             s.ranks[rank].host_written += int(size * pool.unit_bytes)
-            _write_to_store(s, rank, node, item % KINDS)
-    s.forest.planned = 0
+            _write_to_tiers(s, rank, node, item % KINDS)
+    s.radix_shared.planned = 0
     return fits
 
 
 @kernel
-def copy(s: SglangState, rank: int, node: int) -> bool:
+def copy(s: RadixState, rank: int, node: int) -> bool:
     """Give the host all that it lacks to resume from `node`, if room can be made."""
     _plan(s, rank, node)
     return _commit(s, rank)
 
 
 @kernel
-def _parent_is_copied(s: SglangState, node: int) -> bool:
-    part = s.parts[s.nodes[node].parent * KINDS]
-    return part.on_host or part.planned
+def _parent_is_copied(s: RadixState, node: int) -> bool:
+    component = s.components[s.nodes[node].parent * KINDS]
+    return component.on_host or component.planned
 
 
 @kernel
-def write_through(s: SglangState, rank: int, node: int) -> None:
-    """Copy the queued nodes on the path to `node`, and their ancestors that have no copy, parents first."""
+def write_through(s: RadixState, rank: int, node: int) -> None:
+    """Copy the queued nodes on the path to `node`, and their ancestors that have no copy, parents first.
+
+    Mirrors `UnifiedRadixCache.flush_pending_backups`.
+    """
     count = 0
-    while s.forest.queued or (count and not s.parts[node * KINDS].on_host):
-        if s.nodes[node].queued or (count and not s.parts[node * KINDS].on_host):
+    while s.radix_shared.queued or (count and not s.components[node * KINDS].on_host):
+        if s.nodes[node].queued or (count and not s.components[node * KINDS].on_host):
             s.path_nodes[count] = node
             count += 1
         if s.nodes[node].queued:
             s.nodes[node].queued = False
-            s.forest.queued -= 1
+            s.radix_shared.queued -= 1
         node = s.nodes[node].parent
     while count:
         # A batch runs until two of its nodes want the same window.
@@ -160,6 +165,6 @@ def write_through(s: SglangState, rank: int, node: int) -> None:
             if _parent_is_copied(s, s.path_nodes[count]):
                 _plan(s, rank, s.path_nodes[count])
         if not _commit(s, rank):
-            for at in range(first - 1, count - 1, -1):
-                if _parent_is_copied(s, s.path_nodes[at]):
-                    copy(s, rank, s.path_nodes[at])
+            for place in range(first - 1, count - 1, -1):
+                if _parent_is_copied(s, s.path_nodes[place]):
+                    copy(s, rank, s.path_nodes[place])

@@ -1,58 +1,59 @@
 """HiCache's load-back: the host-only end of a hit returns to the GPU at admission, whole or not at all."""
 
 from kvsim_kernels.jit import kernel
-from kvsim_kernels.sim.radix import chain_index as strands
-from kvsim_kernels.sim.radix import evict, nodes
-from kvsim_kernels.sim.radix import slabs as plots
-from kvsim_kernels.sim.radix.state import FULL, KINDS, STATE, WINDOW, SglangState
+from kvsim_kernels.sim.radix import chain_index, evict, nodes
+from kvsim_kernels.sim.radix.state import FULL, KINDS, STATE, WINDOW, RadixState
 
 _LEAST_TOKENS = 10
 
 
 @kernel
-def missing(s: SglangState, rank: int, node: int, kind: int) -> int:
+def missing(s: RadixState, rank: int, node: int, kind: int) -> int:
     """How much of one kind the GPU lacks to resume from `node`."""
     if kind == FULL:
-        return s.nodes[node].end - s.nodes[strands.last_on_gpu(s, node)].end
+        return s.nodes[node].end - s.nodes[chain_index.last_on_gpu(s, node)].end
     size = 0
     start = nodes.reach_start(s, rank, node, kind)
     while s.nodes[node].end > start:
-        if not s.parts[node * KINDS + kind].on_gpu:
+        if not s.components[node * KINDS + kind].on_gpu:
             size += nodes.size_of(s, node, kind)
         node = s.nodes[node].parent
     return size
 
 
 @kernel
-def copied_tokens(s: SglangState, above: int, node: int) -> int:
+def copied_tokens(s: RadixState, above: int, node: int) -> int:
     """The tokens after `above` and up to `node` whose full KV has a host copy: the engine's own host hit."""
     tokens = 0
     while node != above:
-        if s.parts[node * KINDS].on_host:
+        if s.components[node * KINDS].on_host:
             tokens += s.nodes[node].end - s.nodes[node].start
-        node = plots.ascend(s, node)
+        node = nodes.ascend(s, node)
     return tokens
 
 
 @kernel
-def _restore(s: SglangState, rank: int, node: int, kind: int, start: int) -> None:
+def _restore(s: RadixState, rank: int, node: int, kind: int, start: int) -> None:
     """From the bottom up, so that no node is a leaf on the way."""
     stamp = nodes.tick(s)
     while s.nodes[node].end > start:
-        part = s.parts[node * KINDS + kind]
-        if not part.on_gpu:
+        component = s.components[node * KINDS + kind]
+        if not component.on_gpu:
             nodes.set_on_gpu(s, rank, node, kind, True)
             if kind == FULL:
                 s.nodes[node].loading = True
             else:
-                part.stamp = stamp  # it is locked, and so in no order yet
+                component.stamp = stamp  # it is locked, and so in no order yet
         node = s.nodes[node].parent
 
 
 @kernel
-def load_back(s: SglangState, rank: int, node: int) -> int:
-    """Make `node` resumable on the GPU. Returns the bytes moved on each GPU, or -1 if it is refused."""
-    edge = strands.last_on_gpu(s, node)
+def load_back(s: RadixState, rank: int, node: int) -> int:
+    """Make `node` resumable on the GPU. Returns the bytes moved on each GPU, or -1 if it is refused.
+
+    Mirrors `UnifiedRadixCache.load_back`.
+    """
+    edge = chain_index.last_on_gpu(s, node)
     tokens = s.nodes[node].end - s.nodes[edge].end
     if tokens < _LEAST_TOKENS and missing(s, rank, node, WINDOW) + missing(s, rank, node, STATE) == 0:
         return -1
@@ -78,8 +79,11 @@ def load_back(s: SglangState, rank: int, node: int) -> int:
 
 
 @kernel
-def end_load(s: SglangState, rank: int, node: int) -> None:
-    """The copy that ends at `node` is done, so the host may give its pages up."""
+def end_load(s: RadixState, rank: int, node: int) -> None:
+    """The copy that ends at `node` is done, so the host may give its pages up.
+
+    Mirrors `UnifiedRadixCache.loading_check`.
+    """
     while s.nodes[node].loading:
         s.nodes[node].loading = False
         nodes.list_duplicate(s, rank, node)

@@ -1,7 +1,9 @@
-"""SGLang as the event loop sees it. Prefill comes first: a rank that can prefill does not decode."""
+"""The radix scheduler as the event loop sees it. Prefill comes first: a rank that can prefill does not decode."""
 
 from kvsim_kernels.jit import kernel
-from kvsim_kernels.sim import queues
+from kvsim_kernels.sim import links, lists
+from kvsim_kernels.sim.arithmetic import round_up
+from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.radix import (
     admission,
     chain_index,
@@ -12,7 +14,6 @@ from kvsim_kernels.sim.radix import (
     receiving,
     requests,
 )
-from kvsim_kernels.sim.radix.pages import round_up
 from kvsim_kernels.sim.radix.state import (
     FULL,
     KINDS,
@@ -20,29 +21,29 @@ from kvsim_kernels.sim.radix.state import (
     RETIRE_INTERVAL,
     STATE,
     WINDOW,
-    SglangState,
+    RadixState,
     WritePolicy,
 )
-from kvsim_kernels.sim.requests import end_prefill, finish
-from kvsim_kernels.sim.state import NIL, Duty
+from kvsim_kernels.sim.requests import end_prefill, finish, num_tokens
+from kvsim_kernels.sim.state import RoleKind
 from kvsim_kernels.sim.step_time import MAX_JUMP
 
 _MOST_DELAYED_STEPS = 29
 
 
 @kernel
-def accept(s: SglangState, slot: int) -> None:
-    s.tenants[slot].matched = -1
-    s.tenants[slot].fetches = 0
-    scheduler = s.schedulers[s.requests[slot].rank]
+def accept(s: RadixState, slot: int) -> None:
+    s.radix_requests[slot].matched = -1
+    s.radix_requests[slot].fetches = 0
+    scheduler = s.radix_schedulers[s.requests[slot].rank]
     scheduler.arrivals += 1
     scheduler.stalled = False
 
 
 @kernel
-def fits(s: SglangState, role: int, prompt: int, output: int) -> bool:
+def fits(s: RadixState, role: int, prompt: int, output: int) -> bool:
     rank = s.roles[role].first_rank
-    rules = s.sglang_rules[role]
+    rules = s.radix_rules[role]
     tokens = round_up(prompt + output - 1, rules.page)
     window = nodes.pool_of(s, rank, WINDOW)
     # A request locks the window before its hit, and fills one of its own before it frees any of that.
@@ -57,7 +58,7 @@ def fits(s: SglangState, role: int, prompt: int, output: int) -> bool:
 
 
 @kernel
-def usage(s: SglangState, rank: int) -> float:
+def usage(s: RadixState, rank: int) -> float:
     """Of the fullest pool."""
     share = 0.0
     for kind in range(KINDS):
@@ -68,60 +69,63 @@ def usage(s: SglangState, rank: int) -> float:
 
 
 @kernel
-def host_usage(s: SglangState, rank: int) -> float:
+def host_usage(s: RadixState, rank: int) -> float:
     pool = nodes.pool_of(s, rank, FULL)
     return 1 - pool.host_free / pool.host_size if pool.host_size else 0.0
 
 
 @kernel
-def cached_prefix(s: SglangState, rank: int, slot: int) -> tuple[int, int]:
+def cached_prefix(s: RadixState, rank: int, slot: int) -> tuple[int, int]:
     return chain_index.cached_prefix(s, rank, slot)
 
 
 @kernel
-def _delays(s: SglangState, at: int) -> bool:
-    """Whether the prefill delayer holds new prompts back, so that more ranks start one together."""
-    worker = s.workers[at]
-    rules = s.sglang_rules[worker.role]
+def _delays(s: RadixState, worker_id: int) -> bool:
+    """Whether the prefill delayer holds new prompts back, so that more ranks start one together.
+
+    Mirrors `PrefillDelayer._negotiate_should_allow_prefill`.
+    """
+    worker = s.workers[worker_id]
+    rules = s.radix_rules[worker.role]
     able = fullest = 0
     roomy = False
     for rank in range(worker.first_rank, worker.first_rank + worker.ranks):
-        fullest = max(fullest, s.schedulers[rank].decodes)
+        fullest = max(fullest, s.radix_schedulers[rank].decodes)
         if admission.could_prefill(s, rank):
             able += 1
             roomy |= usage(s, rank) < rules.delayer_watermark
-    if able == 0 or roomy or fullest == 0 or s.paces[at].delayed_steps >= _MOST_DELAYED_STEPS:
+    if able == 0 or roomy or fullest == 0 or s.paces[worker_id].delayed_steps >= _MOST_DELAYED_STEPS:
         return False
     largest_batch = 0
-    for index in range(at * RECENT_BATCHES, (at + 1) * RECENT_BATCHES):
+    for index in range(worker_id * RECENT_BATCHES, (worker_id + 1) * RECENT_BATCHES):
         largest_batch = max(largest_batch, s.recent_batches[index])
     return able < worker.ranks or s.roles[worker.role].max_running - fullest < largest_batch
 
 
 @kernel
-def _charge_write_back(s: SglangState, rank: int, written_before: int) -> None:
+def _charge_write_back(s: RadixState, rank: int, written_before: int) -> None:
     """Under write-back, a step waits for the copies of the pages that it reuses."""
     if nodes.rules_of(s, rank).write_policy == WritePolicy.BACK:
         size_bytes = s.ranks[rank].host_written - written_before
-        s.ranks[rank].blocked_ps += round(size_bytes * s.roles[s.ranks[rank].role].load_byte_ps)
+        links.block_step(s.links[s.ranks[rank].host_link], s.ranks[rank], size_bytes)
 
 
 @kernel
-def _plan_prefill(s: SglangState, at: int) -> bool:
+def _plan_prefill(s: RadixState, worker_id: int) -> bool:
     """Form the ranks' prefill batches, as far as the interval and the delayer allow. True if any does."""
-    worker = s.workers[at]
-    pace = s.paces[at]
+    worker = s.workers[worker_id]
+    pace = s.paces[worker_id]
     decodes = 0
     for rank in range(worker.first_rank, worker.first_rank + worker.ranks):
-        decodes += s.schedulers[rank].decodes
-        if s.ranks[rank].store != NIL:
+        decodes += s.radix_schedulers[rank].decodes
+        if s.ranks[rank].first_tier != NIL:
             fetch.poll(s, rank)
     if decodes == 0:  # steps with nothing in them take no time
         pace.interval_left = 0
     pace.delaying = False
     if pace.interval_left:
         return False
-    pace.delaying = s.sglang_rules[worker.role].delayer and _delays(s, at)
+    pace.delaying = s.radix_rules[worker.role].delayer and _delays(s, worker_id)
     batch = 0
     for rank in range(worker.first_rank, worker.first_rank + worker.ranks):
         if admission.has_prefill_work(s, rank):
@@ -129,26 +133,27 @@ def _plan_prefill(s: SglangState, at: int) -> bool:
             batch = max(batch, admission.form_batch(s, rank, not pace.delaying))
             _charge_write_back(s, rank, written)
     if batch:
-        s.recent_batches[at * RECENT_BATCHES + pace.batches % RECENT_BATCHES] = batch
+        s.recent_batches[worker_id * RECENT_BATCHES + pace.batches % RECENT_BATCHES] = batch
         pace.batches += 1
     return batch > 0
 
 
 @kernel
-def schedule(s: SglangState, at: int) -> int:
-    worker = s.workers[at]
+def schedule(s: RadixState, worker_id: int) -> int:
+    """Mirrors `Scheduler.get_next_batch_to_run`."""
+    worker = s.workers[worker_id]
     role = s.roles[worker.role]
-    pace = s.paces[at]
-    prefills = role.duty != Duty.DECODE and _plan_prefill(s, at)
+    pace = s.paces[worker_id]
+    prefills = role.kind != RoleKind.DECODE and _plan_prefill(s, worker_id)
     if prefills and role.drafts:  # drafting ranks cannot share a step with prefill, so they idle
         return 1
     steps = MAX_JUMP
     busy = prefills
     changed = False  # the next step may not be like this one
     for rank in range(worker.first_rank, worker.first_rank + worker.ranks):
-        if role.duty == Duty.DECODE:
+        if role.kind == RoleKind.DECODE:
             receiving.admit(s, rank)
-        scheduler = s.schedulers[rank]
+        scheduler = s.radix_schedulers[rank]
         if scheduler.decodes and s.ranks[rank].prefill_tokens == 0:
             busy = True
             if decoding.is_due(s, rank):
@@ -167,21 +172,21 @@ def schedule(s: SglangState, at: int) -> int:
 
 
 @kernel
-def _end_chunks(s: SglangState, rank: int) -> None:
+def _end_chunks(s: RadixState, rank: int) -> None:
     slot = admission.first_prefilling(s, rank)
     while slot != NIL:
         request = s.requests[slot]
         following = request.next
         request.computed += request.scheduled
-        if request.computed == request.prompt + request.generated:
-            queues.remove(s, s.running[rank], slot)
+        if request.computed == num_tokens(request):
+            lists.remove(s.requests, s.running[rank], slot)
             end_prefill(s, slot)
             if request.generated < request.output:
                 insert.checkpoint(s, slot, False)
                 decoding.begin(s, slot)
-            elif s.roles[s.ranks[rank].role].duty == Duty.PREFILL:
+            elif s.roles[s.ranks[rank].role].kind == RoleKind.PREFILL:
                 insert.checkpoint(s, slot, False)
-                s.schedulers[rank].sending += 1
+                s.radix_schedulers[rank].sending += 1
                 finish(s, slot)
             else:
                 decoding.end_request(s, slot)
@@ -192,9 +197,10 @@ def _end_chunks(s: SglangState, rank: int) -> None:
 
 
 @kernel
-def complete(s: SglangState, at: int, steps: int) -> None:
-    worker = s.workers[at]
-    pace = s.paces[at]
+def complete(s: RadixState, worker_id: int, steps: int) -> None:
+    """Mirrors `Scheduler.process_batch_result`."""
+    worker = s.workers[worker_id]
+    pace = s.paces[worker_id]
     pace.steps += steps
     if steps > pace.interval_left:
         pace.delayed_steps = pace.delayed_steps + steps if pace.delaying else 0
@@ -208,8 +214,8 @@ def complete(s: SglangState, at: int, steps: int) -> None:
 
 
 @kernel
-def release_prefill(s: SglangState, slot: int) -> None:
-    s.schedulers[s.requests[slot].rank].sending -= 1
+def release_prefill(s: RadixState, slot: int) -> None:
+    s.radix_schedulers[s.requests[slot].rank].sending -= 1
     insert.checkpoint(s, slot, True)
     requests.release(s, slot)
     receiving.received(s, s.requests[slot].peer)

@@ -1,11 +1,11 @@
-"""SGLang's radix trees, pools and schedulers. Sizes are in tokens, but a state counts as one."""
+"""The radix trees, pools and schedulers. Sizes are in tokens, but a state counts as one."""
 
 from enum import IntEnum
 
 from kvsim_kernels.jit import Int32, Ints, Ints32, Record, Table
 from kvsim_kernels.sim.cache.heap import Entry, Heap
-from kvsim_kernels.sim.hashing import Chained
-from kvsim_kernels.sim.server import Server
+from kvsim_kernels.sim.lists import FreeList, Hashed, Linked
+from kvsim_kernels.sim.requests import Server
 from kvsim_kernels.sim.state import GroupKind
 
 FULL = int(GroupKind.FULL)
@@ -14,7 +14,7 @@ STATE = int(GroupKind.STATE)
 KINDS = len(GroupKind)
 RETIRE_INTERVAL = 128  # a decoding request lets this much window KV go stale before it frees any
 RECENT_BATCHES = 16
-PLOT_NODES = 32
+SLAB_NODES = 32
 
 
 class WritePolicy(IntEnum):
@@ -30,7 +30,7 @@ class QueuePolicy(IntEnum):
     SHORTEST_PREFILL = 2
 
 
-class Node(Record):
+class Node(Linked):
     """A run of whole pages that is stamped, locked and evicted as one. A root ends at 0.
 
     Only a leaf's age is ever read. So a path is stamped at its deepest node alone, and a node hands
@@ -38,17 +38,15 @@ class Node(Record):
     """
 
     path_stamp: int
-    copy_round: Int32  # the latest round of write-back that copied any part of it
+    copy_round: Int32  # the latest round of write-back that copied any of its components
     start: Int32
     end: Int32
     parent: Int32
-    strand: Int32  # of its last page
-    first_child: Int32
-    next_sibling: Int32
-    previous_sibling: Int32
+    chain: Int32  # of its last page
+    first_child: Int32  # `next` and `previous` are its siblings
     gpu_children: Int32
-    pins: Int32  # locks on paths that end here
-    fetches: Int32  # from the store, under way and ending here; they keep it on the host
+    ref_count: Int32  # locks on paths that end here
+    fetches: Int32  # from a tier, under way and ending here; they keep it on the host
     next_duplicate: Int32  # a ring through the root: see `nodes.list_duplicate`
     previous_duplicate: Int32
     inserted: bool  # a request inserted through it while it had no host copy
@@ -57,28 +55,28 @@ class Node(Record):
     loading: bool
 
 
-class Part(Record):
+class NodeComponent(Record):
     """What one node holds of one kind of cache, at index `node * KINDS + kind`."""
 
-    stamp: int  # its own last use or change of tier; for full KV, when the node was made or split
-    locks: Int32  # on a window or a state; a full path is locked through its strands
-    filed: bool  # in the eviction order of the GPU if it is there, and else of the host
+    stamp: int  # its own last use or move between GPU and host; for full KV, when the node was made or split
+    locks: Int32  # on a window or a state; a full path is locked through its chains
+    evictable: bool  # in the eviction order of the GPU if it is there, and else of the host
     on_gpu: bool
     on_host: bool
     planned: bool  # for the copy to the host that is being put together
 
 
-class Plot(Record):
-    """`PLOT_NODES` consecutive rows of the table of nodes."""
+class Slab(Record):
+    """`SLAB_NODES` consecutive rows of the table of nodes."""
 
     taken: int  # a bit for each
     count: int
 
 
-class Strand(Chained):
-    """The cached pages of one segment key. Strands find and lock a path without walking its nodes.
+class ChainIndex(Linked, Hashed):
+    """The cached pages of one chain on one rank. With these, a path is found and locked with no walk over its nodes.
 
-    A request's lock is an empty strand, whose index is its slot, that branches off where the lock ends.
+    A request's lock is an empty chain, whose row is its slot, that branches off where the lock ends.
     """
 
     rank: Int32
@@ -88,10 +86,8 @@ class Strand(Chained):
     parent: Int32
     tip: Int32  # the node that holds its last page
     gpu_tip: Int32  # and the one that holds the page before `gpu_end`, which may be its parent's
-    locked_until: Int32  # the furthest start of the locked strands that branch off it
-    first_locked: Int32
-    next_locked: Int32
-    previous_locked: Int32
+    locked_until: Int32  # the furthest start of the locked chains that branch off it
+    first_locked: Int32  # the head of the list of those
 
 
 class Pool(Record):
@@ -137,16 +133,16 @@ class Rules(Record):
     delayer_watermark: float
 
 
-class Tenant(Record):
+class RadixRequest(Record):
     """What a request holds, by its slot: a locked path, and pages of its own from there to `allocated`."""
 
-    anchor: int  # the node at which its lock ends; NIL if it holds nothing
+    last_node: int  # the node at which its lock ends; NIL if it holds nothing
     window_locked_from: int
     allocated: int
     retired: int  # it has given up its window KV before this position
     fork: int  # full KV matched up to here, but could not be resumed from; 0 if not
     has_inserted: bool
-    promised: int  # tokens that admission keeps for it, beyond `allocated`
+    reserved: int  # tokens that admission keeps for it, beyond `allocated`
     matched: int  # its hit at the latest lookup; -1 before the first
     priority: int  # the least goes first
     fetch_tokens: int
@@ -160,12 +156,12 @@ class Scheduler(Record):
     """For each rank."""
 
     root: int
-    promised: int
+    reserved: int
     chunked: int  # the request that is part of the way through its prompt
     decodes: int  # the requests that decode, which come first in the running queue
     decode_context_ps: int
     decode_steps: int
-    arrivals: int  # at the back of the waiting queue, and not yet looked up in the store
+    arrivals: int  # at the back of the waiting queue, and not yet looked up in the tiers
     fetching_tokens: int
     sending: int  # P/D: prefilled requests whose KV is still on its way
     stalled: bool  # admission failed, and nothing has happened since that could change the answer
@@ -189,40 +185,39 @@ class Pace(Record):
     batches: int  # prefill batches so far
 
 
-class Forest(Record):
+class RadixShared(Record):
     """What all the trees share."""
 
     clock: int
     nodes: int
-    last_plot: int
-    strands_used: int
-    free_strand: int
-    planned: int  # entries in `planned_parts`
+    last_slab: int
+    planned: int  # entries in `planned_components`
     leaving: int  # entries in `leaving_nodes`
     leaving_tokens: int
     copy_round: int
     queued: int  # nodes that wait for write-through
 
 
-class SglangState(Server):
-    forest: Forest
-    sglang_rules: Table[Rules]
+class RadixState(Server):
+    radix_shared: RadixShared
+    radix_rules: Table[Rules]
     paces: Table[Pace]
-    schedulers: Table[Scheduler]
+    radix_schedulers: Table[Scheduler]
     radix_pools: Table[Pool]
-    tenants: Table[Tenant]
+    radix_requests: Table[RadixRequest]
     nodes: Table[Node]
-    parts: Table[Part]
-    plots: Table[Plot]
-    strands: Table[Strand]
-    strand_buckets: Ints32  # a power of two of them
+    components: Table[NodeComponent]
+    slabs: Table[Slab]
+    chains: Table[ChainIndex]
+    free_chains: FreeList
+    chain_buckets: Ints32  # a power of two of them
     victims: Table[Heap]  # for each pool p: the GPU's at 2p, and the host's at 2p + 1
     milestones: Table[Heap]  # for each rank: its decoding requests, by the next step that needs them
     heap_entries: Table[Entry]
-    part_places: Ints32
+    component_places: Ints32
     request_places: Ints32
     recent_batches: Ints  # for each worker, a ring of the sizes of its latest prefill batches
     # Scratch.
     path_nodes: Ints32
-    planned_parts: Ints32
+    planned_components: Ints32
     leaving_nodes: Ints32

@@ -1,7 +1,7 @@
 """Sends and completions, and the idle caps that follow them."""
 
 from kvsim_kernels.jit import kernel
-from kvsim_kernels.sim.clock import NEVER
+from kvsim_kernels.sim.arithmetic import ceil_div
 from kvsim_kernels.sim.drivers.agentx import tree
 from kvsim_kernels.sim.drivers.agentx.phases import next_phase, watch_idle_tree
 from kvsim_kernels.sim.drivers.agentx.state import (
@@ -14,11 +14,7 @@ from kvsim_kernels.sim.drivers.agentx.state import (
     Stage,
 )
 from kvsim_kernels.sim.drivers.send import fill_send
-
-
-@kernel
-def _ceil_us(time_ps: int) -> int:
-    return (time_ps + PS_PER_US - 1) // PS_PER_US
+from kvsim_kernels.sim.state import NEVER
 
 
 @kernel
@@ -107,7 +103,7 @@ def _settle(s: AgentxState, index: int, now_us: int) -> None:
 
 @kernel
 def fire(s: AgentxState, now_ps: int) -> bool:
-    loop, now_us = s.driver_loop, _ceil_us(now_ps)
+    loop, now_us = s.driver_loop, ceil_div(now_ps, PS_PER_US)
     index, sent = 0, False
     if loop.next_phase_us <= now_us:
         next_phase(s, now_us)
@@ -138,7 +134,7 @@ def _end_tree(s: AgentxState, index: int, now_us: int) -> None:
 
 @kernel
 def complete(s: AgentxState, ticket: int, now_ps: int, ok: bool) -> None:
-    loop, cursor, now_us = s.driver_loop, s.driver_cursors[ticket], _ceil_us(now_ps)
+    loop, cursor, now_us = s.driver_loop, s.driver_cursors[ticket], ceil_div(now_ps, PS_PER_US)
     index = cursor.lane
     lane = s.driver_lanes[index]
     lane.in_flight -= 1

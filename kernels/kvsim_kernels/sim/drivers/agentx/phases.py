@@ -1,7 +1,6 @@
 """The steps from one phase to the next: start points, primers, fast-forward and the hand-over."""
 
 from kvsim_kernels.jit import kernel
-from kvsim_kernels.sim.clock import NEVER
 from kvsim_kernels.sim.drivers.agentx import tree
 from kvsim_kernels.sim.drivers.agentx.state import (
     HORIZON_US,
@@ -14,6 +13,7 @@ from kvsim_kernels.sim.drivers.agentx.state import (
     Stage,
 )
 from kvsim_kernels.sim.drivers.agentx.timers import clear_timers, set_timer
+from kvsim_kernels.sim.state import NEVER
 
 
 @kernel

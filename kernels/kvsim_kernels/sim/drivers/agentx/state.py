@@ -3,9 +3,9 @@
 from enum import IntEnum
 
 from kvsim_kernels.jit import Int32, Ints, Record, Table
-from kvsim_kernels.sim.clock import HORIZON_PS
 from kvsim_kernels.sim.drivers.agentx.timers import Timer
 from kvsim_kernels.sim.drivers.send import Sender
+from kvsim_kernels.sim.state import HORIZON_PS
 
 PS_PER_US = US_PER_S = 10**6
 HORIZON_US = HORIZON_PS // PS_PER_US

@@ -5,7 +5,7 @@ In a tie the lower owner wins.
 """
 
 from kvsim_kernels.jit import Record, Table, kernel
-from kvsim_kernels.sim.clock import NEVER
+from kvsim_kernels.sim.state import NEVER
 
 
 class Timer(Record):

@@ -1,10 +1,10 @@
 """The streams of one lane's tree: their timers, launches, waits and ends."""
 
 from kvsim_kernels.jit import kernel
-from kvsim_kernels.sim.clock import NEVER
 from kvsim_kernels.sim.drivers.agentx.state import NO_CURSOR, AgentxState, Cursor, Lane, Phase, Stage
 from kvsim_kernels.sim.drivers.agentx.timers import Timer, clear_timers, set_timer
-from kvsim_kernels.sim.state import OutOfRoom
+from kvsim_kernels.sim.lists import OutOfRoom
+from kvsim_kernels.sim.state import NEVER
 
 
 @kernel
@@ -78,11 +78,8 @@ def take_session(s: AgentxState, index: int, session: int) -> None:
     clear_timers(s.driver_cursor_timers, 2 * lane.first_cursor, lane.streams)
     for stream in range(lane.first_stream, lane.first_stream + lane.streams):
         cursor = s.driver_cursors[ticket_of(lane, stream)]
-        cursor.lane, cursor.turn, cursor.stage = (
-            index,
-            s.driver_streams[stream].first_turn,
-            Stage.UNLAUNCHED.value,
-        )
+        cursor.lane, cursor.turn = index, s.driver_streams[stream].first_turn
+        cursor.stage = Stage.UNLAUNCHED.value
         cursor.first_waiter, cursor.forced = NO_CURSOR, False
 
 
@@ -100,8 +97,8 @@ def recycle(s: AgentxState, index: int, now_us: int) -> None:
 
 @kernel
 def launch_children(s: AgentxState, lane: Lane, turn: int, on_send: bool, now_us: int) -> None:
-    for at in range(s.driver_turns[turn].first_child, s.driver_turns[turn + 1].first_child):
-        stream, ticket = s.driver_streams[s.driver_children[at]], ticket_of(lane, s.driver_children[at])
+    for place in range(s.driver_turns[turn].first_child, s.driver_turns[turn + 1].first_child):
+        stream, ticket = s.driver_streams[s.driver_children[place]], ticket_of(lane, s.driver_children[place])
         if stream.launched_on_send == on_send and s.driver_cursors[ticket].stage == Stage.UNLAUNCHED:
             make_live(lane, s.driver_cursors[ticket])
             schedule_after(s, lane, ticket, now_us, stream.launch_delay_us)
@@ -110,10 +107,10 @@ def launch_children(s: AgentxState, lane: Lane, turn: int, on_send: bool, now_us
 @kernel
 def blocker(s: AgentxState, lane: Lane, first: int, end: int) -> int:
     """A cursor that has yet to complete one of these entries of `driver_awaited`."""
-    for at in range(first, end):
-        ticket = ticket_of(lane, s.driver_turns[s.driver_awaited[at]].stream)
+    for place in range(first, end):
+        ticket = ticket_of(lane, s.driver_turns[s.driver_awaited[place]].stream)
         cursor = s.driver_cursors[ticket]
-        if cursor.turn <= s.driver_awaited[at] and cursor.stage != Stage.DONE:
+        if cursor.turn <= s.driver_awaited[place] and cursor.stage != Stage.DONE:
             return ticket
     return NO_CURSOR
 

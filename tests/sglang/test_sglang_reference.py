@@ -1,4 +1,4 @@
-"""The kernels against the slow twin, and their invariants, on random streams and settings."""
+"""The kernels against the reference model, and their invariants, on random streams and settings."""
 
 from dataclasses import replace
 
@@ -99,7 +99,7 @@ def random_deployment(draw):
 
 
 def random_cluster(draw):
-    """With what only the other twin has: costs that grow with the context, and routers."""
+    """With what only the other reference has: costs that grow with the context, and routers."""
     setup = random_deployment(draw)
     costs = replace(COSTS, decode_context_s=1e-8)
     router = Router(draw.choice(["round-robin", "kv-cost", "least-loaded"]))
@@ -120,40 +120,40 @@ def tightened(draw, roomy, page):
 
 
 def assert_at_rest(s):
-    """Nothing is locked or promised, and each pool's use is exactly what its tree holds."""
-    nodes = 1 + len(s.schedulers)
-    for rank, scheduler in enumerate(s.schedulers):
+    """Nothing is locked or reserved, and each pool's use is exactly what its tree holds."""
+    nodes = 1 + len(s.radix_schedulers)
+    for rank, scheduler in enumerate(s.radix_schedulers):
         held = np.zeros((KINDS, 2), int)
         pending = [s.nodes[scheduler.root].first_child]
         while pending:
             if index := pending.pop():
                 node = s.nodes[index]
                 nodes += 1
-                assert not (node.pins or node.fetches or node.loading or node.leaving or node.queued)
-                strand = s.strands[node.strand]
-                assert s.parts[index * KINDS].on_gpu == (node.end <= strand.gpu_end)
-                while strand.end > node.start:
-                    assert s.nodes[strand.tip].start < strand.end <= s.nodes[strand.tip].end
-                    edge = s.nodes[strand.gpu_tip]
-                    assert edge.start < strand.gpu_end <= edge.end or strand.gpu_end == edge.end == 0
-                    strand = s.strands[strand.parent]
-                pending += [node.first_child, node.next_sibling]
+                assert not (node.ref_count or node.fetches or node.loading or node.leaving or node.queued)
+                chain = s.chains[node.chain]
+                assert s.components[index * KINDS].on_gpu == (node.end <= chain.gpu_end)
+                while chain.end > node.start:
+                    assert s.nodes[chain.tip].start < chain.end <= s.nodes[chain.tip].end
+                    edge = s.nodes[chain.gpu_tip]
+                    assert edge.start < chain.gpu_end <= edge.end or chain.gpu_end == edge.end == 0
+                    chain = s.chains[chain.parent]
+                pending += [node.first_child, node.next]
                 for kind in range(KINDS):
-                    part = s.parts[index * KINDS + kind]
-                    assert part.locks == 0
+                    component = s.components[index * KINDS + kind]
+                    assert component.locks == 0
                     size = 1 if kind == STATE else node.end - node.start
-                    held[kind] += (size * part.on_gpu, size * part.on_host)
+                    held[kind] += (size * component.on_gpu, size * component.on_host)
         for kind in range(KINDS):
             pool = s.radix_pools[rank * KINDS + kind]
             assert min(pool.free, pool.host_free) >= 0 == pool.locked
             assert held[kind].tolist() == [pool.size - pool.free, pool.host_size - pool.host_free]
-        assert scheduler.promised == scheduler.decodes == scheduler.sending == scheduler.fetching_tokens == 0
-    assert nodes == s.forest.nodes == sum(plot.taken.bit_count() for plot in s.plots)
+        assert scheduler.reserved == scheduler.decodes == scheduler.sending == scheduler.fetching_tokens == 0
+    assert nodes == s.radix_shared.nodes == sum(slab.taken.bit_count() for slab in s.slabs)
 
 
 @settings(max_examples=150)
 @given(st.randoms(use_true_random=True))
-def test_kernels_equal_the_twin(draw):
+def test_kernels_equal_the_reference(draw):
     setup, lines = random_deployment(draw), stream(draw)
     requests = [
         Request(
@@ -189,6 +189,18 @@ def test_invariants_and_jumps_equal_single_steps(draw):
     assert (rows["sent_ps"] < rows["first_token_ps"]).all()
     assert jumped.peak_kv_usage <= 1
     assert_at_rest(jumped.state)
+
+
+@settings(max_examples=60)
+@given(st.randoms(use_true_random=True))
+def test_a_tier_that_adds_no_hit_changes_nothing(draw):
+    """One that holds nothing, above; or a slower copy, below."""
+    serving, tier, lines = replace(random_role(draw), uses_store=True), random_tier(draw), stream(draw)
+    chains = [(tier,), (replace(tier, capacity_bytes=0), tier), (tier, replace(tier, link=Link(10.0, 1.0)))]
+    alone, *chained = (
+        outcome(deployment(serving, tiers=tiers), lines, True).rows.tolist() for tiers in chains
+    )
+    assert chained == [alone, alone]
 
 
 def test_splitting_a_node_that_spans_two_chains_keeps_both_findable():

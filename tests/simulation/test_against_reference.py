@@ -1,10 +1,10 @@
-"""The kernels give the slow twin's answer for every request: hits, times and preemptions."""
+"""The kernels give the reference model's answer for every request: hits, times and preemptions."""
 
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests.reference import run_twin
+from tests.reference import run_reference
 from tests.reference.host import EagerHost
 from tests.simulation.strategies import clusters, disaggregated, ranks, streams, with_stores
 from tests.simulation.support import BLOCK, serve
@@ -35,9 +35,11 @@ def without_block_numbers():
 @pytest.mark.parametrize("name", DEPLOYMENTS)
 @settings(max_examples=25)
 @given(data=st.data(), lines=streams(), concurrent=st.sampled_from((True, True, False)))
-def test_single_steps_equal_the_twin(name, data, lines, concurrent):
+def test_single_steps_equal_the_reference(name, data, lines, concurrent):
     deployment = data.draw(DEPLOYMENTS[name])
-    twin = run_twin(deployment, lines, BLOCK, concurrent)
-    assume(all(request.finish_ps for request in twin))  # the engine itself can deadlock on a tight pool
+    reference = run_reference(deployment, lines, BLOCK, concurrent)
+    assume(all(request.finish_ps for request in reference))  # the engine itself can deadlock on a tight pool
     rows = serve(deployment, lines, concurrent, jumps=False)
-    assert rows[FIELDS].tolist() == [(*r.hits, r.first_token_ps, r.finish_ps, r.preemptions) for r in twin]
+    assert rows[FIELDS].tolist() == [
+        (*r.hits, r.first_token_ps, r.finish_ps, r.preemptions) for r in reference
+    ]
