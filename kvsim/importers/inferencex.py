@@ -19,6 +19,7 @@ from kvsim.importers.launch import Choice, Labels, Launch, engine_named, parse_c
 from kvsim.importers.recipes import read_recipe, select, stem, variants
 from kvsim.importers.yaml import read_yaml
 from kvsim.scenario.keys import PARSERS
+from kvsim.spec import Parallelism
 from kvsim.util.errors import InputError
 from kvsim.util.fields import located
 from kvsim.util.units import MIB, format_bytes, parse_fraction, parse_number, parse_whole
@@ -133,7 +134,7 @@ class Master:
 
 def _variant_for(family: Mapping[str, Launch], concurrency: int, labels: Labels) -> Launch:
     """An item that names no variant runs the one with its concurrency, offloading and size."""
-    gpus = {role: each["tp"] * each["dp"] * each["pp"] for role, each in labels.layout.items()}
+    gpus = {role: _parallelism(each).gpus_per_worker * each["pp"] for role, each in labels.layout.items()}
     fitting = [
         name
         for name, launch in family.items()
@@ -165,6 +166,10 @@ def _layout(block: Options) -> dict[str, int]:
     if has_dp and (ranks := counts["ep"] // gpus) > 1:
         counts |= {"tp": gpus, "dp": ranks, "workers": max(counts["workers"] // ranks, 1)}
     return counts
+
+
+def _parallelism(layout: Mapping[str, int]) -> Parallelism:
+    return Parallelism(layout["workers"], layout["dp"], layout["tp"])
 
 
 def _additional_settings(blocks: list[Options]) -> Options:
@@ -201,7 +206,7 @@ def translate_labels(launch: Launch, model: Model, gpu: Gpu, out: Translation) -
         raise InputError(f"offloading to {labels.backend or labels.offloading} is not modelled")
     out.put("host.backend", backend)
     first = next(iter(labels.layout.values()))
-    gpus = min(first["tp"] * first["dp"], gpu.gpus_per_node)
+    gpus = min(_parallelism(first).gpus_per_worker, gpu.gpus_per_node)
     if budget_bytes := _budget_bytes(labels, gpu, gpus):
         out.guess("host.size_per_rank", budget_bytes // gpus, "the DRAM budget; the engine may take less")
 
@@ -225,7 +230,7 @@ def contradictions(launch: Launch, scenario: Scenario, deployed: ResolvedDeploym
         server, gpus = launch.servers.get(role), settings.parallelism.gpus_per_worker
         if server and server.gpus and server.gpus * server.workers != gpus * settings.workers:
             yield f"a {role} worker is given {server.gpus} GPUs, but its flags use {gpus}; the flags count"
-    labelled_gpus = sum(each["workers"] * each["tp"] * each["dp"] for each in labels.layout.values())
+    labelled_gpus = sum(_parallelism(each).gpus for each in labels.layout.values())
     if labelled_gpus not in (0, gpus := sum(role.gpus for role in deployed.roles)):
         yield f"the labels come to {labelled_gpus} GPUs, but the recipe uses {gpus}"
 

@@ -7,6 +7,7 @@ from kvsim.catalog.gpu import Gpu
 from kvsim.catalog.model import Model
 from kvsim.engines.arguments import Options, Refused, Server, Translation, Unmodelled, parse_count, parse_word
 from kvsim.importers.launch import Launch
+from kvsim.spec import Parallelism
 from kvsim.util.errors import InputError
 from kvsim.util.fields import parse_boolean
 from kvsim.util.units import GIB, expected, parse_number, parse_whole
@@ -46,9 +47,9 @@ def translate_tier(launch: Launch, model: Model, gpu: Gpu, out: Translation) -> 
     tiers = {}
     for role, server in launch.servers.items():
         tp, dp, workers = (out.settings.get(f"{role}.{name}", 1) for name in ("tp", "dp", "workers"))
-        tier = replace(out, settings={})
-        stores = _Stores(launch, server, model, gpu, workers, tp, dp, tier)
-        launch.engine_flags.read_tier(server, role, tp, stores, tier)
+        parallelism, tier = Parallelism(workers, dp, tp), replace(out, settings={})
+        stores = _Stores(launch, server, model, gpu, parallelism, tier)
+        launch.engine_flags.read_tier(server, role, parallelism.gpus_per_rank, stores, tier)
         if tier.settings:
             tiers[role] = tier.settings
     if not tiers:
@@ -74,9 +75,7 @@ class _Stores:
     server: Server
     model: Model
     gpu: Gpu
-    workers: int
-    tp: int
-    dp: int
+    parallelism: Parallelism
     tier: Translation
 
     def check_client(self, client: Options) -> None:
@@ -108,26 +107,26 @@ class _Stores:
 
     def read_lmcache_server(self) -> None:
         launch, tier = self.launch, self.tier
-        workers, worker_gpus, node_gpus = self.workers, self.tp * self.dp, self.gpu.gpus_per_node
+        workers, gpus, node_gpus = self.parallelism.workers, self.parallelism.gpus, self.gpu.gpus_per_node
         daemon, servers = launch.store_flags, max(launch.store_servers, 1)
         if servers == 1 and workers > 1:
-            tier.put("host.scope", "node" if workers * worker_gpus <= node_gpus else "cluster")
+            tier.put("host.scope", "node" if gpus <= node_gpus else "cluster")
         elif servers != workers:
-            if workers * worker_gpus != servers * node_gpus:
+            if gpus != servers * node_gpus:
                 raise InputError(
                     f"{servers} LMCache servers for {workers} workers is not modelled; start one in all, one for each"
                     " node or one for each worker"
                 )
             tier.put("host.scope", "node")
         size_gib = daemon.take("l1-size-gb l1-size", parse_number)
-        tier.put("host.size_per_rank", size_gib and round(servers * size_gib * GIB / (workers * worker_gpus)))
+        tier.put("host.size_per_rank", size_gib and round(servers * size_gib * GIB / gpus))
         names = {"chunk_tokens": "chunk-size", "high_watermark": "eviction-trigger-watermark"}
         tier.copy(daemon, "host", names | {"eviction_ratio": "eviction-ratio"})
 
     def read_lmcache_in_process(self, connector: Options) -> None:
         launch, server, tier = self.launch, self.server, self.tier
         # Of the GPUs of a rank that hold the same latent KV, only the first has a cache.
-        copies = self.tp if self.model.attention[0].latent_dim else 1
+        copies = self.parallelism.tp if self.model.attention[0].latent_dim else 1
         # In the order in which they override each other.
         tables = [connector.table("lmcache"), *(each.prefixed("LMCACHE_") for each in server.environments)]
         tables.append(launch.config_file(server, "LMCACHE_CONFIG_FILE"))

@@ -28,7 +28,7 @@ def deployed(model, gpu="b300", engine="vllm 0.27", drafts=0, host=None, **servi
 
 
 def figure(result, label):
-    (step,) = (step for step in result.steps if step.label == label)
+    (step,) = (step for step in result.derivations if step.label == label)
     return float(step.result.split()[0].replace(",", ""))
 
 
@@ -147,7 +147,7 @@ def test_plain_attention_pools():
 )
 def test_sglang_bytes_for_a_token(model, engine, settings, token_bytes):
     result = deployed(model, engine=engine, **{"drafts": 3} | settings)
-    (step,) = (step for step in result.steps if step.label == "GPU pool")
+    (step,) = (step for step in result.derivations if step.label == "GPU pool")
     assert f"/ {token_bytes} B a token" in step.working
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar
 
-from kvsim.catalog.gpu import Gpu
+from kvsim.catalog.gpu import Gpu, vendor_of
 from kvsim.catalog.model import Model
 from kvsim.engines.arguments import Refused, Server, Translation, Unmodelled, parse_count, parse_kv_dtype
 from kvsim.engines.flags import (
@@ -173,7 +173,7 @@ class SglangFlags(EngineFlags):
         if "extra_buffer_lazy" in map(flags.peek, _STATE_STRATEGY.split()):
             flags.take(_STATE_STRATEGY)
             out.put(f"{role}.lazy_state_buffer", True)
-        if gpu.family.startswith("cdna"):
+        if vendor_of(gpu.family) == "amd":
             _aiter(server, role, out)
 
     def read_tier(self, server: Server, role: str, rank_gpus: int, stores: Stores, tier: Translation) -> None:

@@ -314,7 +314,7 @@ def _kernel_layout(kernel: str, model: Model, gpu: Gpu) -> str | None:
     if "mega" in kernel:
         return "fp4"
     if "flashmla" in kernel:
-        return "mxfp8" if model.family == "deepseek-v4.1" and gpu.family == "blackwell" else "packed"
+        return "mxfp8" if "mxfp8" in model.traits.kv_layouts and gpu.family == "blackwell" else "packed"
     return "plain" if "flashinfer" in kernel else None
 
 
