@@ -62,15 +62,11 @@ class Timing:
         return Spread(tuple(map(tuple, covariance.tolist())), pool, _WORKING_SET_DEVIATION)
 
     def costs(self, role: RoleConfig, coefficients: Coefficients | None = None) -> StepCosts:
-        settings, checkpoint = role.settings, role.checkpoint
+        checkpoint = role.checkpoint
         layout = Layout(
             precision=checkpoint.precision,
             cache=role.cache,
-            tp=settings.tp,
-            dp=settings.dp,
-            dcp=settings.dcp,
-            ep=role.parallelism.ep,
-            prefill_cp=settings.prefill_cp,
+            parallelism=role.parallelism,
             draft=checkpoint.draft,
             draft_tokens=checkpoint.draft_tokens,
             decoder_replay=role.decoder_replay,

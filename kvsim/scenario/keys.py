@@ -23,10 +23,16 @@ def _parse_backend(value: object) -> str:
     return choice(("none", *BACKENDS), aliases)(value)
 
 
-PARSERS = parsers(TopSettings) | {
-    f"{section}.{name}": parse for section, cls in SECTIONS.items() for name, parse in parsers(cls).items()
+PARSERS: dict[str, Parser] = {
+    **parsers(TopSettings),
+    **{
+        f"{section}.{name}": parse
+        for section, cls in SECTIONS.items()
+        for name, parse in parsers(cls).items()
+    },
+    "engine": _parse_engine,
+    "host.backend": _parse_backend,
 }
-PARSERS |= {"engine": _parse_engine, "host.backend": _parse_backend}
 FILE_KEYS = ("extends", "points", "estimated", "format_version")
 
 

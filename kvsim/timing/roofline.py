@@ -18,7 +18,7 @@ from kvsim.catalog.model import (
     Precision,
     Recurrent,
 )
-from kvsim.spec import StepCosts, Vector
+from kvsim.spec import Parallelism, StepCosts, Vector
 from kvsim.timing.coefficients import Coefficients
 
 ACTIVATION_BYTES = 2
@@ -38,20 +38,12 @@ class Layout:
 
     precision: Precision
     cache: CacheFormat
-    tp: int = 1
-    dp: int = 1
-    dcp: int = 1
-    ep: int = 1
-    prefill_cp: int = 1
+    parallelism: Parallelism
     draft: Draft | None = None
     draft_tokens: int = 0
     decoder_replay: bool = False
     front_end: Literal["python", "rust"] = "python"
     prompt_tokens: int | None = None  # where all prompts are about this long
-
-    @property
-    def gpus(self) -> int:
-        return self.tp * self.dp
 
 
 def step_costs(model: Model, gpu: Gpu, layout: Layout, coefficients: Coefficients) -> StepCosts:
@@ -223,8 +215,15 @@ class _Roofline:
 
     def __init__(self, model: Model, gpu: Gpu, layout: Layout, coefficients: Coefficients) -> None:
         self.model, self.gpu, self.layout, self.coefficients = model, gpu, layout, coefficients
+        parallelism = layout.parallelism
         self.attention = AttentionRoofline(
-            gpu, layout.cache, coefficients, layout.tp, layout.dcp, layout.prefill_cp, layout.prompt_tokens
+            gpu,
+            layout.cache,
+            coefficients,
+            parallelism.tp,
+            parallelism.dcp,
+            parallelism.prefill_cp,
+            layout.prompt_tokens,
         )
         self.draft = layout.draft if layout.draft_tokens else None
         self.draft_passes = 1 if self.draft and self.draft.is_parallel else layout.draft_tokens
@@ -236,14 +235,14 @@ class _Roofline:
         self.recurrent_layers = model.recurrent.layers if model.recurrent else 0
         self.pass_s = model.hidden_size * ACTIVATION_BYTES / gpu.memory_bandwidth
         # Blom's expected maximum of `ep` normal draws, times the relative spread of a sum over one GPU's experts.
-        busiest = NormalDist().inv_cdf((layout.ep - 0.375) / (layout.ep + 0.25))
-        self.excess = busiest * math.sqrt(layout.ep / (model.experts or 1))
+        busiest = NormalDist().inv_cdf((parallelism.ep - 0.375) / (parallelism.ep + 0.25))
+        self.excess = busiest * math.sqrt(parallelism.ep / (model.experts or 1))
 
         body = max(model.dense_parameters - model.embedding_parameters, 1)
         repeated = coefficients["replication"] * min(model.replicated_parameters / body, 1)
-        self.body_share = repeated + (1 - repeated) / layout.tp  # that one GPU holds
+        self.body_share = repeated + (1 - repeated) / parallelism.tp  # that one GPU holds
         self.body_token_s = self._dense_s(body * self.body_share, layout.precision.dense)
-        self.head_token_s = self._dense_s(model.embedding_parameters / layout.tp, "bf16")
+        self.head_token_s = self._dense_s(model.embedding_parameters / parallelism.tp, "bf16")
         self.expert_products_s, moves_s = self._experts_s() if model.experts else (0.0, 0.0)
         self.expert_token_s = self.expert_products_s + moves_s
         passes = (
@@ -256,6 +255,7 @@ class _Roofline:
     def delays_s(self) -> float:
         """What a step takes however little it does. A drafter's layers count as average ones of the model."""
         model, layout, coefficients = self.model, self.layout, self.coefficients
+        parallelism = layout.parallelism
         counts = {
             "layer_us": model.layers,
             "experts_layer_us": model.expert_layers,
@@ -269,11 +269,11 @@ class _Roofline:
             "recurrent_layer_us": self.recurrent_layers,
             "all_reduce_us": 2
             * model.layers
-            * (layout.tp > 1)
-            * (1 + ALL_REDUCE_GROWTH * math.log2(layout.tp / 2)),
-            "exchange_us": model.expert_layers * (layout.dp > 1),
-            "context_exchange_us": model.layers * (layout.dcp > 1),
-            "network_us": model.layers * (layout.gpus > self.gpu.scale_up_gpus),
+            * (parallelism.tp > 1)
+            * (1 + ALL_REDUCE_GROWTH * math.log2(parallelism.tp / 2)),
+            "exchange_us": model.expert_layers * (parallelism.dp > 1),
+            "context_exchange_us": model.layers * (parallelism.dcp > 1),
+            "network_us": model.layers * (parallelism.gpus_per_worker > self.gpu.scale_up_gpus),
         }
         total_us = sum(count * coefficients[name] for name, count in counts.items() if count)
         if self.draft:
@@ -294,20 +294,22 @@ class _Roofline:
     def weights_s(self) -> Vector:
         """For each of `_TABLE_TOKENS` in a step: the reads of weights that its arithmetic does not hide."""
         model, layout, coefficients = self.model, self.layout, self.coefficients
+        parallelism = layout.parallelism
         precision, tokens = layout.precision, np.array(_TABLE_TOKENS)
         head_bytes = model.embedding_parameters * BYTES_PER_PARAMETER["bf16"]
         # The embedding is only looked up.
         dense_bytes = max(model.dense_bytes(precision) - 2 * head_bytes, 0) * self.body_share
-        dense_bytes += head_bytes / layout.tp
+        dense_bytes += head_bytes / parallelism.tp
         expert_bytes = float(model.expert_bytes(precision))
         if self.draft:
             draft_bytes = self.draft.dense_parameters * BYTES_PER_PARAMETER[precision.dense]
-            dense_bytes += self.draft_passes * (draft_bytes + head_bytes) / layout.tp
+            dense_bytes += self.draft_passes * (draft_bytes + head_bytes) / parallelism.tp
             expert_bytes += self.draft.expert_parameters * BYTES_PER_PARAMETER[precision.draft_experts]
         read_s = dense_bytes / self.gpu.memory_bandwidth / coefficients["dense_read"]
-        total_s = self._exposed_s(read_s, tokens / layout.dp * self.body_token_s)
+        total_s = self._exposed_s(read_s, tokens / parallelism.dp * self.body_token_s)
         if model.experts:
-            all_s = expert_bytes / layout.gpus / self.gpu.memory_bandwidth / coefficients["expert_read"]
+            gpu_bytes = expert_bytes / parallelism.gpus_per_worker
+            all_s = gpu_bytes / self.gpu.memory_bandwidth / coefficients["expert_read"]
             drafts = layout.draft_tokens
             distinct = tokens * (1 + drafts * coefficients["draft_novelty"]) / (1 + drafts)
             total_s += self._exposed_s(all_s * self._touched(distinct), tokens * self.expert_products_s)
@@ -341,7 +343,9 @@ class _Roofline:
         verified = 1 + layout.draft_tokens
         products_s = verified * (self.body_token_s + self.head_token_s)
         if self.draft:
-            body_s = self._dense_s(self.draft.dense_parameters / layout.tp, layout.precision.dense)
+            body_s = self._dense_s(
+                self.draft.dense_parameters / layout.parallelism.tp, layout.precision.dense
+            )
             products_s += layout.draft_tokens * (body_s + self.head_token_s)
         moves_s = (self.own_token_s - self.body_token_s) * coefficients["decode_slowdown"]
         return products_s * coefficients["dense_decode_slowdown"] + verified * (
@@ -381,8 +385,10 @@ class _Roofline:
         model, layout, coefficients = self.model, self.layout, self.coefficients
         dtype = layout.precision.experts
         products_s = 2 * (model.active_parameters - model.dense_parameters) / self.gpu.flops_per_s(dtype)
-        products_s /= layout.gpus * coefficients[f"experts_{arithmetic_format(self.gpu, dtype)}"]
-        visits = model.expert_layers * model.experts_per_token / layout.ep
+        products_s /= (
+            layout.parallelism.gpus_per_worker * coefficients[f"experts_{arithmetic_format(self.gpu, dtype)}"]
+        )
+        visits = model.expert_layers * model.experts_per_token / layout.parallelism.ep
         load = 1 + coefficients["expert_imbalance"] * self.excess / math.sqrt(
             coefficients["routing_evenness"]
         )
@@ -401,16 +407,18 @@ class _Roofline:
     def _collectives_s(self) -> float:
         """For each token: two all-reduces a layer under TP, and the trip to its experts under DP."""
         model, gpu, layout = self.model, self.gpu, self.layout
+        parallelism = layout.parallelism
         total_s = 0.0
-        if layout.tp > 1:
+        if parallelism.tp > 1:
             link = gpu.scale_up_bandwidth
-            if layout.tp > gpu.scale_up_gpus:  # a node reduces first, then uses all its network cards
+            if parallelism.tp > gpu.scale_up_gpus:  # a node reduces first, then uses all its network cards
                 link = min(link, gpu.network_bandwidth * gpu.scale_up_gpus)
-            ring_bytes = 2 * (layout.tp - 1) / layout.tp * model.hidden_size * ACTIVATION_BYTES
+            ring_bytes = 2 * (parallelism.tp - 1) / parallelism.tp * model.hidden_size * ACTIVATION_BYTES
             total_s += 2 * model.layers * ring_bytes / link / self.coefficients["all_reduce_link"]
-        if layout.dp > 1:
-            visits = min(model.experts_per_token, layout.gpus - 1) if layout.ep > 1 else layout.dp - 1
-            link = gpu.network_bandwidth if layout.gpus > gpu.scale_up_gpus else gpu.scale_up_bandwidth
-            moved_bytes = model.expert_layers * visits * model.hidden_size * DISPATCH_BYTES / layout.tp
+        if parallelism.dp > 1:
+            gpus = parallelism.gpus_per_worker
+            visits = min(model.experts_per_token, gpus - 1) if parallelism.ep > 1 else parallelism.dp - 1
+            link = gpu.network_bandwidth if gpus > gpu.scale_up_gpus else gpu.scale_up_bandwidth
+            moved_bytes = model.expert_layers * visits * model.hidden_size * DISPATCH_BYTES / parallelism.tp
             total_s += moved_bytes / link / self.coefficients["exchange_link"]
         return total_s

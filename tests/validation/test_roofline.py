@@ -1,10 +1,11 @@
-from dataclasses import asdict
+from dataclasses import asdict, fields
 
 import pytest
 
 import kvsim
 from kvsim.catalog.lookup import GPUS, MODELS
 from kvsim.catalog.model import CacheFormat, Precision
+from kvsim.spec import Parallelism
 from kvsim.timing.calibration import Calibration, Measured
 from kvsim.timing.calibration_file import calibration_text
 from kvsim.timing.coefficients import COEFFICIENTS, FITTED, GUESSES
@@ -22,7 +23,9 @@ def costs(model, gpu="b200", coefficients=PEAK, precision=None, cache=None, **la
     if layout.get("draft_tokens"):
         layout["draft"] = next(iter(model.drafts.values()))
     precision = precision or next(iter(model.precisions.values()))
-    return step_costs(model, GPUS.get(gpu), Layout(precision, cache or CacheFormat(), **layout), coefficients)
+    counts = {each.name: layout.pop(each.name) for each in fields(Parallelism) if each.name in layout}
+    worker = Layout(precision, cache or CacheFormat(), Parallelism(**counts), **layout)
+    return step_costs(model, GPUS.get(gpu), worker, coefficients)
 
 
 def test_a_dense_model_costs_what_its_shape_gives_by_hand():
