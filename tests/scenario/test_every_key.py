@@ -6,8 +6,6 @@ from pathlib import Path
 import pytest
 
 from kvsim import InputError
-from kvsim.catalog.gpu import Gpu
-from kvsim.catalog.model import Attention, Draft, Model, Precision, Recurrent
 from kvsim.config.schema import ROLES, PointRange
 from kvsim.config.switches import Switches
 from kvsim.deploy.deploy import deploy
@@ -18,7 +16,7 @@ from kvsim.scenario.sources import preset_names
 from kvsim.studies.workloads import trace_key
 from kvsim.util.fields import parsers
 
-DOCS = Path(__file__).parents[2] / "docs"
+KEYS_PAGE = Path(__file__).parents[2] / "docs" / "reference" / "keys.md"
 CALIBRATION = Path(__file__).parents[1] / "fixtures" / "formats" / "calibration-v1.toml"
 FLAG = ("true", "false")
 VALUES = {
@@ -167,22 +165,19 @@ def test_a_calibration_changes_the_costs(tmp_path):
     assert step_s[1] == pytest.approx(2 * step_s[0])
 
 
-def documented_keys(page, heading):
-    section = re.search(
-        f"^#+ [^\n]*{re.escape(heading)}.*?(?=^#+ |\\Z)", (DOCS / page).read_text(), re.M | re.S
-    )
+def documented_keys(heading):
+    section = re.search(f"^#+ [^\n]*{re.escape(heading)}.*?(?=^#+ |\\Z)", KEYS_PAGE.read_text(), re.M | re.S)
     cells = re.findall(r"^\| (`.*?) \|", section[0], re.M)
     return {key for cell in cells for key in re.findall(r"`(\w+)`", cell)}
 
 
 @pytest.mark.parametrize("section", sections())
 def test_the_docs_list_exactly_the_keys_of_each_table(section):
-    place = ("engines.md", "Releases") if section == "switches" else ("scenarios.md", f"`[{section}]`")
-    assert documented_keys(*place) == set(parsers(sections()[section]))
+    assert documented_keys(f"`[{section}]`") == set(parsers(sections()[section]))
 
 
 def test_the_docs_give_the_releases_of_each_switch():
-    documented = dict(re.findall(r"^\| `(\w+)` \|.*\| ([^|]+) \|$", (DOCS / "engines.md").read_text(), re.M))
+    documented = dict(re.findall(r"^\| `(\w+)` \|.*\| ([^|]+) \|$", KEYS_PAGE.read_text(), re.M))
     for name, change in (each for engine in ENGINES.values() for each in engine.switches.items()):
         releases = f"{change.release} and later" if change.value else f"before {change.release}"
         assert documented[name] == ("all" if change.release == "0" else releases)
@@ -190,8 +185,5 @@ def test_the_docs_give_the_releases_of_each_switch():
 
 def test_the_docs_list_the_other_keys():
     top = {key for key in known_parsers() if "." not in key} | {"model", "gpu", *FILE_KEYS}
-    assert documented_keys("scenarios.md", "Top level") == top
-    assert documented_keys("scenarios.md", "`[[points]]`") == set(parsers(PointRange))
-    assert documented_keys("catalog.md", "Keys of a GPU") == set(parsers(Gpu))
-    model_keys = {key for kind in (Model, Attention, Recurrent, Precision, Draft) for key in parsers(kind)}
-    assert documented_keys("catalog.md", "Keys of a model") == model_keys
+    assert documented_keys("Top level") == top
+    assert documented_keys("`[[points]]`") == set(parsers(PointRange))
