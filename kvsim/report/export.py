@@ -35,7 +35,8 @@ def _column(name: str, values: list[Any]) -> pl.Series:
         return pl.Series(name, ["\n".join(texts or ()) or None for texts in values], pl.String)
     kinds = {type(value) for value in values if value is not None}
     if not kinds:
-        return pl.Series(name, values, METRICS[name].unit.dtype if name in METRICS else float)
+        dtype: Any = METRICS[name].unit.dtype if name in METRICS else float
+        return pl.Series(name, values, dtype)
     if kinds == {int, float}:
         return pl.Series(name, values, pl.Float64)
     if kinds in ({int}, {float}, {bool}):

@@ -41,7 +41,7 @@ class Tolerances:
         listed = tolerance if isinstance(tolerance, Mapping) else {} if tolerance is None else {"": tolerance}
         with located("--tolerance"):
             if unknown := listed.keys() - {"", *compared(row)}:
-                cure = suggest(min(unknown), compared(row), "docs/metrics.md lists them")
+                cure = suggest(min(unknown), compared(row), "docs/reference/metrics.md lists them")
                 raise InputError(f"unknown metric {min(unknown)}; {cure}")
             return cls(
                 {name: math.inf if value == _ANY else parse_fraction(value) for name, value in listed.items()}

@@ -1,4 +1,4 @@
-"""Errors of a comparison's table, summed up. docs/compare.md defines them."""
+"""Errors of a comparison's table, summed up. docs/guides/compare.md defines them."""
 
 import math
 from collections.abc import Sequence

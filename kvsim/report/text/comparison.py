@@ -101,7 +101,8 @@ def comparison_notes(comparison: ComparisonRecord) -> list[str]:
     notes = [comparison.credit] if comparison.credit else []
     if comparison.credit:
         notes.append(
-            "The shipped calibration was fitted to InferenceX's points; docs/accuracy.md has held-out errors."
+            "The shipped calibration was fitted to InferenceX's points; "
+            "docs/validation/accuracy.md has held-out errors."
         )
     if (table["workload"] == "stand-in").any():
         notes.append("The workload is the stand-in for the AgentX corpus, not the corpus itself.")

@@ -80,7 +80,9 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
                     raise InputError(f"line {at + 1} names {repeated[0]} twice; keep one of the columns")
                 _warn_of_unknown(header)
                 return at + 1, delimiter, header
-    raise InputError("found no header with a `concurrency` column; docs/compare.md lists the columns")
+    raise InputError(
+        "found no header with a `concurrency` column; docs/reference/measurements.md lists the columns"
+    )
 
 
 def _warn_of_unknown(header: list[str]) -> None:
