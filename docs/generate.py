@@ -5,13 +5,10 @@ from collections.abc import Iterable
 from itertools import groupby
 from pathlib import Path
 
-from docs.tables import DOCS, fill_page, markdown
+from docs.keys import key_tables
+from docs.tables import DOCS, code, fill_page, markdown
 from kvsim.simulation.metrics import METRICS, SECTIONS, Metric
 from kvsim.simulation.uncertainty import RANGED
-
-
-def _names(names: Iterable[str]) -> str:
-    return ", ".join(f"`{name}`" for name in names)
 
 
 def _mean_of(metric: Metric) -> Metric:
@@ -21,7 +18,7 @@ def _mean_of(metric: Metric) -> Metric:
 
 def _metric_table(metrics: Iterable[Metric]) -> str:
     rows = (
-        (_names(each.name for each in group), first.unit.name, first.meaning)
+        (code(each.name for each in group), first.unit.name, first.meaning)
         for first, group in groupby(metrics, _mean_of)
     )
     return markdown(("Metric", "Unit", "Meaning"), rows)
@@ -31,8 +28,9 @@ def pages() -> dict[Path, dict[str, str]]:
     """The generated sections of each page."""
     metrics = "\n".join(f"## {title}\n\n{_metric_table(rows)}" for title, rows in SECTIONS.items())
     return {
+        DOCS / "reference" / "keys.md": key_tables(),
         DOCS / "reference" / "metrics.md": {"metrics": f"\n{metrics}\n"},
-        DOCS / "reference" / "ranges.md": {"ranged": f"\n{_names(RANGED)}\n\n"},
+        DOCS / "reference" / "ranges.md": {"ranged": f"\n{code(RANGED)}\n\n"},
     }
 
 

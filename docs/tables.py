@@ -10,6 +10,10 @@ DOCS = Path(__file__).parent
 _MARKED = re.compile(r"(?s)(<!-- ([\w-]+) -->\n).*?(<!-- end -->)")
 
 
+def code(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
 def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)

@@ -22,8 +22,11 @@ class WorkloadSettings:
     concurrency: tuple[Concurrency, ...] = ()
     """The points of a sweep. One that was chosen for a built-in trace yields to a log's timestamps."""
     duration: Annotated[float, parse_duration] | None = None
-    """Of the measured window. Default: under `agentx` an hour; under `sessions` about 1,000 sessions or 50,000
-    requests, and at least an hour; else the whole trace."""
+    """Of the measured window.
+
+    Default: `agentx`: an hour; `sessions`: about 1,000 sessions or 50,000 requests, and at least an hour; else
+        the whole trace
+    """
     seed: Total = 42
     """Of the draw of sessions, start points, a generated workload and random routing."""
     driver: Driver = "auto"
@@ -33,7 +36,10 @@ class WorkloadSettings:
     output_tokens: Count | None = None
     """The length of replies that the trace records with none. A trace with no lengths at all needs it."""
     idle_timeout: Annotated[float, parse_duration] = IDLE_TIMEOUT_S
-    """Under `sessions`, the pause after which a user has left. Default: `1h`."""
+    """Under `sessions`, the pause after which a user has left.
+
+    Default: `1h`
+    """
     pacing: Pacing = "v1"
     """Under `agentx`: `v1`, `no-tree-cap` or `gap-cut`."""
     warmup: Warmup = "10-per-lane"

@@ -1,4 +1,4 @@
-"""The coefficients that stand between a GPU's peaks and an engine's real step time. docs/timing.md has the model."""
+"""The coefficients between a GPU's peaks and an engine's real step time. See docs/reference/timing.md."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The largest inputs that kvsim takes. Each is well above real use; docs/limits.md lists them."""
+"""The largest inputs that kvsim takes. Each is well above real use; docs/reference/limits.md lists them."""
 
 MAX_RECORD_BYTES = 512 * 2**20
 """One line or JSON record of a trace, with the white space before it."""

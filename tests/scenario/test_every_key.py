@@ -9,8 +9,7 @@ from kvsim import InputError
 from kvsim.config.schema import ROLES, PointRange
 from kvsim.config.switches import Switches
 from kvsim.deploy.deploy import deploy
-from kvsim.engines import ENGINES
-from kvsim.scenario.keys import FILE_KEYS, known_parsers, sections
+from kvsim.scenario.keys import FILE_KEYS, known_parsers
 from kvsim.scenario.resolve import concurrencies, resolve
 from kvsim.scenario.sources import preset_names
 from kvsim.studies.workloads import trace_key
@@ -169,18 +168,6 @@ def documented_keys(heading):
     section = re.search(f"^#+ [^\n]*{re.escape(heading)}.*?(?=^#+ |\\Z)", KEYS_PAGE.read_text(), re.M | re.S)
     cells = re.findall(r"^\| (`.*?) \|", section[0], re.M)
     return {key for cell in cells for key in re.findall(r"`(\w+)`", cell)}
-
-
-@pytest.mark.parametrize("section", sections())
-def test_the_docs_list_exactly_the_keys_of_each_table(section):
-    assert documented_keys(f"`[{section}]`") == set(parsers(sections()[section]))
-
-
-def test_the_docs_give_the_releases_of_each_switch():
-    documented = dict(re.findall(r"^\| `(\w+)` \|.*\| ([^|]+) \|$", KEYS_PAGE.read_text(), re.M))
-    for name, change in (each for engine in ENGINES.values() for each in engine.switches.items()):
-        releases = f"{change.release} and later" if change.value else f"before {change.release}"
-        assert documented[name] == ("all" if change.release == "0" else releases)
 
 
 def test_the_docs_list_the_other_keys():

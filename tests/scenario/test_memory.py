@@ -273,7 +273,7 @@ def test_pools_from_the_memory_fraction_are_near_the_logged_ones():
     errors = sorted(map(abs, pool_errors().values()))
     assert len(errors) >= 90
     assert errors[len(errors) // 2] < 0.02
-    assert sum(error <= 0.05 for error in errors) >= 70  # as docs/catalog.md says
+    assert sum(error <= 0.05 for error in errors) >= 70  # as docs/validation/pools.md says
 
 
 def test_pools_and_weights_of_ordinary_models_are_near_the_logged_ones(data):

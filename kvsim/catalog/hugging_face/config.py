@@ -91,5 +91,5 @@ class Config:
             if value and is_shaping and key not in self._read:
                 raise InputError(
                     f"{key}: is not modelled, and its name says that it changes the KV or the weights;"
-                    " describe the model in TOML (docs/catalog.md), or remove the key if it changes neither"
+                    " describe the model in TOML (docs/reference/catalog.md), or remove the key if it changes neither"
                 )
