@@ -23,11 +23,11 @@ from kvsim.util.errors import InputError
 # Serial runs have no clock. Any delay before the scheduler gives the empty step that follows each request.
 SERIAL_COSTS = StepCosts(step_s=1e-3, front_end_s=1e-6)
 NO_CONTEXT_LIMIT = 2**30
-_SET_BY_CASE = {"drop_last_block", "mid_chunk_checkpoint", "lmcache_skips_retried"}
+_SET_BY_CASE = {"drop_last_block", "mid_chunk_checkpoint"}
 
 
 def release_switches(engine: str, version: str) -> dict[str, Any]:
-    """The product's own switches for a release, less those that also depend on the model or the tier."""
+    """The product's own switches for a release, less those that also depend on the model."""
     switches = ENGINES[engine].scheduler_switches(ENGINES[engine].switches_at(version))
     return {name: value for name, value in switches.items() if name not in _SET_BY_CASE}
 

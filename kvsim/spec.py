@@ -93,7 +93,7 @@ class CacheGroup:
     span_tokens: int  # of one block, DCP included; in a radix tree, the page
     block_bytes: int  # of one block on one GPU: what a host load or a P/D transfer moves over its link
     window_tokens: int = 0
-    cached: bool = True  # False: never keyed, only scratch for running requests (bounded replay)
+    cached: bool = True  # False: never hashed, only scratch for running requests (bounded replay)
     copies: int = 1  # paged: this many equal groups that are not cached, handled as one
     holds_draft: bool = False  # paged: `drop_last_block` acts on the groups marked so, or on all if none is
     store_bytes: int = 0  # what one block takes in a `Tier`, over all the rank's GPUs, after de-duplication
@@ -163,7 +163,7 @@ class PagedOptions:
     replay_tokens: int = 0  # bounded window replay: tokens before the end of a hit that are run again
     drop_last_block: bool = False  # drafting takes one block, or match unit, off each hit
     checkpoints_before_drop: bool = True  # and retention keeps the checkpoint that such a hit ends on
-    lookahead_tokens: int = 0  # drafting: a block's key also covers this many tokens after it
+    lookahead_tokens: int = 0  # drafting: a block's hash also covers this many tokens after it
     mid_chunk_checkpoint: bool = False  # the state kernel can leave a checkpoint inside a chunk
     async_scheduling: bool = False  # window blocks are released one step later, which doubles the scratch
     threshold_spares_lone_request: bool = True
@@ -180,7 +180,7 @@ class PagedOptions:
     store_renews_at_admission: bool = True
     store_renews_at_finish: bool = False
     store_copies_in_step: bool = False  # the batch waits for loads and a prefill's stores; no state groups
-    lmcache_skips_retried: bool = False  # a request that hit the store and was refused blocks writes nothing
+    store_skips_retried: bool = False  # a request that hit the store and was refused blocks writes nothing
 
 
 @dataclass(frozen=True)

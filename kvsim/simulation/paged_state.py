@@ -30,6 +30,7 @@ _SWITCHES = (
     "store_renews_at_admission",
     "store_renews_at_finish",
     "store_copies_in_step",
+    "store_skips_retried",
 )
 
 
@@ -91,7 +92,6 @@ def _rules(deployment: Deployment, role: Role, options: PagedOptions) -> Rules:
         decode_slack=_decode_slack(role, deployment.draft_tokens),
         # The connector offers the same blocks to every tier.
         stores_output=role.uses_store and any(tier.stores_output for tier in deployment.tiers),
-        store_skips_retried=options.lmcache_skips_retried,
         **{switch: getattr(options, switch) for switch in _SWITCHES},
     )
 

@@ -29,5 +29,5 @@ class LmCache(Store):
             options,
             store_renews_at_finish=True,
             store_copies_in_step=in_process and role.name != "decode" and not has_states,
-            lmcache_skips_retried=bool(asked if in_process else released),
+            store_skips_retried=bool(asked if in_process else released),
         )

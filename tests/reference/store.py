@@ -98,7 +98,7 @@ class Connector(NoTier):
         return self.cache.miss._replace(tokens=max(0, max(ends.values()) - base))
 
     def refuse(self, request):
-        if self.options.lmcache_skips_retried and request.prompt == request.length:
+        if self.options.store_skips_retried and request.prompt == request.length:
             for store in self.chain:
                 table = request.tables[0]
                 keys = map(table.key, range(table.span, store.chunk + 1, table.span))

@@ -109,7 +109,7 @@ def test_each_connector_equals_the_reference(kind, data, lines, rules):
         "store_renews_at_admission",
         "store_renews_at_finish",
         "store_copies_in_step",
-        "lmcache_skips_retried",
+        "store_skips_retried",
     )
     engine = replace(deployment.serving.engine, **dict(zip(names, rules, strict=True)))
     if kind == "state":  # no connector copies states within a step

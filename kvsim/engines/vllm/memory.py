@@ -186,7 +186,6 @@ def _options(role: RoleConfig, groups: Groups, usable_blocks: int) -> PagedOptio
         lookahead_tokens=int(looks_ahead),
         mid_chunk_checkpoint=_has_mid_chunk(role),
         async_scheduling=_is_async(role, groups),
-        lmcache_skips_retried=False,  # its store sets it
     )
 
 
