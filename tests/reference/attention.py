@@ -1,5 +1,7 @@
 """A request's block table in a full-attention group, and in a sliding-window group."""
 
+import math
+
 from tests.reference.pool import Key, present
 
 
@@ -161,12 +163,16 @@ class WindowTable(Table):
         return [None] * (first - base // self.span) + blocks[: end // self.span - first]
 
     def keeps(self, index):
+        return self.kept_for(index) is not None
+
+    def kept_for(self, index):
+        """The first position for whose window retention keeps a block: infinity if it keeps all, None if not this."""
         interval = self.options.retention_interval
         ends = [] if interval is None else self.resume_points()
         extra = self.options.drop_last_block
         if interval != 0:
             period = interval or self.cache.alignment
             if self.reach + extra >= period // self.span:
-                return True
+                return math.inf
             ends.append(ceil_div((max(index - extra, 0) + 1) * self.span, period) * period)
-        return any(-self.reach <= index - end // self.span < extra for end in ends)
+        return min((end for end in ends if -self.reach <= index - end // self.span < extra), default=None)

@@ -32,14 +32,15 @@ class Router:
     def overlap(self, rank, request):
         """Tokens of attention KV on the GPU and in a private tier, each at its worth."""
         table = FullTable(rank.cache, 0, request)
-        tiers = [(rank.cache.pool, self.settings.overlap_credit)]
-        tiers += [(pool, self.settings.host_credit) for pool in rank.tier.private_pools]
-        end = worth = 0
-        for pool, credit in tiers:
+
+        def run_end(pool, end):
             while end + table.span < request.prompt and pool.find(table.key(end + table.span)):
                 end += table.span
-                worth += credit * table.span
-        return worth
+            return end
+
+        gpu = run_end(rank.cache.pool, 0)
+        host = max((run_end(pool, gpu) for pool in rank.tier.private_pools), default=gpu)
+        return self.settings.overlap_credit * gpu + self.settings.host_credit * (host - gpu)
 
     def held(self, requests):
         """The tokens of these prompts. Where a rank prefills too, those that they share count once."""

@@ -70,6 +70,7 @@ class Connector(NoTier):
     def __init__(self, cache, stores, clock):
         self.cache, self.options, self.chain, self.clock = cache, cache.options, stores, clock
         self.private_pools = [store for store in stores if store.settings.scope == "rank"]
+        self.stores_output = any(store.settings.stores_output for store in stores)
         self.link_free_ps = dict.fromkeys(stores, 0)
         # For each request:
         self.source = {}  # the store of its latest hit
@@ -154,18 +155,19 @@ class Connector(NoTier):
         if keys:
             group = self.cache.groups[keys[0].group]
             blocks = store.write(keys, group.store_bytes, self.clock.now_ps)
-            if self.options.store_copies_in_step and not request.decoding:
+            if self.options.store_copies_in_step and not request.decoding and store is self.chain[0]:
                 self.blocked_s += blocks * group.block_bytes / store.settings.link.bytes_per_s
 
     def write_checkpoints(self, store, request, keys):
-        """Adjoining window blocks go together, and any other block alone."""
+        """Adjoining window blocks that are kept for the same position go together, and any other block alone."""
         for number, ours in groupby(keys, lambda key: key.group):
             group = self.cache.groups[number]
             stride = group.span_tokens * (group.kind == "window")
-            for batch in self.batches(request, ours)[: None if store.settings.stores_output else -1]:
+            for batch in self.batches(request, ours)[: None if self.stores_output else -1]:
                 runs = defaultdict(list)
                 for place, key in enumerate(batch):
-                    runs[key.end - place * stride].append(key)
+                    position = stride and request.tables[number].kept_for(key.end // stride - 1)
+                    runs[key.end - place * stride, position].append(key)
                 for run in runs.values():
                     self.write(store, request, run)
 
@@ -178,7 +180,7 @@ class Connector(NoTier):
             key for key in new_keys if not key.group and key.end % span and self.cache.alignment < span
         ]
         for store in self.chain if start < math.inf else ():
-            known = request.length if store.settings.stores_output else request.prompt
+            known = request.length if self.stores_output else request.prompt
             end = min(tokens, known - self.options.lookahead_tokens)
             self.write_checkpoints(store, request, partial)
             for keys in self.attention_batches(store, request, start, end):

@@ -91,7 +91,9 @@ def random_deployment(draw):
     setup = deployment(serving, draft_tokens=drafts, acceptance_length=2.75 if drafts else 1.0)
     if serving.host and draw.random() < 0.4:
         serving = replace(serving, uses_store=True)
-        setup = replace(setup, serving=serving, tiers=(random_tier(draw),))
+        setup = replace(
+            setup, serving=serving, tiers=tuple(random_tier(draw) for _ in range(draw.choice([1, 1, 2])))
+        )
     if draw.random() < 0.3:
         decode = replace(serving, host=None, uses_store=False, prefix_caching=draw.random() < 0.5)
         setup = replace(setup, decode=decode, transfer=LINK)

@@ -198,10 +198,11 @@ def stores(draw, role):
 
 
 @st.composite
-def with_stores(draw, kind, routers=REFERENCE_ROUTERS):
+def with_stores(draw, kind, routers=REFERENCE_ROUTERS, levels=1):
     deployment = draw(clusters(kind, routers, tiers=(None,)))
     role = deployment.serving
-    return replace(deployment, serving=replace(role, uses_store=True), tiers=(draw(stores(role)),))
+    tiers = tuple(draw(stores(role)) for _ in range(levels))
+    return replace(deployment, serving=replace(role, uses_store=True), tiers=tiers)
 
 
 @st.composite

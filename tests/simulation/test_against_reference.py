@@ -19,6 +19,8 @@ DEPLOYMENTS = {
     "stores": with_stores("full"),
     "stores-windows": with_stores("window"),
     "stores-states": with_stores("state"),
+    "two-tiers": with_stores("full", levels=2),
+    "two-tiers-windows": with_stores("window", levels=2),
     "disaggregated": disaggregated("full"),
     "disaggregated-windows": disaggregated("window"),
     "disaggregated-states": disaggregated("state"),

@@ -25,14 +25,18 @@ class Fetcher:
             for keys in reversed(batches(kind, pages)):
                 store.write(keys, self.rank.page, self.rank.clock.now_ps)
 
-    def touch(self, store, kind, pages):
-        for keys in batches(kind, pages):
-            store.touch(keys, self.rank.clock.now_ps)
+    def touch(self, kind, pages):
+        for store in self.stores:
+            for keys in batches(kind, pages):
+                store.touch(keys, self.rank.clock.now_ps)
 
-    def look_up(self, store, pages, low):
-        """Asking whether a page exists renews its lease."""
-        self.touch(store, FULL, takewhile(lambda page: store.find((FULL, page)), pages[low:]))
-        return self.stored_end(store, pages, low, len(pages))
+    def found(self, store, pages):
+        return list(takewhile(lambda page: store.find((FULL, page)), pages))
+
+    def look_up(self, pages, low):
+        """Where each store's hit ends. Asking whether a page exists renews its lease."""
+        self.touch(FULL, max((self.found(store, pages[low:]) for store in self.stores), key=len))
+        return {store: self.stored_end(store, pages, low, len(pages)) for store in self.stores}
 
     def stored_end(self, store, pages, low, high):
         """The furthest that the store can resume from, for a request that has `low` pages of its own."""
@@ -82,7 +86,7 @@ class Fetcher:
         if self.attempts[request] and rank.hits[request] >= expected:
             return False
         self.attempts[request] += 1
-        ends = {store: self.look_up(store, pages, low) for store in self.stores}
+        ends = self.look_up(pages, low)
         store = max(ends, key=ends.get)
         high, link = ends[store], store.settings.link
         if (high - low) * rank.page >= 256:
@@ -90,7 +94,7 @@ class Fetcher:
         if (high - low) * rank.page < 256:
             return False
         for kind, reach in self.reach.items():
-            self.touch(store, kind, pages[max(low, high - reach) : high])
+            self.touch(kind, pages[max(low, high - reach) : high])
         tree.fetching[request], size = self.receive(pages[:high], low)
         rank.hits[request], self.in_flight[request] = high * rank.page, high - low
         now_ps = rank.clock.now_ps
