@@ -128,7 +128,7 @@ class Tier:
     eviction_ratio: float = 0.0  # the share of its contents that it then frees; 0: what a write needs
     lease_s: float = 0.0
     tail_first: bool = False  # whether a prefix that was touched as a whole leaves from its tail
-    stores_output: bool = False
+    stores_output: bool = False  # a connector offers the same blocks to all tiers, so this holds for all
     workers_per_node: int = 1  # scope "node": this many consecutive workers share a store
 
     def count_stores(self, workers: int, ranks: int) -> int:
