@@ -56,6 +56,7 @@ class Parallelism:
     ep: int = 1
     prefill_cp: int = 1  # so many of a rank's GPUs share a prefill chunk
     layer_split: bool = False  # and each keeps the KV of only its own layers
+    pp: int = 1  # the stages that a worker's layers are dealt over
 
     @property
     def ranks(self) -> int:
@@ -63,7 +64,12 @@ class Parallelism:
 
     @property
     def gpus_per_rank(self) -> int:
-        return self.tp
+        return self.tp * self.pp
+
+    @property
+    def gpus_per_stage(self) -> int:
+        """Of one worker. They hold the same layers, and share out their experts."""
+        return self.dp * self.tp
 
     @property
     def gpus_per_worker(self) -> int:
@@ -74,7 +80,7 @@ class Parallelism:
         return self.workers * self.gpus_per_worker
 
     def kv_shards(self, kv_heads: int) -> int:
-        """How many of a rank's GPUs hold different attention KV; the others hold copies."""
+        """How many of a rank's GPUs hold different attention KV of one layer; the others hold copies."""
         return self.tp if self.layer_split else min(self.tp, kv_heads * self.dcp)
 
     def kv_copies(self, kv_heads: int) -> int:
@@ -231,6 +237,11 @@ class StepCosts:
 
     front_end_s: float = 0.0  # from the send until the scheduler sees the request
     front_end_token_s: float = 0.0  # and for each prompt token
+
+    # In a pipeline the costs are those of one micro-batch through all stages. A step's decodes form `stages`
+    # micro-batches that run at once, and its prefill follows that of the step before down the pipeline.
+    stages: int = 1
+    micro_batch_tokens: int = 0  # a short backlog of prefill is split over the stages, down to this; 0: never
 
     def weights_at(self, tokens: ArrayLike) -> Vector:
         return np.interp(

@@ -106,7 +106,7 @@ class RoleSettings:
     workers: _Ranks = 1
     """Independent copies behind the router."""
     tp: _Ranks = 1
-    """GPUs of one rank.
+    """GPUs of one rank, in each stage.
 
     vLLM: `--tensor-parallel-size`
     SGLang: `--tp-size` / `dp`
@@ -142,7 +142,7 @@ class RoleSettings:
     SGLang: `--enable-dsa-cache-layer-split`
     """
     pp: _Ranks = 1
-    """Pipeline parallelism is not modelled: above 1 is refused.
+    """[Pipeline](pipelines.md) stages. Each has `tp` x `dp` GPUs and its share of the layers.
 
     vLLM: `--pipeline-parallel-size`
     SGLang: `--pp-size`
@@ -369,7 +369,7 @@ class RoleSettings:
     @property
     def parallelism(self) -> Parallelism:
         return Parallelism(
-            self.workers, self.dp, self.tp, self.dcp, self.ep, self.prefill_cp, self.layer_split
+            self.workers, self.dp, self.tp, self.dcp, self.ep, self.prefill_cp, self.layer_split, self.pp
         )
 
 

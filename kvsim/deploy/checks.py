@@ -39,10 +39,8 @@ def check_host(scenario: Scenario) -> None:
 def check_layout(role: RoleConfig) -> None:
     settings, model = role.settings, role.model
     tp = settings.tp
-    if settings.pp > 1:
-        raise role.refusal(
-            "pp", "pipeline parallelism is not modelled; use tp, dp or more workers", "not_modelled"
-        )
+    if settings.pp > model.layers:
+        raise role.refusal("pp", f"{model.name} has only {model.layers} layers to deal out; use fewer stages")
     if (ranks := role.parallelism.ranks) > MAX_RANKS:
         raise role.refusal("workers", f"workers x dp = {ranks:,} is above the limit of {MAX_RANKS:,} ranks")
     for layers in model.attention:

@@ -18,11 +18,13 @@ from kvsim.deploy.warnings import (
 from kvsim.engines import ENGINES
 from kvsim.engines.base import Pools
 from kvsim.engines.log import DeployLog, Derivation
-from kvsim.engines.memory import derive_replication, kv_budget_bytes, weight_bytes
+from kvsim.engines.memory import derive_replication, kv_budget_bytes, tightest_stage, weight_bytes
 from kvsim.engines.role import RoleConfig
+from kvsim.engines.stages import on_stage
 from kvsim.spec import Deployment, Link, Role, Router, Spread
 from kvsim.tiers.topology import RoleCache, build_tiers, lending_roles, role_cache, store_tokens
 from kvsim.timing.calibration import Basis, Calibration, load_calibration
+from kvsim.util.units import format_gib
 
 # Paged transfers measured on three kinds of node reach 47% to 68% of the NIC's rate.
 _TRANSFER_EFFICIENCY = 0.5
@@ -119,10 +121,15 @@ def deploy(scenario: Scenario, calibration: Calibration | None = None) -> Resolv
 
 def _size_pools(role: RoleConfig) -> Pools:
     check_layout(role)
-    weights = weight_bytes(role)
+    stage = tightest_stage(role)
+    weights = weight_bytes(role, stage)
     budget_bytes = kv_budget_bytes(role, weights)
+    if budget_bytes and stage.kv_share < 1:
+        working = f"{format_gib(budget_bytes)} / {stage.kv_share:.3g}, the stage's share of a token"
+        budget_bytes = round(budget_bytes / stage.kv_share)
+        role.derive("KV budget of all stages", format_gib(budget_bytes), working)
     check_cache(role)
-    pools = role.engine.size_pools(role, budget_bytes)
+    pools = on_stage(role.engine.size_pools(role, budget_bytes), stage)
     derive_replication(role)
     warn_of_worker(role, pools, weights)
     return pools

@@ -1,7 +1,7 @@
 """A scenario's step costs, its front end, and how far to trust them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kvsim.engines.role import RoleConfig
@@ -9,6 +9,7 @@ from kvsim.spec import Spread, StepCosts
 from kvsim.timing.borrowing import System, architecture_of
 from kvsim.timing.calibration import AGENT_PROMPT_TOKENS, Basis, Calibration
 from kvsim.timing.coefficients import Coefficients
+from kvsim.timing.pipeline import pipelined
 from kvsim.timing.roofline import Layout, step_costs
 from kvsim.workload import mean_prompt_tokens
 
@@ -66,14 +67,15 @@ class Timing:
         layout = Layout(
             precision=checkpoint.precision,
             cache=role.cache,
-            parallelism=role.parallelism,
+            parallelism=replace(role.parallelism, pp=1),
             draft=checkpoint.draft,
             draft_tokens=checkpoint.draft_tokens,
             decoder_replay=role.decoder_replay,
             front_end=role.scenario.timing.front_end,
             prompt_tokens=self.prompt_tokens,
         )
-        return step_costs(role.model, role.gpu, layout, coefficients or self.coefficients)
+        costs = step_costs(role.model, role.gpu, layout, coefficients or self.coefficients)
+        return pipelined(costs, role.model, role.gpu, role.parallelism, role.engine.micro_batch_tokens(role))
 
     def front_end_processes(self, role: RoleConfig) -> int:
         """Of one worker."""

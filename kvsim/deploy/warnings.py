@@ -30,7 +30,7 @@ _NO_DECODE = "there is no decode role"
 def warn_of_worker(role: RoleConfig, pools: Pools, weight_bytes: float) -> None:
     asked, used = role.settings.ep, role.parallelism
     if role.model.experts and used.ep != asked:
-        role.warn("ep", f"{asked} does not divide tp x dp = {used.gpus_per_worker} GPUs; {used.ep} is used")
+        role.warn("ep", f"{asked} does not divide tp x dp = {used.gpus_per_stage} GPUs; {used.ep} is used")
     memory = role.gpu.memory
     if role.settings.kv_pool and weight_bytes + pools.size_bytes > memory:
         role.warn(

@@ -168,7 +168,15 @@ class EngineProfile(ABC):
         """As the scheduler takes it, where 0 is off."""
         return role.settings.prefill_interval
 
+    def micro_batch_tokens(self, role: RoleConfig) -> int:
+        """The least that a pipeline splits a short backlog of prefill into; 0 if it splits none."""
+        return 0
+
     # Memory
+
+    def stage_layers(self, layers: int, stages: int) -> list[int]:
+        """How many layers each stage of a pipeline gets."""
+        return [layers // stages + (stage < layers % stages) for stage in range(stages)]
 
     def expert_tiles(self, role: RoleConfig) -> tuple[int, int]:
         """An MXFP4 expert slice that is no multiple of the first width is padded to a multiple of the second."""
@@ -180,7 +188,10 @@ class EngineProfile(ABC):
 
     @abstractmethod
     def size_pools(self, role: RoleConfig, budget_bytes: int | None) -> Pools:
-        """`budget_bytes` are those for KV on one GPU, or None where `kv_pool` counts blocks or tokens."""
+        """`budget_bytes` are those for KV on one GPU, or None where `kv_pool` counts blocks or tokens.
+
+        A pipeline is sized as if one stage held every layer: the caller scales the budget up, and the result down.
+        """
 
     # Checks
 

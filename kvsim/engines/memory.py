@@ -8,6 +8,7 @@ import math
 
 from kvsim.catalog.model import BYTES_PER_PARAMETER
 from kvsim.engines.role import RoleConfig
+from kvsim.engines.stages import Stage, stages_of
 from kvsim.util.units import GIB, MIB, format_bytes, format_gib
 
 CONTEXT_BYTES = 0.55 * GIB  # CUDA's own, which is gone before an engine first looks
@@ -64,9 +65,25 @@ def _cure(role: RoleConfig) -> str:
     return "Use more GPUs or a smaller precision"
 
 
-def weight_bytes(role: RoleConfig) -> float:
+def tightest_stage(role: RoleConfig) -> Stage:
+    """The one with room for the fewest tokens, which sizes the pools of all."""
+    stages = stages_of(role)
+    if len(stages) == 1:
+        return stages[0]
+    if role.settings.kv_pool or role.settings.weights_per_gpu:
+        stage = max(stages, key=lambda each: (each.kv_share, _resident_bytes(role, each)[0]))
+    else:
+        allowed = role.engine.allowance(role)
+        room = allowed.fraction * allowed.base_bytes - sum(allowed.overheads.values())
+        stage = min(stages, key=lambda each: (room - _resident_bytes(role, each)[0]) / each.kv_share)
+    layers = ", ".join(str(each.layers) for each in stages)
+    role.derive("Tightest stage", f"{stage.number} of {len(stages)}", f"the stages have {layers} layers")
+    return stage
+
+
+def weight_bytes(role: RoleConfig, stage: Stage) -> float:
     given = role.settings.weights_per_gpu
-    total, working = (given, "as given") if given else _resident_bytes(role)
+    total, working = (given, "as given") if given else _resident_bytes(role, stage)
     role.derive("Weights on each GPU", format_gib(total), working)
     if not role.model.engram:
         return total
@@ -85,17 +102,23 @@ def engram_dram_bytes(role: RoleConfig) -> int:
     return role.model.engram if role.engram_place == "host" else 0
 
 
-def _resident_bytes(role: RoleConfig) -> tuple[float, str]:
+def _resident_bytes(role: RoleConfig, stage: Stage) -> tuple[float, str]:
     model, precision, draft = role.model, role.checkpoint.precision, role.checkpoint.draft
-    tp, gpus = role.settings.tp, role.parallelism.gpus_per_worker
-    dense_width = role.weight_width
-    experts, dense = float(model.expert_bytes(precision)), float(model.dense_bytes(precision))
-    dense -= model.tied_embeddings * model.embedding_bytes(precision)
-    if draft:
+    tp, gpus = role.settings.tp, role.parallelism.gpus_per_stage
+    dense_width, table, share = (
+        role.weight_width,
+        model.embedding_bytes(precision),
+        stage.layers / model.layers,
+    )
+    experts = model.expert_bytes(precision) * stage.expert_share
+    tables = (stage.number == 1) + stage.is_last - (model.tied_embeddings and share == 1)
+    dense = (model.dense_bytes(precision) - 2 * table) * share + tables * table
+    if draft and stage.is_last:
         experts += draft.expert_parameters * BYTES_PER_PARAMETER[precision.draft_experts]
         dense += draft.dense_parameters * dense_width
     # Context parallelism gives every GPU whole attention layers.
-    copied = dense if role.settings.prefill_cp > 1 else min(model.replicated_parameters * dense_width, dense)
+    replicated = model.replicated_parameters * dense_width * share
+    copied = dense if role.settings.prefill_cp > 1 else min(replicated, dense)
     padding = _expert_padding(role)
     parts = [f"{format_bytes(dense - copied)} / {tp}"]
     if experts:
@@ -107,7 +130,7 @@ def _resident_bytes(role: RoleConfig) -> tuple[float, str]:
 
 
 def _expert_padding(role: RoleConfig) -> float:
-    width = role.model.expert_width * role.parallelism.ep / role.parallelism.gpus_per_worker
+    width = role.model.expert_width * role.parallelism.ep / role.parallelism.gpus_per_stage
     tile, padded = role.engine.expert_tiles(role)
     if role.checkpoint.precision.experts != "mxfp4" or width % tile == 0:
         return 1.0
@@ -119,16 +142,17 @@ def derive_replication(role: RoleConfig) -> None:
     if tp > 1:
         result = f"{tp / shards:g} copies" if shards < tp else "none"
         share = f"1/{shards}" if shards > 1 else "all"
-        role.derive("Replication", result, f"each of a rank's {tp} GPUs holds {share} of its attention KV")
+        role.derive("Replication", result, f"each of {tp} GPUs holds {share} of a layer's attention KV")
 
 
 def link_bytes(role: RoleConfig, nvlink_bytes: float) -> float:
     has_nvlink = role.gpu.scale_up_bandwidth > _FASTEST_PCIE_BYTES_PER_S
-    return _NCCL_BYTES + has_nvlink * nvlink_bytes if role.parallelism.gpus_per_worker > 1 else 0
+    all_reduces = has_nvlink and role.parallelism.gpus_per_stage > 1
+    return _NCCL_BYTES + all_reduces * nvlink_bytes if role.parallelism.gpus_per_worker > 1 else 0
 
 
 def graph_bytes(role: RoleConfig) -> float:
-    return role.model.layers * _GRAPH_LAYER_BYTES
+    return math.ceil(role.model.layers / role.settings.pp) * _GRAPH_LAYER_BYTES
 
 
 def activation_bytes(role: RoleConfig) -> float:

@@ -74,7 +74,7 @@ class RoleConfig:
     def parallelism(self) -> Parallelism:
         """With an `ep` that the model and the worker allow."""
         asked = self.settings.parallelism
-        return replace(asked, ep=math.gcd(asked.ep, asked.gpus_per_worker) if self.model.experts else 1)
+        return replace(asked, ep=math.gcd(asked.ep, asked.gpus_per_stage) if self.model.experts else 1)
 
     @property
     def kv_shards(self) -> int:

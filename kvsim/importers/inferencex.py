@@ -134,7 +134,7 @@ class Master:
 
 def _variant_for(family: Mapping[str, Launch], concurrency: int, labels: Labels) -> Launch:
     """An item that names no variant runs the one with its concurrency, offloading and size."""
-    gpus = {role: _parallelism(each).gpus_per_worker * each["pp"] for role, each in labels.layout.items()}
+    gpus = {role: _parallelism(each).gpus_per_worker for role, each in labels.layout.items()}
     fitting = [
         name
         for name, launch in family.items()
@@ -169,7 +169,7 @@ def _layout(block: Options) -> dict[str, int]:
 
 
 def _parallelism(layout: Mapping[str, int]) -> Parallelism:
-    return Parallelism(layout["workers"], layout["dp"], layout["tp"])
+    return Parallelism(layout["workers"], layout["dp"], layout["tp"], pp=layout["pp"])
 
 
 def _additional_settings(blocks: list[Options]) -> Options:

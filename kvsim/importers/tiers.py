@@ -46,8 +46,8 @@ _LMCACHE_DEFAULT_GIB = 5.0
 def translate_tier(launch: Launch, model: Model, gpu: Gpu, out: Translation) -> None:
     tiers = {}
     for role, server in launch.servers.items():
-        tp, dp, workers = (out.settings.get(f"{role}.{name}", 1) for name in ("tp", "dp", "workers"))
-        parallelism, tier = Parallelism(workers, dp, tp), replace(out, settings={})
+        counts = {name: out.settings.get(f"{role}.{name}", 1) for name in ("workers", "dp", "tp", "pp")}
+        parallelism, tier = Parallelism(**counts), replace(out, settings={})
         stores = _Stores(launch, server, model, gpu, parallelism, tier)
         launch.engine_flags.read_tier(server, role, parallelism.gpus_per_rank, stores, tier)
         if tier.settings:

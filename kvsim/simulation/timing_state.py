@@ -6,6 +6,7 @@ import numpy as np
 
 from kvsim.spec import Deployment
 from kvsim_kernels.jit import Ints, Table
+from kvsim_kernels.sim.pipeline import Pipeline
 from kvsim_kernels.sim.state import ACCEPTANCE_BITS, HORIZON_PS, PS_PER_S
 from kvsim_kernels.sim.step_time import Costs
 
@@ -35,6 +36,8 @@ def timing_members(deployment: Deployment) -> dict[str, Any]:
                 decode_growth=round(context_ps * scaled_acceptance(deployment) / 2**ACCEPTANCE_BITS),
                 first_weight=sum(map(len, weights)),
                 weights=most_tokens + 1,
+                stages=costs.stages,
+                micro_batch_tokens=costs.micro_batch_tokens,
                 **{
                     name: getattr(costs, f"{name}_s") * PS_PER_S
                     for name, (dtype, *_) in (Costs.dtype.fields or {}).items()
@@ -43,4 +46,8 @@ def timing_members(deployment: Deployment) -> dict[str, Any]:
             )
         )
         weights.append(np.rint(costs.weights_at(np.arange(most_tokens + 1)) * PS_PER_S).astype(np.int64))
-    return {"costs": Table.of(Costs, records), "weights_ps": np.concatenate(weights)}
+    return {
+        "costs": Table.of(Costs, records),
+        "weights_ps": np.concatenate(weights),
+        "pipelines": Table(Pipeline, sum(role.workers for role in deployment.roles)),
+    }

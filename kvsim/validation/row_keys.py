@@ -15,10 +15,12 @@ LAYOUT_COLUMNS = {
     "workers": Rule("ROLE.workers"),
     "tp": Rule("ROLE.tp"),
     "dp": Rule("ROLE.dp"),
+    "pp": Rule("ROLE.pp"),
     "dcp": Rule("ROLE.dcp"),
     "decode_workers": Rule("decode.workers"),
     "decode_tp": Rule("decode.tp"),
     "decode_dp": Rule("decode.dp"),
+    "decode_pp": Rule("decode.pp"),
 }
 FIXED_LENGTH_COLUMNS = {
     "input_tokens": Rule("workload.fixed.input_tokens"),

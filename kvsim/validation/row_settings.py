@@ -1,5 +1,6 @@
 """Translates the settings of a measured row into a scenario's."""
 
+import math
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -72,7 +73,9 @@ def layout_settings(setup: Setup, is_disaggregated: bool) -> dict[str, Any]:
         if column in columns and (is_disaggregated or not column.startswith("decode_")):
             settings[rule.key.replace("ROLE", role)] = columns[column]
     if "gpus" in columns and not is_disaggregated and "tp" not in columns and "model" in columns:
-        settings["serving.tp"] = columns["gpus"] // (columns.get("workers", 1) * columns.get("dp", 1))
+        settings["serving.tp"] = columns["gpus"] // math.prod(
+            columns.get(key, 1) for key in ("workers", "dp", "pp")
+        )
     return settings
 
 
@@ -242,7 +245,7 @@ def _implied(row: RowSettings, setup: Setup, layout: Scenario) -> None:
     if f"{role}.delayer_low_watermark" in values and f"{role}.prefill_delayer" not in values:
         row.assume(f"{role}.prefill_delayer", True, "it has a watermark")
     if decode and f"{role}.ep" in values and decode.dp > 1:
-        row.assume("decode.ep", decode.parallelism.gpus_per_worker, "the prefill role has EP")
+        row.assume("decode.ep", decode.parallelism.gpus_per_stage, "the prefill role has EP")
     if not layout.model.recurrent:
         return
     has_dcp_unit = f"{role}.match_unit" in values and layout.serving.dcp > 1

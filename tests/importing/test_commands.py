@@ -141,7 +141,6 @@ def test_checkpoint_names(checkpoint, model, precision):
         ("vllm serve Qwen/Qwen3.5-35B-A3B --served-model-name qwen3-32b", "Qwen3.5-35B-A3B is not in the"),
         ("vllm serve -tp 4", "no model is named; give --model"),
         ("trtllm-serve some/model --tp_size 4", "TensorRT-LLM"),
-        (f"{VLLM} -pp 2", "pipeline parallelism is not modelled"),
         (f"{VLLM} --cpu-offload-gb 20", "offloading weights to DRAM is not modelled"),
         (f"{VLLM} --kv-cache-dtype nvfp4", "nvfp4 is not modelled"),
         (f"{VLLM} -sc.method ngram", "ngram is not modelled"),

@@ -40,7 +40,6 @@ def test_every_recipe_imports_or_names_what_is_not_modelled(data):
     for path in paths:
         unmodelled = {
             "TensorRT-LLM": "trtllm" in path.parts,
-            "pipeline parallelism": re.search("pipeline-parallel-size: [2-9]", path.read_text()),
         }
         if feature := next((name for name, is_used in unmodelled.items() if is_used), None):
             with pytest.raises(kvsim.InputError, match=f"{feature}.* is not modelled"):
@@ -58,7 +57,7 @@ def test_every_master_entry_imports_or_names_what_is_not_modelled(cli, data, tmp
     agentic = {name for name, entry in entries.items() if "agentic-coding" in entry["scenarios"]}
     assert set(re.findall(r"^[^\s\[]+", result.out, re.MULTILINE)) == agentic
     for reason in re.findall("refused: (.*)", result.out):
-        assert re.search("(TensorRT-LLM|ATOM|pipeline parallelism).* is not modelled", reason)
+        assert re.search("(TensorRT-LLM|ATOM).* is not modelled", reason)
     for path in tmp_path.glob("*.toml"):
         assert_deploys(text := path.read_text())
         for lost in re.findall(r"recipes/(\S+)[\s#]+was", text):

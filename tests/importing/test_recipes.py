@@ -131,7 +131,6 @@ def test_a_name_suggests_the_concurrency(tmp_path):
         (FAMILY, "consistent_hashing", "power_of_two", "routing by power_of_two is not modelled"),
         (FAMILY, "gpu_type: b300", "gpu_type: tpu7", "GPU tpu7 is not in the catalog; give --gpu"),
         (PD, "max-num-seqs: 64", "max-num-seqs: -64", r"vllm_config\.prefill\.max-num-seqs: expected"),
-        (PD, "max-num-seqs: 64", "pipeline-parallel-size: 2", "pipeline parallelism is not modelled"),
         (PD, "decode_workers: 1", "decode_workers: 0", "has prefill workers; a recipe needs"),
         (PD, "NixlConnector", "MagicConnector", "MagicConnector is not modelled"),
         (PD, '{"kv_connector": "Multi', '{kv_connector: "Multi', "kv-transfer-config: expected a map"),

@@ -8,7 +8,7 @@ from itertools import count
 from tests.reference.router import Router
 from tests.reference.scheduler import Scheduler
 from tests.reference.store import Connector, Store
-from tests.reference.timing import copy_ps, ps, step_ps
+from tests.reference.timing import StepClock, copy_ps, ps
 
 MAX_EVENTS = 200_000  # on a tight pool the engine can spin for ever
 
@@ -28,6 +28,7 @@ class Worker:
     def __init__(self, cluster, role):
         self.cluster, self.role = cluster, role
         self.ranks = [Scheduler(cluster.deployment, role) for _ in range(role.ranks_per_worker)]
+        self.clock = StepClock(role.costs, cluster.deployment.draft_tokens)
         self.steps = 0  # since it was last idle
         self.awake = self.busy = False
         self.plans_ahead = (
@@ -60,7 +61,7 @@ class Worker:
                 else:
                     cluster.post(request.ready_ps, Turn.WAKE, self.wake)
         if any(rank.batch or rank.preempted or rank.tier.stores for rank in self.ranks):
-            duration_ps = step_ps(self.role.costs, cluster.deployment.draft_tokens, self.ranks)
+            duration_ps = self.clock.step_ps(cluster.now_ps, self.ranks)
             cluster.post(cluster.now_ps + duration_ps, Turn.STEP_END, self.end_step)
             self.busy = True
         else:

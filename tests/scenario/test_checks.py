@@ -60,7 +60,7 @@ def test_presets_follow_their_recipes_along_the_sweep():
         (MINIMAX, "speculation.acceptance_length=3", r"0 \+ 1 = 1"),
         (MUSE, "speculation.draft_tokens=9", "no acceptance length .* set speculation.acceptance_length"),
         (MUSE, "speculation.method=mtp", "no drafter 'mtp'; choose from dflash"),
-        (KIMI, "serving.pp=2", "pipeline parallelism is not modelled"),
+        (KIMI, "serving.pp=94", "has only 93 layers"),
         (KIMI, "serving.tp=7", "96 query heads cannot be split over 7"),
         (KIMI, "serving.dcp=3", "3 does not divide the 8 GPUs"),
         (V4, "serving.dcp=8", "DCP with the window layers"),

@@ -93,7 +93,7 @@ VALUES = {
     **{f"switches.{name}": FLAG for name in parsers(Switches)},
 }
 LABELS = {"name", "description"}
-NOT_MODELLED = {"role.pp", "role.attention_kernel", "role.moe_kernel", "speculation.adaptive_verification"}
+NOT_MODELLED = {"role.attention_kernel", "role.moe_kernel", "speculation.adaptive_verification"}
 
 SGLANG = {"gpu": "b300", "engine": "sglang", "serving.tp": 8, "workload.concurrency": 8}
 BASES = [

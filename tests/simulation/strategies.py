@@ -153,10 +153,12 @@ def spread(draw, role, routers):
         prefill_load_scale=draw(one_of(1.0, 4.0)),
         host_credit=draw(one_of(0.75, 0.25)),
     )
+    stages = draw(one_of(1, 1, 2, 3))
     return replace(
         role,
+        costs=replace(role.costs, stages=stages, micro_batch_tokens=draw(one_of(0, 32))),
         parallelism=Parallelism(
-            workers=draw(one_of(2, 1, 3)), dp=draw(one_of(2, 1, 3)), tp=draw(one_of(1, 4))
+            workers=draw(one_of(2, 1, 3)), dp=draw(one_of(2, 1, 3)), tp=draw(one_of(1, 4)), pp=stages
         ),
         plans_ahead=draw(one_of(True, True, False)),
         router=router,

@@ -9,6 +9,7 @@ from enum import IntEnum
 
 from kvsim_kernels.jit import Ints, Record, Table, kernel
 from kvsim_kernels.sim.arithmetic import ceil_div
+from kvsim_kernels.sim.pipeline import Pipeline, pass_chunk, survey_prefills
 from kvsim_kernels.sim.state import Core, Rank, Worker
 
 MAX_JUMP = 2**16  # keeps the series within int64
@@ -45,6 +46,8 @@ class Costs(Record):
     decode_growth: int  # `decode_context` for the tokens that one step accepts
     first_weight: int
     weights: int
+    stages: int
+    micro_batch_tokens: int
     prefill_step: float
     launch: float
     shared_prefill_token: float
@@ -59,6 +62,7 @@ class Costs(Record):
 class Timing(Core):
     costs: Table[Costs]  # for each role
     weights_ps: Ints
+    pipelines: Table[Pipeline]  # for each worker
 
 
 @kernel
@@ -68,13 +72,57 @@ def clear_step(rank: Rank) -> None:
 
 
 @kernel
+def _batch(costs: Costs, rank: Rank) -> int:
+    """The decodes of the largest micro-batch."""
+    return rank.decodes if costs.stages == 1 else ceil_div(rank.decodes, costs.stages)
+
+
+@kernel
+def _context_ps(costs: Costs, rank: Rank) -> int:
+    """Of that micro-batch, whose contexts are of the mean length."""
+    if costs.stages == 1 or rank.decodes == 0:
+        return rank.decode_context_ps
+    return rank.decode_context_ps * _batch(costs, rank) // rank.decodes
+
+
+@kernel
+def _weights_ps(s: Timing, costs: Costs, tokens: int) -> int:
+    return int(s.weights_ps[costs.first_weight + min(tokens, costs.weights - 1)])
+
+
+@kernel
 def _own_ps(costs: Costs, rank: Rank) -> int:
-    own_ps = costs.decode_request * rank.decodes + rank.decode_context_ps + rank.blocked_ps
+    own_ps = costs.decode_request * _batch(costs, rank) + _context_ps(costs, rank) + rank.blocked_ps
     if rank.prefill_tokens > 0:
         tokens_ps = costs.prefill_token * rank.prefill_tokens + costs.prefill_chunk * rank.prefill_chunks
         attention_ps = costs.prefill_context * rank.prefill_context + costs.prefill_pair * rank.prefill_pairs
         own_ps += round(tokens_ps + attention_ps)
     return own_ps
+
+
+@kernel
+def _pipelined_ps(s: Timing, worker_id: int, batch_ps: int, prefill_tokens: int, decodes: int) -> int:
+    """A step with prefill, whose micro-batch takes `batch_ps` through all stages."""
+    worker = s.workers[worker_id]
+    costs = s.costs[worker.role]
+    round_ps = 0  # what it would take without its prefill
+    for index in range(worker.first_rank, worker.first_rank + worker.ranks):
+        rank = s.ranks[index]
+        own_ps = costs.decode_request * _batch(costs, rank) + _context_ps(costs, rank) + rank.blocked_ps
+        round_ps = max(round_ps, own_ps)
+    if decodes > 0:
+        weights_ps = _weights_ps(s, costs, decodes * (1 + s.roles[worker.role].drafts))
+        round_ps += costs.step + weights_ps + costs.shared_decode_request * decodes
+    stage_ps = max(batch_ps - round_ps, 0) // costs.stages
+    fill_ps = (costs.stages - 1) * stage_ps
+    backlog, newest_ps = survey_prefills(s, worker)
+    if costs.micro_batch_tokens > 0:  # mirrors vLLM's `PPMicrobatchCap`
+        cap = max(costs.micro_batch_tokens * worker.ranks, ceil_div(backlog, costs.stages))
+        fill_ps = fill_ps // prefill_tokens * cap if cap < prefill_tokens else fill_ps
+    waited_ps = s.run.now_ps - newest_ps - round(costs.front_end)
+    return pass_chunk(
+        s.pipelines[worker_id], costs.stages, s.run.now_ps, waited_ps, round_ps, stage_ps, fill_ps
+    )
 
 
 @kernel
@@ -92,7 +140,7 @@ def time_steps(s: Timing, worker_id: int, steps: int) -> None:
     for index in range(worker.first_rank, worker.first_rank + worker.ranks):
         rank = s.ranks[index]
         prefill_tokens += rank.prefill_tokens
-        decodes += rank.decodes
+        decodes += _batch(costs, rank)
         stall_ps = max(stall_ps, rank.stall_ps)
         own_ps = _own_ps(costs, rank)
         if own_ps > slowest_ps:
@@ -102,29 +150,34 @@ def time_steps(s: Timing, worker_id: int, steps: int) -> None:
         return
 
     tokens = prefill_tokens + decodes * (1 + s.roles[worker.role].drafts)
-    weights_ps = int(s.weights_ps[costs.first_weight + min(tokens, costs.weights - 1)])
+    weights_ps = _weights_ps(s, costs, tokens)
     step_ps = costs.step + weights_ps + costs.shared_decode_request * decodes + slowest_ps
-    gpu_share = 1.0
+    gpu_share = pipeline_share = 1.0
     if prefill_tokens > 0:
         gpu_ps = float(step_ps + round(costs.prefill_step + costs.shared_prefill_token * prefill_tokens))
         step_ps = round(math.sqrt(gpu_ps * gpu_ps + costs.launch * costs.launch))
         gpu_share = gpu_ps / max(step_ps, 1)
     worker.first_step_ps = max(step_ps, stall_ps, 1)
+    if prefill_tokens > 0 and costs.stages > 1:
+        pipelined_ps = _pipelined_ps(s, worker_id, step_ps, prefill_tokens, decodes)
+        pipeline_share = pipelined_ps / max(step_ps, 1)
+        worker.first_step_ps = max(pipelined_ps, stall_ps, 1)
+        s.pipelines[worker_id].end_ps = s.run.now_ps + worker.first_step_ps
     if prefill_tokens + stall_ps + slowest.blocked_ps == 0:
-        worker.growth_ps = costs.decode_growth * slowest.decodes
+        worker.growth_ps = costs.decode_growth * _batch(costs, slowest)
         steps = min(steps, s.run.max_jump)
         for index in range(worker.first_rank, worker.first_rank + worker.ranks):
             # The jump ends before a rank whose contexts grow faster becomes the slowest.
-            gain_ps = costs.decode_growth * s.ranks[index].decodes - worker.growth_ps
+            gain_ps = costs.decode_growth * _batch(costs, s.ranks[index]) - worker.growth_ps
             if gain_ps > 0:
                 steps = min(steps, (slowest_ps - _own_ps(costs, s.ranks[index])) // gain_ps + 1)
         worker.steps = steps
 
     if len(s.term_rates) > 0:
         # Each term gets its share of a small change in the step's time, so the shares of a step sum to 1.
-        rates, per_step = worker_id * TERMS, worker.steps / jump_ps(worker, worker.steps)
+        rates, per_step = worker_id * TERMS, pipeline_share * worker.steps / jump_ps(worker, worker.steps)
         share, prefills = per_step * gpu_share, prefill_tokens > 0
-        mean_context_ps = slowest.decode_context_ps + worker.growth_ps * (worker.steps - 1) / 2
+        mean_context_ps = _context_ps(costs, slowest) + worker.growth_ps * (worker.steps - 1) / 2
         s.term_rates[rates + Term.STEP] = share * costs.step
         s.term_rates[rates + Term.PREFILL_STEP] = share * costs.prefill_step * prefills
         s.term_rates[rates + Term.LAUNCH] = per_step * step_ps * (1 - gpu_share * gpu_share)
@@ -136,7 +189,7 @@ def time_steps(s: Timing, worker_id: int, steps: int) -> None:
         s.term_rates[rates + Term.PREFILL_CHUNK] = share * costs.prefill_chunk * slowest.prefill_chunks
         s.term_rates[rates + Term.PREFILL_CONTEXT] = share * costs.prefill_context * slowest.prefill_context
         s.term_rates[rates + Term.PREFILL_PAIR] = share * costs.prefill_pair * slowest.prefill_pairs
-        s.term_rates[rates + Term.DECODE_REQUEST] = share * costs.decode_request * slowest.decodes
+        s.term_rates[rates + Term.DECODE_REQUEST] = share * costs.decode_request * _batch(costs, slowest)
         s.term_rates[rates + Term.DECODE_CONTEXT] = share * mean_context_ps
 
 

@@ -58,6 +58,7 @@ _UNMODELLED = {
     "dwdp-size": Refused("weights spread over DP ranks", harmless="1"),
     "enable-deterministic-inference": Refused("deterministic inference, which may turn the cache off,"),
     "enable-double-sparsity": Refused("double sparsity"),
+    "enable-dynamic-chunking": Unmodelled("chunks that shrink as the context grows"),
     "enable-flexkv": _OTHER_CACHE,
     "enable-hisparse": Refused("HiSparse"),
     "enable-kv-cache-sharding": Refused("KV pages sharded over GPUs"),
@@ -86,6 +87,8 @@ _UNMODELLED = {
     "moe-data-parallel-size": Refused("copies of the experts", harmless="1"),
     "num-reserved-decode-tokens": Unmodelled("another reserve for outputs", harmless="512"),
     "offload-group-size": WEIGHTS_IN_DRAM,
+    "pp-async-batch-depth": Unmodelled("more micro-batches than stages", harmless="0"),
+    "pp-max-micro-batch-size": Unmodelled("a cap on a pipeline's micro-batches"),
     "prefill-delayer-max-delay-passes": Unmodelled("another bound on the delay", harmless="30"),
     "prefill-max-requests": Unmodelled("a cap on a prefill batch's requests"),
     "prefill-only-disable-kv-cache": NO_GENERATION,
@@ -118,6 +121,7 @@ _UNMODELLED_VARIABLES = {
     "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING": Refused("a pool sized after the graphs are captured"),
     "SGLANG_OPT_SWA_RELEASE_LEAF_LOCK_AFTER_WINDOW": Unmodelled("the early release of a prompt's window"),
     "SGLANG_OPT_USE_ONLINE_COMPRESS": Refused("the smaller state of online compression"),
+    "SGLANG_PP_LAYER_PARTITION": Unmodelled("another split of the layers over the stages"),
 }
 
 

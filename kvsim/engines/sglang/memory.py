@@ -91,7 +91,7 @@ def _graph_batch(role: RoleConfig) -> int:
     if role.rules.since("1.0"):
         batches |= dict.fromkeys((35, 60), (128, 160))
     fitting = (pair for size, pair in batches.items() if role.gpu.memory < size * GIB)
-    return next(fitting, (512, 512))[role.parallelism.gpus_per_worker >= 4]
+    return next(fitting, (512, 512))[role.parallelism.gpus_per_stage >= 4]
 
 
 def size_pools(role: RoleConfig, budget_bytes: int | None) -> Pools:
@@ -115,7 +115,7 @@ def size_pools(role: RoleConfig, budget_bytes: int | None) -> Pools:
             reason = f"{state.working} gives {slots} states, and one request needs more than {needed}"
             key = "state_slots" if role.settings.state_slots else "state_ratio"
             raise role.refusal(key, f"{reason}; raise it")
-        stored = size * role.parallelism.gpus_per_rank
+        stored = size * role.settings.tp
         groups.append(CacheGroup("state", page, size, store_bytes=stored, pool_blocks=slots))
         role.derive("State pool", f"{slots:,} states", f"{state.working}; each takes {format_bytes(size)}")
         role.derive("A checkpoint", "1 state", f"or {size / token_bytes:,.0f} tokens of context")

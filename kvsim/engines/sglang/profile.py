@@ -113,6 +113,9 @@ class Sglang(EngineProfile):
     def expert_tiles(self, role: RoleConfig) -> tuple[int, int]:
         return _EXPERT_TILES.get(role.gpu.family) or super().expert_tiles(role)
 
+    def stage_layers(self, layers: int, stages: int) -> list[int]:
+        return super().stage_layers(layers, stages)[::-1]
+
     def allowance(self, role: RoleConfig) -> Allowance:
         return memory.allowance(role)
 
@@ -127,6 +130,10 @@ class Sglang(EngineProfile):
             )
         if role.name == "decode" and role.encoder_replay:
             raise role.refusal("encoder_replay", "SGLang refuses it on a decode worker; set it in [prefill]")
+        draft = role.checkpoint.draft
+        if role.settings.pp > 1 and draft and draft.is_parallel and role.name != "prefill":
+            reason = f"SGLang runs {draft.method} in a pipeline only on a prefill worker; use 1, or no drafts"
+            raise role.refusal("pp", reason)
         chunk, page = role.chunk_tokens, role.block_size * role.settings.dcp
         if role.name != "decode" and chunk % page:
             raise role.refusal(

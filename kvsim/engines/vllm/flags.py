@@ -99,6 +99,7 @@ _UNMODELLED = {
     "mm-ipc-gpu-memory-gb": Refused("GPU memory for images"),
     "no-scheduler-reserve-full-isl": Refused("admitting a prompt that does not fit whole"),
     "num-redundant-experts": REDUNDANT_EXPERTS,
+    "pp-microbatch-min-tokens": Unmodelled("another size of a pipeline's micro-batches", harmless="4096"),
     "offload-group-size": WEIGHTS_IN_DRAM,
     "quantization-config": Refused("a weight format by layer"),
     "runner": NO_GENERATION,
@@ -130,6 +131,9 @@ class VllmFlags(EngineFlags):
     balancing_policy = "vllm-internal"
 
     unmodelled = _UNMODELLED
+    unmodelled_variables: ClassVar = {
+        "VLLM_PP_LAYER_PARTITION": Unmodelled("another split of the layers over the stages")
+    }
     unmodelled_in_decode: ClassVar = {"enforce-eager": NO_GRAPHS}
     unmodelled_with_windows = _UNMODELLED_WITH_WINDOWS
     unmodelled_with_states: ClassVar = {"use-replayssm": REPLAYED_STATES}

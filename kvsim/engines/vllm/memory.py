@@ -135,7 +135,7 @@ def _blocks_from_log(role: RoleConfig, groups: Groups, logged_tokens: int) -> tu
 
 
 def _request_blocks(role: RoleConfig, groups: Groups, is_async: bool, has_mid_chunk: bool) -> int:
-    limit, in_flight = role.max_context_tokens, role.chunk_tokens * (2 if is_async else 1)
+    limit, in_flight = role.max_context_tokens, role.chunk_tokens * (role.settings.pp + is_async)
     blocks = 0
     for group in groups:
         if group.kind == "full":

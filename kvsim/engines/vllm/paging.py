@@ -18,7 +18,7 @@ def cache_groups(role: RoleConfig) -> tuple[CacheGroup, ...]:
     """Every group's block takes as many bytes as the fattest group's."""
     groups = _compressed_groups(role) if role.model.traits.is_compressed else _standard_groups(role)
     block_bytes = max(group.block_bytes for group in groups)
-    shards = {"full": role.kv_shards, "window": role.kv_shards, "state": role.parallelism.gpus_per_rank}
+    shards = {"full": role.kv_shards, "window": role.kv_shards, "state": role.settings.tp}
     return tuple(
         replace(group, block_bytes=block_bytes, store_bytes=block_bytes * shards[group.kind])
         for group in groups

@@ -116,6 +116,15 @@ class Vllm(EngineProfile):
         """Every step is a multiple of 1, so that is off too."""
         return 0 if role.settings.prefill_interval == 1 else role.settings.prefill_interval
 
+    def micro_batch_tokens(self, role: RoleConfig) -> int:
+        """Chunks that must end on a state's block are left whole."""
+        return 4096 if role.rules.since("0.35") and not role.model.recurrent else 0
+
+    def stage_layers(self, layers: int, stages: int) -> list[int]:
+        """The odd ones go to the stages before the last, backwards."""
+        *others, last = super().stage_layers(layers, stages)
+        return [*reversed(others), last]
+
     def allowance(self, role: RoleConfig) -> Allowance:
         return memory.allowance(role)
 

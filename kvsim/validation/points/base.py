@@ -37,11 +37,13 @@ SETTINGS: dict[str, Kind] = {
     "workers": "count",
     "tp": "count",
     "dp": "count",
+    "pp": "count",
     "dcp": "count",
     "ep": "count",
     "decode_workers": "whole",
     "decode_tp": "count",
     "decode_dp": "count",
+    "decode_pp": "count",
     "memory_fraction": "fraction",
     "max_running_per_rank": "number",  # SGLang's limits are divided by `dp`, not always evenly
     "chunk_tokens_per_rank": "number",

@@ -24,6 +24,7 @@ _SWEEP_COLUMNS = (
     "engine",
     "tp",
     "dp",
+    "pp",
     "decode_tp",
     "decode_dp",
     "host_backend",
