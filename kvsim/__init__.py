@@ -23,6 +23,7 @@ _EXPORTS = {
     "compare": "api.compare",
     "curve": "api.curve",
     "curve_figure": "api.curve",
+    "eviction_policy": "config.policies",
     "import_recipe": "api.import_recipe",
     "list": "api.list",
     "show": "api.show",
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
     from kvsim.api.show import show as show
     from kvsim.api.sweep import Study as Study
     from kvsim.api.sweep import sweep as sweep
+    from kvsim.config.policies import eviction_policy as eviction_policy
     from kvsim.trace.trace import Trace as Trace
     from kvsim.util.errors import InputError as InputError
     from kvsim.util.errors import KvsimWarning as KvsimWarning

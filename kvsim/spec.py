@@ -4,8 +4,8 @@ A *rank* is one scheduler with one cache: a DP-attention rank, or a whole TP gro
 that step together. Block counts are usable blocks, so vLLM's null block is already taken off.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -25,6 +25,8 @@ AffinityStart = Literal["end", "send"]
 QueuePolicy = Literal["fcfs", "lpm", "shortest-prefill-first"]
 WritePolicy = Literal["eager", "lazy", "write_through", "write_through_selective", "write_back"]
 Scope = Literal["rank", "worker", "node", "cluster"]
+EvictionName = Literal["lru", "lfu", "slru", "arc", "fifo", "priority", "optimal"]
+POLICY_PARAMETERS = ("now_s", "created_s", "hits", "start_token", "end_token", "hint")
 Vector = NDArray[np.float64]
 
 # The parts of the time that a build's correction and an ensemble's member scale, each with its costs.
@@ -114,12 +116,37 @@ class Link:
 
 
 @dataclass(frozen=True)
+class UserPolicy:
+    """A user's function of the `POLICY_PARAMETERS`, which gives a range of cached tokens its value."""
+
+    name: str
+    digest: str  # of its source, and of the values and functions that it refers to
+    reads: tuple[str, ...]  # the parameters that it uses
+    function: Callable[..., float] = field(repr=False, compare=False)
+
+    def as_plain(self) -> str:
+        return f"{self.name}@{self.digest}"
+
+
+@dataclass(frozen=True)
+class Eviction:
+    """The order in which one cache gives up what is not in use."""
+
+    policy: EvictionName | UserPolicy = "lru"
+    ttl_s: float = (
+        0.0  # what will be sent again is pinned for this long after each use; 0: no pins and no expiry
+    )
+    keeps_expired: bool = False  # False: what has been idle for longer is dropped
+
+
+@dataclass(frozen=True)
 class HostTier:
     """The host pool inside one rank's engine, such as vLLM's SimpleCPUOffload or SGLang's HiCache."""
 
     policy: WritePolicy
     link: Link
     blocks: int = 0  # paged; a radix tree's are in its groups
+    eviction: Eviction = Eviction()
 
 
 @dataclass(frozen=True)
@@ -136,6 +163,8 @@ class Tier:
     tail_first: bool = False  # whether a prefix that was touched as a whole leaves from its tail
     stores_output: bool = False  # a connector offers the same blocks to all tiers, so this holds for all
     workers_per_node: int = 1  # scope "node": this many consecutive workers share a store
+    eviction: Eviction = Eviction()
+    store_threshold: int = 1  # a chunk is written once so many requests have offered it
 
     def count_stores(self, workers: int, ranks: int) -> int:
         nodes = -(-workers // self.workers_per_node)
@@ -272,6 +301,7 @@ class Role:
     parallelism: Parallelism = Parallelism()
     prefill_interval: int = 0  # by the engine's own rule; 0 is off
     prefix_caching: bool = True
+    eviction: Eviction = Eviction()  # of the GPU pool
     host: HostTier | None = None
     uses_store: bool = False  # whether it reads and writes `Deployment.tiers`
     router: Router = Router()

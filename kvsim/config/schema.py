@@ -9,10 +9,11 @@ from functools import partial
 from typing import Annotated, Literal, get_args
 
 from kvsim.catalog.model import KvLayout, WeightDtype
+from kvsim.config.policies import parse_eviction
 from kvsim.config.switches import Switches
 from kvsim.config.values import PoolSize, RequestLimit, parse_retention, parse_version
 from kvsim.config.workload import Concurrency, WorkloadSettings
-from kvsim.spec import AffinityStart, Parallelism, RouterPolicy, WritePolicy
+from kvsim.spec import AffinityStart, EvictionName, Parallelism, RouterPolicy, UserPolicy, WritePolicy
 from kvsim.util.errors import InputError
 from kvsim.util.fields import (
     Bytes,
@@ -41,6 +42,8 @@ _ROUTER_ALIASES = {
     "total-tokens": "least-tokens",
 }
 _RouterPolicy = Annotated[RouterPolicy, choice(get_args(RouterPolicy), _ROUTER_ALIASES)]
+_Eviction = Annotated[EvictionName | UserPolicy, parse_eviction]
+_AfterTtl = Literal["drop", "keep"]
 _Ranks = Annotated[int, partial(parse_whole, least=1, most=1024)]
 
 
@@ -226,6 +229,21 @@ class RoleSettings:
     Default: true; false for an SGLang decoder
     vLLM: `--no-enable-prefix-caching`
     SGLang: `--disable-radix-cache`, `--disaggregation-decode-enable-radix-cache`
+    """
+    eviction: _Eviction | None = None
+    """What leaves the GPU pool first: `lru`, `lfu`, `slru`, `arc`, `fifo`, `priority`, `optimal`, or
+    [a function of yours](../guides/policies.md).
+
+    Default: `lru`
+    vLLM: -
+    SGLang: `--radix-eviction-policy`
+    """
+    ttl: Seconds = 0.0
+    after_ttl: _AfterTtl | None = None
+    """A prefix that will be sent again is pinned for this long after each use. Then the pool will `drop` all that
+    is so old, or `keep` it unpinned.
+
+    Default: 0: off; `drop`
     """
     block_size: Count | None = None
     """Tokens. vLLM raises it until a block holds a recurrent state.
@@ -432,6 +450,20 @@ class HostSettings:
 
     Default: a block; LMCache: at least 256
     vLLM: LMCache's `--chunk-size`, the connector's `block_size`
+    """
+    eviction: _Eviction | None = None
+    ttl: Seconds = 0.0
+    after_ttl: _AfterTtl | None = None
+    """[As for the GPU pool](../guides/policies.md).
+
+    Default: `lru`, and for HiCache the GPU pool's; 0; `drop`
+    vLLM: the connector's `eviction_policy`, LMCache's `cache_policy` or `--eviction-policy`
+    SGLang: `--radix-eviction-policy`
+    """
+    store_threshold: Count = 1
+    """A store takes a chunk once so many requests have offered it.
+
+    vLLM: the connector's `store_threshold`
     """
     high_watermark: Fraction | None = None
     """The fill at which a store evicts.

@@ -22,6 +22,7 @@ from kvsim.engines.memory import derive_replication, kv_budget_bytes, tightest_s
 from kvsim.engines.role import RoleConfig
 from kvsim.engines.stages import on_stage
 from kvsim.spec import Deployment, Link, Role, Router, Spread
+from kvsim.tiers.eviction import with_eviction
 from kvsim.tiers.topology import RoleCache, build_tiers, lending_roles, role_cache, store_tokens
 from kvsim.timing.calibration import Basis, Calibration, load_calibration
 from kvsim.util.units import format_gib
@@ -102,6 +103,7 @@ def deploy(scenario: Scenario, calibration: Calibration | None = None) -> Resolv
         draft_tokens=checkpoint.draft_tokens,
         acceptance_length=checkpoint.acceptance_length,
     )
+    deployment = with_eviction(deployment, roles)
     log.warnings += scenario.warnings
     warn_of_unmodelled(scenario, log)
     warn_of_inert(roles)

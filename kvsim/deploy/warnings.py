@@ -205,7 +205,7 @@ def _host_rules(scenario: Scenario) -> InertRules:
     store, pool = store_of(scenario), host_pool_of(scenario)
     stores = {name: each for name, each in BACKENDS.items() if isinstance(each, Store)}
     store_only = "scope chunk_tokens high_watermark eviction_ratio lease stores_output decode_lookup"
-    yield store_only, not store, _only(list(stores))
+    yield f"{store_only} store_threshold", not store, _only(list(stores))
     yield "roles decode_lookup", not scenario.decode, _NO_DECODE
     yield "policy", not pool, f"{host.backend} always writes through"
     with_pool = [

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from kvsim.catalog.gpu import Gpu
+from kvsim.config.scenario import Scenario
 from kvsim.engines.base import Pools
 from kvsim.engines.role import RoleConfig
-from kvsim.spec import CacheGroup, HostTier, Link, PagedOptions, Scope, Tier, WritePolicy
+from kvsim.spec import CacheGroup, EvictionName, HostTier, Link, PagedOptions, Scope, Tier, WritePolicy
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,10 @@ class Backend:
     runs_on_decode: ClassVar[bool] = True  # whether that is modelled
     is_embedded: ClassVar[bool] = False  # whether every rank of every role usually lends it DRAM
 
+    def evictions(self, scenario: Scenario) -> tuple[EvictionName, ...]:
+        """The policies that it has, the default first. Any other is a what-if."""
+        return ("lru",)
+
     def default_bandwidth(self, gpu: Gpu) -> float:
         """In bytes a second, for each GPU."""
         return gpu.host_bandwidth
@@ -67,6 +72,7 @@ class HostPool(Backend, ABC):
 
 class Store(Backend, ABC):
     default_scope: ClassVar[Scope]
+    has_store_threshold: ClassVar[bool] = False
 
     @abstractmethod
     def default_tier(self, scope: Scope, capacity_bytes: int, link: Link) -> Tier:

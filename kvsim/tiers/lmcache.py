@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from kvsim.config.scenario import Scenario
 from kvsim.engines.base import Pools
 from kvsim.engines.role import RoleConfig
-from kvsim.spec import Link, PagedOptions, Scope, Tier
+from kvsim.spec import EvictionName, Link, PagedOptions, Scope, Tier
 from kvsim.tiers.base import Store
 
 
@@ -13,6 +14,9 @@ class LmCache(Store):
     title = "LMCache"
     runs_on_decode = False
     default_scope = "worker"
+
+    def evictions(self, scenario: Scenario) -> tuple[EvictionName, ...]:
+        return ("lru", "lfu", "fifo") if scenario.host.scope == "rank" else ("lru", "arc")
 
     def default_tier(self, scope: Scope, capacity_bytes: int, link: Link) -> Tier:
         tier = Tier(scope, capacity_bytes, link, chunk_tokens=256, tail_first=True)

@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from kvsim.catalog.gpu import vendor_of
+from kvsim.config.scenario import Scenario
 from kvsim.engines.base import Pools
 from kvsim.engines.role import RoleConfig
-from kvsim.spec import Link, PagedOptions, Scope, Tier
+from kvsim.spec import EvictionName, Link, PagedOptions, Scope, Tier
 from kvsim.tiers.base import Store
 
 
@@ -15,6 +16,10 @@ class OffloadingConnector(Store):
     aliases = ("native",)
     runs_on_decode = False
     default_scope = "rank"
+    has_store_threshold = True
+
+    def evictions(self, scenario: Scenario) -> tuple[EvictionName, ...]:
+        return ("lru", "arc")
 
     def default_tier(self, scope: Scope, capacity_bytes: int, link: Link) -> Tier:
         return Tier(scope, capacity_bytes, link, tail_first=True)

@@ -72,6 +72,10 @@ VALUES = {
     **dict.fromkeys(
         ("speculation.thinking", "speculation.adaptive_verification", "workload.fork_effect"), FLAG
     ),
+    **{f"{table}.eviction": ("lru", "lfu" if table == "role" else "arc") for table in ("role", "host")},
+    **{f"{table}.ttl": (60, 300) for table in ("role", "host")},
+    **{f"{table}.after_ttl": ("drop", "keep") for table in ("role", "host")},
+    "host.store_threshold": (1, 2),
     "host.scope": ("worker", "cluster"),
     "router.dp_aware": FLAG,
     "router.affinity_from": ("end", "send"),
@@ -94,6 +98,7 @@ VALUES = {
 }
 LABELS = {"name", "description"}
 NOT_MODELLED = {"role.attention_kernel", "role.moe_kernel", "speculation.adaptive_verification"}
+WHAT_IFS = {"role.ttl", "host.ttl"}  # which always get a warning
 
 SGLANG = {"gpu": "b300", "engine": "sglang", "serving.tp": 8, "workload.concurrency": 8}
 BASES = [
@@ -120,6 +125,7 @@ BASES = [
         "host.backend": "lmcache",
         "workload": {"trace": "fixed", "fixed.prefix_tokens": 64},
     },
+    {"extends": "minimax-m2.5-h100", "host.backend": "offloading", "host.ttl": 60, "serving.ttl": 60},
     {"extends": "kimi-k3-b300", "engine_version": "0.31"},
 ]
 
@@ -150,7 +156,7 @@ def test_a_key_has_an_effect_somewhere_and_is_never_dropped_in_silence(key):
             )
             is_tierless = key == "host.backend" and not resolve(base).host.size
             assert first != second or spoke or spoke_too or is_tierless, (base, role)
-            has_effect |= first != second and not (spoke or spoke_too)
+            has_effect |= first != second and (key in WHAT_IFS or not (spoke or spoke_too))
     assert has_effect != (key in NOT_MODELLED)
 
 

@@ -77,6 +77,7 @@ class Sglang(EngineProfile):
     models_prefill_cp = True
     decode_caches_prefixes = False
 
+    evictions = ("lru", "lfu", "slru", "priority")
     backends = ("hicache", "mooncake")
     usual_backend = "hicache"
     pool_before_store = "hicache"
