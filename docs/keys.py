@@ -79,7 +79,9 @@ def _switch_tables() -> str:
         lines = []
         for name, switch in engine.switches.items():
             releases = f"{switch.release} and later" if switch.value else f"before {switch.release}"
-            lines.append((code([name]), meanings[name], "all" if switch.release == "0" else releases))
+            if switch.release == "0":
+                releases = "all" if switch.value else "none"
+            lines.append((code([name]), meanings[name], releases))
         if lines:
             tables.append(markdown((f"{engine.title} switch", "When on", "On in"), lines))
     return "\n".join(tables)

@@ -41,6 +41,13 @@ class Allowance:
     base_bytes: float
     overheads: dict[str, float]
     headroom_bytes: float  # what it needs outside the fraction
+    of_remainder: bool = False  # the fraction is instead of what the weights and overheads leave
+
+    def kv_bytes(self, weight_bytes: float) -> float:
+        taken = weight_bytes + sum(self.overheads.values())
+        if self.of_remainder:
+            return self.fraction * (self.base_bytes - taken)
+        return self.fraction * self.base_bytes - taken
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,7 @@ class Pools:
 class EngineProfile(ABC):
     name: ClassVar[str]  # the value of `engine`
     title: ClassVar[str]  # for messages
+    aliases: ClassVar[tuple[str, ...]] = ()
     scheduler: ClassVar[type[PagedOptions] | type[RadixOptions]]  # the options of the kernel that runs it
     flags: ClassVar[EngineFlags | None] = None  # for `kvsim import`
     logs_pool_on_each_gpu: ClassVar[bool] = False  # or else once for each DP rank
@@ -78,6 +86,7 @@ class EngineProfile(ABC):
 
     own_keys: ClassVar[tuple[str, ...]] = ()  # the keys of a role that it reads, and not every engine does
     checkpoint_keys: ClassVar[tuple[str, ...]] = ("chunk_tokens",)  # those that keep more windows and states
+    longest_default_prompt: ClassVar[int | None] = None  # in tokens, if by default it does not chunk prompts
     models_prefill_cp: ClassVar[bool] = False
     decode_caches_prefixes: ClassVar[bool] = True  # by default, as are the next two
     encoder_replay: ClassVar[bool] = False  # for a model that has it

@@ -32,16 +32,14 @@ def kv_budget_bytes(role: RoleConfig, weights: float) -> int | None:
         return pool.amount if pool.unit == "bytes" else None
     allowed = role.engine.allowance(role)
     fraction, base, overhead = allowed.fraction, allowed.base_bytes, sum(allowed.overheads.values())
-    budget = int(fraction * base - weights - overhead)
-    working = (
-        f"{fraction:g} x {format_gib(base)} - {format_gib(weights)} of weights"
-        f" - {format_gib(overhead)} of overhead"
-    )
+    budget = int(allowed.kv_bytes(weights))
+    terms = f"{format_gib(base)} - {format_gib(weights)} of weights - {format_gib(overhead)} of overhead"
+    working = f"{fraction:g} x ({terms})" if allowed.of_remainder else f"{fraction:g} x {terms}"
     if budget <= 0:
         if weights + overhead < base and fraction < 1:
             key, cure = (
                 "memory_fraction",
-                f"Raise it above {(weights + overhead) / base:.3f}, or use more GPUs",
+                f"Raise it above {0 if allowed.of_remainder else (weights + overhead) / base:.3f}, or use more GPUs",
             )
         else:
             key, cure = "tp", _cure(role)
@@ -74,8 +72,7 @@ def tightest_stage(role: RoleConfig) -> Stage:
         stage = max(stages, key=lambda each: (each.kv_share, _resident_bytes(role, each)[0]))
     else:
         allowed = role.engine.allowance(role)
-        room = allowed.fraction * allowed.base_bytes - sum(allowed.overheads.values())
-        stage = min(stages, key=lambda each: (room - _resident_bytes(role, each)[0]) / each.kv_share)
+        stage = min(stages, key=lambda each: allowed.kv_bytes(_resident_bytes(role, each)[0]) / each.kv_share)
     layers = ", ".join(str(each.layers) for each in stages)
     role.derive("Tightest stage", f"{stage.number} of {len(stages)}", f"the stages have {layers} layers")
     return stage

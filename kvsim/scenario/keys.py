@@ -15,7 +15,8 @@ from kvsim.workload import GENERATORS
 
 
 def _parse_engine(value: object) -> str:
-    return choice(ENGINES)(value)
+    aliases = {alias: name for name, engine in ENGINES.items() for alias in engine.aliases}
+    return choice(ENGINES, aliases)(value)
 
 
 def _parse_backend(value: object) -> str:
