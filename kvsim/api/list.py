@@ -1,10 +1,11 @@
-"""`kvsim.list`: the presets, models, GPUs and workloads that need no file."""
+"""`kvsim.list`: the presets, models, GPUs, disks and workloads that need no file."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from kvsim.catalog.disk import Device
 from kvsim.catalog.gpu import Gpu
-from kvsim.catalog.lookup import GPUS, MODELS
+from kvsim.catalog.lookup import DISKS, GPUS, MODELS
 from kvsim.catalog.model import Attention, Model
 from kvsim.scenario.resolve import resolve
 from kvsim.scenario.sources import preset_names
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def list() -> "pl.DataFrame":
-    """Every built-in name, with its `kind` (preset, model, gpu or workload) and a `description`."""
+    """Every built-in name, with its `kind` (preset, model, gpu, disk or workload) and a `description`."""
     import polars as pl
 
     return pl.DataFrame([*entries()])
@@ -27,6 +28,7 @@ def entries() -> Iterator[dict[str, str]]:
         "preset": {name: resolve(name).description for name in preset_names()},
         "model": {name: _describe_model(MODELS.get(name)) for name in MODELS.names},
         "gpu": {name: _describe_gpu(GPUS.get(name)) for name in GPUS.names},
+        "disk": {name: _describe_disk(DISKS.get(name)) for name in DISKS.names},
         "workload": {name: each.description for name, each in GENERATORS.items()},
     }
     for kind, descriptions in described.items():
@@ -54,4 +56,12 @@ def _describe_gpu(gpu: Gpu) -> str:
         f"{gpu.memory / GIB:.0f} GiB at {format_bytes(gpu.memory_bandwidth)}/s;"
         f" {gpu.gpus_per_node} to a node with {format_bytes(gpu.node_dram or 0)} of DRAM,"
         f" {format_bytes(gpu.host_bandwidth)}/s each"
+    )
+
+
+def _describe_disk(device: Device) -> str:
+    return (
+        f"{device.description}; {format_bytes(device.capacity)}, reads {format_bytes(device.read_bandwidth)}/s,"
+        f" writes {format_bytes(device.write_bandwidth)}/s; {device.drive_writes_per_day:g} drive writes a day;"
+        f" ${device.dollars_per_tb:,.0f} a TB"
     )

@@ -1,4 +1,4 @@
-"""Finding a model or a GPU: by its name in the catalog, in a file, or in a table."""
+"""Finding a model, a GPU or a disk: by its name in the catalog, in a file, or in a table."""
 
 import os
 import re
@@ -8,13 +8,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from kvsim.catalog.disk import Device
 from kvsim.catalog.gpu import Gpu
 from kvsim.catalog.model import Model
 from kvsim.util.errors import InputError
 from kvsim.util.fields import build, fold, located, parse_text, plain, required_keys, suggest
 from kvsim.util.files import read_document
 
-Entry = TypeVar("Entry", Model, Gpu)
+Entry = TypeVar("Entry", Model, Gpu, Device)
 _HUGGING_FACE_KEYS = {"num_hidden_layers", "text_config", "model_type", "architectures"}
 
 
@@ -110,3 +111,4 @@ MODELS = Catalog(
     noise=r"^([^/.]+/)?(meta)?|a\d+b$|a\d+b(instruct|thinking)(?=\d{4}$)|open$|instruct$",
 )
 GPUS = Catalog(Gpu, Path(__file__).parent / "gpus", noise=r"nvidia|amd|instinct|hgx|sxm\d?|nvl72|80gb(hbm3)?")
+DISKS = Catalog(Device, Path(__file__).parent / "disks", noise="")

@@ -7,7 +7,7 @@ from rich.console import Console
 
 from kvsim.report.text.console import table
 
-_HEADINGS = {"preset": "Presets", "model": "Models", "gpu": "GPUs", "workload": "Workloads"}
+_HEADINGS = {"preset": "Presets", "model": "Models", "gpu": "GPUs", "disk": "Disks", "workload": "Workloads"}
 
 
 def print_names(console: Console, entries: Iterable[Mapping[str, str]]) -> None:
