@@ -614,13 +614,15 @@ class TimingSettings:
 
     Default: the shipped one
     """
-    front_end: Literal["python", "rust"] = "python"
+    front_end: Literal["python", "rust", "unknown"] = "python"
     """What parses and tokenizes prompts: `python`, the engine's own server, or `rust`, as in Dynamo. It is a
-    queue, so it caps a worker's prompt tokens a second, cached ones included."""
+    queue, so it caps a worker's prompt tokens a second, cached ones included. `unknown` is for a tuned
+    benchmark run that does not record it, and takes the speed of such runs."""
     front_end_processes: Annotated[int, partial(parse_whole, least=1, most=256)] | None = None
-    """How many prompts it handles at once, for each worker (`--api-server-count`, `--tokenizer-worker-num`).
+    """How many prompts it handles at once, for each worker (`--api-server-count` times
+    `--renderer-num-workers`; `--tokenizer-worker-num`).
 
-    Default: vLLM: `dp`; SGLang: 1; `rust`: 16
+    Default: vLLM: `dp`, and from 0.35 four times that; SGLang: 1; `rust`: 16; `unknown`: at least 8
     """
 
 

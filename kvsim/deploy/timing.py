@@ -14,6 +14,7 @@ from kvsim.timing.roofline import Layout, step_costs
 from kvsim.workload import mean_prompt_tokens
 
 _RUST_THREADS = 16
+_TUNED_PROCESSES = 8
 _UNLIMITED_PROCESSES = 256
 _WORKING_SET_DEVIATION = 0.08  # on a log scale, between the real workload's and the replayed one's
 _DERIVED_POOL_DEVIATION = 0.05  # of the memory arithmetic
@@ -39,6 +40,7 @@ class Timing:
             release=self.roles[0].rules.version,
             parallelism="dp" if any(role.settings.dp > 1 for role in self.roles) else "tp",
             workload="fixed" if self.prompt_tokens else "sessions",
+            is_front_end_known=scenario.timing.front_end != "unknown",
         )
 
     @cached_property
@@ -71,7 +73,7 @@ class Timing:
             draft=checkpoint.draft,
             draft_tokens=checkpoint.draft_tokens,
             decoder_replay=role.decoder_replay,
-            front_end=role.scenario.timing.front_end,
+            front_end="rust" if role.scenario.timing.front_end == "rust" else "python",
             prompt_tokens=self.prompt_tokens,
         )
         costs = step_costs(role.model, role.gpu, layout, coefficients or self.coefficients)
@@ -85,5 +87,6 @@ class Timing:
         elif asked.front_end == "rust":
             default = _RUST_THREADS
         else:
-            default = role.engine.default_front_end_processes(role)
+            least = _TUNED_PROCESSES if asked.front_end == "unknown" else 1
+            default = max(role.engine.default_front_end_processes(role), least)
         return role.log.fill("timing.front_end_processes", asked.front_end_processes, default)

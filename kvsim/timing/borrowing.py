@@ -32,6 +32,7 @@ class System:
     release: str  # of the engine
     parallelism: str = "tp"  # or "dp", for DP attention in any role
     workload: str = "sessions"  # or "fixed"
+    is_front_end_known: bool = True
 
     @property
     def name(self) -> tuple[str, str, str]:
@@ -39,7 +40,8 @@ class System:
 
     @property
     def labels(self) -> dict[str, str]:
-        return vars(self) | {"vendor": vendor_of(self.gpu_family)}
+        labels = vars(self) | {"vendor": vendor_of(self.gpu_family)}
+        return labels if labels.pop("is_front_end_known") else labels | {"front_end_kind": "unknown"}
 
 
 def architecture_of(model: Model) -> str:
@@ -74,7 +76,7 @@ def _by_part(steps: float, part: float) -> dict[str, float]:
         "decode_attention": 1.5,
     }
     # A front end's delay says nothing of its rate, so each has a factor of its own.
-    front_end = {"front_end_ms": 4.0, "python_token_us": 3.0, "rust_token_us": 4.0}
+    front_end = {"front_end_ms": 4.0, "rust_token_us": 4.0}
     return {STEPS: steps} | {
         name: part * (scales | front_end).get(name, 1.0) for name in (*PARTS, *front_end)
     }
@@ -94,16 +96,28 @@ USE_EFFECTS = (
     Effect(("workload",), _BY_WORKLOAD),
     Effect(("workload", "engine"), _BY_WORKLOAD),
     Effect(("engine", "parallelism"), _by_part(0.05, 0.1)),
+    # A tuned run may have had a Rust front end or a faster tokenizer, which says nothing of a stock server.
+    *(
+        Effect(("front_end_kind", "engine", *labels), {"python_token_us": 0.35})
+        for labels in (
+            (),
+            ("parallelism",),
+            ("parallelism", "release"),
+            ("architecture",),
+            ("architecture", "parallelism", "gpu_family"),
+        )
+    ),
 )
 # What is particular to a model or a build is a small factor on whole parts of the time.
 BUILD_EFFECTS = (
-    Effect(("architecture",), _by_part(0.05, 0.1)),
+    Effect(("architecture",), _by_part(0.05, 0.1) | {"python_token_us": 0.2}),  # by its tokenizer
     Effect(("architecture", "engine", "vendor"), _by_part(0.05, 0.1)),
     Effect(("architecture", "engine", "parallelism"), _by_part(0.05, 0.1)),
     Effect(("architecture", "engine", "gpu_family", "precision"), _by_part(0.05, 0.1)),
     Effect(("architecture", "engine", "gpu", "precision", "release"), _by_part(0.05, 0.1)),
 )
-SWEEP_EFFECT = Effect(("sweep",), _by_part(0.03, 0.07))  # layouts and flags differ within a build
+# Layouts and flags differ within a build.
+SWEEP_EFFECT = Effect(("sweep",), _by_part(0.03, 0.07) | {"python_token_us": 0.2})
 
 _PART_OF = np.array([COEFFICIENTS[name].part or "" for name in FITTED])
 # What a factor of each name adds to the log times.

@@ -296,7 +296,7 @@ class _Roofline:
         model, layout, coefficients = self.model, self.layout, self.coefficients
         parallelism = layout.parallelism
         precision, tokens = layout.precision, np.array(_TABLE_TOKENS)
-        head_bytes = model.embedding_parameters * BYTES_PER_PARAMETER["bf16"]
+        head_bytes = model.embedding_bytes(precision)
         # The embedding is only looked up.
         dense_bytes = max(model.dense_bytes(precision) - 2 * head_bytes, 0) * self.body_share
         dense_bytes += head_bytes / parallelism.tp

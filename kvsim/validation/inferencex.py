@@ -44,7 +44,6 @@ _RECIPE_KEYS = (
 _SAME_PERIOD_DAYS = 14
 _UNDATED_DAYS = 30
 _DAYS_FOR_A_DOUBLING = 60  # a sibling this much older is as far off as one at twice the load
-_TUNED_FRONT_END_PROCESSES = 8
 
 
 class _Habits(NamedTuple):
@@ -64,8 +63,7 @@ def assume_recipe_settings(row: RowSettings, setup: Setup, layout: Scenario) -> 
     role, values, habits = next(iter(layout.roles)), row.values, _HABITS.get(layout.engine, _Habits())
     kind, processes = "timing.front_end", "timing.front_end_processes"
     if not setup.is_fixed_length and (layout.settings | values).keys().isdisjoint((kind, processes)):
-        count = max(_TUNED_FRONT_END_PROCESSES, layout.serving.dp)
-        row.assume(processes, count, "the table does not record it, and the runs were tuned")
+        row.assume(kind, "unknown", "the table does not record it, and the runs were tuned")
     if habits.decode_tokens_per_request and "decode.max_running" in values and follows_recipe(setup):
         budget = habits.decode_tokens_per_request * values["decode.max_running"]
         row.assume("decode.chunk_tokens", budget, "as in InferenceX's recipes")

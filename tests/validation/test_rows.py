@@ -158,7 +158,7 @@ def test_the_front_end_is_the_rows_own_or_dynamos_or_that_of_a_tuned_run():
         return timing.front_end, timing.front_end_processes
 
     assert front_end("glm5.2-h200-sglang-2p2d-c8") == ("rust", None)
-    assert front_end("qwen3.5-b200-vllm-tp4-c24") == ("python", 8)
+    assert front_end("qwen3.5-b200-vllm-tp4-c24") == ("unknown", None)
     assert front_end("qwen3.5-b200-vllm-tp4-c24", api_server_count="2") == ("python", 2)
 
 

@@ -31,6 +31,7 @@ from kvsim.engines.flags import (
     Stores,
     choose_draft,
 )
+from kvsim.engines.role import version_number
 from kvsim.util.errors import InputError
 from kvsim.util.fields import parse_boolean
 from kvsim.util.units import GIB, parse_number, parse_whole
@@ -118,6 +119,11 @@ _UNMODELLED_WITH_CACHED_STATES = {
     "mamba-block-size": Refused("a block size of its own for states"),
     "mamba-cache-mode": Refused("this way of keeping states", harmless="align"),
 }
+
+
+def renderer_threads(version: str | None) -> int:
+    """The prompts that one API server tokenizes at once, by default. No version means the newest."""
+    return 1 if version and version_number(version) < (0, 35) else 4
 
 
 class VllmFlags(EngineFlags):
@@ -247,8 +253,14 @@ class VllmFlags(EngineFlags):
     def read_front_end(self, server: Server, out: Translation) -> None:
         if server.variable("VLLM_USE_RUST_FRONTEND", parse_boolean):
             out.put("timing.front_end", "rust")
-        else:
-            out.copy(server.flags, "timing", {"front_end_processes": "api-server-count"})
+            return
+        servers, threads = (
+            server.flags.take(name, parse_count) for name in ("api-server-count", "renderer-num-workers")
+        )
+        if servers or threads:
+            servers = servers or out.settings.get("serving.dp") or out.settings.get("prefill.dp", 1)
+            threads = threads or renderer_threads(out.settings.get("engine_version"))
+            out.put("timing.front_end_processes", min(servers * threads, 256))
 
     def publishes_events(self, server: Server) -> bool:
         return bool(server.flags.table("kv-events-config").switch("enable_kv_cache_events"))

@@ -20,7 +20,7 @@ from kvsim.engines.base import (
 )
 from kvsim.engines.role import RoleConfig
 from kvsim.engines.vllm import memory
-from kvsim.engines.vllm.flags import VllmFlags
+from kvsim.engines.vllm.flags import VllmFlags, renderer_threads
 from kvsim.spec import PagedOptions
 from kvsim.util.units import GIB
 
@@ -110,7 +110,7 @@ class Vllm(EngineProfile):
 
     def default_front_end_processes(self, role: RoleConfig) -> int:
         """An API server for each DP rank."""
-        return role.settings.dp
+        return role.settings.dp * renderer_threads(role.rules.version)
 
     def prefill_interval(self, role: RoleConfig) -> int:
         """Every step is a multiple of 1, so that is off too."""
