@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kvsim.simulation.room import Room, RowLimit
 from kvsim.simulation.state import initial_state
 from kvsim.spec import Deployment
+from kvsim.util import limits
 from kvsim.util.errors import InputError
 from kvsim.workload.replay.load import Load
 from kvsim_kernels.jit import Table
@@ -43,9 +45,9 @@ class Outcome:
 
 def _grow_rows(s: Sim) -> None:
     old = s.rows.array
-    s.rows = Table(RequestRecord, 2 * len(old))
+    s.rows = Table(RequestRecord, min(2 * len(old), limits.MAX_RUN_REQUESTS + 1))
     s.rows.array[: len(old)] = old
-    terms = np.zeros(2 * len(s.row_terms))
+    terms = np.zeros(len(s.row_terms) // len(old) * len(s.rows))
     terms[: len(s.row_terms)] = s.row_terms
     s.row_terms = terms
 
@@ -67,12 +69,13 @@ def _progress(s: Sim, load: Load) -> float:
 
 
 def _run(s: Sim, load: Load, on_progress: Callable[[float], None] | None) -> None:
-    since_ps, since_events = 0, 0
+    since_ps, since_events, row_limit = 0, 0, RowLimit(load)
     while (stop := advance(s, _EVENTS_PER_CALL)) != Stop.FINISHED:
         if s.run.now_ps > since_ps:
             since_ps, since_events = s.run.now_ps, s.run.event_count
         elif s.run.event_count - since_events > _MOST_EVENTS_AT_ONCE * (s.run.rows + _EVENTS_PER_CALL):
             raise RuntimeError("the simulated clock has stopped. This is a fault in kvsim; please report it.")
+        row_limit.check(s)
         if stop == Stop.ROWS_FULL:
             _grow_rows(s)
         elif stop == Stop.SAMPLES_FULL:
@@ -112,12 +115,13 @@ def simulate(
     on_progress: Callable[[float], None] | None = None,
 ) -> Outcome:
     """`seed` is the routers'. Without `jumps` every step runs singly. `on_progress` may raise to stop the run."""
-    room = 1
+    room = Room.first(load, sum(role.ranks for role in deployment.roles))
     while True:
         s = initial_state(deployment, load, seed, record_terms, jumps, room)
         try:
             _run(s, load, on_progress)
         except OutOfRoom:
-            room *= 4
+            room = room.enlarged(s)
         else:
             return _outcome(s)
+        del s  # before the next is made

@@ -7,6 +7,7 @@ import numpy as np
 from kvsim.simulation.cache_state import CacheBuilder
 from kvsim.simulation.paged_state import paged_members
 from kvsim.simulation.radix_state import radix_members
+from kvsim.simulation.room import Room, first_rows
 from kvsim.simulation.timing_state import picoseconds, scaled_acceptance, timing_members
 from kvsim.spec import Deployment, PagedOptions, Role
 from kvsim.workload.replay.load import Load
@@ -138,26 +139,19 @@ def _cluster(deployment: Deployment, caches: CacheBuilder) -> dict[str, Any]:
     }
 
 
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
-
-
 def initial_state(
-    deployment: Deployment, load: Load, seed: int, record_terms: bool, jumps: bool, room: int
+    deployment: Deployment, load: Load, seed: int, record_terms: bool, jumps: bool, room: Room
 ) -> Sim:
-    """`room` scales the tables whose use cannot be known in advance. Untouched rows cost no memory."""
     caches = CacheBuilder()
     members = _cluster(deployment, caches)
-    workers, in_flight = len(members["workers"]), max(load.lanes, load.concurrency or 0)
-    slots = room * (4096 + 8 * in_flight)
-    entries = room * _power_of_two(2**16 + 512 * in_flight)
-    rows, depth = load.expected_requests + 1, load.prompts.max_segments
+    workers, slots, entries = len(members["workers"]), room.slots, room.buckets
+    rows, depth = first_rows(load), load.prompts.max_segments
     members |= paged_members(deployment, caches, slots) | radix_members(deployment, slots, 8 * entries)
     return Sim(
         **members,
         **caches.members(entries),
         **timing_members(deployment),
-        **load.members(room),
+        **load.members(room.driver),
         run=state.Globals(
             max_context=deployment.max_context_tokens,
             max_depth=depth,

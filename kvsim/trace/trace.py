@@ -22,6 +22,8 @@ SYNTHETIC_FORMAT = "synthetic"
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_MEMOISED_TRACES = 24
+
 _lock = threading.Lock()
 _memos: WeakKeyDictionary["Trace", tuple[threading.RLock, dict[Any, Any]]] = WeakKeyDictionary()
 
@@ -147,7 +149,7 @@ def assemble_trace(
 
 
 def once_per_trace(derive: Callable[Concatenate[Trace, P], T]) -> Callable[Concatenate[Trace, P], T]:
-    """Keeps what is derived from a trace for as long as the trace lives, so that a sweep derives it once.
+    """Keeps what is derived from a trace while it lives and is among the latest used, so a sweep derives it once.
 
     Threads share the result, so nothing may change it. It must not refer to the trace.
     """
@@ -155,7 +157,9 @@ def once_per_trace(derive: Callable[Concatenate[Trace, P], T]) -> Callable[Conca
     @functools.wraps(derive)
     def derived(trace: Trace, /, *arguments: P.args, **keywords: P.kwargs) -> T:
         with _lock:
-            lock, results = _memos.setdefault(trace, (threading.RLock(), {}))
+            lock, results = _memos[trace] = _memos.pop(trace, None) or (threading.RLock(), {})
+            for oldest in list(_memos)[:-_MEMOISED_TRACES]:
+                del _memos[oldest]
         key = (derive, arguments, tuple(keywords.items()))
         with lock:
             if key not in results:

@@ -9,9 +9,15 @@ MAX_NESTING = 200
 MAX_ARCHIVE_NESTING = 4
 """Layers of compression and archives around a trace file."""
 MAX_DECOMPRESSED_BYTES = 16 * 2**30
-"""What one compressed file or archive may unpack to."""
+"""What one compressed file or archive may unpack to, over all its members."""
+MAX_COMPRESSION_RATIO = 4_000
+"""Of a trace's files together, once they have unpacked to `UNCHECKED_RATIO_BYTES`."""
+UNCHECKED_RATIO_BYTES = 2 * 2**30
+MAX_BUFFERED_BYTES = 2**30
+"""A zip or Parquet file inside another packed file, or in a pipe, which has to be held in memory."""
+MAX_ARCHIVE_MEMBERS = 100_000
 MAX_TRACE_REQUESTS = 20_000_000
-MAX_TRACE_RUNS = 2**26
+MAX_TRACE_RUNS = 2**25
 """Distinct runs of consecutive ids in a trace. With hashes for ids, that is its distinct blocks."""
 MAX_SKIPPED_RECORDS = 100_000
 MAX_SESSION_CONTEXTS = 20_000
@@ -41,6 +47,10 @@ MAX_RANKS = 4_096
 MAX_CONCURRENCY = 100_000
 MAX_DURATION_S = 7 * 86_400
 MAX_SESSION_HOURS = 200_000
-"""Concurrency times duration in a closed loop, which sets the rows that a run keeps in memory."""
+"""Concurrency times duration in a closed loop."""
+MAX_RUN_REQUESTS = 20_000_000
+"""Sent in one run, which keeps a row for each."""
+MAX_REQUESTS_IN_FLIGHT = 1_000_000
+"""Under P/D, a request counts once for each role that holds it."""
 MAX_GRID_POINTS = 10_000
 MAX_SEEDS = 100

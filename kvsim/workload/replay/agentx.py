@@ -67,8 +67,12 @@ def schedule_members(trace: Trace, max_gap_s: float) -> dict[str, Any]:
     streams, rows = schedule.streams, len(schedule.start_ms) + 1
     # A join is a wait for the last turn of a child.
     joined = np.flatnonzero(streams.join_turn >= 0)
-    waiter = np.concatenate((streams.join_turn[joined], schedule.waiter))
-    awaited = np.concatenate((streams.first_turn[joined + 1] - 1, schedule.awaited))
+    joined = joined[np.argsort(streams.join_turn[joined], kind="stable")]
+    joins = np.bincount(streams.join_turn[joined], minlength=rows)
+    barriers_before = np.searchsorted(schedule.waiter, np.arange(rows))
+    awaited = np.insert(
+        schedule.awaited, barriers_before[streams.join_turn[joined]], streams.first_turn[joined + 1] - 1
+    )
     children = np.flatnonzero(streams.spawn_turn >= 0)
 
     turns = Table(Turn, rows)
@@ -76,8 +80,8 @@ def schedule_members(trace: Trace, max_gap_s: float) -> dict[str, Any]:
     turns.array["delay_us"][:-1] = _pause_us(schedule.delay_ms)
     turns.array["source"][:-1] = streams.request
     turns.array["stream"][:-1] = streams.stream
-    turns.array["first_join"] = first_join = offsets_of(np.bincount(waiter, minlength=rows - 1))
-    turns.array["first_barrier"] = first_join + np.bincount(streams.join_turn[joined], minlength=rows)
+    turns.array["first_join"] = first_join = barriers_before + offsets_of(joins[:-1])
+    turns.array["first_barrier"] = first_join + joins
     turns.array["first_child"] = offsets_of(np.bincount(streams.spawn_turn[children], minlength=rows - 1))
     table = Table(Stream, len(streams.first_turn))
     table.array["first_turn"] = streams.first_turn
@@ -89,7 +93,7 @@ def schedule_members(trace: Trace, max_gap_s: float) -> dict[str, Any]:
         "driver_turns": turns,
         "driver_streams": table,
         "driver_first_stream": streams.first_stream,
-        "driver_awaited": awaited[np.argsort(waiter, kind="stable")],
+        "driver_awaited": awaited,
         "driver_children": children[np.argsort(streams.spawn_turn[children], kind="stable")],
     }
 
