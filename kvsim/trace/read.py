@@ -1,5 +1,7 @@
 """Detects the format of some files or a table, reads them, and compiles the trace."""
 
+import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,10 +11,12 @@ import numpy as np
 from kvsim.trace.columns import in_order_of_appearance
 from kvsim.trace.formats import FORMATS
 from kvsim.trace.formats.agent_logs import assume_reuse
-from kvsim.trace.formats.base import Arranged, Columns, Format, take
+from kvsim.trace.formats.base import Arranged, Columns, Format, join, take
 from kvsim.trace.formats.block_size import settle_block_size
+from kvsim.trace.formats.fields import BY_FOLDED_NAME, folded
 from kvsim.trace.io.context import ReadContext
 from kvsim.trace.io.json import JsonReader
+from kvsim.trace.io.look_ahead import FIRST_REQUESTS, expected_requests
 from kvsim.trace.io.streams import Stream, open_streams
 from kvsim.trace.io.token_batch import ABSENT, BadValues, Field, Keys, TokenBatch
 from kvsim.trace.trace import STAND_IN_MODEL, Origin, Requests, Trace, assemble_trace
@@ -23,26 +27,27 @@ from kvsim_kernels.scan.state import Kind
 if TYPE_CHECKING:
     from kvsim.trace.formats.csv import Header
 
-_PARQUET_MAGIC = b"PAR1"
+_INVISIBLE = re.compile(r"[\s\u200b\ufeff]")
 _RESULT_LOG_KEYS = ("metadata", "x_request_id")  # of aiperf's result logs, which are refused by name
 
 
 def known_keys() -> Keys:
     id_keys = (key for each in FORMATS.values() for key in each.id_keys)
-    return Keys(id_keys, (*(key for each in FORMATS.values() for key in each.keys), *_RESULT_LOG_KEYS))
+    others = (*(key for each in FORMATS.values() for key in each.keys), *_RESULT_LOG_KEYS)
+    return Keys(id_keys, others, lambda name: BY_FOLDED_NAME.get(folded(name), name))
 
 
 def read_files(files: list[Path], name: str, source: str, block_size: int | None, skip_bad: bool) -> Trace:
     """`source` is what messages call the files together."""
     context = ReadContext(source, block_size, skip_bad, known_keys())
-    return _compile(_file_batches(files, context), name, context)
+    return _compile(_file_batches(files, context), files, name, context)
 
 
 def read_table(table: Any, block_size: int | None, skip_bad: bool) -> Trace:
     from kvsim.trace.io.arrow import table_batches
 
     context = ReadContext("table", block_size, skip_bad, known_keys(), files=["table"], container="table")
-    return _compile(table_batches(table, context), "table", context)
+    return _compile(table_batches(table, context), [], "table", context)
 
 
 def _csv_header(stream: Stream) -> "Header | None":
@@ -56,9 +61,8 @@ def _csv_header(stream: Stream) -> "Header | None":
 def _file_batches(files: list[Path], context: ReadContext) -> Iterator[TokenBatch]:
     json_reader = JsonReader(context)
     for stream in open_streams(files):
-        is_parquet = stream.head.startswith(_PARQUET_MAGIC)
-        header = None if is_parquet else _csv_header(stream)
-        container = "Parquet" if is_parquet else "CSV" if header else "JSON"
+        header = None if stream.is_parquet else _csv_header(stream)
+        container = "Parquet" if stream.is_parquet else "CSV" if header else "JSON"
         if context.files and container != context.container:
             both = " and ".join(sorted((container, context.container)))
             raise InputError(
@@ -67,7 +71,7 @@ def _file_batches(files: list[Path], context: ReadContext) -> Iterator[TokenBatc
             )
         context.files.append(stream.name)
         context.container = container
-        if is_parquet:
+        if stream.is_parquet:
             from kvsim.trace.io.arrow import parquet_batches
 
             yield from parquet_batches(stream, context)
@@ -98,9 +102,9 @@ def _detect(records: Field, context: ReadContext) -> Format:
             f"{place}: this is an aiperf result log, which has no hash ids. Give the trace that it replayed."
         )
     raise InputError(
-        f'{place}: is not a trace that kvsim knows. Give WEKA sessions (with "requests"), Mooncake or Bailian '
-        'requests (with "input_length" and "hash_ids"), a CSV of lengths, a Dynamo request trace, '
-        "or the logs of Claude Code or Codex."
+        f'{place}: is not a trace that kvsim knows. Give WEKA sessions (with "requests"), requests (with '
+        '"input_length" and "hash_ids", or "prompt_token_ids"), a CSV of lengths, a Dynamo request trace, '
+        "OpenTelemetry spans, TraceLab rounds, or the logs of Claude Code or Codex."
     )
 
 
@@ -125,43 +129,67 @@ def _read_batch(batch: TokenBatch, form: Format, context: ReadContext) -> Column
             return columns
 
 
-def _no_requests(context: ReadContext) -> InputError:
+def _no_requests(form: Format | None, context: ReadContext) -> InputError:
     if context.skipped:
         return InputError(f"{context.first_fault}. No request is left once the broken records are dropped.")
     if not context.files:
         return InputError(f"{context.source}: holds no .json, .jsonl, .parquet or .csv file. Check the path.")
+    if form and form.lack:
+        return InputError(f"{context.source}: has no requests, since {form.lack}.")
     return InputError(f"{context.place(0, 1)}: the trace is empty: it has no requests. Check the path.")
 
 
-def _gather(batches: Iterable[TokenBatch], context: ReadContext) -> tuple[Format, Columns]:
+def _count(part: Columns, files: list[Path], context: ReadContext) -> None:
+    before, rows = context.requests, len(part["file"])
+    context.expect(rows)
+    context.requests += rows
+    if before < FIRST_REQUESTS <= context.requests:
+        place = int(part["file"][-1]), int(part["line"][-1])
+        total = expected_requests(files, context.requests, *place, limits.MAX_TRACE_REQUESTS)
+        context.expect(total - context.requests)
+
+
+def _unify_models(columns: Columns, context: ReadContext) -> None:
+    """Names that differ only in letter case, spaces or Unicode form are one model."""
+    codes, which = np.unique(columns["model"], return_inverse=True)
+    first: dict[str, int] = {}
+    unified = codes.copy()
+    for at in np.flatnonzero(codes != ABSENT):
+        name = unicodedata.normalize("NFKC", context.labels.texts[codes[at]]).casefold()
+        unified[at] = first.setdefault(_INVISIBLE.sub("", name), codes[at])
+    context.note_count(
+        "names taken for another model's, from which they differ only in letter case, spaces or Unicode form",
+        (unified != codes).sum(),
+    )
+    columns["model"] = unified[which]
+
+
+def _gather(batches: Iterable[TokenBatch], files: list[Path], context: ReadContext) -> tuple[Format, Columns]:
     """The rows of all batches, by file name: an archive then gives what its folder does."""
-    form, parts, rows = None, [], 0
+    form, parts = None, []
     for batch in batches:
         form = form or _detect(batch.records(), context)
         parts.append(_read_batch(batch, form, context))
-        rows += len(parts[-1]["file"])
-        if rows > limits.MAX_TRACE_REQUESTS:
-            raise InputError(
-                f"{context.source}: is over the limit of {limits.MAX_TRACE_REQUESTS:,} requests. Use a part of it."
-            )
-    if form is None or not rows:
-        raise _no_requests(context)
+        _count(parts[-1], files, context)
+    if form is None or not context.requests:
+        raise _no_requests(form, context)
     for file in () if form.is_log else context.empty_files:
         context.drop(1, f"{context.place(file, 1)}: the file is empty")
-    columns = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
+    columns = join(parts)
     if context.files != sorted(context.files):
         rank = np.argsort(np.argsort(context.files, kind="stable"))
         columns = take(columns, np.argsort(rank[columns["file"]], kind="stable"))
     return form, columns
 
 
-def _compile(batches: Iterable[TokenBatch], name: str, context: ReadContext) -> Trace:
-    form, columns = _gather(batches, context)
+def _compile(batches: Iterable[TokenBatch], files: list[Path], name: str, context: ReadContext) -> Trace:
+    form, columns = _gather(batches, files, context)
+    if "model" in columns:
+        _unify_models(columns, context)
     arranged = form.arrange(columns, context)
     if not len(arranged.columns["file"]):
-        raise _no_requests(context)
-    if not form.is_log:
-        assume_reuse(arranged, context)
+        raise _no_requests(form, context)
+    assume_reuse(arranged, context)
     return _assemble(arranged, form, name, context)
 
 

@@ -56,7 +56,7 @@ def test_ids_and_sessions(examples, load):
         ("sent_date,prompt_tokens\n5,9\n", 'line 1: if "sent_date" is the arrival'),
         ("prompt_tokens,input_tokens\n5,9\n", "line 1: .*Keep one"),
         (AZURE.replace("2024-02-21", "01/02/2024"), "line 2: .*day and month"),
-        (AZURE.replace("600", "many"), 'line 3: "ContextTokens" is "many"'),
+        (AZURE.replace("600", "many"), 'line 3: "ContextTokens" is text: expected a number'),
         (AZURE.removesuffix("0,5\n"), "line 3: has 2 cells"),
         (AZURE.replace("3000", '"3000'), "line 2: .*quote"),
         ("a,b\n1,2\n", "no header"),

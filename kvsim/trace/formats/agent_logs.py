@@ -21,6 +21,7 @@ _BLOCK_SIZE = 64
 _CACHE_LIFE_MS = 300_000  # the least for which providers keep a prefix
 _SLACK_TOKENS = 128  # providers cache up to a mark or a block's end, a little short of the prompt's
 _LOOK_BACK = 64  # calls
+_NOTABLE_SHARE = 0.005
 
 Runs = list[tuple[int, int]]  # the first id and the length of each
 
@@ -171,21 +172,30 @@ def arrange_calls(rows: Columns, context: ReadContext) -> Arranged:
 
 
 def assume_reuse(arranged: Arranged, context: ReadContext) -> None:
-    """Give sessions that have no ids at all the reuse of a log that reports no hits."""
+    """Give sessions that have no ids at all the reuse of a log, which may report hits as `cached_tokens`."""
     columns, sessions = arranged.columns, arranged.sessions
-    if sessions is None or columns["listed_blocks"].any():
+    if columns["listed_blocks"].any():
         return
-    session = run_numbers(sessions.first_request)
-    order = np.lexsort((columns["group"], session))
-    follows = (np.diff(session[order]) == 0) & (np.diff(columns["group"][order]) == 0)
-    if not follows.any():
+    zeros = np.zeros(len(columns["file"]), np.int64)
+    previous, cached = zeros - 1, columns.get("cached_tokens", zeros)
+    if sessions:
+        session = run_numbers(sessions.first_request)
+        order = np.lexsort((columns["group"], session))
+        follows = (np.diff(session[order]) == 0) & (np.diff(columns["group"][order]) == 0)
+        previous[order[1:][follows]] = order[:-1][follows]
+    if (share := cached[previous < 0].sum() / max(columns["input_tokens"].sum(), 1)) >= _NOTABLE_SHARE:
+        context.notes.append(
+            f"it logs {share:.0%} of its prompt tokens as hits in first turns and lone requests. With no hash ids "
+            "to say what those shared, they are replayed as misses"
+        )
+    if (previous < 0).all():
         return
-    previous, zeros = np.full(len(session), -1), np.zeros_like(session)
-    previous[order[1:][follows]] = order[:-1][follows]
-    calls = {**columns, "session": session, "cached_tokens": zeros, "start_ms": zeros, "model": zeros}
+    calls = {"model": zeros, **columns, "session": session, "cached_tokens": cached}
+    calls["start_ms"] = columns["start_s"] * 1000
     block_size = settle_block_size(columns, _BLOCK_SIZE, context)
     columns |= prompts(_block_ids(calls, previous.tolist(), block_size), context)
     columns["block_size"] = np.full(len(session), block_size)
+    rule = "to extend the one before, unless it is much shorter"
     context.notes.append(
-        "it has no hash ids, so a turn is taken to extend the one before, unless it is much shorter"
+        f"it has no hash ids, so a turn is taken {'to reuse at least its logged hit' if cached.any() else rule}"
     )

@@ -19,7 +19,8 @@ def _read(records: Field, context: ReadContext) -> Columns:
     return {
         "chat": records["chat_id"].required().codes(),
         "parent": records["parent_chat_id"].codes(),
-        **read_requests(records, records["hash_ids"].ids(), context, 1),
+        "instant": records["timestamp"].instants(1),
+        **read_requests(records, context)[0],
     }
 
 

@@ -55,10 +55,28 @@ class Format:
     """Taken where the file states none and this one fits its lengths."""
     is_log: bool = False
     """An agent's log, whose files may be empty, and whose records of other kinds are passed over."""
+    lack: str = ""
+    """What is missing from a file of this format in which no request is found."""
 
 
 def take(columns: Columns, chosen: Mask | Ints) -> Columns:
     return {name: column[chosen] for name, column in columns.items()}
+
+
+def join(parts: list[Columns]) -> Columns:
+    """End to end, emptying the parts. A column that a part lacks is missing there: NaN, ABSENT, or no tokens."""
+    sizes, joined = [len(part["file"]) for part in parts], {}
+    for name, dtype in {name: column.dtype for part in parts for name, column in part.items()}.items():
+        missing = (
+            np.nan if dtype.kind == "f" else 0 if dtype.kind == "b" or name.endswith("_tokens") else ABSENT
+        )
+        joined[name] = np.concatenate(
+            [
+                part.pop(name) if name in part else np.full(size, missing, dtype)
+                for part, size in zip(parts, sizes, strict=True)
+            ]
+        )
+    return joined
 
 
 def file_and_line(objects: Field) -> Columns:
@@ -74,6 +92,12 @@ def prompts(runs: IdRuns, context: ReadContext, scope: Ints | None = None) -> Co
     id_runs = np.diff(runs.first_run)
     node, offset = context.tree.add(runs, np.zeros_like(id_runs) if scope is None else scope)
     return {"node": node, "offset": offset, "listed_blocks": runs.counts(), "id_runs": id_runs}
+
+
+def no_prompts(rows: int) -> Columns:
+    """For requests that have no ids."""
+    zeros = {name: np.zeros(rows, np.int64) for name in ("offset", "listed_blocks", "block_size")}
+    return {"node": np.full(rows, -1), **zeros}
 
 
 def clock_s(instants: Floats, per_second: int, columns: Columns, context: ReadContext) -> Floats:

@@ -18,12 +18,8 @@ _TO_MODEL = ("user_message", "function_call_output", "custom_tool_call_output", 
 _FROM_MODEL = ("reasoning", "function_call", "custom_tool_call", "local_shell_call", "agent_message")
 
 
-def _is_any(field: Field, texts: tuple[str, ...]) -> Mask:
-    return np.logical_or.reduce([field.equals(text) for text in texts])
-
-
 def _recognise(records: Field) -> Mask:
-    return _is_any(records["type"], _RECORDS) & (records["payload"].kinds == Kind.OBJECT)
+    return records["type"].is_among(_RECORDS) & (records["payload"].kinds == Kind.OBJECT)
 
 
 def _read(records: Field, context: ReadContext) -> Columns:
@@ -41,8 +37,8 @@ def _read(records: Field, context: ReadContext) -> Columns:
         "session": meta["id"].codes(),
         "forked_from": meta["forked_from_id"].codes(),
         "model": turn["model"].codes(),
-        "to_model": _is_any(payload["type"], _TO_MODEL) | records["type"].equals("turn_context"),
-        "from_model": _is_any(payload["type"], _FROM_MODEL),
+        "to_model": payload["type"].is_among(_TO_MODEL) | records["type"].equals("turn_context"),
+        "from_model": payload["type"].is_among(_FROM_MODEL),
         "total": np.nan_to_num(total["input_tokens"].numbers()),
         "input_tokens": last["input_tokens"].tokens(),
         "cached_tokens": last["cached_input_tokens"].tokens(),

@@ -10,36 +10,43 @@ from datetime import datetime
 from itertools import islice
 from typing import Any
 
+from kvsim.trace.formats import fields
 from kvsim.trace.formats.base import UNIX_TIMES_S
 from kvsim.trace.formats.mooncake import MOONCAKE
 from kvsim.trace.io.context import ReadContext
 from kvsim.trace.io.streams import CSV_NAME, Stream
-from kvsim.trace.io.token_batch import TokenBatch, instant_of
+from kvsim.trace.io.token_batch import TokenBatch, instant_of, shown_text
 from kvsim.util import limits
 from kvsim.util.cells import clean, decimal_mark, is_empty, iso_dates, parse_cell
 from kvsim.util.errors import InputError
 from kvsim.util.files import decode_text
 
-# Without case, spaces and punctuation. Azure, BurstGPT, Vidur and Splitwise each have their own.
-_NAMES = {
-    "input_length": "inputlength inputtokens prompttokens contexttokens requesttokens numprefilltokens promptsize "
-    "promptlength inputlen promptlen isl",
-    "output_length": "outputlength outputtokens completiontokens generatedtokens responsetokens numdecodetokens "
-    "tokensize outputlen osl",
-    "timestamp": "timestamp timestamps timestampms time times timems arrivedat arrivaltimestamp arrivaltime "
-    "arrivaltimes arrivaltimems starttime createdat datetime",
-    "hash_ids": "hashids blockhashids",
-    "block_size": "blocksize",
-    "session_id": "sessionid conversationid",
-    "delay": "delay delayms",
+# Each column becomes the first name of its kind, with its times in milliseconds.
+_KINDS = {
+    "input_length": fields.INPUT,
+    "output_length": fields.OUTPUT,
+    "cached_tokens": fields.CACHED,
+    "hash_ids": fields.HASH_IDS,
+    "prompt_token_ids": fields.INPUT_IDS,
+    "output_token_ids": fields.OUTPUT_IDS,
+    "block_size": ("block_size",),
+    "session_id": fields.SESSION,
+    "turn": fields.TURN,
+    "timestamp": fields.ARRIVAL,
+    "delay": fields.DELAY,
+    "tool_wait_ms": fields.TOOL_WAIT,
+    "duration_ms": fields.DURATION,
+    "priority": ("priority",),
 }
-_FIELDS = {name: field for field, names in _NAMES.items() for name in names.split()}
-_IN_SECONDS = {"timestamps", "times", "arrivedat", "arrivaltimestamp", "arrivaltimes", "requesttokens"}
-_IN_MILLISECONDS = {"timestampms", "timems", "arrivaltimems"}
-_LIKE_A_TIME = re.compile("timestamp|arriv|date|^start|^ts?$")
+_FIELDS = {name: field for field, names in _KINDS.items() for name in names}
+_PER_SECOND = fields.DELAY | fields.TOOL_WAIT | fields.DURATION
+_PROMPTS = ("input_length", "prompt_token_ids")
+_NUMBERS = ("input_length", "output_length", "delay", "tool_wait_ms", "duration_ms")
+_RANKED = ("session_id", "turn", "duration_ms")  # of which a table may well have several
 _PLURAL = re.compile("(time|stamp)s$", re.IGNORECASE)  # whose s is no unit
 _DAY_AND_TIME = re.compile(r"(.+?),?[ T]+(\d?\d:\d\d[\d:.,]*) ?([AP]M)?(.*)", re.IGNORECASE)
 _ISO = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:[\d:.+Z-]+")  # which needs no rewriting
+_OWN_FAULT = "bad_cell"  # its message does not quote the cell
 _BATCH_ROWS = 2**16
 
 CSV = replace(MOONCAKE, name="csv")
@@ -55,29 +62,34 @@ class Header:
 
     @property
     def names(self) -> list[str]:
-        return [re.sub(r"[\W_]", "", clean(cell).lower()) for cell in self.cells]
+        """As fields.py spells them, if it knows them."""
+        cells = (_PLURAL.sub(r"\1", clean(cell)) for cell in self.cells)
+        return [fields.BY_FOLDED_NAME.get(fields.folded(cell), cell) for cell in cells]
 
-    def fields(self, place: str) -> dict[str, int]:
+    def columns(self, place: str) -> dict[str, int]:
         """The column of each field that is there."""
-        fields: dict[str, int] = {}
-        for at, name in enumerate(self.names):
-            if name in _FIELDS and (first := fields.setdefault(_FIELDS[name], at)) != at:
-                raise InputError(
-                    f'{place}: "{self.cells[first]}" and "{self.cells[at]}" both give the {_FIELDS[name]}. '
-                    "Keep one of the columns."
-                )
-        for cell, name in zip(self.cells, self.names, strict=True):
-            if "timestamp" not in fields and _LIKE_A_TIME.search(name):
-                raise InputError(f'{place}: if "{cell}" is the arrival, name it timestamp_s or timestamp_ms.')
-        return fields
+        columns: dict[str, int] = {}
+        names = self.names
+        for name, field in _FIELDS.items():
+            for at in (at for at, other in enumerate(names) if other == name):
+                if (first := columns.setdefault(field, at)) != at and field not in _RANKED:
+                    raise InputError(
+                        f'{place}: "{self.cells[min(first, at)]}" and "{self.cells[max(first, at)]}" both give '
+                        f"the {field}. Keep one of the columns."
+                    )
+        is_timed = "timestamp" in columns
+        is_ordered = is_timed or "turn" in columns or "session_id" not in columns
+        unread = (cell for cell, name in zip(self.cells, names, strict=True) if name not in _FIELDS)
+        fields.check_unread(unread, place, is_timed=is_timed, is_ordered=is_ordered)
+        return columns
 
-    def ms_per_unit(self) -> int | None:
-        """Of a time that is a plain number. A bare `timestamp` has the unit of the corpus whose names it is among."""
-        cells = zip(self.cells, self.names, strict=True)
-        names = {name for cell, name in cells if not _PLURAL.search(clean(cell))}
-        if names & _IN_MILLISECONDS:
-            return 1
-        return 1000 if names & _IN_SECONDS else 1 if {"timestamp", "inputlength"} <= names else None
+    def ms_per_unit(self) -> float | None:
+        """Of an arrival that is a plain number."""
+        names = self.names
+        name = next((name for name in names if name in fields.ARRIVAL), "time")
+        beside = (unit for other, unit in fields.TIMESTAMP_UNIT_BESIDE.items() if other in names)
+        unit = next(beside, None) if name == "timestamp" else fields.ARRIVAL[name]
+        return 1000 / unit if unit else None
 
 
 def find_header(stream: Stream) -> Header | None:
@@ -91,7 +103,7 @@ def find_header(stream: Stream) -> Header | None:
                     csv.reader([content.lstrip("?")], delimiter=delimiter, skipinitialspace=True), []
                 )
                 header = Header(line, delimiter, cells)
-                if any(_FIELDS.get(name) == "input_length" for name in header.names):
+                if any(_FIELDS.get(name) in _PROMPTS for name in header.names):
                     return header
     if CSV_NAME.fullmatch(stream.name):
         raise InputError(
@@ -134,21 +146,26 @@ def _rows(stream: Stream, header: Header) -> Iterator[Row]:
 class _Cells:
     """Reads the cells of one batch of rows. A bad one raises `InputError`."""
 
-    def __init__(self, header: Header, fields: dict[str, int], rows: list[Row]) -> None:
+    def __init__(self, header: Header, columns: dict[str, int], rows: list[Row]) -> None:
         def column(field: str) -> list[str]:
-            at = fields.get(field, len(header.cells))
+            at = columns.get(field, len(header.cells))
             return [cells[at] for _, cells in rows if at < len(cells)]
 
         times = [cell for cell in column("timestamp") if not _ISO.fullmatch(cell)]
         self._days = iso_dates({found[1] for cell in times if (found := _DAY_AND_TIME.match(clean(cell)))})
-        numbers = {*column("input_length"), *column("output_length"), *column("delay")}
+        numbers = {cell for field in _NUMBERS for cell in column(field)}
         numbers.update(cell for cell in times if ":" not in cell)
         marked = (clean(cell) for cell in numbers if not cell.isdecimal())
         self._mark = decimal_mark(marked, header.delimiter)
         self._ms_per_unit = header.ms_per_unit()
+        self._names = {field: header.names[at] for field, at in columns.items()}
 
     def reader(self, field: str) -> Callable[[str], Any]:
-        readers = {"timestamp": self._time_ms, "hash_ids": _ids, "session_id": str, "delay": self._number}
+        if per_second := _PER_SECOND.get(self._names[field]):
+            return lambda cell: self._number(cell) * (1000 / per_second)
+        if field in fields.ID_KEYS:
+            return _ids
+        readers = {"timestamp": self._time_ms, "session_id": str, "priority": str}
         return readers.get(field, self._whole)  # type: ignore[return-value]
 
     def _whole(self, cell: str) -> float:
@@ -161,6 +178,8 @@ class _Cells:
         if ":" in cell:
             return self._date_ms(cell)
         number = self._number(cell)
+        if self._ms_per_unit and self._ms_per_unit < 1:
+            return number * self._ms_per_unit
         if number >= UNIX_TIMES_S[1] or (self._ms_per_unit == 1 and number < UNIX_TIMES_S[0]):
             return number
         if self._ms_per_unit is None and number < UNIX_TIMES_S[0]:
@@ -176,24 +195,26 @@ class _Cells:
         if (time_ms := instant_of(cell, 1000)) >= 0:
             return time_ms
         raise InputError(
-            "it is no time, or its day and month could be swapped. Write it as 2026-02-01 09:00:00.5"
+            "it is no time, or its day and month could be swapped. Write it as 2026-02-01 09:00:00.5",
+            code=_OWN_FAULT,
         )
 
 
 def _ids(cell: str) -> list[str]:
     if "..." in cell or cell.count("[") != cell.count("]"):
-        raise InputError("the list of ids is cut short")
+        raise InputError("the list of ids is cut short", code=_OWN_FAULT)
     return re.findall(r"[^\s,;|\[\](){}'\"]+", cell)
 
 
 def csv_batches(stream: Stream, header: Header, context: ReadContext) -> Iterator[TokenBatch]:
     from kvsim.trace.io.arrow import columns_batch
 
-    fields, rows = header.fields(context.place(-1, header.line)), _rows(stream, header)
+    columns, rows = header.columns(context.place(-1, header.line)), _rows(stream, header)
+    needed = next(columns[field] for field in _PROMPTS if field in columns)
     width = max(at for at, name in enumerate(header.names) if name) + 1
     while batch_rows := list(islice(rows, _BATCH_ROWS)):
-        reader_of = _Cells(header, fields, batch_rows).reader
-        readers = [(at, reader_of(field)) for field, at in fields.items()]
+        reader_of = _Cells(header, columns, batch_rows).reader
+        readers = [(at, reader_of(field)) for field, at in columns.items()]
         lines, records = [], []
         for line, cells in batch_rows:
             if len(cells) < width or any(map(str.strip, cells[len(header.cells) :])):
@@ -208,14 +229,16 @@ def csv_batches(stream: Stream, header: Header, context: ReadContext) -> Iterato
                         cells[at] if cells[at].isdecimal() or _ISO.fullmatch(cells[at]) else clean(cells[at])
                     )
                     record.append(None if is_empty(cell, "name") else read(cell))
-                    if record[-1] is None and at == fields["input_length"]:
-                        raise InputError("a prompt's length is needed")
+                    if record[-1] is None and at == needed:
+                        raise InputError("a prompt's length is needed", code=_OWN_FAULT)
             except InputError as error:
-                # A dropped row's fault is stored with the trace, and a stray cell may be a piece of a prompt.
-                fault = "cannot be read" if context.skip_bad else f'is "{cell[:40]}": {str(error)[:120]}'
+                shown = shown_text(cell)
+                # The parsers of numbers quote what they were given.
+                is_private = shown == "text" and error.code != _OWN_FAULT
+                fault = f"is {shown}: {'expected a number' if is_private else str(error)[:120]}"
                 context.drop(1, f'{context.place(-1, line)}: "{header.cells[at]}" {fault}')
             else:
                 lines.append(line)
                 records.append(record)
         if records:
-            yield columns_batch(dict(zip(fields, zip(*records, strict=True), strict=True)), lines, context)
+            yield columns_batch(dict(zip(columns, zip(*records, strict=True), strict=True)), lines, context)

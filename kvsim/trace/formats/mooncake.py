@@ -1,18 +1,25 @@
-"""One record a request: Mooncake, with the dialects of aiperf and kvcache-simulator.
+"""One record a request: Mooncake, with the dialects of aiperf and kvcache-simulator, and lists of token ids.
+
+fields.py has the other names that each field goes by.
 
 In aiperf's sessions a row is an *increment*: only what its turn adds. aiperf sends all earlier rows of the session,
 the replies to them, and then the row. Other tools write whole prompts under the same field names, so the rows have
 to show which kind they are.
 """
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from kvsim.trace.chains import IdRuns
 from kvsim.trace.columns import in_order_of_appearance, offsets_of, ranges, run_heads, run_numbers
+from kvsim.trace.formats import fields, token_ids
 from kvsim.trace.formats.base import (
+    UNIX_TIMES_S,
     Arranged,
     Columns,
     Format,
+    ancestors,
     clock_s,
     file_and_line,
     into_sessions,
@@ -27,9 +34,10 @@ from kvsim.trace.io.token_batch import ABSENT, Field, Mask
 from kvsim.util import limits
 from kvsim.util.errors import InputError
 from kvsim_kernels.jit import Floats, Ints
+from kvsim_kernels.scan.state import Kind
 
-REQUEST_KEYS = ("timestamp", "input_length", "output_length", "block_size")
-REQUEST_ID_KEYS = ("hash_ids", "block_tokens")
+REQUEST_KEYS = fields.KEYS
+REQUEST_ID_KEYS = (*fields.ID_KEYS, "block_tokens")
 
 _AIPERF_BLOCK_SIZE = 512
 _OWN_IDS = -(2**62)  # from here up, each session numbers the blocks that only it has
@@ -59,27 +67,107 @@ def _block_size(records: Field, runs: IdRuns, input_tokens: Ints) -> Ints:
     return size
 
 
-def read_requests(records: Field, runs: IdRuns, context: ReadContext, per_second: int) -> Columns:
-    input_tokens = records["input_length"].required("is needed, since kvsim does not tokenise text").tokens()
-    output = records["output_length"]
-    return {
+def read_requests(records: Field, context: ReadContext) -> tuple[Columns, IdRuns]:
+    """All but the times. Also gives the block ids."""
+    length, hashes, tokens = map(records.first_of, (fields.INPUT, fields.HASH_IDS, fields.INPUT_IDS))
+    length.refuse(~length.given & ~tokens.given, "is needed, since kvsim does not tokenise text")
+    runs, token_runs = hashes.ids(), tokens.ids()
+    input_tokens = np.where(length.given, length.tokens(), token_runs.counts())
+    block_size = _block_size(records, runs, input_tokens)
+    if (by_token := tokens.given & ~hashes.given).any():
+        hashes.refuse(hashes.given, "other requests have token ids in its place. Give one kind")
+        size = int(block_size.max()) or context.block_size or token_ids.BLOCK_SIZE
+        runs = token_ids.hash_blocks(token_runs, size)
+        block_size[by_token & (block_size == 0)] = size
+    output, output_ids = records.first_of(fields.OUTPUT), records.first_of(fields.OUTPUT_IDS)
+    columns = {
         **file_and_line(records),
-        "instant": records["timestamp"].instants(per_second),
         "input_tokens": input_tokens,
-        "output_tokens": output.tokens(),
-        "has_output": output.given,
-        "block_size": _block_size(records, runs, input_tokens),
-        **prompts(runs, context),
+        "output_tokens": np.where(output.given, output.tokens(), output_ids.ids().counts()),
+        "has_output": output.given | output_ids.given,
+        "block_size": block_size,
     }
+    if (turn := records.first_of(fields.TURN)).given.any():
+        columns["turn"] = turn.numbers()
+    return columns | prompts(runs, context), runs
+
+
+def _arrivals_ms(records: Field) -> Floats:
+    """From the first name that each record has."""
+    found_ms = np.full(len(records), np.nan)
+    for name in records.batch.present(fields.ARRIVAL):
+        field, unit = records[name].where(np.isnan(found_ms)), fields.ARRIVAL[name]
+        if name == "timestamp":
+            beside = {**fields.TIMESTAMP_UNIT_BESIDE, "hash_ids": 1000}
+            unit = next(
+                (beside[key] for key in records.batch.present(beside) if records[key].given.any()), None
+            )
+        instants = field.instants(unit or 1000)
+        if unit is None:  # the size of a Unix time shows its unit, which `clock_s` finds
+            field.refuse(
+                instants < UNIX_TIMES_S[0], "its unit is not known, so name it timestamp_s or timestamp_ms"
+            )
+        found_ms = np.where(field.given, instants * (1000 / (unit or 1000)), found_ms)
+    return found_ms
+
+
+def _lengths_s(records: Field, names: Mapping[str, int], *, signed: bool = False) -> Floats:
+    found_s = np.full(len(records), np.nan)
+    for name in reversed(records.batch.present(names)):
+        found_s = np.where(records[name].given, records[name].seconds(names[name], signed=signed), found_s)
+    return found_s
+
+
+def _place(field: Field, chosen: Mask, context: ReadContext) -> str:
+    return context.place(field.column("file")[chosen][0], field.column("line")[chosen][0])
+
+
+def _refuse_unusable(records: Field, context: ReadContext) -> None:
+    """No record is at fault, so --skip-bad does not get past this."""
+    for name in records.batch.present(fields.UNUSABLE):
+        field = records[name]
+        is_zero = (field.kinds == Kind.NUMBER) & (field.column("number") == 0)
+        is_empty = (field.kinds == Kind.LIST) & (field.only(Kind.LIST).elements()[1] == 0)
+        if (is_set := field.given & ~is_zero & ~is_empty & ~field.equals("")).any():
+            raise fields.unusable(name, _place(field, is_set, context))
+
+
+def _dependencies(records: Field, context: ReadContext) -> Columns:
+    """Dynamo's agentic rows name the requests that they wait for."""
+    if not records.batch.present(["wait_for", "request_id"]):
+        return {}
+    awaited, counts = records["wait_for"].elements()
+    if (counts > 1).any():
+        raise _joins(_place(records, counts > 1, context))
+    columns = {"request": records["request_id"].codes(), "awaited": np.full(len(records), ABSENT)}
+    columns["awaited"][counts > 0] = awaited.codes()
+    return columns
+
+
+def _joins(place: str) -> InputError:
+    return InputError(
+        f'{place}: "wait_for" can be replayed only where it names the "request_id" of the turn before, in the '
+        "same session. Give sessions that fork and join in WEKA's format."
+    )
+
+
+def _check_dependencies(columns: Columns, first_request: Ints, context: ReadContext) -> None:
+    before = np.roll(columns["request"], 1)
+    before[first_request[:-1]] = ABSENT
+    if (stray := (columns["awaited"] != ABSENT) & (columns["awaited"] != before)).any():
+        raise _joins(place_of(columns, stray.argmax(), context))
 
 
 def in_turn_order(columns: Columns) -> Columns:
-    """Sort the rows of each session that is timed throughout. A server logs requests as they end."""
+    """Sort each session by time and then by turn, where all its rows have those. A server logs requests as they end."""
     session, _ = in_order_of_appearance(columns["session"])
-    is_timed = (np.bincount(session, np.isnan(columns["start_s"])) == 0)[session]
-    start_s = np.where(is_timed & (columns["session"] != ABSENT), columns["start_s"], 0)
+    keys = []
+    for name in ("turn", "start_s"):
+        if name in columns:
+            is_whole = (np.bincount(session, np.isnan(columns[name])) == 0)[session]
+            keys.append(np.where(is_whole & (columns["session"] != ABSENT), columns[name], 0))
     order = np.empty_like(session)
-    order[np.argsort(session, kind="stable")] = np.lexsort((start_s, session))
+    order[np.argsort(session, kind="stable")] = np.lexsort((*keys, session))
     return take(columns, order)
 
 
@@ -95,7 +183,12 @@ def _pace(columns: Columns, opens_session: Ints) -> None:
     start_s = np.where(timed, recorded_s, waits_s)[anchor] + np.round(waited_s - waited_s[anchor], 6)
     service_s: Floats = np.where(timed, np.diff(start_s, prepend=0) - delay_s, 0)
     service_s[opens_session] = 0
-    columns |= {"start_s": start_s, "api_time_s": np.fmax(np.roll(service_s, -1), 0)}
+    api_time_s = np.fmax(np.roll(service_s, -1), 0)
+    if "duration_s" in columns:
+        is_paced = ~np.isnan(delay_s)
+        is_paced[opens_session] = False
+        api_time_s = np.where(timed & ~np.roll(is_paced, -1), np.fmax(columns["duration_s"], 0), api_time_s)
+    columns |= {"start_s": start_s, "api_time_s": api_time_s}
 
 
 def _keep_opening_ids(runs: IdRuns, file: Ints, session: Ints, context: ReadContext) -> Columns:
@@ -167,18 +260,60 @@ def _accumulate(columns: Columns, first_request: Ints, context: ReadContext) -> 
 
 
 def _read(records: Field, context: ReadContext) -> Columns:
-    session, runs = records["session_id"].codes(), records["hash_ids"].ids()
-    return {
+    """Columns that no record of the batch has are left out, since a trace may have millions of rows."""
+    _refuse_unusable(records, context)
+    session = records.first_of(fields.SESSION).codes()
+    delay_s, tool_wait_s = _lengths_s(records, fields.DELAY), _lengths_s(records, fields.TOOL_WAIT)
+    columns = {
         "session": session,
-        "delay_s": records["delay"].seconds(1000),
-        **read_requests(records, runs, context, 1000),
-        **_keep_opening_ids(runs, records.column("file"), session, context),
+        "instant": _arrivals_ms(records),
+        "delay_s": np.where(np.isnan(tool_wait_s), delay_s, np.nan_to_num(delay_s) + tool_wait_s),
+        **_dependencies(records, context),
     }
+    if records.batch.present(fields.DURATION):
+        columns["duration_s"] = _lengths_s(records, fields.DURATION, signed=True)
+    if records.batch.present(fields.CACHED):
+        columns["cached_tokens"] = records.first_of(fields.CACHED).tokens()
+    if records.batch.present(["priority"]):
+        columns["priority"] = records["priority"].codes()
+    requests, runs = read_requests(records, context)
+    is_aiperf = records["session_id"].given & records["input_length"].given
+    is_aiperf &= ~records.first_of((*fields.INPUT_IDS, "wait_for")).given & (context.container != "CSV")
+    if is_aiperf.any():
+        columns |= {
+            "is_aiperf": is_aiperf,
+            **_keep_opening_ids(runs, records.column("file"), session, context),
+        }
+    return columns | requests
+
+
+def _check_unread(columns: Columns, context: ReadContext) -> None:
+    is_timed, has_sessions = not np.isnan(columns["start_s"]).all(), (columns["session"] != ABSENT).any()
+    is_read = {*REQUEST_KEYS, *REQUEST_ID_KEYS}
+    fields.check_unread(
+        (name for name in context.field_names if name not in is_read),
+        context.files[0],
+        is_timed=is_timed,
+        is_ordered=is_timed or "turn" in columns or not has_sessions,
+    )
+    if "priority" in columns and (ranked := columns["priority"] != columns["priority"][0]).any():
+        raise InputError(
+            f'{place_of(columns, ranked.argmax(), context)}: the requests differ in "priority", and scheduling by '
+            "priority is not modelled. Remove the field to serve them all alike."
+        )
+    if "turn" in columns and not is_timed and not has_sessions and np.ptp(np.nan_to_num(columns["turn"])):
+        raise InputError(
+            f"{context.source}: numbers its turns, but does not say of which conversation. Name that session_id."
+        )
 
 
 def _arrange(columns: Columns, context: ReadContext) -> Arranged:
     settle_outputs(columns, "output_length", context)
-    columns["start_s"] = clock_s(columns["instant"], 1000, columns, context)
+    columns["start_s"] = clock_s(columns.pop("instant"), 1000, columns, context)
+    has_dependencies = "awaited" in columns and (columns["awaited"] != ABSENT).any()
+    if has_dependencies and (columns["session"] == ABSENT).all():
+        columns["session"] = ancestors(columns["request"], columns["awaited"], columns, context)
+    _check_unread(columns, context)
     untimed = np.isnan(columns["start_s"]) & np.isnan(columns["delay_s"])
     if untimed.all():
         context.notes.append("no request has a time, so all are due at once, in file order")
@@ -187,9 +322,13 @@ def _arrange(columns: Columns, context: ReadContext) -> Arranged:
         assert arranged.sessions
         columns, first_request = arranged.columns, arranged.sessions.first_request
         _pace(columns, first_request[:-1])
-        if context.container != "CSV" and _are_increments(columns, first_request):
+        if has_dependencies:
+            _check_dependencies(columns, first_request, context)
+        elif "is_aiperf" in columns and _are_increments(columns, first_request):
             _accumulate(columns, first_request, context)
         return arranged
+    if has_dependencies:
+        raise _joins(place_of(columns, (columns["awaited"] != ABSENT).argmax(), context))
     if untimed.any() and not np.isnan(columns["start_s"]).all():
         place = place_of(columns, untimed.argmax(), context)
         context.drop(int(untimed.sum()), f'{place}: "timestamp" is missing, but other requests have one')
@@ -200,10 +339,10 @@ def _arrange(columns: Columns, context: ReadContext) -> Arranged:
 
 MOONCAKE = Format(
     "mooncake",
-    keys=(*REQUEST_KEYS, "session_id", "delay"),
+    keys=REQUEST_KEYS,
     id_keys=REQUEST_ID_KEYS,
     recognise=lambda records: (
-        records["input_length"].given | records["output_length"].given | records["hash_ids"].given
+        records.first_of((*fields.INPUT, *fields.INPUT_IDS, "output_length", "hash_ids")).given
     ),
     read=_read,
     arrange=_arrange,

@@ -1,5 +1,7 @@
 """Turns Parquet files and tables into the batches that JSON gives, so every format reads from them too."""
 
+import contextlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,10 +15,13 @@ from kvsim.trace.chains import IdRuns
 from kvsim.trace.io.context import ReadContext
 from kvsim.trace.io.streams import Stream
 from kvsim.trace.io.token_batch import VALUE, TokenBatch
+from kvsim.util import limits
 from kvsim.util.errors import InputError
 from kvsim_kernels.jit import Ints
 from kvsim_kernels.scan.state import NO_KEY, Kind
 
+_BATCH_VALUES = 2**21
+_VALUE_BYTES = 8
 _EXACT_FLOATS = 2**53
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 _TEXTS = (pa.string(), pa.large_string(), pa.string_view())
@@ -119,9 +124,9 @@ def _batches(record_batches: Iterable[Any], context: ReadContext) -> Iterator[To
     rows = 0
     for record_batch in record_batches:
         if len(record_batch):
-            builder = _Builder(context)
+            builder, keys = _Builder(context), context.keys.of_columns(record_batch.schema.names)
             builder.add(
-                record_batch.to_struct_array(),
+                record_batch.rename_columns(keys).to_struct_array(),
                 "",
                 np.full(len(record_batch), -1),
                 rows + 1 + np.arange(len(record_batch)),
@@ -141,12 +146,10 @@ def _batch_rows(names: list[str]) -> int:
     return 4 if "requests" in names else 4096
 
 
-def parquet_batches(stream: Stream, context: ReadContext) -> Iterator[TokenBatch]:
+@contextlib.contextmanager
+def _parquet(stream: Stream) -> Iterator[Any]:
     try:
-        with pq.ParquetFile(stream.seekable()) as file:
-            names = file.schema_arrow.names
-            known = [name for name in names if name in context.keys.codes] or None
-            yield from _batches(file.iter_batches(_batch_rows(names), columns=known), context)
+        yield pq.ParquetFile(stream.seekable())
     except (pa.ArrowException, OSError, UnicodeError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(
@@ -154,6 +157,49 @@ def parquet_batches(stream: Stream, context: ReadContext) -> Iterator[TokenBatch
         ) from None
 
 
+def parquet_rows(stream: Stream) -> int:
+    with _parquet(stream) as file:
+        return int(file.metadata.num_rows)
+
+
+def _values_in_a_row(footer: Any, columns: list[str], stream: Stream, context: ReadContext) -> int:
+    """The mean of the fullest row group. The footer also shows a file that is over a limit, before it is read."""
+    context.expect(footer.num_rows)
+    values: Counter[str] = Counter()
+    most = 1
+    for group in map(footer.row_group, range(footer.num_row_groups)):
+        chunks = map(group.column, range(group.num_columns))
+        own = {each.path_in_schema: each.num_values for each in chunks}
+        own = {path: count for path, count in own.items() if path.partition(".")[0] in columns}
+        values.update(own)
+        most = max(most, sum(own.values()) // max(group.num_rows, 1))
+    context.expect(max((count for path, count in values.items() if path.endswith(".in")), default=0))
+    if most > limits.MAX_RECORD_VALUES:
+        raise InputError(
+            f"{stream.name}: a record is over the limit of {limits.MAX_RECORD_VALUES:,} values. Split it."
+        )
+    if values.total() * _VALUE_BYTES > limits.MAX_DECOMPRESSED_BYTES:
+        raise InputError(
+            f"{stream.name}: its values unpack to more than the limit of "
+            f"{limits.MAX_DECOMPRESSED_BYTES / 2**30:g} GiB. Split it into several files."
+        )
+    return most
+
+
+def _known_columns(names: list[str], context: ReadContext) -> list[str]:
+    keys = context.keys.of_columns(names)
+    context.field_names = context.field_names or keys
+    return [name for name, key in zip(names, keys, strict=True) if key in context.keys.codes] or names
+
+
+def parquet_batches(stream: Stream, context: ReadContext) -> Iterator[TokenBatch]:
+    with _parquet(stream) as file:
+        columns = _known_columns(file.schema_arrow.names, context)
+        rows = max(_BATCH_VALUES // _values_in_a_row(file.metadata, columns, stream, context), 1)
+        yield from _batches(file.iter_batches(min(rows, _batch_rows(columns)), columns=columns), context)
+
+
 def table_batches(table: Any, context: ReadContext) -> Iterator[TokenBatch]:
     table = table.to_arrow() if hasattr(table, "to_arrow") else pa.table(table)
-    return _batches(table.to_batches(_batch_rows(table.column_names)), context)
+    context.expect(len(table))
+    return _batches(table.to_batches(_batch_rows(_known_columns(table.column_names, context))), context)

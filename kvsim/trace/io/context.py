@@ -1,6 +1,7 @@
 """What the steps of reading one trace share."""
 
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import SupportsInt
 
 from kvsim.trace.chains import IdRuns, PrefixTree
@@ -21,6 +22,8 @@ class ReadContext:
     labels: Labels = field(default_factory=Labels)
     tree: PrefixTree = field(default_factory=PrefixTree)
     openings: list[IdRuns] = field(default_factory=list)  # the ids of rows that may open a session
+    field_names: list[str] = field(default_factory=list)  # of the first file's columns, or its first records
+    requests: int = 0  # in earlier batches
     records: int = 0  # in earlier batches
     skipped: int = 0
     first_fault: str = ""
@@ -28,6 +31,13 @@ class ReadContext:
 
     def place(self, file: int, line: int) -> str:
         return f"{self.files[file]}, {'line' if self.container in ('JSON', 'CSV') else 'row'} {line}"
+
+    def expect(self, requests: int) -> None:
+        """Refuse the trace if this many more requests would put it over the limit."""
+        if self.requests + requests > limits.MAX_TRACE_REQUESTS:
+            raise InputError(
+                f"{self.source}: is over the limit of {limits.MAX_TRACE_REQUESTS:,} requests. Use a part of it."
+            )
 
     def drop(self, records: int, fault: str) -> None:
         """Count broken records if the user asked to go on, or else stop at them."""
@@ -47,7 +57,13 @@ class ReadContext:
             self.notes.append(f"{what}: {int(count):,}")
 
     def all_notes(self) -> tuple[str, ...]:
-        if not self.skipped:
-            return tuple(self.notes)
-        records = "record" if self.skipped == 1 else "records"
-        return (f"dropped {self.skipped:,} broken {records}. The first: {self.first_fault}", *self.notes)
+        """They are stored with the trace, so they name no folder: an agent's logs are filed by project."""
+        notes = self.notes
+        if self.skipped:
+            records = "record" if self.skipped == 1 else "records"
+            notes = [f"dropped {self.skipped:,} broken {records}. The first: {self.first_fault}", *notes]
+        for name in sorted((name for name in self.files if any(name in note for note in notes)), key=len)[
+            ::-1
+        ]:
+            notes = [note.replace(name, PurePath(name).name) for note in notes]
+        return tuple(notes)

@@ -1,5 +1,6 @@
 """Feeds JSON text to the compiled scanner, and gathers its output into batches of whole records."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Iterable, Iterator
@@ -35,6 +36,7 @@ ROOM = 2**18
 BATCH_SIZE = 2**18
 """A batch is handed on once its whole records have this many values and runs."""
 
+_SAMPLE_BYTES = 2**20
 _EXPECTED = {
     Expect.VALUE: "a value",
     Expect.VALUE_OR_CLOSE: "a value",
@@ -76,6 +78,17 @@ def _new_scanner(keys: Keys) -> Scanner:
     )
 
 
+def _field_names(chunk: bytes) -> list[str]:
+    """The keys under which the first records have something. The scanner sees only those that it knows."""
+    text, decoder, end = chunk[:_SAMPLE_BYTES].decode(errors="replace"), json.JSONDecoder(), 0
+    names: dict[str, Any] = {}
+    with contextlib.suppress(ValueError, RecursionError):
+        while (start := text.find("{", end)) >= 0:
+            record, end = decoder.raw_decode(text, start)
+            names |= dict.fromkeys(name for name, value in record.items() if value)
+    return list(names)
+
+
 class JsonReader:
     """Reads file after file. A batch may hold records of several, so call `rest` after the last."""
 
@@ -94,7 +107,9 @@ class JsonReader:
         assign(cursor, at=0, stop=0, line=1, line_start=0, record_end=0, may_open_list=True)
         self._restart(Expect.VALUE)
         last = b"\n"
-        for chunk in chunks:
+        for number, chunk in enumerate(chunks):
+            if not number and len(self._context.files) == 1:
+                self._context.field_names = _field_names(chunk)
             yield from self._feed(chunk)
             last = chunk[-1:] or last
         # A final line feed ends any number or word, and spoils any open string.

@@ -3,6 +3,7 @@
 import bz2
 import codecs
 import contextlib
+import copy
 import gzip
 import io
 import itertools
@@ -17,6 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, Protocol
 
+from kvsim.trace.io.unpacking import UnpackMeter
 from kvsim.util import limits
 from kvsim.util.errors import InputError
 from kvsim.util.files import unreadable
@@ -40,23 +42,24 @@ class _Readable(Protocol):
 class Stream:
     """Bytes whose beginning can be looked at first. A failure to read them becomes an `InputError`."""
 
-    def __init__(self, name: str, file: _Readable, *, packed: bool, path: Path | None = None) -> None:
-        self.name = name
-        self.path = path  # if these are the bytes of an ordinary file
-        self._file, self._packed = file, packed
-        self._total_bytes = 0
+    def __init__(self, name: str, file: _Readable, meter: UnpackMeter, layer: int = 0) -> None:
+        self.name, self.meter = name, meter
+        self.layer = layer  # of packing around it
+        self._file: Any = file
         self.head = self._unread = self._pull(_HEAD_BYTES)
         self._encoding = json.detect_encoding(self.head)
+
+    @property
+    def is_parquet(self) -> bool:
+        return self.head.startswith(b"PAR1")
+
+    def inner(self, file: _Readable, member: str = "") -> "Stream":
+        return Stream(f"{self.name}/{member}" if member else self.name, file, self.meter, self.layer + 1)
 
     def _pull(self, size: int) -> bytes:
         with _unpacking(self.name):
             data = self._file.read(size)
-        self._total_bytes += len(data)
-        if self._packed and self._total_bytes > limits.MAX_DECOMPRESSED_BYTES:
-            raise InputError(
-                f"{self.name}: unpacks to more than the limit of {limits.MAX_DECOMPRESSED_BYTES / 2**30:g} GiB. "
-                "Unpack it first."
-            )
+        self.meter.add(self.layer, len(data))
         return data
 
     def read(self, size: int) -> bytes:
@@ -67,9 +70,19 @@ class Stream:
         while chunk := self.read(CHUNK_BYTES):
             yield chunk
 
-    def seekable(self) -> Path | IO[bytes]:
+    def seekable(self) -> IO[bytes]:
         """For formats that keep their index at the end."""
-        return self.path or io.BytesIO(b"".join(self.chunks()))
+        if not self.layer and self._file.seekable():
+            return self._file
+        held = io.BytesIO()
+        for chunk in self.chunks():
+            if held.tell() + len(chunk) > limits.MAX_BUFFERED_BYTES:
+                raise InputError(
+                    f"{self.name}: is over the limit of {limits.MAX_BUFFERED_BYTES / 2**30:g} GiB for a zip or "
+                    "Parquet file that is itself packed, or piped. Give it as a file of its own."
+                )
+            held.write(chunk)
+        return held
 
     def ascii_head(self) -> str:
         """How the text begins, with a question mark for each other character."""
@@ -196,38 +209,50 @@ def _tar_members(stream: Stream, names: re.Pattern[str]) -> Iterator[Stream]:
         tarfile.open(fileobj=source, mode="r|", bufsize=2**16, tarinfo=_StrictHeader) as archive,
     ):
         for member in archive:
+            stream.meter.add_members(1)
             if _is_trace_file(member.name, names) and not member.isdir():
-                name = f"{stream.name}/{member.name}"
+                stream.meter.expect(stream.layer + 1, member.size)
                 if not member.isfile() or (file := archive.extractfile(member)) is None:
                     raise InputError(
-                        f"{name}: is a link, not a file. Unpack the archive and give the folder."
+                        f"{stream.name}/{member.name}: is a link, not a file. Unpack the archive and give the folder."
                     )
-                yield Stream(name, file, packed=True)
+                yield stream.inner(file, member.name)
     for _ in stream.chunks():  # up to the compression's checksum
         pass
+
+
+def _zip_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
+    """`zipfile` unpacks bzip2 data without a bound on one read, and 4 kB of it can hold gigabytes."""
+    if member.compress_type != zipfile.ZIP_BZIP2:
+        return archive.open(member)
+    raw: Any = copy.copy(member)
+    raw.compress_type, raw.file_size, raw.CRC = zipfile.ZIP_STORED, member.compress_size, None
+    return bz2.BZ2File(archive.open(raw))  # which has checksums of its own
 
 
 def _zip_members(stream: Stream, names: re.Pattern[str]) -> Iterator[Stream]:
     try:
         with _unpacking(stream.name), zipfile.ZipFile(stream.seekable()) as archive:
-            for member in archive.infolist():
-                if _is_trace_file(member.filename, names):
-                    with archive.open(member) as file:
-                        yield Stream(f"{stream.name}/{member.filename}", file, packed=True)
+            stream.meter.add_members(len(archive.infolist()))
+            members = [each for each in archive.infolist() if _is_trace_file(each.filename, names)]
+            stream.meter.expect(stream.layer + 1, sum(each.file_size for each in members))
+            for member in sorted(members, key=lambda each: each.header_offset):
+                with _zip_member(archive, member) as file:
+                    yield stream.inner(file, member.filename)
     except (RuntimeError, UnicodeError) as error:  # a password, an unknown method or a spoilt name
         raise InputError(
             f"{stream.name}: cannot be unpacked ({error}). Unpack it and give the folder."
         ) from None
 
 
-def _unwrap(stream: Stream, names: re.Pattern[str], layers: int) -> Iterator[Stream]:
-    if layers > limits.MAX_ARCHIVE_NESTING:
+def _unwrap(stream: Stream, names: re.Pattern[str]) -> Iterator[Stream]:
+    if stream.layer > limits.MAX_ARCHIVE_NESTING:
         raise InputError(
             f"{stream.name}: is packed beyond the limit of {limits.MAX_ARCHIVE_NESTING} layers. Unpack it first."
         )
     inner: Iterator[Stream]
     if opener := next((d for magic, d in _DECOMPRESSORS.items() if stream.head.startswith(magic)), None):
-        inner = iter([Stream(stream.name, opener(stream), packed=True)])
+        inner = iter([stream.inner(opener(stream))])
     elif stream.head.startswith((b"ustar\0", b"ustar  \0"), _TAR_MAGIC_AT):
         inner = _tar_members(stream, names)
     elif stream.head.startswith(b"PK\3\4"):
@@ -236,16 +261,17 @@ def _unwrap(stream: Stream, names: re.Pattern[str], layers: int) -> Iterator[Str
         yield stream
         return
     for part in inner:
-        yield from _unwrap(part, names, layers + 1)
+        yield from _unwrap(part, names)
 
 
 def open_streams(files: list[Path]) -> Iterator[Stream]:
     """The unpacked content of each file or member. Read each before asking for the next."""
+    meter = UnpackMeter()
     for path in files:
         with _unpacking(str(path)), path.open("rb") as file:
             for names in NAMES if path.is_file() else NAMES[:1]:
-                whole = Stream(str(path), file, packed=False, path=path if path.is_file() else None)
-                streams = _unwrap(whole, names, 0)
+                meter.start(str(path), file)
+                streams = _unwrap(Stream(str(path), file, meter), names)
                 if first := next(streams, None):
                     yield from itertools.chain([first], streams)
                     break

@@ -29,6 +29,7 @@ ABSENT = -1
 """The place of a missing value, where every batch has a null; also the code of a missing label."""
 
 _DECIMAL = re.compile(r"[+-]?\d+(\.\d*)?([eE][+-]?\d+)?")
+_FIGURE = re.compile(r"[\d\s.,:/+\-TZeE%]*(?:(?<=\d) ?[A-Za-z]{1,3})?")
 _DESCRIPTIONS = {
     Kind.OBJECT: "an object",
     Kind.LIST: "a list",
@@ -43,10 +44,18 @@ _DESCRIPTIONS = {
 class Keys:
     """The keys whose values are kept. Their codes count from 1, and those that hold block ids come first."""
 
-    def __init__(self, id_keys: Iterable[str], others: Iterable[str]) -> None:
+    def __init__(
+        self, id_keys: Iterable[str], others: Iterable[str], respell: Callable[[str], str] = str
+    ) -> None:
+        self._respell = respell
         self.id_keys = tuple(dict.fromkeys(id_keys))
         self.codes = {key: code for code, key in enumerate(dict.fromkeys((*self.id_keys, *others)), 1)}
         assert len(self.codes) <= np.iinfo(VALUE["key"]).max
+
+    def of_columns(self, names: list[str]) -> list[str]:
+        """The key that each column of a table stands for, unless another column has that very name."""
+        keys = [name if name in self.codes else self._respell(name) for name in names]
+        return [key if keys.count(key) == 1 else name for name, key in zip(names, keys, strict=True)]
 
 
 class Labels:
@@ -91,6 +100,14 @@ class TokenBatch:
         return self.values["key"].copy()
 
     @cached_property
+    def _key_counts(self) -> Ints:
+        return np.bincount(self.key_codes, minlength=len(self.keys.codes) + 1)
+
+    def present(self, keys: Iterable[str]) -> list[str]:
+        """Those that any value has, at any depth."""
+        return [key for key in keys if self._key_counts[self.keys.codes[key]]]
+
+    @cached_property
     def first_runs(self) -> tuple[Ints, Ints]:
         """The places of the IDS values, and the runs at which they start and the last one ends."""
         lists = np.flatnonzero(self.values["kind"] == Kind.IDS)
@@ -123,6 +140,15 @@ class Field:
         child = np.full(len(self.batch.values), ABSENT, np.int32)
         child[self.batch.values["parent"][holders]] = holders
         return Field(self.batch, child[self.places].astype(np.int64), f'"{key}"', self.places)
+
+    def first_of(self, keys: Iterable[str]) -> "Field":
+        """For each object, its value under the first of these keys that it has."""
+        first, *others = keys
+        found = self[first]
+        for key in self.batch.present(others):
+            if (other := self[key]).given.any():
+                found = found.otherwise(other) if found.given.any() else other
+        return found
 
     def take(self, chosen: Mask | Ints) -> "Field":
         return Field(
@@ -167,7 +193,7 @@ class Field:
         if value["kind"] == Kind.NUMBER:
             return "NaN" if math.isnan(value["number"]) else f"{value['number']:.15g}"
         if value["kind"] == Kind.TEXT:
-            return json.dumps(self.batch.labels.texts[int(value["number"])][:40])
+            return shown_text(self.batch.labels.texts[int(value["number"])])
         return _DESCRIPTIONS[Kind(value["kind"])]
 
     def _expect(self, kind: Kind, what: str) -> None:
@@ -225,15 +251,23 @@ class Field:
     def equals(self, text: str) -> Mask:
         return (self.kinds == Kind.TEXT) & (self.column("number") == self.batch.labels.code(text))
 
+    def is_among(self, texts: Iterable[str]) -> Mask:
+        return np.logical_or.reduce([self.equals(text) for text in texts])
+
     def items(self) -> tuple["Field", Ints]:
         """The objects in these lists, end to end, and how many each list has."""
+        items, counts = self.elements()
+        items.refuse(items.kinds != Kind.OBJECT, "must be an object")
+        return items, counts
+
+    def elements(self) -> tuple["Field", Ints]:
+        """The values in these lists, end to end, and how many each list has."""
         self._expect(Kind.LIST, "a list")
         row = np.full(len(self.batch.values) + 1, -1)
         row[self.places[self.given]] = np.flatnonzero(self.given)
         rows = row[self.batch.values["parent"]]
         places = np.flatnonzero(rows >= 0)
         items = Field(self.batch, places[np.argsort(rows[places], kind="stable")], f"an item of {self.name}")
-        items.refuse(items.kinds != Kind.OBJECT, "must be an object")
         return items, np.bincount(rows[places], minlength=len(self))
 
     def ids(self) -> IdRuns:
@@ -251,6 +285,11 @@ class Field:
         in_order = (starts == offsets_of(counts)[:-1])[self.given].all()
         runs = slice(counts.sum()) if in_order else ranges(starts, counts)
         return IdRuns(offsets_of(counts), batch.first_id[runs], batch.length[runs])
+
+
+def shown_text(text: str) -> str:
+    """For a message. Only what looks like a number or a time is quoted, since a stray value may be a prompt."""
+    return json.dumps(text) if len(text) <= 40 and _FIGURE.fullmatch(text) else "text"
 
 
 def _decimal(text: str) -> float:
