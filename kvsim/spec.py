@@ -364,12 +364,15 @@ class ClosedLoad:
     """A number of clients, each of which sends its next request or session only when its last has ended."""
 
     concurrency: int
+    rate: ClassVar[None] = None
 
 
 @dataclass(frozen=True)
 class OpenLoad:
-    """Arrivals that do not wait for the server. The trace's own timestamps set them."""
+    """Arrivals that do not wait for the server."""
 
+    rate: float | None = None
+    """Sessions, or lone requests, in a second. With None, the trace's own timestamps set the arrivals."""
     concurrency: ClassVar[None] = None
 
 
@@ -377,6 +380,8 @@ OfferedLoad = ClosedLoad | OpenLoad
 
 IDLE_TIMEOUT_S = 3600.0
 """A user who is silent for this long has left."""
+SLO_TTFT_S, SLO_ITL_S = 5.0, 0.05
+"""What a request must meet to count towards goodput."""
 
 Driver = Literal["auto", "sessions", "agentx", "open-loop", "sequential"]
 Overflow = Literal["compact", "reject"]
@@ -391,7 +396,19 @@ class LoadSpec:
     driver: Driver = "auto"
     concurrency: int | None = None
     duration_s: float | None = None
-    """None means an hour under `agentx`, enough for a stable answer under `sessions`, and else the whole trace."""
+    """None means an hour under `agentx`, enough for a stable answer under `sessions` or at a rate, and else the
+    whole trace."""
+    lead_in_s: float | None = None
+    rate: float | None = None
+    arrival_cv: float = 1.0
+    stages: tuple[float, ...] = ()
+    speedup: float = 1.0
+    requests: int | None = None
+    """Of lone requests at a rate: those of the window, where a generator states their number."""
+    warmup_requests: int | None = None
+    """Those that a generator's cache needs before the window. With 0, a run at a rate has no lead-in."""
+    slo_ttft_s: float = SLO_TTFT_S
+    slo_itl_s: float = SLO_ITL_S
     seed: int = 42
     overflow: Overflow = "compact"
     output_tokens: int | None = None

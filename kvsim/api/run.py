@@ -87,8 +87,9 @@ class Result(Reportable):
         from kvsim.util.format import compact, percent
 
         metrics = self.metrics
+        load = f"rate {metrics['rate']:g}" if metrics["rate"] else f"concurrency {metrics['concurrency']}"
         return escape_controls(
-            f"<Result {metrics['scenario']} at concurrency {metrics['concurrency']}: "
+            f"<Result {metrics['scenario']} at {load}{', overloaded' * bool(metrics['overloaded'])}: "
             f"{percent(metrics['prefill_avoided'])} of prefill avoided, "
             f"{compact(metrics['total_tokens_per_s'])} tokens/s>"
         )
@@ -99,6 +100,7 @@ def run(
     *,
     trace: Any = None,
     concurrency: int | str | None = None,
+    rate: float | str | None = None,
     settings: Settings | None = None,
     seeds: int = 1,
     ensemble: int | None = None,
@@ -111,6 +113,7 @@ def run(
         scenario: A preset's name, a TOML file, or a dict of the same shape.
         trace: In place of the scenario's: anything that `load_trace` takes.
         concurrency: Sessions at once. The default is the first that the scenario lists.
+        rate: In place of a concurrency: the sessions, or lone requests, that arrive in a second.
         settings: Laid over the scenario's, as in `{"host.size": "1.5TB"}`.
         seeds: Repeat the run on this many seeds, and report the mean and the spread.
         ensemble: The perturbed runs behind each range. The default is 8, and 0 gives no ranges.
@@ -121,15 +124,16 @@ def run(
         InputError: The scenario or the trace is broken, or the deployment is impossible.
     """
     workloads = Workloads(trace, block_size, skip_bad)
-    cell, *others = expand([[scenario]], workloads, concurrency, settings, None)
-    if others and concurrency is not None:
-        raise InputError("--concurrency: a run takes one value; a sweep takes several")
+    cell, *others = expand([[scenario]], workloads, concurrency, settings, None, rate)
+    kind = "rate" if cell.scenario.rate else "concurrency"
+    if others and (concurrency is not None or rate is not None):
+        raise InputError(f"--{kind}: a run takes one value; a sweep takes several")
     evaluator = Evaluator(workloads, parse_seeds(seeds), parse_ensemble(ensemble))
     if isinstance(point := evaluator.prepare(cell), InputError):
         raise point
     warn(*setup_warnings([point]))
-    listed = ", ".join(str(each.scenario.concurrency) for each in (cell, *others))
-    chosen = [f"{cell.name} lists concurrency {listed}; this is the first. Choose with --concurrency."]
+    listed = ", ".join(f"{getattr(each.scenario, kind):g}" for each in (cell, *others))
+    chosen = [f"{cell.name} lists {kind} {listed}; this is the first. Choose with --{kind}."]
     chosen *= bool(others)
     warn(*chosen)
     (result,) = evaluator.evaluate_all([point], progress=progress_bar)
@@ -149,6 +153,7 @@ def run_and_save_requests(scenario: Source, path: Path, overwrite: bool, **optio
     resolved = resolve(scenario, trace=options["trace"], settings=options["settings"])
     inputs = [scenario, resolved.workload.trace, *resolved.files]
     question = [options[name] for name in ("concurrency", "settings", "seeds", "block_size", "skip_bad")]
+    question += [options["rate"]] if options.get("rate") is not None else []
     file = claim_file(path, "run", question, inputs=inputs, overwrite=overwrite)
     result = run(scenario, **options)
     write_table(result.requests, file)

@@ -12,7 +12,7 @@ from kvsim.api.run import Result
 from kvsim.report.text.console import as_text, progress_bar
 from kvsim.studies.evaluate import Evaluator, jobs_of, raise_if_all_failed, setup_warnings
 from kvsim.studies.execute import parse_threads
-from kvsim.studies.grid import Concurrencies, Settings, Sources, expand, parse_ensemble, parse_seeds
+from kvsim.studies.grid import Concurrencies, Rates, Settings, Sources, expand, parse_ensemble, parse_seeds
 from kvsim.studies.saved import (
     RESULTS,
     RESULTS_CSV,
@@ -81,6 +81,7 @@ def sweep(
     *scenarios: Sources,
     trace: Any = None,
     concurrency: Concurrencies | None = None,
+    rate: Rates | None = None,
     settings: Settings | None = None,
     vary: Settings | None = None,
     seeds: int = 1,
@@ -97,6 +98,7 @@ def sweep(
     Args:
         scenarios: One or more, to compare side by side.
         concurrency: The default is each scenario's own list.
+        rate: In place of concurrencies.
         vary: The values to try for each key, as in `{"host.size": [0, "1.5TB"]}`.
         out: A folder for the results and the report. Each run is saved as it ends, and is not run again.
         overwrite: Replace another sweep that `out` holds, or files of it that have been edited.
@@ -113,7 +115,7 @@ def sweep(
         )
     seeds, ensemble, threads = parse_seeds(seeds), parse_ensemble(ensemble), parse_threads(threads)
     workloads = Workloads(trace, block_size, skip_bad)
-    cells = expand(scenarios, workloads, concurrency, settings, vary)
+    cells = expand(scenarios, workloads, concurrency, settings, vary, rate)
     evaluator = Evaluator(workloads, seeds, ensemble)
     points = list(map(evaluator.prepare, cells))
     raise_if_all_failed(points)

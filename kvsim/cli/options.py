@@ -17,7 +17,8 @@ ScenariosArgument = Annotated[
 TraceOption = Annotated[
     str | None,
     typer.Option(
-        metavar="PATH", help="A trace file or folder, `agentx` or `agentx-256k`, in place of the scenario's."
+        metavar="PATH",
+        help="A trace file or folder, or a workload from `kvsim list`, in place of the scenario's.",
     ),
 ]
 VaryOption = Annotated[

@@ -15,6 +15,12 @@ def run(
     concurrency: Annotated[
         str | None, typer.Option(metavar="N", help="Sessions at once. Default: the scenario's first.")
     ] = None,
+    rate: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N", help="Sessions, or lone requests, that arrive in a second. Not with --concurrency."
+        ),
+    ] = None,
     settings: options.SetOption = None,
     seeds: options.SeedsOption = 1,
     ensemble: options.EnsembleOption = None,
@@ -33,6 +39,7 @@ def run(
     given: dict[str, Any] = {
         "trace": trace,
         "concurrency": concurrency,
+        "rate": rate,
         "settings": options.parse_settings(settings),
         "seeds": seeds,
         "ensemble": ensemble,

@@ -17,6 +17,13 @@ def sweep(
         list[str] | None,
         typer.Option(metavar="N,N,...", help="Sessions at once. Default: each scenario's list."),
     ] = None,
+    rate: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="N,N,...",
+            help="Sessions, or lone requests, that arrive in a second. Not with --concurrency.",
+        ),
+    ] = None,
     settings: options.SetOption = None,
     vary: options.VaryOption = None,
     seeds: options.SeedsOption = 1,
@@ -41,6 +48,7 @@ def sweep(
         scenarios,
         trace=trace,
         concurrency=options.joined(concurrency),
+        rate=options.joined(rate),
         settings=options.parse_settings(settings),
         vary=options.parse_varied(vary),
         seeds=seeds,

@@ -1,6 +1,7 @@
 """One point of a scenario, with every source applied."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvsim.catalog.gpu import Gpu
@@ -42,14 +43,21 @@ class Scenario(schema.TopSettings):
     has_built_in_load: bool = field(
         default=False, repr=False, compare=False
     )  # its concurrency is for another trace
+    load_fields: Mapping[str, Any] = field(
+        default_factory=dict, repr=False, compare=False
+    )  # those of the `LoadSpec` that its generator decides
 
     @property
     def concurrency(self) -> int | None:
         return self.workload.concurrency[0] if self.workload.concurrency else None
 
     @property
+    def rate(self) -> float | None:
+        return self.workload.rate[0] if self.workload.rate else None
+
+    @property
     def load(self) -> OfferedLoad:
-        return OpenLoad() if self.concurrency is None else ClosedLoad(self.concurrency)
+        return OpenLoad(self.rate) if self.concurrency is None else ClosedLoad(self.concurrency)
 
     @property
     def roles(self) -> dict[str, schema.RoleSettings]:
@@ -68,10 +76,17 @@ class Scenario(schema.TopSettings):
     def load_spec(self) -> LoadSpec:
         workload = self.workload
         is_unused = workload.driver == "open-loop" and self.has_built_in_load
-        return LoadSpec(
+        spec = LoadSpec(
             driver=workload.driver,
             concurrency=None if is_unused else self.concurrency,
+            rate=self.rate,
+            arrival_cv=workload.arrival_cv,
+            stages=workload.stages,
+            speedup=workload.speedup,
             duration_s=workload.duration,
+            lead_in_s=workload.lead_in,
+            slo_ttft_s=workload.slo_ttft,
+            slo_itl_s=workload.slo_itl,
             seed=workload.seed,
             overflow=workload.overflow,
             output_tokens=workload.output_tokens,
@@ -80,6 +95,7 @@ class Scenario(schema.TopSettings):
             warmup=workload.warmup,
             fork_effect=workload.fork_effect,
         )
+        return replace(spec, **self.load_fields)
 
     def plain_settings(self) -> dict[str, Any]:
         return {

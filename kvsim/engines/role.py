@@ -126,6 +126,13 @@ class RoleConfig:
             return self.fill("max_running", self.engine.default_max_running(self))
         if not limit.is_multiple:
             return int(limit.amount)
+        if self.scenario.rate:
+            default = self.engine.default_max_running(self)
+            self.warn(
+                "max_running",
+                f"{limit.as_plain()} needs a concurrency, so at a rate the default of {default:,} holds",
+            )
+            return default
         if concurrency is None:
             raise self.refusal(
                 "max_running", f"{limit.as_plain()} needs a concurrency; give one, or a number"

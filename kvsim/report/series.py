@@ -1,18 +1,18 @@
 """The points of a study, grouped as its figures show them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from kvsim.studies.grid import describe_varied, setup_name, tier_name, varied_sizes
-from kvsim.util.format import sessions
+from kvsim.studies.loads import LoadLevel, load_of
 
 Row = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Series:
-    """Points that differ only in concurrency, from the lowest."""
+    """Points that differ only in their load, from the lowest."""
 
     setup: str  # what tells it from the others, apart from the tier's size
     size: str  # empty unless the size is varied
@@ -41,17 +41,13 @@ def group_series(rows: Sequence[Row], varied_keys: Sequence[str]) -> list[Series
         groups.setdefault((setup, _size(varied_sizes(varied)), repr(varied)), []).append(row)
     by_setup: dict[str, list[Series]] = {}
     for (setup, size, _), members in groups.items():
-        ordered = sorted(members, key=lambda row: row["concurrency"] or 0)
+        ordered = sorted(members, key=load_of)
         by_setup.setdefault(setup, []).append(Series(setup, size, ordered))
     return [series for alike in by_setup.values() for series in alike]
 
 
 def _size(sizes: Row) -> str:
     return tier_name(sizes["host.size"]) if list(sizes) == ["host.size"] else " ".join(describe_varied(sizes))
-
-
-def concurrencies_of(rows: Iterable[Row]) -> list[int | None]:
-    return sorted({row["concurrency"] for row in rows}, key=lambda concurrency: concurrency or 0)
 
 
 @dataclass(frozen=True)
@@ -61,8 +57,8 @@ class Origin:
     subject: str
     basis: str
 
-    def at(self, concurrency: int | None) -> "Origin":
-        return Origin(f"{self.subject} at {sessions(concurrency)}", self.basis)
+    def at(self, load: LoadLevel) -> "Origin":
+        return Origin(f"{self.subject} at {load}", self.basis)
 
 
 def origin_of(rows: Sequence[Row], subject: str | None = None) -> Origin:

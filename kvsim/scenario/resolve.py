@@ -12,9 +12,10 @@ from kvsim.config.schema import HOST_SIZE_FORMS, ROLES, SECTIONS, SIZE_FORMS, Ro
 from kvsim.scenario.sources import Layer, Source, option_layer, read_layers
 from kvsim.util.errors import InputError
 from kvsim.util.fields import located
-from kvsim.workload import GENERATORS
+from kvsim.workload import GENERATORS, generator_of
 
 _CONCURRENCY = "workload.concurrency"
+_RATE = "workload.rate"
 # These hold only for the system that they were given for, which a later source may change.
 _FIGURES = tuple(f"{role}.{name}" for role in ROLES for name in ("kv_pool", "weights_per_gpu", "state_slots"))
 _LAYOUT = ("tp", "dp", "pp", "prefill_cp", "engram")
@@ -32,20 +33,22 @@ def resolve(
     source: Source,
     *,
     concurrency: int | None = None,
+    rate: float | str | None = None,
     trace: str | os.PathLike[str] | None = None,
     settings: Mapping[str, Any] | None = None,
     varied: Mapping[str, Any] | None = None,
 ) -> Scenario:
-    """Without `concurrency`, the point is the first that the scenario lists."""
+    """Without `concurrency` or `rate`, the point is the first that the scenario lists."""
     own = read_layers(source)
     layers = (
         *own,
         option_layer("--set", settings),
         option_layer("--trace", {"workload.trace": trace}),
         option_layer("--concurrency", {_CONCURRENCY: concurrency}),
+        option_layer("--rate", {_RATE: rate}),
         option_layer("--vary", varied),
     )
-    point = _listed_concurrencies(layers)[:1]
+    point, rated = _listed(layers, _CONCURRENCY)[:1], _listed(layers, _RATE)[:1]
     applying = [layer for layer in layers if layer.points is None or (point and layer.points.covers(*point))]
     values, origins, systems = _join(applying)
     warnings: list[str] = []
@@ -62,14 +65,25 @@ def resolve(
         values, origins, systems = _join(applying)
     if point:
         values[_CONCURRENCY] = point
+        values.pop(_RATE, None)
+    if rated:
+        values[_RATE] = rated
+        values.pop(_CONCURRENCY, None)
+        if len(applying) < len(layers):
+            warnings.append(f"{_RATE}: [[points]] go by concurrency, so at a rate none of them applies")
     label = next(layer.label for layer in reversed(own) if layer.points is None)
     if missing := [key for key in SHELVES if key not in values]:
         raise InputError(f"add {' and '.join(missing)}, or `extends`; `kvsim list` shows the names").at(label)
+    scenario = _assemble(values, {key: origins[key] for key in values})
+    generator = generator_of(scenario)
     return replace(
-        _assemble(values, {key: origins[key] for key in values}),
+        scenario,
+        load_fields=generator.load_fields(generator.settings_in(scenario), scenario.load)
+        if generator
+        else {},
         warnings=tuple(warnings),
         files=tuple(dict.fromkeys(_files(layers, values))),
-        has_built_in_load=_has_built_in_load(own, layers),
+        has_built_in_load=not rated and _has_built_in_load(own, layers),
     )
 
 
@@ -150,12 +164,26 @@ def _system(values: Mapping[str, Any], role: str, pool_unit: str | None) -> dict
 
 
 def concurrencies(source: Source, settings: Mapping[str, Any] | None = None) -> tuple[int, ...]:
-    return _listed_concurrencies((*read_layers(source), option_layer("--set", settings)))
+    return _listed((*read_layers(source), option_layer("--set", settings)), _CONCURRENCY)
 
 
-def _listed_concurrencies(layers: tuple[Layer, ...]) -> tuple[int, ...]:
-    lists = [layer.settings[_CONCURRENCY] for layer in layers if _CONCURRENCY in layer.settings]
-    return tuple(dict.fromkeys(lists[-1])) if lists else ()
+def rates(source: Source, settings: Mapping[str, Any] | None = None) -> tuple[float, ...]:
+    return _listed((*read_layers(source), option_layer("--set", settings)), _RATE)
+
+
+def _listed(layers: tuple[Layer, ...], key: str) -> tuple[Any, ...]:
+    """The concurrencies or the rates. A source that gives one kind of load takes the other kind away."""
+    other, listed, is_option = _RATE if key == _CONCURRENCY else _CONCURRENCY, (), False
+    for layer in layers:
+        if key in layer.settings:
+            listed, is_option = layer.settings[key], layer.label.startswith("--")
+        if layer.settings.get(other):
+            if listed and (is_option or key in layer.settings):
+                raise InputError("a load is a concurrency or a rate, and both are given; keep one").at(
+                    layer.label
+                )
+            listed = ()
+    return tuple(dict.fromkeys(listed))
 
 
 def _apply(layer: Layer, values: dict[str, Any]) -> None:

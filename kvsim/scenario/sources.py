@@ -98,8 +98,8 @@ def _split(
                 raise InputError("say where it applies, with from_concurrency, to_concurrency or concurrency")
             table = {key: value for key, value in entry.items() if key not in bounds}
             layers.append(_layer(place, table, folder, build(PointRange, bounds)))
-            if "workload.concurrency" in layers[-1].settings:
-                raise InputError("workload.concurrency chooses the points, so a point cannot set it")
+            for key in {"workload.concurrency", "workload.rate"} & layers[-1].settings.keys():
+                raise InputError(f"{key} chooses the points, so a point cannot set it")
     if not base:
         return tuple(layers)
     try:

@@ -12,11 +12,13 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from kvsim.simulation.overload import queue_grows
 from kvsim.simulation.simulate import Outcome
-from kvsim.util.format import compact, count, dram, number, percent, seconds, times
+from kvsim.util.format import compact, count, dram, number, percent, rate, seconds, times
 from kvsim.util.units import format_bytes
 from kvsim.workload.replay.drivers import GRACE_S
 from kvsim.workload.replay.load import Load
+from kvsim_kernels.sim.drivers.agentx.state import PS_PER_US
 from kvsim_kernels.sim.state import PS_PER_S, Status
 
 Metrics = dict[str, Any]
@@ -54,6 +56,8 @@ COUNT = Unit("count", count, compact)
 SETTING = Unit("count", count, count, Tolerance.EXACT, int)
 TOKENS = Unit("tokens", count, compact)
 THROUGHPUT = Unit("tokens/s", number, compact)
+RATE = Unit("1/s", number, number)
+RATE_SETTING = Unit("1/s", rate, rate, Tolerance.EXACT)
 SPEED = Unit("tokens/s", number, number)
 SECONDS = Unit("s", seconds, seconds)
 BYTES = Unit("bytes", format_bytes, dram)
@@ -121,10 +125,16 @@ class Sample:
             for name in ("sent_ps", "first_token_ps", "finish_ps", "prompt_tokens", "output_tokens")
         )
         self.elapsed_s = int(finish.max() - sent.min()) / PS_PER_S if len(sent) else 0.0
-        self.input_tokens = int(prompt.sum(dtype=np.int64))
-        self.output_tokens = int(output.sum(dtype=np.int64))
+        self.served = counted  # the requests behind the throughputs
+        if load.is_steady_rate and len(sent):
+            assert load.duration_s
+            self.elapsed_s, since_s = load.duration_s, rows["finish_ps"] / PS_PER_S - outcome.window_s[0]
+            self.served = (rows["status"] == Status.DONE) & (since_s > 0) & (since_s <= load.duration_s)
+        self.input_tokens = _total(rows["prompt_tokens"], self.served)
+        self.output_tokens = _total(rows["output_tokens"], self.served)
         latency_s = (finish - sent) / PS_PER_S
         itl_s = _statistics((finish - first)[output > 1] / PS_PER_S / (output[output > 1] - 1))
+        self.waits_s = _statistics(_waits_s(outcome, load))
         self.statistics = {
             "input_tokens": _statistics(prompt),
             "output_tokens": _statistics(output),
@@ -143,7 +153,7 @@ class Sample:
         return _total(self.rows[field], ~self.rows["warmup"])
 
 
-_PERCENTILES = {"p50": 0.5, "p90": 0.9}
+_PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
 _STATISTICS = ("mean", *_PERCENTILES)
 
 
@@ -164,6 +174,39 @@ def _misses(cause: Cause) -> Metric:
 
 def _of_outcome(name: str, unit: Unit, meaning: str) -> Metric:
     return Metric(name, unit, meaning, lambda run: getattr(run.outcome, name))
+
+
+def _sessions_played(run: Sample) -> int | None:
+    return int(np.count_nonzero(np.bincount(run.load.session[run.source] + 1)[1:])) or None
+
+
+def _live_sessions(run: Sample) -> float | None:
+    load, s = run.load, run.outcome.state
+    if load.driver not in ("sessions", "agentx") or not load.spec.rate:
+        return load.concurrency if load.driver != "sequential" else None
+    start_us, end_us = s.driver_window.start_ps // PS_PER_US, s.driver_window.end_ps // PS_PER_US
+    lanes = s.driver_lanes.array[: s.driver_loop.lanes]
+    staying_us = np.clip(end_us - lanes["taken_us"][~lanes["vacant"]], 0, end_us - start_us)
+    return _ratio(s.driver_loop.session_us + int(staying_us.sum()), end_us - start_us)
+
+
+def _goodput(run: Sample) -> float | None:
+    spec, sent, first, finish, output = (
+        run.load.spec,
+        *(run.rows[name][run.served] for name in ("sent_ps", "first_token_ps", "finish_ps", "output_tokens")),
+    )
+    is_prompt = (first - sent) / PS_PER_S <= spec.slo_ttft_s
+    is_fluent = ((finish - first) / PS_PER_S <= spec.slo_itl_s * (output - 1)) | (output == 1)
+    return _ratio(np.count_nonzero(is_prompt & is_fluent), run.elapsed_s)
+
+
+def _is_overloaded(run: Sample) -> bool | None:
+    spec, span_s = run.load.spec, run.load.arrival_span_s
+    if span_s is None:
+        return None
+    arrivals = spec.rate * span_s if spec.rate else _sessions_played(run) or len(run.source)
+    start_s, lead_in_s = run.outcome.window_s[0], spec.lead_in_s or 0.0
+    return queue_grows(run.rows, start_s, span_s, lead_in_s, arrivals, is_even=bool(spec.rate))
 
 
 def _is_valid(run: Sample) -> bool:
@@ -194,12 +237,24 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
             "an open loop",
             lambda run: run.load.concurrency,
         ),
+        Metric(
+            "rate",
+            RATE_SETTING,
+            "Sessions, or lone requests, that arrive in a second; null under any other load",
+            lambda run: run.load.spec.rate,
+        ),
+        Metric(
+            "live_sessions",
+            COUNT,
+            "Sessions under way, idle ones included: the concurrency, or at a rate their mean over the window",
+            _live_sessions,
+        ),
         Metric("requests", COUNT, "Requests that count", lambda run: len(run.source)),
         Metric(
             "sessions_played",
             COUNT,
             "The different sessions of the trace among them; null if it marks none",
-            lambda run: int(np.count_nonzero(np.bincount(run.load.session[run.source] + 1)[1:])) or None,
+            _sessions_played,
         ),
         Metric(
             "compactions",
@@ -267,9 +322,17 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
         Metric(
             "elapsed_s",
             SECONDS,
-            "From the first send to the last finish of the requests that count",
+            "From the first send to the last finish of the requests that count. In a steady run at a rate it is "
+            "the window, and throughputs are of the requests that finish in it",
             lambda run: run.elapsed_s,
         ),
+        Metric(
+            "requests_per_s",
+            RATE,
+            "Requests served, over `elapsed_s`",
+            lambda run: _ratio(np.count_nonzero(run.served), run.elapsed_s),
+        ),
+        Metric("goodput", RATE, "Those of them within `workload.slo_ttft` and `workload.slo_itl`", _goodput),
         Metric(
             "total_tokens_per_s",
             THROUGHPUT,
@@ -305,8 +368,9 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
             "p90_wait_s",
             SECONDS,
             "The p90 TTFT with the unfinished requests. One with no token yet counts its wait until the end",
-            lambda run: _statistics(_waits_s(run.outcome, run.load))["p90"],
+            lambda run: run.waits_s["p90"],
         ),
+        Metric("p99_wait_s", SECONDS, "The p99 of the same", lambda run: run.waits_s["p99"]),
         Metric(
             "preemptions", COUNT, "Preemptions after the warm-up", lambda run: run.after_warmup("preemptions")
         ),
@@ -357,6 +421,13 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
             f"False if over {MOST_REJECTED:.0%} of `requests` + `rejected` were rejected, or if no request "
             "counts. Verdicts and plans leave such runs out",
             _is_valid,
+        ),
+        Metric(
+            "overloaded",
+            FLAG,
+            "In an open loop, whether the queue keeps growing on any seed. There is then no steady state, and the "
+            "latencies depend on the length of the run. Null in a closed loop",
+            _is_overloaded,
         ),
         Metric(
             "near_cliff",
@@ -411,7 +482,7 @@ def is_rejected(rows: _Rows) -> _Mask:
 
 def _count_rejected(rows: _Rows, load: Load) -> int:
     """A lead-in is more of the same load, so it counts only if the run ended there."""
-    is_lead_in = rows["warmup"] & (load.driver == "sessions" and not rows["warmup"].all())
+    is_lead_in = rows["warmup"] & (load.driver != "agentx" and not rows["warmup"].all())
     return int(np.count_nonzero(is_rejected(rows) & ~is_lead_in))
 
 

@@ -1,4 +1,4 @@
-"""A scenario at one concurrency, with a workload for each of its seeds, and the members of its ensemble."""
+"""A scenario at one load, with a workload for each of its seeds, and the members of its ensemble."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -30,8 +30,9 @@ def member_jobs(
 ) -> tuple[Job, ...]:
     """Each member has its own step times, pools, and seed for the driver and the routers."""
     if members and spec.duration_s is None and (full := complete_spec(draws[0], spec)).driver == "sessions":
-        shorter_s = max((full.duration_s or 0) * _MEMBER_DURATION_SHARE, _LEAST_MEMBER_DURATION_S)
-        spec = replace(spec, duration_s=shorter_s)
+        assert full.duration_s
+        shorter_s = max(full.duration_s * _MEMBER_DURATION_SHARE, _LEAST_MEMBER_DURATION_S)
+        spec = replace(spec, duration_s=min(shorter_s, full.duration_s))
     return tuple(
         Job(
             perturbed(deployed.deployment, deployed.spread, member, members),

@@ -36,7 +36,7 @@ Range = tuple[float, float]
 Padding = Mapping[str, float]
 """By metric, the error that no perturbed input explains: a difference for a share, else a log ratio."""
 
-_RATES = ("total_tokens_per_s", "tokens_per_s_per_gpu", "output_tokens_per_s")
+_RATES = ("total_tokens_per_s", "tokens_per_s_per_gpu", "output_tokens_per_s", "requests_per_s")
 RANGED = (*SHARES, *_RATES, "mean_ttft_s", "p50_ttft_s", "p90_ttft_s", "mean_itl_s", "p90_interactivity")
 _PADDED_LIKE = dict.fromkeys(_RATES, _RATES[0]) | {
     "mean_ttft_s": "p90_ttft_s",
@@ -105,7 +105,9 @@ def _mean(runs: Sequence[Metrics]) -> Metrics:
     # Totals come from the means of their parts, so that rounding leaves the sums exact.
     mean["computed_tokens"] = sum(mean[cause.metric] for cause in CAUSES)
     mean["prompt_tokens"] = mean["gpu_hit_tokens"] + mean["host_hit_tokens"] + mean["computed_tokens"]
-    return mean | {"concurrency": runs[0]["concurrency"], "valid": all(run["valid"] for run in runs)}
+    mean["overloaded"] = None if mean["overloaded"] is None else mean["overloaded"] > 0
+    load = {name: runs[0][name] for name in ("concurrency", "rate")}
+    return mean | load | {"valid": all(run["valid"] for run in runs)}
 
 
 def _defined(runs: Sequence[Metrics], name: str) -> list[float]:
@@ -197,7 +199,7 @@ def _padded_ratios(value: float, ends: Range, pad: float) -> Range:
 def _headroom(run: Metrics) -> float:
     """How many times its throughput the run's load could send, if every reply came at once."""
     if not (run["concurrency"] and run["requests"]):
-        return 1.0  # an open loop sets its own pace
+        return math.inf if run["overloaded"] else 1.0  # an open loop sets the pace while the server keeps up
     waiting = run["requests"] * run["mean_latency_s"] / (run["concurrency"] * run["elapsed_s"])
     return 1 / (1 - waiting) if waiting < 1 else math.inf
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from kvsim.config.scenario import Scenario
-from kvsim.scenario.resolve import concurrencies, resolve
+from kvsim.scenario.resolve import rates, resolve
 from kvsim.scenario.sources import preset_names
 from kvsim.simulation.point import Point
 from kvsim.studies.drift import Drift, Tolerances, is_figure
 from kvsim.studies.evaluate import Evaluator, setup_warnings
 from kvsim.studies.execute import Progress
-from kvsim.studies.grid import Cell, Settings, parse_seeds
+from kvsim.studies.grid import Cell, Settings, own_loads, parse_seeds
 from kvsim.studies.saved import (
     PATH_KEYS,
     RESULTS,
@@ -186,11 +186,13 @@ def _restore(
     data = then.plain_settings()
     defaults = format_1_defaults(data, workloads) if manifest.format_version == 1 else {}
     if source and _exists(source):
-        now = resolve(source, concurrency=then.concurrency, settings=relocated(saved.options))
+        now = resolve(source, concurrency=then.concurrency, rate=then.rate, settings=relocated(saved.options))
         paths = {key: now.settings.get(key) for key in PATH_KEYS}
         data = now.plain_settings() if settings_digest(now) != saved.digest else data | paths
     # As an option, the saved concurrency never yields to the timestamps of a trace.
-    settings = {"workload.concurrency": then.concurrency, **(settings or {})}
+    settings = dict(settings or {})
+    if "workload.rate" not in settings:
+        settings = {"workload.concurrency": then.concurrency, **settings}
     changes = list(_changes(then, workloads.resolve(data, None, settings)))
     data |= {key: value for key, value in defaults.items() if data.get(key, "auto") == "auto"}
     return Cell(saved.name, data, workloads.resolve(data, None, settings), saved.varied), changes
@@ -225,8 +227,13 @@ def _source_faults(saved: SavedPoint, source: str | None) -> Iterator[str]:
     """What keeps the point from standing for its scenario as that is now."""
     if source and not _exists(source):
         yield f"its scenario {source} is gone. Give --scenario FILE, or check --as-saved"
-    elif source and saved.listed and set(listed := concurrencies(source)) != set(saved.listed):
-        yield f"its scenario listed concurrency {saved.listed}, and now lists {list(listed)}. Save the sweep anew"
+    elif source and saved.listed:
+        then, now = (
+            "rate" if each else "concurrency" for each in (saved.settings.get("workload.rate"), rates(source))
+        )
+        if (now, set(listed := own_loads(source))) != (then, set(saved.listed)):
+            kind = f"{now} " * (now != then)
+            yield f"its scenario listed {then} {saved.listed}, and now lists {kind}{list(listed)}. Save the sweep anew"
 
 
 def _faults(saved: SavedPoint, point: object, old: Settings, new: Settings) -> Iterator[str]:

@@ -61,7 +61,8 @@ def change(new: PointResult, old: PointResult, metric: str) -> Change:
 def is_overloaded(metrics: Mapping[str, Any]) -> bool:
     """Of a valid run."""
     wait_s = metrics[WAIT] or 0
-    return wait_s > OVERLOADED_WAIT_S or (wait_s > COLLAPSED_WAIT_S and has_collapsed(metrics))
+    is_too_slow = wait_s > OVERLOADED_WAIT_S or (wait_s > COLLAPSED_WAIT_S and has_collapsed(metrics))
+    return bool(metrics["overloaded"] or is_too_slow)
 
 
 def is_better(new: PointResult, old: PointResult) -> bool:

@@ -1,4 +1,4 @@
-"""From scenarios, concurrencies and varied settings to the points of a study."""
+"""From scenarios, loads and varied settings to the points of a study."""
 
 import itertools
 import math
@@ -8,11 +8,12 @@ from typing import Any
 
 from kvsim.config.scenario import Scenario
 from kvsim.config.schema import SIZE_FORMS
+from kvsim.config.workload import parse_rate
 from kvsim.scenario.keys import plain_setting
-from kvsim.scenario.resolve import concurrencies, resolve
+from kvsim.scenario.resolve import concurrencies, rates, resolve
 from kvsim.scenario.sources import Source
 from kvsim.simulation.point import DEFAULT_MEMBERS
-from kvsim.spec import ClosedLoad, OfferedLoad
+from kvsim.spec import ClosedLoad, OfferedLoad, OpenLoad
 from kvsim.studies.workloads import Workloads
 from kvsim.util.errors import InputError
 from kvsim.util.fields import located, parse_list, parse_table
@@ -23,8 +24,10 @@ from kvsim.util.units import parse_whole
 Sources = Source | Iterable[Source]
 Settings = Mapping[str, Any]
 Concurrencies = int | str | Iterable[int]
+Rates = float | str | Iterable[float | str]
 
 _CONCURRENCY_KEYS = ("concurrency", "workload.concurrency")
+_RATE_KEYS = ("rate", "workload.rate")
 _LEAST_MEMBERS = 2
 
 
@@ -36,10 +39,13 @@ class Cell:
     source: Source
     scenario: Scenario
     varied: Settings  # in canonical form
-    listed: tuple[int, ...] = ()  # the scenario's concurrencies, if the study took its own from there
+    listed: tuple[
+        float, ...
+    ] = ()  # the scenario's concurrencies or rates, if the study took its own from there
 
     def __str__(self) -> str:
-        at = f" at concurrency {self.scenario.concurrency}" if self.scenario.concurrency else ""
+        concurrency, rate = self.scenario.concurrency, self.scenario.rate
+        at = f" at concurrency {concurrency}" if concurrency else f" at rate {rate:g}" if rate else ""
         return ", ".join([self.name + at, *describe_varied(self.varied)])
 
 
@@ -68,14 +74,18 @@ def expand(
     concurrency: Concurrencies | None,
     settings: Settings | None,
     vary: Settings | None,
+    rate: Rates | None = None,
 ) -> list[Cell]:
-    """In the order scenario, concurrency, varied settings."""
+    """In the order scenario, load, varied settings."""
     axes, concurrency = parse_axes(vary, concurrency)
-    loads = [(source, _loads(source, concurrency, settings, workloads)) for source in listed_sources(sources)]
+    asked = parse_loads(concurrency, pop_rates(axes, rate))
+    loads = [(source, asked or workloads.loads(source, settings)) for source in listed_sources(sources)]
     check_grid_size(sum(len(each) for _, each in loads) * math.prod(map(len, axes.values())))
     variants, names = combinations(axes), names_of([source for source, _ in loads], settings)
     lists = [
-        own if concurrency is None and tuple(map(ClosedLoad, own := concurrencies(source))) == each else ()
+        own
+        if not asked and (own := own_loads(source)) == tuple(x.concurrency or x.rate for x in each)
+        else ()
         for source, each in loads
     ]
     return [
@@ -84,6 +94,11 @@ def expand(
         for load in each
         for raw, plain in variants
     ]
+
+
+def own_loads(source: Source) -> tuple[float, ...]:
+    """The concurrencies that a scenario lists, or its rates."""
+    return concurrencies(source) or rates(source)
 
 
 def listed_sources(arguments: Iterable[Any]) -> list[Source]:
@@ -125,6 +140,13 @@ def parse_axes(
     for key in _CONCURRENCY_KEYS:
         concurrency = axes.pop(key, concurrency)
     return axes, concurrency
+
+
+def pop_rates(axes: dict[str, list[Any]], rate: Rates | None) -> Rates | None:
+    """Take the rates out of the axes, where they win over `rate`."""
+    for key in _RATE_KEYS:
+        rate = axes.pop(key, rate)
+    return rate
 
 
 def combinations(axes: Mapping[str, list[Any]]) -> list[tuple[Settings, Settings]]:
@@ -174,9 +196,20 @@ def parse_concurrencies(concurrency: Concurrencies) -> tuple[int, ...]:
     return tuple(dict.fromkeys(listed))
 
 
-def _loads(
-    source: Source, asked: Concurrencies | None, settings: Settings | None, workloads: Workloads
-) -> Sequence[OfferedLoad]:
-    if asked is not None:
-        return tuple(map(ClosedLoad, parse_concurrencies(asked)))
-    return workloads.loads(source, settings)
+def parse_rates(rate: Rates) -> tuple[float, ...]:
+    with located("--rate"):
+        listed = parse_list(parse_rate, rate)
+        if not listed:
+            raise InputError("give at least one value, as in 1,2,4")
+    return tuple(dict.fromkeys(listed))
+
+
+def parse_loads(concurrency: Concurrencies | None, rate: Rates | None) -> tuple[OfferedLoad, ...]:
+    """Empty if neither is given."""
+    if concurrency is not None and rate is not None:
+        raise InputError(
+            "a load is a concurrency or a rate, and both are given. Leave out --concurrency or --rate."
+        )
+    if rate is not None:
+        return tuple(map(OpenLoad, parse_rates(rate)))
+    return () if concurrency is None else tuple(map(ClosedLoad, parse_concurrencies(concurrency)))

@@ -45,7 +45,7 @@ class SavedPoint:
     name: str
     varied: dict[str, Any]
     source: str | None  # a preset's name, or a file's absolute path
-    listed: list[int]  # the source's concurrencies, if the sweep took its own from there
+    listed: list[float]  # the source's concurrencies or rates, if the sweep took its own from there
     options: dict[str, Any]  # the settings that were laid over the source
     digest: str  # of what the two resolved to
     settings: dict[str, Any]  # the resolved scenario, by dotted key
@@ -56,8 +56,8 @@ class SavedPoint:
     def question(self) -> str:
         """Equal for points that were asked for alike, apart from the files that they read."""
         options = {key: value for key, value in self.options.items() if key not in PATH_KEYS}
-        concurrency = {"workload.concurrency": self.settings.get("workload.concurrency")}
-        return json.dumps([self.name, options | concurrency], sort_keys=True)
+        load = {key: self.settings.get(key) for key in ("workload.concurrency", "workload.rate")}
+        return json.dumps([self.name, options | load], sort_keys=True)
 
 
 @dataclass(frozen=True)

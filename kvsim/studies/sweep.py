@@ -33,7 +33,12 @@ def _row(cell: Cell, outcome: PointResult | BaseException) -> dict[str, Any]:
     if isinstance(outcome, PointResult):
         return outcome.metrics | {"error": None}
     asked = {"scenario": cell.name, **cell.varied, "concurrency": cell.scenario.concurrency}
-    return asked | {"valid": False, "warnings": [], "error": describe_error(outcome)}
+    return asked | {
+        "rate": cell.scenario.rate,
+        "valid": False,
+        "warnings": [],
+        "error": describe_error(outcome),
+    }
 
 
 def run_warnings(cells: Sequence[Cell], results: Sequence[PointResult | BaseException]) -> Iterator[str]:

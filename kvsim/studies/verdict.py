@@ -21,7 +21,8 @@ from kvsim.studies.gains import (
     seems_better,
 )
 from kvsim.studies.grid import describe_varied, setup_name, varied_sizes
-from kvsim.util.format import number, percent, seconds, sessions, span, times
+from kvsim.studies.loads import LoadLevel, at_loads, listed, load_of
+from kvsim.util.format import number, percent, seconds, span, times
 from kvsim.util.grouping import group
 from kvsim.util.units import format_bytes
 
@@ -29,7 +30,7 @@ _PER_GPU = "tokens_per_s_per_gpu"
 
 _LITTLE_LOST_SHARE = 0.03  # of the prefill work, which is then all that more DRAM could save
 
-ByLoad = dict[int | None, list[PointResult]]  # for each concurrency, from the lowest
+ByLoad = dict[LoadLevel, list[PointResult]]  # from the lowest
 
 
 def verdict(results: Sequence[PointResult]) -> list[str]:
@@ -65,7 +66,7 @@ def _side_by_side(setups: dict[str, list[PointResult]]) -> Iterator[str]:
     contests = {load: rank(results) for load, results in able.items() if len(results) > 1}
     leads = {load: change(first, second, _PER_GPU) for load, (first, second, *_) in contests.items()}
 
-    def outcome(load: int | None) -> tuple[bool, str, str]:
+    def outcome(load: LoadLevel) -> tuple[bool, str, str]:
         pair = [names[result] for result in contests[load][:2]]
         first, second = pair if leads[load].rises else sorted(pair, key=list(setups).index)
         return leads[load].rises, first, second
@@ -88,11 +89,11 @@ def _side_by_side(setups: dict[str, list[PointResult]]) -> Iterator[str]:
     ]
     if carried and not shared:
         peaks = [
-            f"{names[peak]}, {number(peak.metrics[_PER_GPU])} {at_loads([peak.metrics['concurrency']])} "
+            f"{names[peak]}, {number(peak.metrics[_PER_GPU])} {at_loads([load_of(peak.metrics)])} "
             f"(p90 TTFT {ttft_text(peak)})"
             for peak in rank(rank(members)[0] for members in carried)
         ]
-        yield f"The set-ups share no concurrency. Their best tokens/s per GPU: {'; '.join(peaks)}."
+        yield f"The set-ups share no load. Their best tokens/s per GPU: {'; '.join(peaks)}."
 
 
 def _namer(results: Sequence[PointResult]) -> Callable[[PointResult], str]:
@@ -108,12 +109,30 @@ def tier_paragraphs(setup: Sequence[PointResult], without: dict[PointResult, Poi
     """`without` gives each result's baseline with no tier."""
     tiers = by_load(r for r in setup if r.metrics["host_bytes"] and not is_overloaded(r.metrics))
     parts = [
+        _greatest_rates(setup),
         _payoff(setup, without),
         _enough(tiers, without),
         _overloads(setup),
         _cost(tiers, without),
     ]
     return [text for sentences in parts if (text := " ".join(sentences))]
+
+
+def _greatest_rates(setup: Sequence[PointResult]) -> Iterator[str]:
+    """For each size of the tier, the rate up to which the deployment keeps up."""
+    sizes = group((result for result in setup if result.metrics["rate"]), _size_setting)
+    for size, results in sizes.items():
+        rising = sorted(results, key=lambda result: result.metrics["rate"])
+        carried = list(takewhile(lambda result: not is_overloaded(result.metrics), rising))
+        if carried and len(rising) > 1:
+            last, subject = carried[-1], f"With {size}, the" if size else "The"
+            beyond = "the most that was tried"
+            if len(carried) < len(rising):
+                beyond = f"but not with {load_of(rising[len(carried)].metrics).figure}"
+            yield (
+                f"{subject} deployment keeps up with {load_of(last.metrics)} (p90 TTFT {ttft_text(last)}, goodput "
+                f"{percent(last.metrics['goodput'] / (last.metrics['requests_per_s'] or 1))} of requests), {beyond}."
+            )
 
 
 def _payoff(setup: Sequence[PointResult], without: dict[PointResult, PointResult]) -> Iterator[str]:
@@ -129,7 +148,7 @@ def _payoff(setup: Sequence[PointResult], without: dict[PointResult, PointResult
         )
         return _least_enough(next(filter(None, better), sizes))
 
-    def outcome(load: int | None) -> str:
+    def outcome(load: LoadLevel) -> str:
         tiered, bare = best[load]
         if pays(tiered, bare):
             return "pays"
@@ -144,7 +163,7 @@ def _payoff(setup: Sequence[PointResult], without: dict[PointResult, PointResult
         is_open_ended = len(onward) > 1 and onward[-1] == list(by_load(setup))[-1]
         if is_open_ended:
             earlier = paying[: -len(onward)]
-            yield f"The tier pays from {sessions(onward[0])} up{f', and {at_loads(earlier)}' if earlier else ''}."
+            yield f"The tier pays from {onward[0]} up{f', and {at_loads(earlier)}' if earlier else ''}."
         else:
             yield f"The tier pays {at_loads(paying)}."
         for load in dict.fromkeys((onward[0] if is_open_ended else paying[0], paying[-1])):
@@ -246,7 +265,10 @@ def _overloads(setup: Sequence[PointResult]) -> Iterator[str]:
     best = min(sizes, key=lambda result: result.metrics[WAIT])
     cure = "Lower the load, or add GPUs" + " or DRAM" * has_collapsed(sizes[-1].metrics)
     every = " with every size tried" * (len(sizes) > 1)
-    yield f"The deployment is overloaded {at_loads(list(lost))}{every}: p90 TTFT is {ttft_text(best)} or more. {cure}."
+    sign = (
+        "its queue keeps growing" if best.metrics["overloaded"] else f"p90 TTFT is {ttft_text(best)} or more"
+    )
+    yield f"The deployment is overloaded {at_loads(list(lost))}{every}: {sign}. {cure}."
 
 
 def _cost(tiers: ByLoad, without: dict[PointResult, PointResult]) -> Iterator[str]:
@@ -272,6 +294,8 @@ def _least_enough(sizes: Sequence[PointResult]) -> PointResult:
 
 def ttft_text(result: PointResult) -> str:
     metrics = result.metrics
+    if metrics["overloaded"]:
+        return f"{seconds(metrics[WAIT])} and rising"
     return f"over {seconds(metrics[WAIT])}" if hides_waits(metrics) else seconds(metrics["p90_ttft_s"])
 
 
@@ -280,15 +304,5 @@ def size_text(result: PointResult) -> str:
 
 
 def by_load(results: Iterable[PointResult]) -> ByLoad:
-    ordered = sorted(results, key=lambda r: (r.metrics["concurrency"] or 0, r.metrics["host_bytes"]))
-    return group(ordered, lambda result: result.metrics["concurrency"])
-
-
-def at_loads(loads: Sequence[int | None]) -> str:
-    if None in loads:
-        return "at the trace's own pace"
-    return f"at {listed([str(load) for load in loads])} session{'s' * (list(loads) != [1])}"
-
-
-def listed(words: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+    ordered = sorted(results, key=lambda r: (load_of(r.metrics), r.metrics["host_bytes"]))
+    return group(ordered, lambda result: load_of(result.metrics))

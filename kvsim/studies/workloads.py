@@ -6,14 +6,16 @@ from contextlib import suppress
 from typing import Any
 
 from kvsim.config.scenario import Scenario
-from kvsim.scenario.resolve import concurrencies, resolve
+from kvsim.scenario.resolve import concurrencies, rates, resolve
 from kvsim.scenario.sources import Source
 from kvsim.spec import ClosedLoad, OfferedLoad, OpenLoad
 from kvsim.trace.sessions import has_one_clock
 from kvsim.trace.trace import Trace
 from kvsim.util.errors import InputError
 from kvsim.util.fields import parse_table
+from kvsim.util.limits import MAX_TRACE_REQUESTS
 from kvsim.workload import generator_of
+from kvsim.workload.base import WorkloadGenerator
 from kvsim.workload.sources import load_trace
 
 
@@ -22,10 +24,7 @@ def scenario_trace(scenario: Scenario, seed: int, skip_bad: bool = False, given:
     workload, generator = scenario.workload, generator_of(scenario)
     source = workload.trace if given is None else given
     if generator and given is None:
-        settings = generator.settings_in(scenario)
-        if generator.at_load:
-            settings = generator.at_load(settings, scenario.load)
-        source = generator.generate(settings, seed)
+        source = generator.generate(_generator_settings(generator, scenario), seed)
         if generator.kind == "synthetic":
             return source
     trace = load_trace(source, block_size=workload.trace_block_size, skip_bad=skip_bad)
@@ -40,8 +39,13 @@ def scenario_trace(scenario: Scenario, seed: int, skip_bad: bool = False, given:
 def trace_key(scenario: Scenario, seed: int) -> tuple[Any, ...]:
     """Equal where `scenario_trace` gives equal traces."""
     generator = generator_of(scenario)
-    draw = (seed, generator.settings_in(scenario), generator.at_load and scenario.load) if generator else ()
+    draw = (seed, _generator_settings(generator, scenario)) if generator else ()
     return scenario.workload.trace, *draw, *_read_options(scenario)
+
+
+def _generator_settings(generator: WorkloadGenerator[Any], scenario: Scenario) -> Any:
+    settings = generator.settings_in(scenario)
+    return generator.at_load(settings, scenario.load_spec()) if generator.at_load else settings
 
 
 def _read_options(scenario: Scenario) -> tuple[Any, ...]:
@@ -66,13 +70,15 @@ class Workloads:
         settings: Mapping[str, Any] | None,
         varied: Mapping[str, Any] | None = None,
     ) -> Scenario:
-        """Without a closed `load`, the scenario's first concurrency holds.
+        """Unless `load` has a concurrency or a rate, the scenario's first holds.
 
-        One that was chosen for a built-in trace yields to this trace's timestamps.
+        A concurrency that was chosen for a built-in trace yields to this trace's timestamps.
         """
-        concurrency = load.concurrency if load else None
+        concurrency, rate = (load.concurrency, load.rate) if load else (None, None)
         settings = {**parse_table(settings or {}), **self._settings}
-        scenario = resolve(source, concurrency=concurrency, trace=self.path, settings=settings, varied=varied)
+        scenario = resolve(
+            source, concurrency=concurrency, rate=rate, trace=self.path, settings=settings, varied=varied
+        )
         if not self._trace_sent_by_time(scenario):
             return scenario
         settings["workload.driver"] = "open-loop"
@@ -80,6 +86,8 @@ class Workloads:
 
     def loads(self, source: Source, settings: Mapping[str, Any] | None) -> tuple[OfferedLoad, ...]:
         """The loads at which a scenario runs when the user gives none."""
+        if listed_rates := rates(source, settings):
+            return tuple(map(OpenLoad, listed_rates))
         listed = () if self.is_open(source, settings) else concurrencies(source, settings)
         return tuple(map(ClosedLoad, listed)) or (OpenLoad(),)
 
@@ -98,12 +106,22 @@ class Workloads:
         settings = {**parse_table(settings or {}), **self._settings}
         scenario = resolve(source, trace=self.path, settings=settings, varied=varied)
         trace = self._trace_sent_by_time(scenario)
-        return scenario.workload.driver == "open-loop" or (
-            trace is not None and not (sizing and trace._sessions)
-        )
+        is_chosen = scenario.workload.driver == "open-loop" and scenario.rate is None
+        return is_chosen or (trace is not None and not (sizing and trace._sessions))
 
     def traces(self, scenario: Scenario, seeds: int) -> tuple[Trace, ...]:
-        return tuple(self._trace(scenario, scenario.workload.seed + index) for index in range(seeds))
+        first_seed = scenario.workload.seed
+        is_drawn = self.given is None and generator_of(scenario)
+        if (
+            is_drawn
+            and seeds > 1
+            and seeds * (requests := len(self._trace(scenario, first_seed))) > MAX_TRACE_REQUESTS
+        ):
+            raise InputError(
+                f"{seeds} draws of {requests:,} requests are over the limit of {MAX_TRACE_REQUESTS:,} in all. "
+                "Lower --seeds or --ensemble, or generate fewer requests."
+            )
+        return tuple(self._trace(scenario, first_seed + index) for index in range(seeds))
 
     def _trace_sent_by_time(self, scenario: Scenario) -> Trace | None:
         """The trace, if it is a server's log and the concurrency was chosen for a built-in one."""

@@ -42,6 +42,12 @@ def compact(value: float) -> str:
 
 
 @_or_missing
+def rate(per_s: float) -> str:
+    """As it was typed, where that was short: `2.5`, `40`, `0.1157`."""
+    return f"{float(f'{per_s:.4g}'):,g}"
+
+
+@_or_missing
 def percent(share: float) -> str:
     return f"{share:z.1%}"
 

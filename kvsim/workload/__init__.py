@@ -9,12 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from kvsim.workload.agentx import AGENTX, AGENTX_256K
 from kvsim.workload.base import WorkloadGenerator
+from kvsim.workload.chat import CHAT
 from kvsim.workload.fixed import FIXED
+from kvsim.workload.rag import RAG
 
 if TYPE_CHECKING:
     from kvsim.config.scenario import Scenario
 
-GENERATORS: dict[str, WorkloadGenerator[Any]] = {each.name: each for each in (AGENTX, AGENTX_256K, FIXED)}
+GENERATORS: dict[str, WorkloadGenerator[Any]] = {
+    each.name: each for each in (AGENTX, AGENTX_256K, CHAT, RAG, FIXED)
+}
 
 _SET_BY_SYNTHETIC_WORKLOADS = ("trace_block_size", "overflow", "output_tokens")
 
@@ -37,6 +41,8 @@ def unused_settings(scenario: "Scenario") -> dict[str, str]:
     if chosen and chosen.kind == "synthetic":
         reason = f"[workload.{chosen.name}] sets the lengths"
         unused = {f"workload.{name}": reason for name in _SET_BY_SYNTHETIC_WORKLOADS}
+        if "overflow" not in chosen.load_fields(chosen.settings_in(scenario), scenario.load):
+            del unused["workload.overflow"]
     for generator in GENERATORS.values():
         if generator is chosen:
             reasons = generator.unused_settings(generator.settings_in(scenario))

@@ -22,10 +22,11 @@ def load_trace(
 
     Args:
         source: A file, a folder or an archive; an `hf://` address; `"agentx"` or `"agentx-256k"` for the
-            stand-in; a polars or Arrow table; or a `Trace`, which comes back as it is.
+            stand-in; `"chat"` or `"rag"` for those at their defaults; a polars or Arrow table; or a `Trace`,
+            which comes back as it is.
         block_size: Tokens for each hash id, where the trace neither states nor settles it.
         skip_bad: Drop broken records, with a warning that counts them, instead of stopping at the first.
-        seed: Which draw of a stand-in to make. Recorded traces do not depend on it.
+        seed: Which draw of a generated workload to make. Recorded traces do not depend on it.
 
     Raises:
         InputError: The source is missing, broken, ambiguous or over a limit.
@@ -57,7 +58,7 @@ def _find(source: Any, block_size: int | None, skip_bad: bool, seed: int) -> Tra
             f"A trace is a path, a name, or a polars or Arrow table, not a {type(source).__name__}."
         )
     if isinstance(source, str) and (generator := GENERATORS.get(source)):
-        if generator.table:
+        if not generator.has_default_trace:
             raise InputError(
                 f"{source} is made from a scenario's [{generator.table}], as in "
                 f"`kvsim run SCENARIO --trace {source}`. For a file of that name, write ./{source}."
@@ -73,7 +74,7 @@ def _find(source: Any, block_size: int | None, skip_bad: bool, seed: int) -> Tra
 def _from_path(source: str, block_size: int | None, skip_bad: bool) -> Trace:
     path = Path(os.path.expanduser(source))
     if not source or not os.path.exists(path):
-        names = ", ".join(name for name, each in GENERATORS.items() if not each.table)
+        names = ", ".join(name for name, each in GENERATORS.items() if each.has_default_trace)
         raise InputError(
             f"{source}: no such trace. Give a file, a folder, an hf:// address, or one of {names}."
         )

@@ -14,6 +14,8 @@ from kvsim.scenario.resolve import concurrencies, resolve
 from kvsim.scenario.sources import preset_names
 from kvsim.studies.workloads import trace_key
 from kvsim.util.fields import parsers
+from kvsim.workload.chat import ChatSettings
+from kvsim.workload.rag import RagSettings
 
 KEYS_PAGE = Path(__file__).parents[2] / "docs" / "reference" / "keys.md"
 CALIBRATION = Path(__file__).parents[1] / "fixtures" / "formats" / "calibration-v1.toml"
@@ -89,6 +91,11 @@ VALUES = {
     "workload.fixed.length_ratio": (0.5, 0.8),
     "workload.fixed.requests": ("2x", 100),
     "workload.fixed.prefix_groups": (2, 4),
+    "workload.fixed.prompts_per_group": (2, 4),
+    **{f"workload.{name}": (2, 4) for name in ("rate", "arrival_cv", "stages", "speedup", "lead_in")},
+    **{f"workload.slo_{name}": (2, 4) for name in ("ttft", "itl")},
+    **{f"workload.chat.{name}": (2, 3) for name in parsers(ChatSettings)},
+    **{f"workload.rag.{name}": (2, 3) for name in parsers(RagSettings)},
     "workload.trace": ("agentx", "agentx-256k"),
     **{f"workload.{name}": (32, 64) for name in ("concurrency", "seed", "trace_block_size")},
     "workload.driver": ("agentx", "sequential"),
@@ -127,6 +134,7 @@ BASES = [
     },
     {"extends": "minimax-m2.5-h100", "host.backend": "offloading", "host.ttl": 60, "serving.ttl": 60},
     {"extends": "kimi-k3-b300", "engine_version": "0.31"},
+    *({"extends": "minimax-m2.5-h100", "workload": {"trace": name, "rate": 1}} for name in ("chat", "rag")),
 ]
 
 

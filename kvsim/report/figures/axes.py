@@ -10,11 +10,12 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from kvsim.report.figures.style import SMALL_PT
 from kvsim.report.figures.text import width_in
+from kvsim.studies.loads import LoadLevel
 
 Side = Literal["x", "y"]
 Write = Callable[[float], str]
 
-SESSIONS = "Concurrent sessions"
+_SESSIONS = "Concurrent sessions"
 _TICK_GAP_IN = 0.12
 
 
@@ -29,8 +30,22 @@ def share(value: float) -> str:
     return f"{100 * value:g}%"
 
 
-def load_name(concurrency: int | None) -> str:
-    return "open loop" if concurrency is None else f"{concurrency:,}"
+def load_label(loads: Sequence[LoadLevel]) -> str:
+    """What the figures of these loads count."""
+    if len({load.kind for load in loads}) > 1:
+        return (
+            "Concurrent sessions, or arrivals a second"
+            if any(load.kind == "rate" for load in loads)
+            else _SESSIONS
+        )
+    return {"concurrency": _SESSIONS, "rate": f"Arrival rate ({loads[0].unit})", "timestamps": ""}[
+        loads[0].kind
+    ]
+
+
+def load_name(load: LoadLevel, among: Sequence[LoadLevel]) -> str:
+    is_mixed = any(other.kind != load.kind for other in among)
+    return load.figure + "/s" * (is_mixed and load.kind == "rate")
 
 
 def linear_axis(
@@ -69,22 +84,26 @@ def log_axis(axes: Axes, side: Side, label: str, values: Iterable[float], write:
 
 
 def sessions_axis(axes: Axes, concurrencies: Iterable[int]) -> None:
-    """A tick at each concurrency that there is room for. The scale is logarithmic if most are low."""
-    loads = sorted(set(concurrencies))
-    if loads[-1] > 8 * loads[0] and loads[-1] > 3 * statistics.median(loads):
-        log_axis(axes, "x", SESSIONS, loads)
+    load_axis(axes, [LoadLevel("concurrency", each) for each in sorted(set(concurrencies))])
+
+
+def load_axis(axes: Axes, loads: Sequence[LoadLevel]) -> None:
+    """A tick at each load, of one kind, that there is room for. The scale is logarithmic if most are low."""
+    amounts = [load.amount for load in loads]
+    if amounts[-1] > 8 * amounts[0] and amounts[-1] > 3 * statistics.median(amounts):
+        log_axis(axes, "x", load_label(loads), amounts)
     else:
-        margin = 0.07 * (loads[-1] - loads[0]) or 1
-        axes.set(xlim=(loads[0] - margin, loads[-1] + margin), xlabel=SESSIONS)
+        margin = 0.07 * (amounts[-1] - amounts[0]) or min(amounts[0], 1)
+        axes.set(xlim=(amounts[0] - margin, amounts[-1] + margin), xlabel=load_label(loads))
     axes.xaxis.grid(False)
-    _spaced_ticks(axes, loads, list(map(load_name, loads)))
+    _spaced_ticks(axes, amounts, [load.figure for load in loads])
 
 
-def slots_axis(axes: Axes, concurrencies: Sequence[int | None]) -> None:
-    """A slot of equal width for each concurrency, centred on 0, 1, 2, ..."""
-    axes.set(xlim=(-0.5, len(concurrencies) - 0.5), xlabel=SESSIONS if any(concurrencies) else "")
+def slots_axis(axes: Axes, loads: Sequence[LoadLevel]) -> None:
+    """A slot of equal width for each load, centred on 0, 1, 2, ..."""
+    axes.set(xlim=(-0.5, len(loads) - 0.5), xlabel=load_label(loads))
     axes.tick_params("x", length=0)
-    _spaced_ticks(axes, range(len(concurrencies)), list(map(load_name, concurrencies)))
+    _spaced_ticks(axes, range(len(loads)), [load_name(load, loads) for load in loads])
 
 
 def length_in(axes: Axes, side: Side) -> float:

@@ -1,4 +1,4 @@
-"""A map of what a tier gains, over concurrency and the tier's size."""
+"""A map of what a tier gains, over the load and the tier's size."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,8 @@ from kvsim.report.figures import style
 from kvsim.report.figures.axes import slots_axis
 from kvsim.report.figures.sheet import Grid, Legend, name_bars, sheet, thinned
 from kvsim.report.figures.text import fit, width_in
-from kvsim.report.series import Origin, Row, Series, concurrencies_of
+from kvsim.report.series import Origin, Row, Series
+from kvsim.studies.loads import LoadLevel, load_of, loads_of
 from kvsim.util.format import dram, span, times
 
 _TITLE = "Throughput with a DRAM tier, against none"
@@ -51,7 +52,7 @@ def draw(series: Sequence[Series], origin: Origin) -> Figure:
         ]
     )
 
-    loads, tallest = concurrencies_of(rows), max(map(len, maps))
+    loads, tallest = loads_of(rows), max(map(len, maps))
     is_roomy = tallest <= 10
     left_in = 0.4 + max(width_in(_size(each), style.SMALL_PT) for sizes in maps for each in sizes)
     grid = Grid(setups, 1, tallest * (0.7 if is_roomy else 0.24), left_in=left_in)
@@ -64,11 +65,11 @@ def draw(series: Sequence[Series], origin: Origin) -> Figure:
     return figure
 
 
-def _panel(axes: Axes, sizes: Sequence[Series], loads: list[int | None], top: float, lines: int) -> None:
+def _panel(axes: Axes, sizes: Sequence[Series], loads: list[LoadLevel], top: float, lines: int) -> None:
     colours = np.zeros((len(sizes), len(loads), 4))
     for y, each in enumerate(sizes):
         for row in each.rows:
-            x = loads.index(row["concurrency"])
+            x = loads.index(load_of(row))
             colours[y, x] = _colour(row, top)
             _write(axes, (x, y), row, lines, "white" if colours[y, x] @ _LUMA < 0.5 else style.INK)
     edges = (np.arange(len(loads) + 1) - 0.5, np.arange(len(sizes) + 1) - 0.5)

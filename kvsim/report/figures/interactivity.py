@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
-from kvsim.report.figures.axes import linear_axis, load_name
+from kvsim.report.figures.axes import linear_axis, load_label, load_name
 from kvsim.report.figures.lines import THROUGHPUT_AXIS, have_ranges, lines_of
 from kvsim.report.figures.sheet import Grid, sheet, thinned
 from kvsim.report.figures.style import GREY, key
 from kvsim.report.figures.text import label_points
-from kvsim.report.series import Origin, Series, concurrencies_of
+from kvsim.report.series import Origin, Series
 from kvsim.simulation.uncertainty import COVERAGE
+from kvsim.studies.loads import load_of, loads_of
 
 _X, _Y = "p90_interactivity", "tokens_per_s_per_gpu"
 _MOST_LABELS = 14  # on a line
@@ -23,9 +24,9 @@ def draw(series: Sequence[Series], origin: Origin) -> Figure:
     has_ranges = len(rows) <= _MOST_RANGES and have_ranges(lines, _X, _Y)
     if has_ranges:
         legend.append((key(color=GREY, marker="+", markersize=12, linestyle="none"), f"{COVERAGE:.0%} range"))
-    loads = concurrencies_of(rows)
+    loads = loads_of(rows)
     if len(loads) > 1:
-        notes.append("Numbers are concurrent sessions.")
+        notes.append(f"Numbers give the {load_label(loads).lower()}.")
     else:
         origin = origin.at(loads[0])
     figure, (axes,) = sheet("Throughput against interactivity", origin, Grid([""], 1, 3.5), legend, notes)
@@ -40,5 +41,5 @@ def draw(series: Sequence[Series], origin: Origin) -> Figure:
         line.plot(axes, _X, _Y)
     if len(loads) > 1:
         named = [row for line in lines for row in thinned(line.rows, _MOST_LABELS)[0]]
-        label_points(axes, [(row[_X], row[_Y], load_name(row["concurrency"])) for row in named])
+        label_points(axes, [(row[_X], row[_Y], load_name(load_of(row), loads)) for row in named])
     return figure

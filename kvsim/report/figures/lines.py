@@ -14,6 +14,7 @@ from kvsim.simulation.metrics import hides_waits
 
 THROUGHPUT_AXIS = "Throughput (tokens/s per GPU)"
 _MOST_LINES = 20
+_OVERLOADED: dict[str, Any] = {"marker": "x", "markersize": 11, "linestyle": "none", "color": style.INK}
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Line:
         axes.plot(self.values(x), self.values(y), label=self.name, markersize=size, **self.look)
         cliff = [row for row in self.rows if row["near_cliff"]]
         axes.plot([row[x] for row in cliff], [row[y] for row in cliff], **style.ring(2.4 * size))
+        if unsteady := [row for row in self.rows if row["overloaded"]]:
+            axes.plot([row[x] for row in unsteady], [row[y] for row in unsteady], **_OVERLOADED)
 
 
 def lines_of(series: Sequence[Series], needed: str) -> tuple[list[Line], list[tuple[Artist, str]], list[str]]:
@@ -46,6 +49,8 @@ def lines_of(series: Sequence[Series], needed: str) -> tuple[list[Line], list[tu
     legend: list[tuple[Artist, str]] = [(style.key(**line.look), line.name) for line in lines if line.name]
     if any(any(line.values("near_cliff")) for line in lines):
         legend.append((style.key(**style.ring(12)), style.NEAR_CLIFF))
+    if any(any(line.values("overloaded")) for line in lines):
+        legend.append((style.key(**_OVERLOADED), "overloaded: no steady state"))
     lost = sum(len(each.rows) - len(each.valid) for each in series)
     return lines, legend, [cut, f"Points left out as failed or not valid: {lost}." * bool(lost)]
 

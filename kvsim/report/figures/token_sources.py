@@ -1,4 +1,4 @@
-"""Where prompt tokens come from, against concurrency."""
+"""Where prompt tokens come from, against the load."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,9 +12,10 @@ from matplotlib.patches import Patch
 from kvsim.report.figures import style
 from kvsim.report.figures.axes import linear_axis, share, slots_axis
 from kvsim.report.figures.sheet import Grid, Legend, bars_grid, even_columns, name_bars, sheet, thinned
-from kvsim.report.series import Origin, Row, Series, concurrencies_of
+from kvsim.report.series import Origin, Row, Series
 from kvsim.simulation.metrics import CAUSES
-from kvsim.util.format import percent, sessions
+from kvsim.studies.loads import load_of, loads_of
+from kvsim.util.format import percent
 
 _TITLE = "Where prompt tokens come from"
 _AXIS = "Share of prompt tokens"
@@ -40,7 +41,7 @@ def draw(series: Sequence[Series], origin: Origin) -> Figure:
         return _bars(series, origin)
     series, cut = thinned(series, _MOST_PANELS)
     rows = [row for each in series for row in each.rows]
-    loads = concurrencies_of(rows)
+    loads = loads_of(rows)
     columns = even_columns(len(series), 3 if len(loads) <= 6 else 2 if len(loads) <= 30 else 1)
     sizes = len({each.size for each in series})
     if 1 < sizes < columns:  # so that each set-up has a row
@@ -50,7 +51,7 @@ def draw(series: Sequence[Series], origin: Origin) -> Figure:
     numbers = "Numbers give the share that was computed." * (slot_in >= _LABEL_IN)
     figure, panels = sheet(_TITLE, origin, grid, _legend(rows), [cut, numbers])
     for at, (axes, each) in enumerate(zip(panels, series, strict=True)):
-        slots = {loads.index(row["concurrency"]): row for row in each.rows}
+        slots = {loads.index(load_of(row)): row for row in each.rows}
         slots_axis(axes, loads)
         linear_axis(axes, "y", _AXIS if at % columns == 0 else "", 1, share)
         axes.set(ylim=(0, 1.16), yticks=[0, 0.25, 0.5, 0.75, 1])
@@ -76,13 +77,13 @@ def _annotate(axes: Axes, slots: _Slots, slot_in: float) -> None:
 
 
 def _bars(series: Sequence[Series], origin: Origin) -> Figure:
-    """With one point in each series, the set-ups take the place of the concurrencies."""
+    """With one point in each series, the set-ups take the place of the loads."""
     series, cut = thinned(series, _MOST_BARS)
     slots = {at: each.rows[0] for at, each in enumerate(series)}
-    loads = concurrencies_of(slots.values())
+    loads = loads_of(slots.values())
     names = [each.name for each in series]
     if len(loads) > 1:
-        names = [f"{each.name}, {sessions(each.rows[0]['concurrency'])}" for each in series]
+        names = [f"{each.name}, {load_of(each.rows[0])}" for each in series]
     else:
         origin = origin.at(loads[0])
     grid, names = bars_grid(names, right_in=1.35)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from kvsim.report.page import Chart, Label, Page, Section, Text, transcript
 from kvsim.report.series import Row, Series, group_series, origin_of
-from kvsim.report.text.columns import Column, metric_column
+from kvsim.report.text.columns import Column, load_columns, metric_column
 from kvsim.report.text.notes import basis_notes
 from kvsim.report.text.run import advice, print_result
 from kvsim.report.text.sweep import print_study
@@ -14,8 +14,9 @@ from kvsim.simulation.uncertainty import COVERAGE
 from kvsim.studies.evaluate import PointResult
 from kvsim.studies.gains import THROUGHPUT, baselines, change, is_overloaded, may_be_better
 from kvsim.studies.grid import tier_name
+from kvsim.studies.loads import load_of, loads_of
 from kvsim.studies.sweep import StudyRecord
-from kvsim.util.format import counted, percent, sessions
+from kvsim.util.format import counted, percent
 
 _VALID = "a valid point"
 _SOURCES = "Each prompt token is found on the GPU, loaded from DRAM, or computed. The colours say why it was computed."
@@ -40,7 +41,8 @@ def result_page(result: PointResult) -> Page:
 def study_page(study: StudyRecord) -> Page:
     rows, verdict = study.rows, study.verdict.splitlines()
     series, origin, notes = group_series(rows, study.varied_keys), origin_of(rows), basis_notes(rows)
-    loaded = [{row["concurrency"] for row in each.valid} - {None} for each in series]
+    loaded = [[load for load in loads_of(each.valid) if load.amount] for each in series]
+    has_line = max(map(len, loaded)) > 1 and len({load.kind for loads in loaded for load in loads}) == 1
     ranges = _RANGES * any(row["ensemble"] for row in rows)
     has_speeds = any(row["valid"] and row["p90_interactivity"] for row in rows)
     charts = [
@@ -50,7 +52,7 @@ def study_page(study: StudyRecord) -> Page:
             "load",
             f"Throughput counts cached input. TTFT is the wait for the first token.{ranges}",
             (series, origin),
-            None if max(map(len, loaded)) > 1 else "valid points at two or more concurrencies",
+            None if has_line else "valid points at two or more concurrencies, or else rates",
         ),
         Chart(
             "interactivity",
@@ -133,11 +135,11 @@ def _is_lost_tier(series: Series) -> bool:
 
 
 def _busiest(results: Sequence[PointResult]) -> list[PointResult]:
-    """The valid point with the most sessions and the largest tier, after the same point with no tier."""
+    """The valid point with the greatest load and the largest tier, after the same point with no tier."""
     valid = [result for result in results if result.metrics["valid"]]
     if not valid:
         return []
-    chosen = max(valid, key=lambda result: (result.metrics["concurrency"] or 0, result.metrics["host_bytes"]))
+    chosen = max(valid, key=lambda result: (load_of(result.metrics), result.metrics["host_bytes"]))
     return list(dict.fromkeys([baselines(valid).get(chosen, chosen), chosen]))
 
 
@@ -148,7 +150,7 @@ def _timeline_chart(results: Sequence[PointResult]) -> Chart:
     if results:
         point = results[-1].point
         (series,) = group_series(rows[-1:], tuple(point.varied))
-        subject = " ".join(filter(None, (point.name, series.setup, "at", sessions(rows[-1]["concurrency"]))))
+        subject = " ".join(filter(None, (point.name, series.setup, "at", str(load_of(rows[-1])))))
     has_samples = results and all(len(timeline["time_s"]) > 1 for _, timeline in timelines)
     return Chart(
         "timeline",
@@ -164,7 +166,7 @@ def _causes(study: StudyRecord, series: Sequence[Series]) -> Section:
     found = [cause for cause in CAUSES if any(row[cause.metric] for row in rows)]
     columns = [Column("set-up", names, is_label=True)] if len(series) > 1 else []
     columns += [
-        metric_column(rows, "sessions", "concurrency"),
+        *load_columns(rows, "sessions"),
         metric_column(rows, "computed", "prefill_avoided", lambda avoided: percent(1 - avoided)),
         *(
             Column(cause.label, [percent(row[cause.metric] / row["prompt_tokens"]) for row in rows])

@@ -13,6 +13,7 @@ from rich.padding import Padding
 from kvsim.report.text.console import table
 from kvsim.simulation.metrics import METRICS
 from kvsim.simulation.uncertainty import COVERAGE
+from kvsim.studies.loads import loads_of
 from kvsim.util.format import MISSING, setting, span
 
 Rows = Sequence[Mapping[str, Any]]
@@ -89,6 +90,15 @@ def metric_column(rows: Rows, header: str, name: str, write: Write | None = None
     return Column(
         header, [MISSING if row.get(name) is None else write(row[name]) for row in rows], spare=spare
     )
+
+
+def load_columns(rows: Rows, sessions_header: str) -> list[Column]:
+    """The concurrency, the rate, or both where the rows differ in their kind of load."""
+    rates = [load for load in loads_of(rows) if load.kind == "rate"]
+    columns = [metric_column(rows, f"rate,\n{rates[0].unit}", "rate")] if rates else []
+    if not rates or any(row["concurrency"] for row in rows):
+        columns.insert(0, metric_column(rows, sessions_header, "concurrency"))
+    return columns
 
 
 def range_columns(

@@ -5,13 +5,14 @@ from typing import Any
 
 from kvsim.simulation.uncertainty import COLLAPSE_SHORTFALL
 from kvsim.util.format import count, percent
+from kvsim.util.grouping import group
 
 CLIFF = "near the cache cliff, where a small change in load or memory moves the figures a lot."
 COLLAPSE = f"that share of the perturbed runs lose over {COLLAPSE_SHORTFALL * 100:.0f} points of hits."
 
 _WORKLOADS = {
     "stand-in": "a stand-in made from published statistics",
-    "synthetic": "synthetic requests of set lengths",
+    "synthetic": "synthetic requests",
     "real": "a real trace",
 }
 _DRIVERS = {
@@ -19,6 +20,10 @@ _DRIVERS = {
     "agentx": "in the order and at the pace of the AgentX harness",
     "open-loop": "sent by their timestamps",
     "sequential": "sent with no pauses, so a session here is a client with one request in flight",
+}
+_DRIVERS_AT_A_RATE = {
+    "sessions": "arriving at the rate, each turn after its reply and its pause",
+    "open-loop": "sent at the rate, in the trace's order",
 }
 TIMINGS = {
     "calibrated": "calibrated on measured runs",
@@ -51,10 +56,10 @@ def basis_notes(rows: Iterable[Mapping[str, Any]]) -> list[str]:
 
 def _load_notes(rows: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     """How much of the trace was played, and how much of it had to be cut to fit."""
-    for driver, pace in _DRIVERS.items():
-        if alike := [row for row in rows if row["driver"] == driver]:
-            played = [row["sessions_played"] for row in alike if row.get("sessions_played")]
-            yield f"Sessions played: {_extent(played, count)}, {pace}." if played else f"Requests are {pace}."
+    paces = group(rows, lambda row: (_DRIVERS_AT_A_RATE if row.get("rate") else _DRIVERS)[row["driver"]])
+    for pace, alike in paces.items():
+        played = [row["sessions_played"] for row in alike if row.get("sessions_played")]
+        yield f"Sessions played: {_extent(played, count)}, {pace}." if played else f"Requests are {pace}."
     if compacted := [row for row in rows if row.get("compacted_requests")]:
         shares = _extent([row["compacted_requests"] / row["requests"] for row in compacted], percent)
         times = _extent([row["compactions"] for row in compacted], count)

@@ -13,6 +13,7 @@ from kvsim.report.text.notes import CLIFF, COLLAPSE, basis_notes
 from kvsim.simulation.metrics import CAUSES, METRICS, Cause
 from kvsim.simulation.uncertainty import COVERAGE, may_collapse
 from kvsim.studies.evaluate import PointResult
+from kvsim.studies.loads import load_of
 from kvsim.util.format import MISSING, compact, count, counted, percent, seconds, span
 from kvsim.util.units import format_bytes
 
@@ -21,11 +22,14 @@ _FIGURES = {
     "host_hit": "Host hit",
     "prefill_avoided": "Prefill avoided",
     "theoretical_hit": "  with an infinite cache",
+    "requests_per_s": "Requests/s",
+    "goodput": "  within the SLO (goodput)",
     "total_tokens_per_s": "Tokens/s, cached included",
     "tokens_per_s_per_gpu": "  for each GPU",
     "output_tokens_per_s": "  output only",
     "p50_ttft_s": "TTFT, median",
     "p90_ttft_s": "TTFT, p90",
+    "p99_ttft_s": "TTFT, p99",
     "mean_itl_s": "ITL, mean",
     "p90_interactivity": "Interactivity, p90 (tok/s)",
     "peak_kv_usage": "Peak use of the GPU pool",
@@ -44,6 +48,11 @@ def print_result(console: Console, result: PointResult) -> None:
     console.print()
     for line in _traffic(metrics):
         console.print(line)
+    if metrics["requests"]:
+        workload = result.point.scenario.workload
+        console.print(
+            f"The SLO is a TTFT of {workload.slo_ttft:g} s and an ITL of {workload.slo_itl * 1e3:g} ms."
+        )
     if metrics["near_cliff"]:
         console.print(f"This point is {CLIFF}", style="yellow")
     if may_collapse(metrics):
@@ -55,6 +64,8 @@ def print_result(console: Console, result: PointResult) -> None:
 
 def _title(metrics: Mapping[str, Any]) -> str:
     load = "open loop" if metrics["concurrency"] is None else f"concurrency {metrics['concurrency']}"
+    if metrics["rate"]:
+        load = str(load_of(metrics))
     tier = f"{format_bytes(metrics['host_bytes'])} of DRAM" if metrics["host_bytes"] else "no host tier"
     return f"{metrics['scenario']}: {load}, {counted(metrics['gpus'], 'GPU')}, {tier}"
 
@@ -69,6 +80,10 @@ def _requests(metrics: Mapping[str, Any]) -> str:
         for name in ("rejected", "unfinished", "preemptions")
         if metrics[name]
     ]
+    if metrics["overloaded"]:
+        parts[-1] += ". OVERLOADED, so no steady state"
+    elif metrics["rate"] and metrics["live_sessions"]:
+        parts.append(f"{count(metrics['live_sessions'])} live sessions")
     return ", ".join(parts) + ("" if metrics["valid"] else ". NOT VALID")
 
 

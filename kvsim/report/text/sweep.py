@@ -10,6 +10,7 @@ from kvsim.report.text.columns import (
     Column,
     Rows,
     label_columns,
+    load_columns,
     metric_column,
     print_columns,
     print_paragraphs,
@@ -19,12 +20,14 @@ from kvsim.report.text.notes import CLIFF, basis_notes
 from kvsim.simulation.metrics import hides_waits
 from kvsim.simulation.uncertainty import may_collapse
 from kvsim.studies.gains import is_overloaded
+from kvsim.studies.loads import load_of
 from kvsim.studies.sweep import StudyRecord
 from kvsim.util.format import compact, number, percent, seconds
 
 _MARKS = {
     "~": f"is {CLIFF}",
     "#": "is overloaded: its waits are too long for any use, so the verdict gives it no credit.",
+    "^": "is overloaded: its queue keeps growing, so it has no steady state, and a longer run has longer waits.",
     "*": "is overloaded: the requests that waited longest never finished, so its p90 TTFT is a lower bound.",
     "!": "is not valid: over 1% of its requests were rejected, or none finished.",
     "x": "failed.",
@@ -32,13 +35,13 @@ _MARKS = {
 
 
 def print_study(console: Console, study: StudyRecord) -> None:
-    # Scenarios stand side by side at each concurrency.
-    rows = sorted(study.rows, key=lambda row: row["concurrency"] or 0)
+    # Scenarios stand side by side at each load.
+    rows = sorted(study.rows, key=load_of)
     names = dict.fromkeys(row["scenario"] for row in study.rows)
     console.print(" against ".join(names), style="bold")
     marks = [_mark(row) for row in rows]
     columns = [*label_columns(rows, study.varied_keys), *_figure_columns(rows)]
-    ends = [row["concurrency"] != after["concurrency"] for row, after in pairwise([*rows, rows[-1]])]
+    ends = [load_of(row) != load_of(after) for row, after in pairwise([*rows, rows[-1]])]
     breaks = ends if sum(ends) + 1 < len(rows) else ()
     print_columns(console, [*columns, Column("", marks)] if any(marks) else columns, breaks)
     for mark, meaning in _MARKS.items():
@@ -53,8 +56,9 @@ def print_study(console: Console, study: StudyRecord) -> None:
 
 def _figure_columns(rows: Rows) -> list[Column]:
     has_gains = any(row["host_bytes"] and row["throughput_gain"] for row in rows)
+    is_open = any(row.get("overloaded") is not None for row in rows)
     columns = [
-        metric_column(rows, "ses-\nsions", "concurrency"),
+        *load_columns(rows, "ses-\nsions"),
         metric_column(rows, "GPU\nhit", "gpu_hit"),
         metric_column(rows, "host\nhit", "host_hit"),
         metric_column(rows, "com-\nputed", "prefill_avoided", lambda avoided: percent(1 - avoided)),
@@ -63,13 +67,16 @@ def _figure_columns(rows: Rows) -> list[Column]:
         not any(key.startswith("host.size") for key in rows[0])
         and len({row["host_bytes"] for row in rows}) > 1
     ):
-        columns.insert(1, metric_column(rows, "DRAM", "host_bytes", spare=1))
+        columns.insert(-3, metric_column(rows, "DRAM", "host_bytes", spare=1))
     if has_gains:
         columns.append(metric_column(rows, "extra\nprefill\navoided", "extra_prefill_avoided"))
     if any(row["valid"] and may_collapse(row) for row in rows):
         columns.append(metric_column(rows, "col-\nlapse\nchance", "collapse_chance", spare=2))
-    columns.append(metric_column(rows, "total\ntok/s", "total_tokens_per_s"))
-    columns += range_columns(rows, "total_tokens_per_s", spare=3 if has_gains else 1)
+    if is_open:
+        columns.append(metric_column(rows, "served\nreq/s", "requests_per_s"))
+        columns.append(metric_column(rows, "good-\nput\nreq/s", "goodput", spare=1))
+    columns.append(metric_column(rows, "total\ntok/s", "total_tokens_per_s", spare=3 * is_open))
+    columns += range_columns(rows, "total_tokens_per_s", spare=4 if is_open else 3 if has_gains else 1)
     if any(row["total_tokens_per_s_std"] for row in rows):
         columns.append(metric_column(rows, "seeds'\nspread", "total_tokens_per_s_std", compact, spare=1))
     if has_gains:
@@ -83,6 +90,7 @@ def _figure_columns(rows: Rows) -> list[Column]:
         metric_column(rows, "p50\nTTFT", "p50_ttft_s", spare=4),
         Column("p90\nTTFT", [_p90_ttft(row) for row in rows]),
         *range_columns(rows, "p90_ttft_s", number, spare=4 if has_gains else 2, unit=", s"),
+        *([metric_column(rows, "p99\nTTFT", "p99_wait_s", spare=2)] if is_open else []),
         metric_column(rows, "p90\ninter-\nactivity", "p90_interactivity"),
     ]
 
@@ -94,4 +102,6 @@ def _p90_ttft(row: Mapping[str, Any]) -> str:
 def _mark(row: Mapping[str, Any]) -> str:
     if not row["valid"]:
         return "x" if row["error"] else "!"
+    if row["overloaded"]:
+        return "^"
     return "*" if hides_waits(row) else "#" if is_overloaded(row) else "~" if row["near_cliff"] else ""

@@ -16,6 +16,7 @@ from kvsim.workload.replay.schedule import ReplaySchedule, build_schedule
 from kvsim_kernels.jit import Floats, Ints, Table
 from kvsim_kernels.sim.drivers.agentx.state import (
     HORIZON_US,
+    NO_LANE,
     US_PER_S,
     Cursor,
     Lane,
@@ -132,22 +133,30 @@ def agentx_members(trace: Trace, spec: LoadSpec) -> Callable[[int], dict[str, An
 
 
 def lane_members(
-    schedule: dict[str, Any], rules: Rules, first_session: Ints, origin_ms: Floats, deck: Ints
+    schedule: dict[str, Any],
+    rules: Rules,
+    first_session: Ints,
+    origin_ms: Floats,
+    deck: Ints,
+    arrival_us: Ints | None = None,
 ) -> Callable[[int], dict[str, Any]]:
     """What makes fresh members of an `AgentxState`, with tables of a given scale."""
-    lanes, tree_streams = len(first_session), np.diff(schedule["driver_first_stream"])
-    likely_cursors = max(_ROOMY_CURSORS, 8 * lanes * math.ceil(tree_streams.mean()))
+    arrival_us = np.empty(0, np.int64) if arrival_us is None else arrival_us
+    taken, tree_streams = len(first_session), np.diff(schedule["driver_first_stream"])
+    lanes = taken + len(arrival_us)
+    likely_cursors = max(_ROOMY_CURSORS, 8 * taken * math.ceil(tree_streams.mean()))
 
     def members(scale: int) -> dict[str, Any]:
         cursors = min(scale * likely_cursors, 4 * lanes * int(tree_streams.max()))
         lane_table = Table(Lane, lanes)
-        lane_table.array["session"] = first_session
-        lane_table.array["origin_ms"] = origin_ms
+        lane_table.array["session"][:taken] = first_session
+        lane_table.array["origin_ms"][:taken] = origin_ms
         return schedule | {
             "driver_window": Window(start_ps=NEVER, end_ps=NEVER, stop_ps=NEVER),
             "driver_rules": rules,
             "driver_deck": deck,
-            "driver_loop": Loop(),
+            "driver_arrival_us": arrival_us,
+            "driver_loop": Loop(lanes=taken, first_vacant=NO_LANE, next_arrival_us=NEVER),
             "driver_lanes": lane_table,
             "driver_cursors": Table(Cursor, cursors),
             "driver_barren_phase": np.zeros(len(tree_streams), np.int64),

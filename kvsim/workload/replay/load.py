@@ -5,23 +5,22 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from kvsim.spec import Driver, LoadSpec
 from kvsim.trace.sessions import session_of_requests
 from kvsim.trace.trace import Trace
 from kvsim.util.errors import InputError
 from kvsim.workload.replay.agentx import agentx_members
-from kvsim.workload.replay.drivers import GRACE_S, complete_spec, spec_warnings
+from kvsim.workload.replay.arrivals import arrivals_in
+from kvsim.workload.replay.drivers import GRACE_S, at_pace, complete_spec, spec_warnings
+from kvsim.workload.replay.open_loop import arrivals_of, open_loop_window
 from kvsim.workload.replay.prompts import SentPrompts, sent_prompts
-from kvsim.workload.replay.sessions import sessions_members
+from kvsim.workload.replay.sessions import sessions_members, starting_sessions
 from kvsim.workload.replay.streams import split_streams, stream_of_requests, with_orphans_adopted
-from kvsim_kernels.jit import Ints, Table
+from kvsim_kernels.jit import Ints
 from kvsim_kernels.sim.drivers.driver import Choice, DriverKind, DriverState
-from kvsim_kernels.sim.drivers.open_loop import NO_ARRIVAL, Arrival
 from kvsim_kernels.sim.drivers.send import Window
 from kvsim_kernels.sim.drivers.sequential import Sequential
-from kvsim_kernels.sim.state import HORIZON_PS, NEVER, PS_PER_S
+from kvsim_kernels.sim.state import NEVER, PS_PER_S
 
 _KINDS = {
     "sessions": DriverKind.AGENTX,
@@ -40,10 +39,12 @@ _Members = dict[str, Any]
 class Load:
     """A trace made ready to send: all that the simulator needs of a workload."""
 
-    driver: Driver  # never "auto"
-    concurrency: int | None  # None in an open loop
-    duration_s: float | None  # None if the run ends with the trace
-    lanes: int
+    spec: LoadSpec  # with its driver chosen and its defaults filled in
+    lanes: int  # the most that can be used
+    width: int  # a guess at the sessions or requests that are under way at once
+    arrival_span_s: (
+        float | None
+    )  # from the start of the window to the end of its arrivals; None in a closed loop
     expected_requests: int  # an estimate where lanes play sessions, since the count depends on the server
     warnings: tuple[str, ...]
     # The prefix tree that the server sees.
@@ -57,51 +58,45 @@ class Load:
     prompts: SentPrompts = field(repr=False)
     _own_members: Callable[[int], _Members] = field(repr=False)
 
+    @property
+    def driver(self) -> Driver:
+        return self.spec.driver
+
+    @property
+    def concurrency(self) -> int | None:
+        """None in an open loop."""
+        return self.spec.concurrency
+
+    @property
+    def duration_s(self) -> float | None:
+        """None if the run ends with the trace."""
+        return self.spec.duration_s
+
+    @property
+    def is_steady_rate(self) -> bool:
+        """Whether the window is cut from a run at a rate that is under way. Its requests then finish after it."""
+        spec = self.spec
+        return bool(spec.rate and (spec.driver == "sessions" or (spec.lead_in_s and not spec.stages)))
+
     def members(self, scale: int = 1) -> _Members:
         """Fresh members of a `DriverState`. After `OutOfRoom`, ask again with a larger scale."""
         common = {"driver_choice": Choice(kind=_KINDS[self.driver]), "driver_prompts": self.prompts.table}
         return DriverState.blank_members() | common | self._own_members(scale)
 
 
-def _window(spec: LoadSpec) -> Window:
-    if spec.duration_s is None:
-        return Window(end_ps=NEVER, stop_ps=NEVER)
-    end_ps = round(spec.duration_s * PS_PER_S)
-    return Window(end_ps=end_ps, stop_ps=end_ps + GRACE_S * PS_PER_S)
+def _open_loop(trace: Trace, spec: LoadSpec, _scale: int) -> _Members:
+    return {"driver_window": open_loop_window(spec), "driver_arrivals": arrivals_of(trace, spec)}
 
 
-def _arrivals(trace: Trace, spec: LoadSpec) -> Table[Arrival]:
-    start_s = trace._requests.start_s
-    order = np.argsort(start_s, kind="stable")
-    if spec.duration_s is not None:
-        order = order[start_s[order] < spec.duration_s]
-        if not len(order):
-            raise InputError(
-                f"{trace.name}: its first request comes at {start_s.min():g} s, when workload.duration is over. "
-                "Give a longer duration, or none."
-            )
-    elif start_s.max() * PS_PER_S >= HORIZON_PS:
-        raise InputError(
-            f"{trace.name} spans {start_s.max() / 86_400:,.0f} days, and a run can last "
-            f"{HORIZON_PS // PS_PER_S // 86_400}. Set workload.duration, or check the unit of its timestamps."
-        )
-    arrivals = Table(Arrival, len(order))
-    arrivals.array["source"] = order
-    # Whole microseconds first, since a float cannot hold an hour to the picosecond.
-    arrivals.array["time_ps"] = np.rint(start_s[order] * 1e6).astype(np.int64) * (PS_PER_S // 10**6)
-    stream = stream_of_requests(trace)[order]
-    by_stream = np.argsort(stream, kind="stable")
-    follows = np.flatnonzero(np.diff(stream[by_stream]) == 0)
-    arrivals.array["next_turn"] = NO_ARRIVAL
-    arrivals.array["next_turn"][by_stream[follows]] = by_stream[follows + 1]
-    arrivals.array["waits"][by_stream[follows + 1]] = True
-    return arrivals
-
-
-def _single_pass(trace: Trace, spec: LoadSpec, _scale: int) -> _Members:
-    if spec.concurrency is None:
-        return {"driver_window": _window(spec), "driver_arrivals": _arrivals(trace, spec)}
-    return {"driver_window": _window(spec), "driver_sequential": Sequential(free_slots=spec.concurrency)}
+def _sequential(spec: LoadSpec, _scale: int) -> _Members:
+    assert spec.concurrency
+    loop = Sequential(
+        free_slots=spec.concurrency,
+        warmup_requests=spec.warmup_requests or 0,
+        duration_ps=round((spec.duration_s or 0) * PS_PER_S),
+        grace_ps=GRACE_S * PS_PER_S,
+    )
+    return {"driver_window": Window(end_ps=NEVER, stop_ps=NEVER), "driver_sequential": loop}
 
 
 def _check_playable(trace: Trace) -> list[str]:
@@ -122,30 +117,41 @@ def build_load(trace: Trace, spec: LoadSpec, max_context_tokens: int | None = No
     """Without `max_context_tokens`, nothing is compacted."""
     given, spec = spec, complete_spec(trace, spec)
     warnings = spec_warnings(trace, given, spec.driver)
+    trace, arrival_span_s = at_pace(trace, spec), spec.duration_s if spec.rate else None
     if trace._sessions and spec.driver != "agentx":
         trace = with_orphans_adopted(trace) or trace
     if spec.driver in _LANE_MEMBERS:
-        assert spec.concurrency and spec.duration_s
+        assert trace._sessions and spec.duration_s
         warnings += _check_playable(trace)
-        lanes, own_members = spec.concurrency, _LANE_MEMBERS[spec.driver](trace, spec)
+        lanes = width = starting_sessions(trace, spec)
+        own_members = _LANE_MEMBERS[spec.driver](trace, spec)
         expected_requests = lanes * (_TYPICAL_WARMUP_REQUESTS + int(spec.duration_s / _TYPICAL_TURN_S))
+        if spec.rate:
+            lanes += arrivals_in(spec.rate, spec.lead_in_s or 0) + arrivals_in(spec.rate, spec.duration_s)
+            expected_requests = lanes * len(trace) // len(trace._sessions.id)
+    elif spec.concurrency:
+        lanes, width, expected_requests, own_members = (
+            1,
+            spec.concurrency,
+            len(trace),
+            partial(_sequential, spec),
+        )
     else:
-        lanes, own_members = 1, partial(_single_pass, trace, spec)
-        expected_requests = len(trace) if spec.concurrency else len(_arrivals(trace, spec))
-    # Lengths that the user has stated are never changed.
-    compacts = spec.overflow == "compact" and trace._kind != "synthetic"
+        times_ps = arrivals_of(trace, spec).array["time_ps"]
+        lanes, width, expected_requests, own_members = 1, 1, len(times_ps), partial(_open_loop, trace, spec)
+        arrival_span_s = arrival_span_s or max(int(times_ps[-1]) / PS_PER_S - (spec.lead_in_s or 0), 0.0)
     prompts = sent_prompts(
         trace,
         spec.driver,
         spec.fork_effect,
         spec.output_tokens or 1,
-        max_context_tokens if compacts else None,
+        max_context_tokens if spec.overflow == "compact" else None,
     )
     return Load(
-        driver=spec.driver,
-        concurrency=spec.concurrency,
-        duration_s=spec.duration_s,
+        spec=spec,
         lanes=lanes,
+        width=width,
+        arrival_span_s=arrival_span_s,
         expected_requests=expected_requests,
         warnings=tuple(warnings),
         chain_parent=prompts.chains.parent,

@@ -11,22 +11,21 @@ from kvsim.trace.columns import ranges, run_heads
 from kvsim.trace.sessions import Timeline, timeline
 from kvsim.trace.trace import Trace, once_per_trace
 from kvsim.workload.replay.agentx import lane_members, schedule_members
+from kvsim.workload.replay.arrivals import arrival_random, arrival_times_us
 from kvsim.workload.replay.drivers import GRACE_S
 from kvsim_kernels.jit import Floats, Ints, Table
 from kvsim_kernels.sim.drivers.agentx.state import HORIZON_US, US_PER_S, Rules, Turn
 from kvsim_kernels.sim.state import PS_PER_S
 
-_LEAD_IN_SHARE = 0.05  # of the window, at least
 _PRIMER_LEAD_S = 10
 _LEAST_DECK = 2**13  # sessions before the order repeats
 _TIE_MS = 1e-3  # between requests of one timestamp, so that a lane can start between them
 
 
-def _rules(line: Timeline, spec: LoadSpec) -> Rules:
-    assert spec.duration_s
-    # No reuse spans more than the longest pause, so after that long the cache has forgotten how the run began.
-    lead_in_s = max(line.gap_s.max(), _LEAD_IN_SHARE * spec.duration_s)
+def _rules(spec: LoadSpec) -> Rules:
+    assert spec.duration_s and spec.lead_in_s is not None
     return Rules(
+        at_rate=spec.rate is not None,
         primers=True,
         primer_lead_us=_PRIMER_LEAD_S * US_PER_S,
         fast_forward_us=HORIZON_US,
@@ -35,9 +34,9 @@ def _rules(line: Timeline, spec: LoadSpec) -> Rules:
         tree_cap_us=round(spec.idle_timeout_s * US_PER_S),
         cold_after_cap=True,
         system_cap_us=HORIZON_US,
-        lead_in_us=round(lead_in_s * US_PER_S),
+        lead_in_us=round(spec.lead_in_s * US_PER_S),
         duration_ps=round(spec.duration_s * PS_PER_S),
-        grace_ps=GRACE_S * PS_PER_S,
+        grace_ps=0 if spec.rate else GRACE_S * PS_PER_S,
     )
 
 
@@ -68,9 +67,17 @@ def _start_points(
     return places[at], (ends_s[at] - points_s) / line.slot_s[places[at]]
 
 
+def starting_sessions(trace: Trace, spec: LoadSpec) -> int:
+    """Those that are under way when a run begins. At a rate, as many as Little's law gives at the recorded pace."""
+    if spec.concurrency:
+        return spec.concurrency
+    assert spec.rate
+    return max(round(spec.rate * float(timeline(trace, spec.idle_timeout_s).length_s.mean())), 1)
+
+
 def sessions_members(trace: Trace, spec: LoadSpec) -> Callable[[int], dict[str, Any]]:
     """Every request of the trace must be on a stream."""
-    assert spec.concurrency
+    assert spec.duration_s and spec.lead_in_s is not None
     line = timeline(trace, spec.idle_timeout_s)
     sessions = len(line.session)
     number = np.argsort(np.argsort(line.session))  # in the schedule
@@ -79,11 +86,16 @@ def sessions_members(trace: Trace, spec: LoadSpec) -> Callable[[int], dict[str, 
     # Each session comes once before any comes again, so that a run has the trace's own mix.
     rounds = np.tile(number, (math.ceil(_LEAST_DECK / sessions), 1))
     deck = random.permuted(rounds, axis=1).ravel()
-    place, left = _start_points(line, random.permutation(sessions), spec.concurrency, random)
+    place, left = _start_points(line, random.permutation(sessions), starting_sessions(trace, spec), random)
+    arrival_us = None
+    if spec.rate:
+        spans_s = spec.lead_in_s, spec.duration_s
+        arrival_us = arrival_times_us(spec.rate, spans_s, spec.arrival_cv, arrival_random(spec.seed))
     return lane_members(
         schedule,
-        _rules(line, spec),
+        _rules(spec),
         first_session=number[np.searchsorted(line.first, place, side="right") - 1],
         origin_ms=start_ms[line.request[place]] - left * line.gap_s[place] * 1000.0 - _TIE_MS / 2,
         deck=deck,
+        arrival_us=arrival_us,
     )

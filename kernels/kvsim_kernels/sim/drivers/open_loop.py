@@ -1,4 +1,4 @@
-"""Sends each request at its timestamp, or with the reply to the turn before it if that comes later."""
+"""Sends each request at its time, or with the reply to the turn before it if that comes later."""
 
 from kvsim_kernels.jit import Int32, Record, Table, kernel
 from kvsim_kernels.sim.drivers.send import Sender, fill_send
@@ -10,11 +10,14 @@ NO_ARRIVAL = -1
 class Arrival(Record):
     """Its index is the ticket of its request."""
 
-    time_ps: int
+    time_ps: int  # from the start of its stage
     source: Int32
+    earlier_passes: Int32  # over the trace; each is a play of its own
     next_turn: Int32  # the later arrival that waits for the reply to this one
     next_late: Int32
     waits: bool  # the turn before it has no reply yet
+    warmup: bool
+    opens_stage: bool  # its stage starts when all before it have their replies
 
 
 class OpenLoop(Record):
@@ -24,6 +27,8 @@ class OpenLoop(Record):
     first_late: int
     last_late: int
     late_ps: int
+    in_flight: int
+    stage_ps: int  # when the current stage started
 
 
 class OpenLoopState(Sender):
@@ -36,7 +41,9 @@ def next_ps(s: OpenLoopState) -> int:
     loop = s.driver_open_loop
     if loop.late:
         return loop.late_ps
-    return s.driver_arrivals[loop.passed].time_ps if loop.passed < len(s.driver_arrivals) else NEVER
+    if loop.passed == len(s.driver_arrivals) or s.driver_arrivals[loop.passed].opens_stage:
+        return NEVER
+    return loop.stage_ps + s.driver_arrivals[loop.passed].time_ps
 
 
 @kernel
@@ -51,14 +58,30 @@ def fire(s: OpenLoopState) -> bool:
         loop.passed += 1
         if s.driver_arrivals[ticket].waits:
             return False
-    fill_send(s, s.driver_arrivals[ticket].source)
-    s.send.ticket = ticket
+    arrival, send = s.driver_arrivals[ticket], s.send
+    fill_send(s, arrival.source)
+    send.ticket, send.warmup = ticket, arrival.warmup
+    send.play += arrival.earlier_passes
+    send.conversation += arrival.earlier_passes * len(s.driver_prompts)
+    loop.in_flight += 1
     return True
+
+
+@kernel
+def _open_next_stage(s: OpenLoopState, now_ps: int) -> None:
+    loop = s.driver_open_loop
+    if loop.passed < len(s.driver_arrivals) and s.driver_arrivals[loop.passed].opens_stage:
+        s.driver_arrivals[loop.passed].opens_stage = False
+        s.driver_window.start_ps += now_ps - loop.stage_ps
+        loop.stage_ps = now_ps
 
 
 @kernel
 def complete(s: OpenLoopState, ticket: int, now_ps: int) -> None:
     loop, turn = s.driver_open_loop, s.driver_arrivals[ticket].next_turn
+    loop.in_flight -= 1
+    if loop.in_flight == 0:
+        _open_next_stage(s, now_ps)
     if turn == NO_ARRIVAL:
         return
     s.driver_arrivals[turn].waits = False

@@ -9,6 +9,9 @@ class Sequential(Record):
     sent: int
     free_slots: int
     freed_ps: int
+    warmup_requests: int  # the window opens with the request after them
+    duration_ps: int  # 0 for the whole trace
+    grace_ps: int
 
 
 class SequentialState(Sender):
@@ -25,6 +28,13 @@ def next_ps(s: SequentialState) -> int:
 def fire(s: SequentialState) -> bool:
     loop = s.driver_sequential
     fill_send(s, loop.sent)
+    s.send.warmup = loop.sent < loop.warmup_requests
+    if loop.sent == loop.warmup_requests:
+        window = s.driver_window
+        window.start_ps = loop.freed_ps
+        if loop.duration_ps:
+            window.end_ps = window.start_ps + loop.duration_ps
+            window.stop_ps = window.end_ps + loop.grace_ps
     loop.sent += 1
     loop.free_slots -= 1
     return True

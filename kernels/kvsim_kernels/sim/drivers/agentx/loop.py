@@ -2,7 +2,7 @@
 
 from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim.arithmetic import ceil_div
-from kvsim_kernels.sim.drivers.agentx import tree
+from kvsim_kernels.sim.drivers.agentx import arrivals, tree
 from kvsim_kernels.sim.drivers.agentx.phases import next_phase, watch_idle_tree
 from kvsim_kernels.sim.drivers.agentx.state import (
     HORIZON_US,
@@ -25,7 +25,8 @@ def _next_turn_us(s: AgentxState) -> int:
 
 @kernel
 def next_ps(s: AgentxState) -> int:
-    due_us = min(s.driver_loop.next_phase_us, _next_turn_us(s), s.driver_idle_timers[1].due_us)
+    loop = s.driver_loop
+    due_us = min(loop.next_phase_us, loop.next_arrival_us, _next_turn_us(s), s.driver_idle_timers[1].due_us)
     return due_us * PS_PER_US if due_us < HORIZON_US else NEVER
 
 
@@ -110,6 +111,8 @@ def fire(s: AgentxState, now_ps: int) -> bool:
     elif _next_turn_us(s) <= now_us:
         index = s.driver_lane_timers[1].owner
         sent = _try_turn(s, index, now_us)
+    elif loop.next_arrival_us <= now_us:
+        index = arrivals.arrive(s, now_us)
     else:
         # The idle timer stays due until the tree sends, so a turn that a barrier holds leads here again.
         index = s.driver_idle_timers[1].owner
@@ -156,7 +159,9 @@ def complete(s: AgentxState, ticket: int, now_ps: int, ok: bool) -> None:
         if loop.phase != Phase.PRIMERS:
             tree.schedule_after(s, lane, ticket, now_us, s.driver_turns[cursor.turn].delay_us)
     tree.wake_waiters(s, lane, cursor, now_us)
-    if lane.live == 0:
+    if lane.live == 0 and s.driver_rules.at_rate:
+        arrivals.leave(s, index, now_us)
+    elif lane.live == 0:
         _end_tree(s, index, now_us)
     watch_idle_tree(s, index, now_us)
     _settle(s, index, now_us)

@@ -1,7 +1,7 @@
 """The steps from one phase to the next: start points, primers, fast-forward and the hand-over."""
 
 from kvsim_kernels.jit import kernel
-from kvsim_kernels.sim.drivers.agentx import tree
+from kvsim_kernels.sim.drivers.agentx import arrivals, tree
 from kvsim_kernels.sim.drivers.agentx.state import (
     HORIZON_US,
     NO_CURSOR,
@@ -61,7 +61,7 @@ def _opening_pause_us(s: AgentxState, lane: Lane, cursor: Cursor) -> int:
 def _shortest_pause_us(s: AgentxState) -> int:
     """Over the streams that can go at the hand-over. A root that waits for children cannot."""
     shortest_us = HORIZON_US
-    for index in range(len(s.driver_lanes)):
+    for index in range(s.driver_loop.lanes):
         lane = s.driver_lanes[index]
         for ticket in range(lane.first_cursor, lane.first_cursor + lane.streams):
             cursor = s.driver_cursors[ticket]
@@ -86,7 +86,7 @@ def _start_phase(s: AgentxState, now_us: int) -> None:
     """Set the timer of every waiting stream."""
     phase = s.driver_loop.phase
     shortest_us = _shortest_pause_us(s)
-    for index in range(len(s.driver_lanes)):
+    for index in range(s.driver_loop.lanes):
         lane = s.driver_lanes[index]
         lane.quota, lane.barren = s.driver_rules.quota, False
         for ticket in range(lane.first_cursor, lane.first_cursor + lane.streams):
@@ -103,10 +103,10 @@ def _start_phase(s: AgentxState, now_us: int) -> None:
 
 @kernel
 def next_phase(s: AgentxState, now_us: int) -> None:
-    loop, rules, lanes = s.driver_loop, s.driver_rules, len(s.driver_lanes)
+    loop, rules, lanes = s.driver_loop, s.driver_rules, s.driver_loop.lanes
     if loop.phase == Phase.SETUP:
-        clear_timers(s.driver_lane_timers, 0, lanes)
-        clear_timers(s.driver_idle_timers, 0, lanes)
+        clear_timers(s.driver_lane_timers, 0, len(s.driver_lanes))
+        clear_timers(s.driver_idle_timers, 0, len(s.driver_lanes))
         for index in range(lanes):
             _enter_session(s, index)
     loop.next_phase_us, loop.barren_sessions = NEVER, 0
@@ -122,8 +122,12 @@ def next_phase(s: AgentxState, now_us: int) -> None:
         window.start_ps = (now_us + rules.lead_in_us) * PS_PER_US
         window.end_ps = window.start_ps + rules.duration_ps
         window.stop_ps = window.end_ps + rules.grace_ps
+        loop.hand_over_us = now_us
+        arrivals.await_arrival(s)
     for index in range(lanes):
-        if s.driver_lanes[index].live == 0:
+        if s.driver_lanes[index].live == 0 and rules.at_rate:
+            arrivals.leave(s, index, now_us)
+        elif s.driver_lanes[index].live == 0:
             tree.recycle(s, index, now_us)
     _start_phase(s, now_us)
     if loop.phase == Phase.PRIMERS and s.driver_lane_timers[1].due_us != NEVER:

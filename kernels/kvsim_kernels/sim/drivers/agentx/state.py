@@ -9,7 +9,7 @@ from kvsim_kernels.sim.state import HORIZON_PS
 
 PS_PER_US = US_PER_S = 10**6
 HORIZON_US = HORIZON_PS // PS_PER_US
-NO_CURSOR = -1
+NO_CURSOR = NO_LANE = -1
 
 
 class Phase(IntEnum):
@@ -71,11 +71,15 @@ class Lane(Record):
     quota: int  # requests left to fast-forward
     skipped_us: int  # by the tree cap
     barren: bool  # the tree was played from its start, and all of it so far was refused
+    vacant: bool
+    next_vacant: int
+    taken_us: int  # when its session arrived
 
 
 class Rules(Record):
     """A cap or a limit that is off is `HORIZON_US`."""
 
+    at_rate: bool  # sessions arrive by `driver_arrival_us`, and a lane whose session ends stays vacant
     primers: bool
     primer_lead_us: int
     quota: int  # requests that each lane fast-forwards
@@ -92,6 +96,12 @@ class Rules(Record):
 
 
 class Loop(Record):
+    lanes: int  # that have been used; at first, those that are given a session
+    first_vacant: int
+    arrived: int
+    next_arrival_us: int
+    hand_over_us: int
+    session_us: int  # the time that the sessions which have left spent in the window
     phase: int
     next_phase_us: int
     fast_forward_end_us: int
@@ -111,6 +121,7 @@ class AgentxState(Sender):
     driver_streams: Table[Stream]  # and one more row
     driver_first_stream: Ints  # for each session, and one more entry
     driver_deck: Ints  # sessions, in the order that lanes take them after their first, wrapping around
+    driver_arrival_us: Ints  # from the hand-over
     driver_awaited: Ints  # turns
     driver_children: Ints  # streams
     driver_rules: Rules
