@@ -9,13 +9,12 @@ from kvsim.config.values import parse_duration
 from kvsim.spec import IDLE_TIMEOUT_S, SLO_ITL_S, SLO_TTFT_S, Driver, Overflow, Pacing, Warmup
 from kvsim.util.errors import InputError
 from kvsim.util.fields import Count, Total
-from kvsim.util.limits import MAX_CONCURRENCY, MAX_DURATION_S
+from kvsim.util.limits import MAX_CONCURRENCY, MAX_DURATION_S, MAX_RATE
 from kvsim.util.units import expected, parse_seconds, parse_whole, split_quantity
 
 Concurrency = Annotated[int, partial(parse_whole, least=1, most=MAX_CONCURRENCY)]
 
 _RATE_UNIT = re.compile(r"(?:[rq]ps)?|(?:req(?:uests?)?|sessions?)? ?(?:/|per ) ?([a-z]+)", re.IGNORECASE)
-MAX_RATE = 100_000
 _MOST_CV = 10
 _MOST_SPEEDUP = 10_000
 

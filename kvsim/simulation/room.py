@@ -28,7 +28,7 @@ class Room:
     @classmethod
     def first(cls, load: Load, ranks: int) -> Self:
         """A few sessions may all fan out at once, but many do not."""
-        lanes = max(load.lanes, load.concurrency or 0)
+        lanes = load.width
         buckets = 1 << (2**16 + 128 * max(lanes, ranks) - 1).bit_length()
         return cls(4096 + min(8 * lanes, 2**16 + 4 * lanes), min(buckets, _MOST_FIRST_BUCKETS))
 

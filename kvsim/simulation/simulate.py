@@ -89,6 +89,14 @@ def _run(s: Sim, load: Load, on_progress: Callable[[float], None] | None) -> Non
             on_progress(_progress(s, load))
 
 
+def _drain(s: Sim, load: Load, on_progress: Callable[[float], None] | None) -> None:
+    """Let the window's requests finish, so that the slowest count too. Byte totals stay those of the window."""
+    totals = s.window_totals.array.copy()
+    s.driver_window.stop_ps = HORIZON_PS
+    _run(s, load, on_progress and (lambda _share: on_progress(1.0)))
+    s.window_totals.array[:] = totals
+
+
 def _outcome(s: Sim) -> Outcome:
     before, after = s.window_totals.array
     rows = s.run.rows
@@ -120,6 +128,8 @@ def simulate(
         s = initial_state(deployment, load, seed, record_terms, jumps, room)
         try:
             _run(s, load, on_progress)
+            if load.is_steady_rate:
+                _drain(s, load, on_progress)
         except OutOfRoom:
             room = room.enlarged(s)
         else:

@@ -45,6 +45,8 @@ MAX_RANKS = 4_096
 """Workers x DP ranks, in one role."""
 
 MAX_CONCURRENCY = 100_000
+MAX_RATE = 100_000
+"""Arrivals in a second."""
 MAX_DURATION_S = 7 * 86_400
 MAX_SESSION_HOURS = 200_000
 """Concurrency times duration in a closed loop."""
