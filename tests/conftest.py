@@ -11,6 +11,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+os.environ["HF_HUB_OFFLINE"] = "1"  # the tests of the Hub start a server of their own
 
 
 @pytest.fixture(scope="session")

@@ -37,7 +37,7 @@ def entries() -> Iterator[dict[str, str]]:
 
 
 def _describe_model(model: Model) -> str:
-    size = f"{model.parameters / 1e9:,.0f}B"
+    size = f"{model.parameters / 1e9:,.{int(model.parameters < 1e10)}f}B"
     if model.experts:
         size += f", {model.active_parameters / 1e9:,.0f}B active"
     kinds = [*dict.fromkeys(map(_attention_kind, model.attention))] + ["recurrent"] * bool(model.recurrent)
@@ -47,14 +47,15 @@ def _describe_model(model: Model) -> str:
 
 def _attention_kind(layers: Attention) -> str:
     if layers.window_tokens:
-        return "compressed with a window" if layers.latent_dim else "window"
+        return "compressed with a window" if layers.latent_dim else "chunked" if layers.chunked else "window"
     return ("sparse " if layers.top_k else "") + ("MLA" if layers.latent_dim else "GQA")
 
 
 def _describe_gpu(gpu: Gpu) -> str:
+    dram = f" with {format_bytes(gpu.node_dram)} of DRAM" if gpu.node_dram else ""
     return (
         f"{gpu.memory / GIB:.0f} GiB at {format_bytes(gpu.memory_bandwidth)}/s;"
-        f" {gpu.gpus_per_node} to a node with {format_bytes(gpu.node_dram or 0)} of DRAM,"
+        f" {gpu.gpus_per_node} to a node{dram},"
         f" {format_bytes(gpu.host_bandwidth)}/s each"
     )
 

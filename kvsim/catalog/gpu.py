@@ -6,6 +6,9 @@ from typing import Literal
 from kvsim.util.errors import InputError
 from kvsim.util.fields import Bytes, BytesPerSecond, Count, Label, Number
 
+# Blackwell's RTX cards have other tensor cores than its data-centre GPUs, and run other kernels.
+GpuFamily = Literal["ampere", "ada", "hopper", "blackwell", "blackwell-rtx", "cdna3", "cdna4", "other"]
+
 
 def vendor_of(family: str) -> str:
     return "amd" if family.startswith("cdna") else "nvidia"
@@ -21,7 +24,7 @@ class Gpu:
     bf16_tflops: Number  # dense
     fp8_tflops: Number = 0.0  # 0: the GPU lacks the format
     fp4_tflops: Number = 0.0
-    family: Literal["hopper", "blackwell", "cdna3", "cdna4", "other"] = "other"
+    family: GpuFamily = "other"
     scale_up_bandwidth: BytesPerSecond = 64e9
     scale_up_gpus: Count = 8
     network_bandwidth: BytesPerSecond = 50e9

@@ -12,7 +12,7 @@ from kvsim.util.limits import MAX_EXPERTS, MAX_LAYERS
 
 WeightDtype = Literal["bf16", "fp8", "nvfp4", "mxfp4", "int4", "int8", "fp32"]
 KvLayout = Literal["plain", "packed", "mxfp8", "fp4"]
-FamilyName = Literal["standard", "deepseek-v4", "deepseek-v4.1"]
+FamilyName = Literal["standard", "gemma-3", "deepseek-v4", "deepseek-v4.1"]
 
 # Scales included: NVFP4 has a byte for 16 values, MXFP4 a byte for 32, and INT4 two bytes for 32.
 BYTES_PER_PARAMETER = {"bf16": 2.0, "fp8": 1.0, "nvfp4": 0.5625, "mxfp4": 0.53125, "int4": 0.5625}
@@ -66,12 +66,20 @@ class Attention:
     index_dim: Whole = 0
     index_compression: Count = 1  # rows in each index key
     index_candidates: Whole = 0  # the most keys that an indexer scores; 0: all
+    chunked: bool = False  # the window does not slide: it starts at the last multiple of its length
 
     def __post_init__(self) -> None:
         if max(self.shares_kv, self.indexers) > self.layers:
             raise InputError("shares_kv and indexers cannot exceed layers")
         if not (self.compression or self.window_tokens):
             raise InputError("compression = 0 needs window_tokens")
+        if self.chunked and self.compression:
+            raise InputError("chunked needs compression = 0, and the chunk's length in window_tokens")
+
+    @property
+    def mean_window_tokens(self) -> int:
+        """That a query in a long context reads."""
+        return self.window_tokens // 2 if self.chunked else self.window_tokens
 
     @property
     def kv_layers(self) -> int:
@@ -102,7 +110,7 @@ class Precision:
 
     experts: WeightDtype
     dense: WeightDtype
-    checkpoint: Bytes | None = None  # where known; without Engram tables and drafts
+    checkpoint: Bytes | None = None  # where known; without Engram tables, drafts and encoders
     kv_dtype: Literal["fp8"] | None = None  # where the checkpoint asks the engines for it
 
     @property
@@ -144,6 +152,8 @@ class Model:
     expert_layers: Whole = 0
     expert_width: Whole = 0  # of one expert's hidden layer
     replicated_parameters: Total = 0  # the dense ones that TP does not split: routers, low-rank projections
+    encoder_parameters: Total = 0  # of images and sound, in BF16; loaded, but no text passes through them
+    rotary_values: Total = 0  # in the tables of positions, which every GPU keeps
     recurrent: Recurrent | None = None
     plain_layers: Whole = 0  # with neither attention nor recurrence
     tied_embeddings: bool = False  # whether the output head is the embedding

@@ -67,6 +67,8 @@ def _catalog_acceptance(scenario: Scenario, draft: Draft) -> float:
         raise scenario.refusal(
             "speculation.draft_tokens",
             f"the catalog has no acceptance length for {scenario.model.name} at {tokens} draft tokens"
-            f"{'' if thinking else ' without thinking'}; set speculation.acceptance_length, from 1 to {tokens + 1}",
+            f"{'' if thinking else ' without thinking'}; set speculation.acceptance_length, from 1 to {tokens + 1}."
+            " It depends on the drafter and on your prompts, so measure it on a server that drafts: it is the mean"
+            " acceptance length in vLLM's log (1 + accepted tokens / drafts), and the accept len in SGLang's",
         )
     return curve[tokens - 1]

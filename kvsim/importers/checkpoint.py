@@ -41,6 +41,7 @@ _EDITION = re.compile(
 )
 _REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+")
 _SIZE = re.compile(r"[-_](\d{1,5})b$")
+_VARIANT = re.compile(r"pcie|nvl(?!72)|(?<!hbm)3e|(?<!\d)(40|94|144)gb", re.IGNORECASE)
 _RELEASE = re.compile(r"(?:^v?|:v)(\d{1,4}\.\d{1,4}\.\d{1,4})")
 _DATE = re.compile(r"(?<![\da-f])d?(20\d\d[01]\d[0-3]\d)(?![a-f])|dev(20\d{6})")
 
@@ -134,6 +135,11 @@ def _find_model(names: list[str]) -> Model:
             return MODELS.get(found)
         if os.path.isfile(os.path.join(name, "config.json")):
             return MODELS.find(os.path.join(name, "config.json"), Path())
+    if repository := next(filter(_REPOSITORY.fullmatch, names), None):
+        try:
+            return MODELS.find(repository, Path())
+        except InputError as error:
+            raise InputError(f"{error}. To name the model yourself, give --model") from None
     lack = f"the model {max(names, key=len)} is not in the catalog" if names else "no model is named"
     raise InputError(f"{lack}; give --model with a name from `kvsim list`, or a config.json")
 
@@ -167,7 +173,9 @@ def _precision_in(name: str, marks: Mapping[str, str] = _PRECISIONS) -> str | No
 def translate_gpu(launch: Launch, given: object, out: Translation) -> Gpu:
     if given is None:
         name = launch.gpu or ""
-        given = next(filter(None, map(GPUS.match, (name, *re.split(r"[\W_]", name)))), None)
+        # A cluster's name may be added to its GPU's, but some additions make it another GPU.
+        words = [] if _VARIANT.search(name) else re.split(r"[\W_]", name)
+        given = next(filter(None, map(GPUS.match, (name, *words))), None)
         if given is None:
             lack = f"the GPU {name} is not in the catalog" if name else "no GPU is named"
             raise InputError(f"{lack}; give --gpu with one of {', '.join(GPUS.names)}, or a file")

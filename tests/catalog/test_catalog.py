@@ -44,6 +44,13 @@ def token_bytes(model, *cache):
         ("gpt-oss-120b", 120, 5.1),
         ("llama-3.1-70b", 70.55, 70.55),
         ("qwen3-32b", 32.76, 32.76),
+        ("qwen3-coder-480b", 480, 35),
+        ("glm-4.6", 355, 32),
+        ("kimi-k2", 1000, 32),
+        ("mixtral-8x22b", 141, 39),
+        ("mimo-v2-flash", 309, 15),
+        ("nemotron-3-nano-30b", 31.6, 3.2),
+        ("nemotron-3-ultra-550b", 550, 55),
     ],
 )
 def test_counted_parameters_are_the_published_billions(name, total, active):
@@ -135,7 +142,7 @@ def test_every_real_config_deploys_and_agrees_with_the_catalog(data, tmp_path):
             listed = MODELS.get(name)
             assert replace(model, name=name, precisions=listed.precisions, drafts=listed.drafts) == listed
             agreeing += 1
-    assert agreeing == 18
+    assert agreeing == 19
 
 
 @pytest.mark.parametrize(
@@ -200,3 +207,83 @@ def test_every_family_has_its_traits():
     assert set(families()) == set(get_args(FamilyName))
     assert MODELS.get("deepseek-v4-pro").traits.hyper_connections
     assert not MODELS.get("deepseek-r1").traits.is_compressed
+
+
+@pytest.mark.parametrize(
+    ("written", "name"),
+    [
+        ("meta-llama/Llama-4-Scout-17B-16E-Instruct", "llama-4-scout"),
+        ("Qwen/Qwen3-Coder-30B-A3B-Instruct", "qwen3-coder-30b"),
+        ("Qwen/Qwen3-4B-Instruct-2507", "qwen3-4b-2507"),
+        ("Qwen/Qwen3-235B-A22B-Thinking-2507", "qwen3-235b-2507"),
+        ("google/gemma-3-27b-it", "gemma-3-27b"),
+        ("mistralai/Mixtral-8x7B-Instruct-v0.1", "mixtral-8x7b"),
+        ("mistralai/Mistral-7B-Instruct-v0.3", "mistral-7b-v0.3"),
+        ("moonshotai/Kimi-K2-Thinking", "kimi-k2-thinking"),
+        ("GLM-4.6", "glm-4.6"),
+        ("mistralai/Mistral-7B-v0.1", None),
+        ("someone/Qwen3-30B-A6B", None),
+        ("zai-org/GLM-4.7-Flash", None),
+        ("NVIDIA A100-SXM4-40GB", "a100-40gb"),
+        ("NVIDIA A100-SXM4-80GB", "a100"),
+        ("NVIDIA A100 80GB PCIe", "a100-pcie"),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "rtx-pro-6000"),
+        ("NVIDIA GH200 480GB", "gh200"),
+        ("NVIDIA A10G", None),
+    ],
+)
+def test_a_name_finds_its_own_entry_or_none(written, name):
+    assert (MODELS.match(written) or GPUS.match(written)) == name
+
+
+def test_no_two_entries_answer_to_one_name():
+    for catalog in (MODELS, GPUS):
+        assert tuple(catalog.match(name.upper()) for name in catalog.names) == catalog.names
+
+
+@pytest.mark.parametrize(
+    ("name", "cure"),
+    [
+        ("lama-3.3-70b", "did you mean llama-3.3-70b"),
+        ("qwen3-32b-fp8", 'model = "qwen3-32b" and precision = "fp8"'),
+        ("qwen3-33b", "qwen3-32b.* are other models"),
+        ("glm-4.7-flash", "are other models"),
+        ("mixtral-7b-v0.3", "are other models"),
+        ("falcon-40b", "a file; `kvsim list`"),
+    ],
+)
+def test_only_a_misspelling_is_offered_as_the_same_model(tmp_path, name, cure):
+    with pytest.raises(InputError, match=cure) as refusal:
+        MODELS.find(name, tmp_path)
+    assert ("did you mean" in str(refusal.value)) == ("did you mean" in cure)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_every_entry_deploys(engine):
+    for name in MODELS.names:
+        serving = {"tp": 8, "pp": 4} if MODELS.get(name).parameters > 2e11 else {"tp": 2}
+        scenario = {"model": name, "gpu": "gb300", "engine": engine, "serving": serving}
+        assert deploy(resolve(scenario)).roles[0].gpu_tokens > 100_000
+    for name in GPUS.names:
+        assert (
+            deploy(resolve({"model": "qwen3-4b", "gpu": name, "engine": engine})).roles[0].gpu_tokens > 40_000
+        )
+
+
+def test_a_format_that_the_gpu_lacks_saves_reads_but_no_arithmetic():
+    def gains(gpu, precision):
+        plain, small = (
+            deploy(resolve({"model": "qwen3-14b", "gpu": gpu, "precision": each})).deployment.serving.costs
+            for each in ("bf16", precision)
+        )
+        return plain.weights_at(1) / small.weights_at(1), plain.prefill_token_s / small.prefill_token_s
+
+    reads, products = gains("a100", "fp8")
+    assert reads > 1.5 and products == pytest.approx(1, abs=0.1)
+    assert min(*gains("a100", "int8"), *gains("l40s", "fp8")) > 1.2
+    assert gains("h20", "nvfp4")[1] == pytest.approx(1, abs=0.1)
+
+
+def test_drafting_without_a_known_acceptance_length_says_what_to_measure():
+    with pytest.raises(InputError, match=r"set speculation\.acceptance_length.* vLLM's log.* accept len"):
+        deploy(resolve({"model": "qwen3-8b", "gpu": "h100", "speculation": {"draft_tokens": 3}}))

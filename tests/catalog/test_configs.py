@@ -1,7 +1,10 @@
+from dataclasses import replace
+
 import pytest
 
 from kvsim import InputError
 from kvsim.catalog.lookup import MODELS
+from kvsim.catalog.model import CacheFormat
 from tests.catalog.test_catalog import LLAMA, token_bytes
 
 PLAIN = 8_029_995_008
@@ -12,8 +15,8 @@ HEAD, FEED_FORWARD = 128256 * 4096, 32 * 4096 * 14336
     ("change", "parameters", "bytes_per_token"),
     [
         ({}, PLAIN, 131_072),
-        ({"model_type": "gemma"}, PLAIN - HEAD, 131_072),
-        ({"model_type": "gemma", "tie_word_embeddings": False}, PLAIN, 131_072),
+        ({"model_type": "gemma", "head_dim": 128}, PLAIN - HEAD, 131_072),
+        ({"model_type": "gemma", "head_dim": 128, "tie_word_embeddings": False}, PLAIN, 131_072),
         (
             {"model_type": "starcoder2", "hidden_act": "gelu_pytorch_tanh"},
             PLAIN - HEAD - FEED_FORWARD,
@@ -22,7 +25,7 @@ HEAD, FEED_FORWARD = 128256 * 4096, 32 * 4096 * 14336
         ({"hidden_act": "relu2"}, PLAIN - FEED_FORWARD, 131_072),
         ({"num_key_value_heads_per_layer": [8, 4] * 16}, PLAIN - 16 * 4096 * 1024, 98_304),
         ({"multi_query": True}, PLAIN - 32 * 4096 * 7 * 256, 16_384),
-        ({"model_type": "gemma2", "sliding_window": 4096}, PLAIN - HEAD, 65_536),
+        ({"model_type": "gemma2", "head_dim": 128, "sliding_window": 4096}, PLAIN - HEAD, 65_536),
     ],
 )
 def test_a_config_is_counted_as_its_model_is_built(tmp_path, change, parameters, bytes_per_token):
@@ -70,3 +73,41 @@ def test_a_config_gives_the_checkpoints_size_and_kv_format(tmp_path, scheme, dty
 def test_a_key_that_shapes_the_cache_is_refused_by_name(tmp_path, key):
     with pytest.raises(InputError, match=f"{key}: .*not modelled"):
         MODELS.find(LLAMA | {key: [0, 1]}, tmp_path)
+
+
+def test_llama_4_sees_only_its_chunk_in_three_layers_of_four(tmp_path):
+    text = LLAMA | {"model_type": "llama4_text", "num_local_experts": 16, "num_experts_per_tok": 1}
+    model = MODELS.find({"model_type": "llama4", "text_config": text}, tmp_path)
+    assert [(each.layers, each.window_tokens, each.chunked) for each in model.attention] == [
+        (24, 8192, True),
+        (8, 0, False),
+    ]
+    listed = text | {"layer_types": ["chunked_attention", "full_attention"] * 16, "attention_chunk_size": 64}
+    assert MODELS.find(listed, tmp_path).attention[0].mean_window_tokens == 32
+    with pytest.raises(InputError, match="attention_chunk_size: add layer_types"):
+        MODELS.find(LLAMA | {"attention_chunk_size": 64}, tmp_path)
+
+
+def test_keys_that_a_config_leaves_to_its_class_take_their_defaults(tmp_path):
+    text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
+    text |= {"model_type": "gemma3_text", "rope_scaling": {"factor": 8.0, "rope_type": "linear"}}
+    vision = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27}
+    model = MODELS.find({"model_type": "gemma3", "text_config": text, "vision_config": vision}, tmp_path)
+    assert replace(model, name="gemma-3-4b") == MODELS.get("gemma-3-4b")
+
+
+def test_mamba_blocks_keep_states_and_feed_forward_blocks_keep_nothing(tmp_path):
+    blocks = {
+        "model_type": "nemotron_h",
+        "hybrid_override_pattern": "M-M-*-M",
+        "conv_kernel": 4,
+        "n_groups": 8,
+    }
+    blocks |= {"mamba_num_heads": 128, "mamba_head_dim": 64, "ssm_state_size": 128, "num_hidden_layers": 7}
+    model = MODELS.find(LLAMA | blocks, tmp_path)
+    assert (model.recurrent.layers, token_bytes(model)) == (3, 4096)
+    assert CacheFormat().state_bytes(model.recurrent, 1) == 128 * 64 * 128 * 4 + (8192 + 2048) * 3 * 2
+    mamba, attention = 4096 * (3 * 8192 + 2048 + 128), 4096 * (2 * 4096 + 2048)
+    assert model.parameters == 3 * mamba + attention + 3 * 2 * 4096 * 14336 + 2 * HEAD
+    with pytest.raises(InputError, match=r"ssm_state_size: .*not modelled"):
+        MODELS.find(LLAMA | {"ssm_state_size": 128}, tmp_path)

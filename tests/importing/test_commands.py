@@ -136,9 +136,9 @@ def test_checkpoint_names(checkpoint, model, precision):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("vllm serve Qwen/Qwen3.5-35B-A3B", "Qwen3.5-35B-A3B is not in the catalog; give --model"),
+        ("vllm serve Qwen/Qwen3.5-9B", "Qwen3.5-9B. is not in the catalog.* give --model"),
         ("vllm serve meta-models/Muse-Spark-Open-30B", "not in the catalog"),
-        ("vllm serve Qwen/Qwen3.5-35B-A3B --served-model-name qwen3-32b", "Qwen3.5-35B-A3B is not in the"),
+        ("vllm serve Qwen/Qwen3.5-9B --served-model-name qwen3-32b", "Qwen3.5-9B. is not in the"),
         ("vllm serve -tp 4", "no model is named; give --model"),
         ("trtllm-serve some/model --tp_size 4", "TensorRT-LLM"),
         (f"{VLLM} --cpu-offload-gb 20", "offloading weights to DRAM is not modelled"),

@@ -51,7 +51,6 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(tmp_path):
-    pytest.importorskip("huggingface_hub")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         environment = {
             name: value
@@ -101,17 +100,7 @@ def test_says_what_the_hub_lacks(hub):
         assert answer in line
 
 
-@pytest.fixture
-def no_client(monkeypatch):
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-
-
 @pytest.mark.parametrize("url", ["hf://", "hf://owner", "hf://own er/set", "hf://owner/set/../../file"])
-def test_malformed_address(no_client, url):
+def test_malformed_address(url):
     with pytest.raises(InputError, match="expected hf://OWNER/DATASET"):
         download(url)
-
-
-def test_names_the_package_to_install(no_client):
-    with pytest.raises(InputError, match="pip install huggingface_hub"):
-        download("hf://owner/set")

@@ -10,7 +10,7 @@ from kvsim.util.units import expected, parse_whole
 
 # Keys that betray a cache or weights which would otherwise be misread as those of a plain transformer.
 _UNMODELLED_KEYS = {
-    "Mamba layers": "mamba_d_state ssm_state_size hybrid_override_pattern ssm_cfg attn_layer_indices",
+    "Mamba layers": "mamba_d_state ssm_cfg attn_layer_indices",
     "convolution layers": "full_attn_idxs conv_L_cache",
     "lightning attention": "layer_group_size",
     "layers that share KV": "num_kv_shared_layers use_cla",
@@ -26,8 +26,29 @@ _SHAPING_WORDS = re.compile(
 _HARMLESS_WORDS = re.compile(
     r"rope|theta|bias|norm|sink|dropout|_act$|scal|^(mtp|dspark|vision|audio|vt|mm)_"
     r"|^(max_window_layers|sliding_window(_size|_pattern)?|_sliding_window_pattern|use_sliding_window"
-    r"|vocab_size_per_layer_input|num_key_value_heads|intermediate_size|(n|num)_shared_experts|mamba_ssm_dtype)$"
+    r"|vocab_size_per_layer_input|num_key_value_heads|intermediate_size|(n|num)_shared_experts|mamba_ssm_dtype"
+    r"|intermediate_size_mlp)$"
 )
+_LLAMA_2 = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "vocab_size": 32000}
+# A config leaves out what equals its class's default in transformers. These are the defaults that matter here.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "gemma": {"head_dim": 256},
+    "gemma2": {"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4, "sliding_window": 4096},
+    "gemma3_text": {
+        "head_dim": 256,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "vocab_size": 262_208,
+        "max_position_embeddings": 131_072,
+        "sliding_window": 4096,
+    },
+    "llama": _LLAMA_2 | {"intermediate_size": 11008, "max_position_embeddings": 2048},
+    "llama4_text": {"attention_chunk_size": 8192, "intermediate_size_mlp": 16384, "n_shared_experts": 1},
+    "mistral": _LLAMA_2 | {"intermediate_size": 14336, "num_key_value_heads": 8},
+    "muse_glimmer_text": {"attn_output_gate": True},
+    "qwen3": {"head_dim": 128},
+    "qwen3_next": {"attn_output_gate": True, "full_attention_interval": 4, "partial_rotary_factor": 0.25},
+}
 
 
 class Config:
@@ -36,6 +57,7 @@ class Config:
     def __init__(self, document: Mapping[str, Any]) -> None:
         inner = (document.get(key) for key in ("text_config", "llm_config", "language_config"))
         merged = {**document, **parse_table(next(filter(None, inner), {}))}
+        merged = _DEFAULTS.get(str(merged.get("model_type")), {}) | merged
         self.values = {key: value for key, value in merged.items() if value is not None}
         self._read: set[str] = set()
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from kvsim.catalog.hugging_face.config import Config
+from kvsim.catalog.hugging_face.extras import encoder_parameters, rotary_values
 from kvsim.catalog.hugging_face.quantisation import DenseParts, read_precision
 from kvsim.catalog.model import Attention, Draft, FamilyName, Model, Precision, Recurrent
 from kvsim.util.errors import InputError
@@ -18,8 +19,10 @@ _LAYER_TYPES = {
     "attention": "full",
     "deepseek_sparse_attention": "full",
     "sliding_attention": "window",
+    "chunked_attention": "chunked",
     "linear_attention": "recurrent",
 }
+_BLOCK_TYPES = {"M": "mamba", "*": "attention", "E": "moe", "-": "mlp"}
 # What a config leaves to its model's code, by the start of `model_type`.
 _TIED_BY_DEFAULT = ("gemma", "cohere", "starcoder2", "falcon", "gpt_bigcode", "opt", "smollm3", "ernie4_5")
 _UNGATED = ("gpt_neox", "gptj", "gpt_bigcode", "opt", "falcon", "starcoder2", "persimmon", "arcee", "apertus")
@@ -55,6 +58,8 @@ class _Layer:
 def model_from_config(document: object, name: str) -> Model:
     config = Config(parse_table(document))
     config.refuse_unmodelled()
+    if config.is_type("nemotron_h"):
+        config = _paired_blocks(config)
     hidden, vocabulary = config.number("hidden_size"), config.number("vocab_size")
     depth = config.number("num_hidden_layers")
     if depth > MAX_LAYERS:
@@ -70,7 +75,7 @@ def model_from_config(document: object, name: str) -> Model:
     )
     expert_layers = _count_expert_layers(config, depth) if experts else 0
     expert_width = config.number(*_EXPERT_WIDTHS) if experts else 0
-    latent = config.number("routed_expert_hidden_size", default=0)
+    latent = config.number("routed_expert_hidden_size", "moe_latent_size", default=0)
     matrices = _feed_forward_matrices(config)
     layer_experts = experts * matrices * (latent or hidden) * expert_width
     widths = [_dense_width(config, blocks, index) for index in range(depth)]
@@ -80,28 +85,34 @@ def model_from_config(document: object, name: str) -> Model:
     shared_width = config.number(
         "shared_expert_intermediate_size",
         "shared_intermediate_size",
+        "moe_shared_expert_intermediate_size",
         "share_expert_dim",
         # Gemma 4 runs its dense layer beside the experts.
         default=widths[-1] if config.get("enable_moe_block") else shared_experts * expert_width,
     )
+    dense_layers = config.number("mlp_blocks", default=depth - expert_layers)
     routing = hidden * (experts + 2 * latent)
     replicated = sum(layer.replicated_parameters for layer in layers) + expert_layers * routing
-    feed_forward = matrices * hidden * (expert_layers * shared_width + sum(widths[: depth - expert_layers]))
+    feed_forward = matrices * hidden * (expert_layers * shared_width + sum(widths[:dense_layers]))
     mixing = sum(layer.split_parameters for layer in layers)
     split = mixing + feed_forward + vocabulary * hidden
 
     sources = config.items("kv_source_layer_ids")
-    family: FamilyName = "standard"
+    family: FamilyName = "gemma-3" if config.is_type("gemma3") else "standard"
     if config.items("compress_ratios"):
         family = "deepseek-v4.1" if sources else "deepseek-v4"
     engram_rows = sum(map(parse_whole, config.items("engram_num_embeddings")))
     routed = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k", "moe_top_k")
+    attention = _merge([layer.shape for layer in layers if isinstance(layer.shape, Attention)])
+    context_tokens, head_dim = _context_tokens(config), max((each.head_dim for each in attention), default=0)
     model = Model(
         name=parse_label(name),
         hidden_size=hidden,
         vocabulary=vocabulary,
-        context_tokens=_context_tokens(config),
-        attention=_merge([layer.shape for layer in layers if isinstance(layer.shape, Attention)]),
+        context_tokens=context_tokens,
+        attention=attention,
+        encoder_parameters=encoder_parameters(config),
+        rotary_values=rotary_values(config, context_tokens, head_dim),
         dense_parameters=split + replicated,
         replicated_parameters=replicated,
         precisions={"bf16": Precision("bf16", "bf16")},
@@ -124,6 +135,31 @@ def model_from_config(document: object, name: str) -> Model:
     drafts = _drafts(config, attending[-1], draft_forward, layer_experts, experts)
     config.refuse_unread()
     return replace(model, precisions={precision.experts: precision}, drafts=drafts)
+
+
+def _paired_blocks(config: Config) -> Config:
+    """Nemotron-H's blocks either mix tokens or are feed-forward. A layer here is a block that mixes."""
+    pattern = str(config.get("hybrid_override_pattern", ""))
+    blocks = config.items("layers_block_type") or [_BLOCK_TYPES.get(each, each) for each in pattern]
+    if unknown := set(blocks) - set(_BLOCK_TYPES.values()):
+        raise InputError(f"hybrid_override_pattern: {min(map(str, unknown))} blocks are not modelled")
+    types = {"mamba": "linear_attention", "attention": "full_attention"}
+    mixers = [types[block] for block in blocks if block in types]
+    if config.get("mamba_ssm_cache_dtype", "float32") != "float32":
+        raise InputError("mamba_ssm_cache_dtype: is not read; remove it, and set state_dtype in the scenario")
+    for unread in ("mamba_hidden_act", "use_mamba_kernels", "mamba_proj_bias"):
+        config.get(unread)
+    return config.amended(
+        {
+            "num_hidden_layers": len(mixers),
+            "layer_types": mixers,
+            "moe_layers": list(range(blocks.count("moe"))),
+            "mlp_blocks": blocks.count("mlp"),
+            "head_dim": config.number("head_dim", "attention_head_dim", default=0),
+            "hidden_act": config.get("mlp_hidden_act", "relu2"),
+            "rotary_dim": 0,
+        }
+    )
 
 
 def _context_tokens(config: Config) -> int:
@@ -152,7 +188,13 @@ def _feed_forward_matrices(config: Config) -> int:
 
 def _dense_width(config: Config, blocks: list[Config], index: int) -> int:
     if not blocks:
-        keys = "dense_intermediate_size", "intermediate_size", "ffn_hidden_size", "ffn_dim"
+        keys = (
+            "dense_intermediate_size",
+            "intermediate_size_mlp",
+            "intermediate_size",
+            "ffn_hidden_size",
+            "ffn_dim",
+        )
         unstated = 4 * config.number("hidden_size") if config.is_type("falcon") else 0
         width = config.number(*keys, default=unstated, layer=index)
         if not (width or "moe_intermediate_size" in config.values):
@@ -195,8 +237,15 @@ def _layer_kinds(config: Config, depth: int) -> list[str]:
         raise InputError("attn_type_list: a model with lightning attention is not modelled")
     if config.get("mamba_ssm_dtype", "float32") != "float32":
         raise InputError("mamba_ssm_dtype: is not read; remove it, and set state_dtype in the scenario")
-    if config.get("attention_chunk_size") not in (None, config.get("sliding_window")):
-        raise InputError("attention_chunk_size: a model with chunked local attention is not modelled")
+    is_chunked = config.get("attention_chunk_size") not in (None, config.get("sliding_window"))
+    if is_chunked and "layer_types" not in config.values:
+        if not config.is_type("llama4"):
+            raise InputError(
+                "attention_chunk_size: add layer_types, to say which layers see only their chunk"
+            )
+        period = config.number("no_rope_layer_interval", default=4) or 1
+        rotates = config.items("no_rope_layers", depth) or [number % period for number in range(1, depth + 1)]
+        return ["chunked" if each else "full" for each in rotates[:depth]]
     pattern = config.items("hybrid_layer_pattern", depth)
     if pattern and "layer_types" not in config.values:
         return ["window" if each else "full" for each in pattern[:depth]]
@@ -214,12 +263,17 @@ def _layer_kinds(config: Config, depth: int) -> list[str]:
     if not slides or slides >= config.number("max_position_embeddings") or config.items("compress_ratios"):
         return ["full"] * depth
     if "max_window_layers" not in config.values:
-        raise InputError("sliding_window: add layer_types, to say which layers see only the window")
+        raise InputError(
+            "sliding_window: add layer_types, to say which layers see only the window; if all do, it is not"
+            " modelled, but without the key it is exact up to a max_context_tokens of the window"
+        )
     full = min(config.number("max_window_layers", default=0), depth)
     return ["full"] * full + ["window"] * (depth - full)
 
 
 def _layer(config: Config, index: int, kind: str) -> _Layer:
+    if kind == "recurrent" and config.is_type("nemotron_h"):
+        return _mamba_layer(config)
     if kind == "recurrent":
         return _kda_layer(config) if "linear_attn_config" in config.values else _gdn_layer(config)
     if config.items("compress_ratios"):
@@ -228,12 +282,14 @@ def _layer(config: Config, index: int, kind: str) -> _Layer:
         layer = _mla_layer(config, index)
     else:
         layer = _gqa_layer(_own_heads(config, kind), index)
+    if kind == "chunked":
+        return _with_window(layer, config.number("attention_chunk_size"), chunked=True)
     return layer if kind == "full" else _with_window(layer, config.number("sliding_window", layer=index))
 
 
-def _with_window(layer: _Layer, tokens: int) -> _Layer:
+def _with_window(layer: _Layer, tokens: int, chunked: bool = False) -> _Layer:
     assert isinstance(layer.shape, Attention)
-    return replace(layer, shape=replace(layer.shape, window_tokens=tokens, compression=0))
+    return replace(layer, shape=replace(layer.shape, window_tokens=tokens, compression=0, chunked=chunked))
 
 
 def _own_heads(config: Config, kind: str) -> Config:
@@ -349,6 +405,18 @@ def _gdn_layer(config: Config) -> _Layer:
     return _Layer(shape, config.number("hidden_size") * (channels + 2 * heads * value_dim))
 
 
+def _mamba_layer(config: Config) -> _Layer:
+    heads, dim, state = (
+        config.number(key) for key in ("mamba_num_heads", "mamba_head_dim", "ssm_state_size")
+    )
+    channels, rows = (
+        heads * dim + 2 * config.number("n_groups") * state,
+        max(config.number("conv_kernel") - 1, 1),
+    )
+    shape = Recurrent(1, heads, state, dim, channels * rows, conv_rows=rows)
+    return _Layer(shape, config.number("hidden_size") * (channels + heads + 2 * heads * dim))
+
+
 def _merge(layers: list[Attention]) -> tuple[Attention, ...]:
     sets: dict[Attention, Counter[str]] = {}
     for layer in layers:
@@ -362,7 +430,7 @@ def _count_expert_layers(config: Config, depth: int) -> int:
         return types[:depth].count("sparse")
     if isinstance(config.get("moe_layer_freq"), list):
         return sum(map(bool, config.items("moe_layer_freq", depth)[:depth]))
-    if listed := config.get("moe_layers_enum"):
+    if listed := config.get("moe_layers_enum") or config.get("moe_layers"):
         return min(len(listed if isinstance(listed, list) else str(listed).split(",")), depth)
     steps = "decoder_sparse_step", "moe_layer_freq", "moe_layer_interval", "interleave_moe_layer_step"
     first = config.number("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index", default=0)
@@ -373,7 +441,7 @@ def _count_expert_layers(config: Config, depth: int) -> int:
 def _drafts(
     config: Config, last: _Layer, feed_forward: int, layer_experts: int, experts: int
 ) -> dict[str, Draft]:
-    keys = "num_nextn_predict_layers", "mtp_num_hidden_layers", "mtp_transformer_layers"
+    keys = "num_nextn_predict_layers", "mtp_num_hidden_layers", "mtp_transformer_layers", "num_mtp_layers"
     if not (layers := config.number(*keys, default=0)):
         return {}
     shape = last.shape

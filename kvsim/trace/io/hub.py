@@ -20,10 +20,7 @@ def download(url: str) -> Path:
             f"{url}: expected hf://OWNER/DATASET[@REVISION][/FILE], "
             "as in hf://semianalysisai/cc-traces-weka-062126"
         )
-    try:
-        from huggingface_hub import errors, hf_hub_download
-    except ImportError:
-        raise InputError(f"{url}: needs huggingface_hub. Run: pip install huggingface_hub") from None
+    from huggingface_hub import errors, hf_hub_download
 
     file = parts["file"] or _DEFAULT_FILE
     try:
