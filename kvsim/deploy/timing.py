@@ -76,8 +76,9 @@ class Timing:
             front_end="rust" if role.scenario.timing.front_end == "rust" else "python",
             prompt_tokens=self.prompt_tokens,
         )
-        costs = step_costs(role.model, role.gpu, layout, coefficients or self.coefficients)
-        return pipelined(costs, role.model, role.gpu, role.parallelism, role.engine.micro_batch_tokens(role))
+        model = role.scenario.model  # whose windows bound what is read, even where all their KV is kept
+        costs = step_costs(model, role.gpu, layout, coefficients or self.coefficients)
+        return pipelined(costs, model, role.gpu, role.parallelism, role.engine.micro_batch_tokens(role))
 
     def front_end_processes(self, role: RoleConfig) -> int:
         """Of one worker."""

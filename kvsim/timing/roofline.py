@@ -154,7 +154,7 @@ class AttentionRoofline:
         self, layers: Attention, phase: Phase, queries: int, window_s: float, row_s: float, key_s: float
     ) -> AttentionTime:
         passes = layers.layers / self.coefficients[f"{kernel_of(layers)}_{phase}"]
-        fixed_s = passes * self._reached(layers.window_tokens, 1, phase) * window_s
+        fixed_s = passes * self._reached(layers.mean_window_tokens, 1, phase) * window_s
         if not layers.compression:
             return AttentionTime(fixed_s)
         if not layers.top_k:
