@@ -18,6 +18,8 @@ FamilyName = Literal["standard", "gemma-3", "deepseek-v4", "deepseek-v4.1"]
 BYTES_PER_PARAMETER = {"bf16": 2.0, "fp8": 1.0, "nvfp4": 0.5625, "mxfp4": 0.53125, "int4": 0.5625}
 BYTES_PER_PARAMETER |= {"int8": 1.0, "fp32": 4.0}
 
+USUAL_INT4_GROUP = 128  # of AWQ, GPTQ and compressed-tensors
+_INT4_SCALE_BYTES = 2
 _VALUE_BYTES = {"fp32": 4, "bf16": 2, "fp8": 1}
 _ROTARY_VALUES = 64  # which the packed layout keeps in BF16
 _INDEX_SCALE_BYTES = 4
@@ -112,6 +114,10 @@ class Precision:
     dense: WeightDtype
     checkpoint: Bytes | None = None  # where known; without Engram tables, drafts and encoders
     kv_dtype: Literal["fp8"] | None = None  # where the checkpoint asks the engines for it
+    int4_group: Count = 32  # the values that share a scale
+
+    def parameter_bytes(self, dtype: str) -> float:
+        return 0.5 + _INT4_SCALE_BYTES / self.int4_group if dtype == "int4" else BYTES_PER_PARAMETER[dtype]
 
     @property
     def draft_experts(self) -> WeightDtype:
@@ -216,7 +222,7 @@ class Model:
         return self.dense_parameters + self.expert_parameters * self.experts_per_token // (self.experts or 1)
 
     def expert_bytes(self, precision: Precision) -> int:
-        return round(self.expert_parameters * BYTES_PER_PARAMETER[precision.experts])
+        return round(self.expert_parameters * precision.parameter_bytes(precision.experts))
 
     def dense_bytes(self, precision: Precision) -> int:
         """All but the routed experts, with both the embedding and the output head, even where they are one."""
@@ -227,7 +233,7 @@ class Model:
                 + self.tied_embeddings * table_bytes
             )
         body = max(self.dense_parameters - self.embedding_parameters, 0)
-        return round(body * BYTES_PER_PARAMETER[precision.dense]) + 2 * table_bytes
+        return round(body * precision.parameter_bytes(precision.dense)) + 2 * table_bytes
 
     def embedding_bytes(self, precision: Precision) -> int:
         """Quantisers leave the embedding and the output head alone."""

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from kvsim.catalog.gpu import vendor_of
-from kvsim.catalog.model import Draft, Model, Precision
+from kvsim.catalog.model import USUAL_INT4_GROUP, Draft, Model, Precision
 from kvsim.config.scenario import Scenario
 from kvsim.engines.log import DeployLog
 from kvsim.engines.role import Checkpoint
@@ -40,7 +40,8 @@ def _choose_precision(scenario: Scenario, log: DeployLog) -> Precision:
     if name in model.precisions:
         return model.precisions[name]
     # Four-bit checkpoints of MoE models quantise only the experts.
-    return Precision(name, "bf16" if name in _FOUR_BIT and model.experts else name)
+    precision = Precision(name, "bf16" if name in _FOUR_BIT and model.experts else name)
+    return replace(precision, int4_group=USUAL_INT4_GROUP) if name == "int4" else precision
 
 
 def _choose_draft(scenario: Scenario, log: DeployLog) -> Draft:

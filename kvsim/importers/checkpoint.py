@@ -37,7 +37,7 @@ _CONTEXT_OVERRIDES = re.compile(r"rope|max_position_embeddings|^architectures$")
 # The last part of a checkpoint's name, where it does not change the architecture.
 _EDITION = re.compile(
     rf"[-_.]({'|'.join(_PRECISIONS | _METHODS)}|quantized|static|block|kv"
-    r"|\d{4}|v\d|a\d+b|code|chat|instruct|thinking|preview|dynamic)$"
+    r"|\d{4}|v\d|a\d+b|code|chat|instruct|thinking|preview|exp|terminus|dynamic)$"
 )
 _REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+")
 _SIZE = re.compile(r"[-_](\d{1,5})b$")

@@ -67,6 +67,13 @@ def test_a_config_gives_the_checkpoints_size_and_kv_format(tmp_path, scheme, dty
     )
 
 
+def test_int4_experts_take_the_bytes_of_their_own_groups(tmp_path):
+    experts = LLAMA | {"num_experts": 64, "num_experts_per_tok": 2}
+    model = MODELS.find(experts | {"quantization_config": {"bits": 4, "group_size": 128}}, tmp_path)
+    assert model.expert_bytes(model.precisions["int4"]) == 64 * 3 * FEED_FORWARD * (0.5 + 2 / 128)
+    assert model.dense_bytes(model.precisions["int4"]) > 4 * HEAD
+
+
 @pytest.mark.parametrize(
     "key", ["kv_share_every", "local_window_tokens", "cross_attention_layers", "attn_type_list"]
 )

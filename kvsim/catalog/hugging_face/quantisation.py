@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvsim.catalog.hugging_face.config import Config
-from kvsim.catalog.model import BYTES_PER_PARAMETER, Model, Precision, WeightDtype
+from kvsim.catalog.model import USUAL_INT4_GROUP, Model, Precision, WeightDtype
 from kvsim.util.errors import InputError
 from kvsim.util.fields import located, parse_table
 from kvsim.util.units import parse_whole
@@ -41,7 +41,6 @@ _MODULES = {
 }
 _OTHER_MODELS = re.compile(r"vis(ion|ual)|audio|mtp|projector")
 _LAYER = re.compile(r"layers\.(\d{1,9})")
-_SCALE_BYTES = 2
 
 
 @dataclass(frozen=True)
@@ -100,19 +99,20 @@ def _format(scheme: object) -> WeightDtype | None:
 
 
 def _sized(scheme: Mapping[str, Any], dtype: WeightDtype, model: Model, parts: DenseParts) -> Precision:
-    widths = dict(BYTES_PER_PARAMETER)
-    if dtype == "int4" and (group := re.search(r'group_size": (-1|[1-9]\d{0,8})\b', _as_text(scheme))):
-        widths["int4"] = 0.5 + (0 if group[1] == "-1" else _SCALE_BYTES / int(group[1]))
-    elif dtype == "int4":
-        widths["int4"] = 0.5 + _SCALE_BYTES / 128  # the default group of AWQ, GPTQ and compressed-tensors
     sizes: dict[WeightDtype, float] = {"bf16": 0.0}
     for part, module in _MODULES.items():
         for each, share in _part_formats(scheme, dtype, module, model).items():
             sizes[each] = sizes.get(each, 0) + share * getattr(parts, part)
     precision = Precision(dtype, max(sizes, key=sizes.__getitem__))
+    if dtype == "int4":
+        group = re.search(r'group_size": (-1|[1-9]\d{0,5})\b', _as_text(scheme))
+        values = int(group[1]) if group else USUAL_INT4_GROUP
+        precision = replace(
+            precision, int4_group=values if values > 0 else model.hidden_size
+        )  # -1: a whole row
     sizes["bf16"] += model.parameters - model.expert_parameters - sum(sizes.values())
     sizes[dtype] = sizes.get(dtype, 0) + model.expert_parameters
-    total = round(sum(widths[each] * count for each, count in sizes.items()))
+    total = round(sum(precision.parameter_bytes(each) * count for each, count in sizes.items()))
     return replace(precision, checkpoint=total)
 
 
