@@ -14,7 +14,7 @@ from kvsim.workload.base import WorkloadGenerator
 if TYPE_CHECKING:
     from kvsim.trace.trace import Trace
 
-OWN_RATE = 2.1
+OWN_RATE = 2.29
 """The sessions that arrive in a second by the trace's own timestamps, as in the recording."""
 
 
@@ -28,31 +28,31 @@ def _parse_turns(value: object) -> float:
 class ChatSettings:
     """[workload.chat]: conversations. A length is a mean, and its `_cv` the deviation over that mean."""
 
-    turns: Annotated[float, _parse_turns] = 1.63
+    turns: Annotated[float, _parse_turns] = 1.49
     """The requests of a conversation."""
-    turns_cv: Variation = 2.5
+    turns_cv: Variation = 2.8
     """Of the number of turns after the first. With 0, all conversations are equally long."""
-    think_time: Annotated[float, parse_pause] = 215.0
+    think_time: Annotated[float, parse_pause] = 241.0
     """From a reply to the next message."""
-    think_time_cv: Variation = 1.3
-    """Think times are log-normal. Lengths and turns follow a gamma distribution."""
+    think_time_cv: Variation = 1.55
+    """Think times are log-normal, above a tenth of their mean. Lengths and turns follow a gamma distribution."""
     system_tokens: Whole = 512
     """The system prompt, with which every prompt begins."""
     system_prompts: Count = 1
     """How many different ones there are, each with an equal share of the conversations."""
-    first_message_tokens: Count = 10_300
+    first_message_tokens: Count = 10_800
     """The first message, with any files that come with it."""
     first_message_cv: Variation = 1.3
     """Of its length."""
-    message_tokens: Count = 2_600
+    message_tokens: Count = 640
     """Each later message."""
-    message_cv: Variation = 2.2
+    message_cv: Variation = 2.65
     """Of its length."""
     output_tokens: Count = 343
     """A reply, which becomes a part of the next prompt."""
     output_cv: Variation = 0.5
     """Of its length."""
-    sessions: Count = 7_400
+    sessions: Count = 8_100
     """The conversations that are drawn. A longer run plays them again, with new content."""
 
 
@@ -80,13 +80,16 @@ def _generate(settings: ChatSettings, seed: int) -> "Trace":
     grown, clock_s = np.cumsum(added), np.cumsum(pauses_s)
     own = first[session] + grown - grown[head]
     check_lengths("workload.chat", own + settings.system_tokens, outputs)
-    opening_s = np.sort(draws.stream("arrival").uniform(0, sessions / OWN_RATE, sessions))
+    # As in a recording, conversations end within its span, so that it has no thin tail.
+    span_s, since_opening_s = sessions / OWN_RATE, clock_s - clock_s[head]
+    latest_s = np.maximum(span_s - since_opening_s[starts[1:] - 1], span_s / 2)
+    opening_s = draws.stream("arrival").uniform(0, latest_s)
 
     system = draws.stream("system").permutation(sessions) % settings.system_prompts
     text = np.column_stack((system[session], settings.system_prompts + session))
     length = np.column_stack((np.full(count, settings.system_tokens), own))
     prompts = prompts_of(text, length)
-    start_s = opening_s[session] - opening_s[0] + (clock_s - clock_s[head])
+    start_s = opening_s[session] - opening_s.min() + since_opening_s
     return synthetic_trace(CHAT.name, prompts, outputs, start_s=start_s, turns=turns)
 
 

@@ -10,6 +10,8 @@ from kvsim.util.errors import InputError
 from kvsim.util.limits import MAX_REQUEST_TOKENS, MAX_TRACE_REQUESTS
 from kvsim_kernels.jit import Floats, Ints
 
+_LEAST_PAUSE = 0.1  # of the mean; 97% of the pauses in Mooncake's conversations are longer
+
 
 class Draws:
     """Each quantity has a random stream of its own, so that varying one setting leaves the others' draws alone."""
@@ -34,9 +36,10 @@ class Draws:
         return 1 + self.counts(name, size, mean - 1, cv, weights)
 
     def pauses_s(self, name: str, size: int, mean_s: float, cv: float) -> Floats:
-        """Log-normal, since few people answer at once and some take very long."""
-        values = self.stream(name).lognormal(0, np.sqrt(np.log1p(cv**2)), size)
-        return values * (mean_s / values.mean()) if size else values
+        """Log-normal above a floor, since nobody answers at once and some take very long."""
+        rest = 1 - _LEAST_PAUSE
+        values = self.stream(name).lognormal(0, np.sqrt(np.log1p((cv / rest) ** 2)), size)
+        return mean_s * (_LEAST_PAUSE + rest * values / values.mean()) if size else values
 
 
 def prompts_of(text: Ints, length: Ints) -> IdRuns:

@@ -39,23 +39,23 @@ def _parse_skew(value: object) -> float:
 class RagSettings:
     """[workload.rag]: a prompt is a system prompt, documents and a question. Lengths are as in [workload.chat]."""
 
-    documents: Annotated[int, partial(parse_whole, least=1, most=MAX_TRACE_REQUESTS)] = 900
+    documents: Annotated[int, partial(parse_whole, least=1, most=MAX_TRACE_REQUESTS)] = 947
     """The size of the corpus."""
-    popularity_skew: Annotated[float, _parse_skew] = 0.75
+    popularity_skew: Annotated[float, _parse_skew] = 0.58
     """Zipf's exponent: the document of rank k is asked for in proportion to 1 / k to this power. 0 is even."""
     documents_per_request: Annotated[int, partial(parse_whole, least=1, most=_MOST_RETRIEVED)] = 1
     """They differ, and stand in the order in which they were drawn. A hit needs all before it to be equal too."""
-    document_tokens: Count = 22_000
+    document_tokens: Count = 22_500
     """The mean length of the documents that are asked for."""
-    document_cv: Variation = 0.8
+    document_cv: Variation = 0.7
     """Of a document's length, which is the same in every request."""
-    question_tokens: Count = 150
+    question_tokens: Count = 133
     """What follows the documents, and is never shared."""
-    question_cv: Variation = 1.0
+    question_cv: Variation = 2.3
     """Of its length."""
-    output_tokens: Count = 48
+    output_tokens: Count = 86
     """A reply."""
-    output_cv: Variation = 1.4
+    output_cv: Variation = 1.75
     """Of its length."""
     system_tokens: Whole = 512
     """The system prompt, with which every prompt begins."""
