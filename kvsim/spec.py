@@ -402,6 +402,7 @@ class LoadSpec:
     rate: float | None = None
     arrival_cv: float = 1.0
     stages: tuple[float, ...] = ()
+    max_in_flight: int | None = None
     speedup: float = 1.0
     requests: int | None = None
     """Of lone requests at a rate: those of the window, where a generator states their number."""
