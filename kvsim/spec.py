@@ -143,7 +143,7 @@ class Eviction:
 class HostTier:
     """The host pool inside one rank's engine, such as vLLM's SimpleCPUOffload or SGLang's HiCache."""
 
-    policy: WritePolicy
+    policy: WritePolicy  # paged: `write_back` holds only what the GPU pool has let go
     link: Link
     blocks: int = 0  # paged; a radix tree's are in its groups
     eviction: Eviction = Eviction()
@@ -216,6 +216,20 @@ class PagedOptions:
     store_renews_at_finish: bool = False
     store_copies_in_step: bool = False  # the batch waits for loads and a prefill's stores; no state groups
     store_skips_retried: bool = False  # a request that hit the store and was refused blocks writes nothing
+    # Rules that TensorRT-LLM has, and vLLM has not.
+    whole_prompts: bool = (
+        False  # a prompt waits for a step that holds it all; one beyond the chunk is rejected
+    )
+    reserves_output: bool = False  # admission leaves room for every request's whole output
+    reserved_output_tokens: int = 0  # and for at least so many
+    admits_when_idle: bool = False  # nobody joins a running batch
+    caches_after_prefill: bool = False  # a prompt's new blocks can be hit only once its prefill has ended
+    defers_shared_prefix: bool = False  # and a prompt that shares them waits for that, while others pass it
+    partial_hits: bool = False  # a hit goes on into a block that starts alike; no state groups, no replay
+    loads_take_slots: bool = False  # requests that wait for KV count towards `max_running`
+    rank_policy: RouterPolicy = (
+        "vllm-internal"  # among a worker's ranks, where the router picks only the worker
+    )
 
 
 @dataclass(frozen=True)

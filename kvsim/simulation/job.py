@@ -9,7 +9,7 @@ import numpy as np
 
 from kvsim.simulation.metrics import MOST_REJECTED, Metrics, hides_waits, is_rejected, measure
 from kvsim.simulation.simulate import Outcome, simulate
-from kvsim.spec import Deployment, Driver, LoadSpec
+from kvsim.spec import Deployment, Driver, LoadSpec, PagedOptions
 from kvsim.trace.trace import Trace
 from kvsim.workload.agentx import STAND_INS
 from kvsim.workload.replay.drivers import complete_spec
@@ -91,6 +91,7 @@ class Job:
             name = (
                 f"request {source - sessions.first_request[session] + 1:,} of session {sessions.id[session]}"
             )
+        engine, chunk_tokens = self.deployment.serving.engine, self.deployment.serving.chunk_tokens
         if row["status"] == Status.OVER_CONTEXT:
             reason = (
                 f"pass the context limit of {self.deployment.max_context_tokens:,}. Raise max_context_tokens"
@@ -99,6 +100,10 @@ class Job:
                 reason += ', or set workload.overflow = "compact"'
             if self.trace.stand_in:
                 reason += _shorter_corpus(self.deployment.max_context_tokens)
+        elif (
+            isinstance(engine, PagedOptions) and engine.whole_prompts and row["prompt_tokens"] > chunk_tokens
+        ):
+            reason = f"need a step of over {chunk_tokens:,}. Turn chunked_prefill on, or raise chunk_tokens"
         else:
             reason = (
                 f"do not fit the GPU pool of {_pool_sizes(self.deployment)}. Raise memory_fraction or kv_pool"

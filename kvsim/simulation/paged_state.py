@@ -31,11 +31,22 @@ _SWITCHES = (
     "store_renews_at_finish",
     "store_copies_in_step",
     "store_skips_retried",
+    "whole_prompts",
+    "reserves_output",
+    "admits_when_idle",
+    "defers_shared_prefix",
+    "loads_take_slots",
 )
 
 
+def _is_exclusive(role: Role) -> bool:
+    return role.host is not None and role.host.policy == "write_back"
+
+
 def _host_mode(role: Role) -> HostMode:
-    return HostMode[role.host.policy.upper()] if role.host and role.prefix_caching else HostMode.NONE
+    if role.host is None or _is_exclusive(role) or not role.prefix_caching:
+        return HostMode.NONE
+    return HostMode[role.host.policy.upper()]
 
 
 def _can_defer_output(role: Role, options: PagedOptions) -> bool:
@@ -75,6 +86,7 @@ def _rules(deployment: Deployment, role: Role, options: PagedOptions) -> Rules:
     block = math.lcm(role.groups[0].span_tokens, *(group.span_tokens for group in cached))
     part_blocks = state_span > 0 and options.match_unit > 0 and all(g.kind != "window" for g in cached)
     alignment = min(options.match_unit, block) if part_blocks else block
+    prefills = role.prefix_caching and role is not deployment.decode
     return Rules(
         pool_blocks=options.pool_blocks,
         threshold=options.long_prefill_threshold,
@@ -85,9 +97,13 @@ def _rules(deployment: Deployment, role: Role, options: PagedOptions) -> Rules:
         state_span=state_span,
         retention=DENSE if options.retention_interval is None else options.retention_interval,
         replay=options.replay_tokens,
-        has_connector=bool(role.host or role.uses_store or deployment.decode),
+        has_connector=bool((role.host and not _is_exclusive(role)) or role.uses_store or deployment.decode),
         host_mode=_host_mode(role),
         defers_output=len(cached) == 1 and _can_defer_output(role, options),
+        exclusive_host=_is_exclusive(role),
+        reserved_output=options.reserved_output_tokens,
+        caches_after_prefill=options.caches_after_prefill and prefills,
+        partial_hits=options.partial_hits and prefills,
         lazy_depth=_lazy_depth(role),
         decode_slack=_decode_slack(role, deployment.draft_tokens),
         # The connector offers the same blocks to every tier.

@@ -10,7 +10,6 @@ from typing import Any
 from kvsim.catalog.lookup import MODELS
 from kvsim.config.scenario import Scenario
 from kvsim.deploy.deploy import ResolvedDeployment, deploy
-from kvsim.engines import ENGINES
 from kvsim.scenario.resolve import concurrencies, resolve
 from kvsim.scenario.sources import Source, option_layer
 from kvsim.simulation.metrics import HitWindow
@@ -18,7 +17,6 @@ from kvsim.studies.workloads import scenario_trace, trace_key
 from kvsim.timing.calibration import Calibration, load_calibration
 from kvsim.trace.trace import Trace
 from kvsim.util.errors import InputError
-from kvsim.util.fields import fold
 from kvsim.validation.inferencex import assume_recipe_settings, with_sibling_settings
 from kvsim.validation.points.base import Point, Setup
 from kvsim.validation.points.read import shipped_points
@@ -33,8 +31,6 @@ from kvsim.validation.row_workload import (
 
 _CONCURRENCY = "workload.concurrency"
 _HIGHEST_FRACTION = 0.97
-# By their labels, folded.
-_UNMODELLED_ENGINES = dict.fromkeys(("trt", "trtllm", "tensorrtllm"), "TensorRT-LLM")
 
 
 @dataclass(frozen=True)
@@ -141,9 +137,6 @@ def _essential_settings(setup: Setup, context: Context, is_disaggregated: bool) 
     settings = layout_settings(setup, is_disaggregated) | workload_settings(setup)
     # What `--set` replaces is not even looked up, so that a file can stand for a model that the catalog lacks.
     settings = {key: value for key, value in settings.items() if not _is_replaced(key, context.overrides)}
-    if title := _UNMODELLED_ENGINES.get(fold(settings.get("engine"))):
-        known = " and ".join(engine.title for engine in ENGINES.values())
-        raise InputError(f"{title} is not modelled; only {known} runs can be predicted", code="not_modelled")
     if context.base is None and any(key.startswith("decode.") for key in settings):
         settings.setdefault("prefill.workers", 1)
     return settings

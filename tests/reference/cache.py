@@ -4,6 +4,7 @@ from collections import namedtuple
 from math import gcd, lcm
 
 from tests.reference.attention import FullTable, WindowTable, ceil_div, floor_to
+from tests.reference.exclusive import ExclusivePool
 from tests.reference.pool import Pool, present
 from tests.reference.state import StateTable
 
@@ -18,6 +19,9 @@ class Cache:
         self.max_context, self.drafts = deployment.max_context_tokens, deployment.draft_tokens
         self.groups = [group for group in role.groups for _ in range(group.copies)]
         self.pool = Pool(self.options.pool_blocks)
+        self.is_exclusive = role.host is not None and role.host.policy == "write_back"
+        if self.is_exclusive:
+            self.pool = ExclusivePool(self.options.pool_blocks, role.host.blocks, self.groups)
         self.whole = lcm(*(group.span_tokens for group in self.groups))  # a boundary in every group
         self.unit = self.options.match_unit or gcd(*(g.span_tokens for g in self.groups if g.cached))
         self.alignment = self.options.match_unit or self.whole

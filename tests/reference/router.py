@@ -15,6 +15,7 @@ def in_turn(choices, turn):
 class Router:
     def __init__(self, deployment, role, ranks):
         self.settings, self.lookahead = role.router, role.engine.lookahead_tokens
+        self.rank_policy = role.engine.rank_policy
         size = 1 if self.settings.dp_aware else role.ranks_per_worker
         self.targets = [tuple(ranks[at : at + size]) for at in range(0, len(ranks), size)]
         self.prefills = role is deployment.serving
@@ -67,19 +68,20 @@ class Router:
         queued = len(rank.waiting) + len(rank.waiting_for_kv)
         return len(self.active[rank]) + queued * 6 * max(0, self.reports[rank][1] - 0.5)
 
-    def cost(self, target, request):
-        if self.settings.policy == "kv-cost":
+    def cost(self, policy, target, request):
+        if policy == "kv-cost":
             return self.kv_cost(target, request)
-        if self.settings.policy == "vllm-internal":
+        if policy == "vllm-internal":
             return sum(map(self.balancer_score, target))
         prompts = [other.prompt for rank in target for other in self.active[rank]]
-        return {"least-loaded": len, "least-tokens": sum}[self.settings.policy](prompts)
+        return {"least-loaded": len, "least-tokens": sum}[policy](prompts)
 
     def choose(self, request):
         self.turn += 1
         if self.settings.policy == "round-robin" or len(self.targets) == 1:
             return self.targets[(self.turn - 1) % len(self.targets)]
-        return min(in_turn(self.targets, self.turn), key=lambda target: self.cost(target, request))
+        targets = in_turn(self.targets, self.turn)
+        return min(targets, key=lambda target: self.cost(self.settings.policy, target, request))
 
     def route(self, request, now_ps):
         target, since_ps = self.bindings.get(request.conversation, (None, -math.inf))
@@ -90,7 +92,8 @@ class Router:
             now_ps if self.settings.affinity_from == "send" else math.inf,
         )
         self.dealt[target] += 1
-        request.rank = min(in_turn(target, self.dealt[target]), key=self.balancer_score)
+        ranks = in_turn(target, self.dealt[target])
+        request.rank = min(ranks, key=lambda rank: self.cost(self.rank_policy, (rank,), request))
         self.active[request.rank][request] = max(0, request.prompt - int(self.overlap(request.rank, request)))
 
     def leave(self, request, now_ps):

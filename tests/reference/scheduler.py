@@ -3,11 +3,12 @@
 import math
 from collections import deque
 
-from tests.reference.attention import ceil_div, floor_to
+from tests.reference.attention import ceil_div, floor_to, idle
 from tests.reference.cache import Cache
+from tests.reference.capacity import blocks_to_completion, common_tokens
 from tests.reference.host import EagerHost, LazyHost, NoTier
 
-TIERS = {"eager": EagerHost, "lazy": LazyHost}
+TIERS = {"eager": EagerHost, "lazy": LazyHost, "write_back": lambda cache: NoTier()}
 
 
 class Scheduler:
@@ -19,6 +20,8 @@ class Scheduler:
         self.disaggregated = deployment.decode is not None
         self.only_decodes = role is deployment.decode
         self.waiting, self.waiting_for_kv, self.running = deque(), [], []
+        self.prefilled = []  # every request whose prompt it has computed
+        self.first_computed = {}  # for each request: how far it found attention KV
         self.empty = False
         self.backlog = False  # the last step that could admit left someone waiting
         # The step under way.
@@ -46,6 +49,7 @@ class Scheduler:
         self.cap = (not lone and self.options.long_prefill_threshold) or self.budget
         self.defers = throttled and not self.backlog and any(not r.prefilling for r in self.running)
 
+        self.cache.pool.read_bytes = self.cache.pool.written_bytes = 0
         self.continue_running()
         if not self.preempted:
             self.admit()
@@ -56,6 +60,10 @@ class Scheduler:
             self.tier.start_loads(loads, now_ps)
         self.tier.start_stores(self.batch)
         self.cache.new_states = []
+        moved_bytes = max(self.cache.pool.read_bytes, self.cache.pool.written_bytes)
+        if moved_bytes and not all(request.counts_as_decode for request in self.batch):
+            link = self.role.host.link
+            self.tier.blocked_s = link.latency_s + moved_bytes / link.bytes_per_s
 
     def continue_running(self):
         for request in list(self.running):
@@ -112,13 +120,48 @@ class Scheduler:
 
     def admit(self):
         """Requests that wait for KV go first. The first that fails blocks all behind it."""
-        for request in [*self.waiting_for_kv, *self.waiting]:
+        is_closed = self.options.admits_when_idle and self.running
+        for request in [*self.waiting_for_kv, *(() if is_closed else self.waiting)]:
             if not self.budget or len(self.running) >= self.role.max_running:
                 return
             if request.loading:
                 continue
+            if request in self.waiting:
+                slots = len(self.running) + len(self.waiting_for_kv)
+                if self.options.loads_take_slots and slots >= self.role.max_running:
+                    return
+                if self.options.defers_shared_prefix and self.reach(request) < request.length - 1:
+                    continue
             if not (self.resume(request) if request in self.waiting_for_kv else self.admit_new(request)):
                 return
+
+    def reach(self, request):
+        """How far a hit can go. It may have to stop where a prefill that is still under way began."""
+        ends = [request.length - 1]
+        if self.options.caches_after_prefill and self.role.prefix_caching and not self.only_decodes:
+            for other in (other for other in self.running if not other.decoding):
+                first = self.first_computed[other]
+                if min(common_tokens(request, other), request.prompt - 1) >= first + self.cache.alignment:
+                    ends.append(first)
+        return min(ends)
+
+    def copied_tokens(self, request, reached):
+        """From a block that starts like the request's next one."""
+        if not self.options.partial_hits or not self.role.prefix_caching or self.only_decodes:
+            return 0
+        common = max((common_tokens(request, other) for other in self.prefilled), default=0)
+        tokens = min(common, self.reach(request)) - reached
+        return tokens if 0 < tokens < self.cache.alignment else 0
+
+    def can_promise(self, request, hit, reached):
+        cache, others = self.cache, [*self.waiting_for_kv, *self.running]
+        if not (self.options.reserves_output and others):
+            return True
+        blocks = sum(blocks_to_completion(cache, other, cache.miss, 0) for other in others)
+        blocks += blocks_to_completion(cache, request, hit, reached)
+        for table, found in zip(request.tables, hit.blocks, strict=True):
+            blocks += idle(found if table.group.kind == "state" else found[table.first_needed(reached) :])
+        return blocks <= cache.pool.free
 
     def resume(self, request):
         if request.loaded:
@@ -137,20 +180,32 @@ class Scheduler:
         reached = gpu.tokens + host.tokens
         first = max(0, reached - self.options.replay_tokens)
         parks = host.tokens and not self.options.store_copies_in_step
+        copied = self.copied_tokens(request, reached)
+        first += copied
+        is_split = self.budget < request.length - first <= self.role.chunk_tokens
+        if (self.options.whole_prompts and is_split and not parks) or not self.can_promise(
+            request, gpu, reached
+        ):
+            return False
+        on_host = (
+            sum(block in self.cache.pool.host for block in gpu.blocks[0]) if self.cache.is_exclusive else 0
+        )
+        on_gpu = (len(gpu.blocks[0]) - on_host) * request.tables[0].span if on_host else gpu.tokens + copied
+        self.first_computed[request] = max(reached, gpu.fork)
         if not (self.park(request, gpu, reached) if parks else self.start(request, gpu, reached, first)):
             if parks or not (self.defers and first < request.length - 1):
                 self.tier.refuse(request)
             return False
         self.tier.admit(request, floor_to(gpu.tokens, self.cache.whole), host)
-        request.hits = request.hits or (gpu.tokens, host.tokens)
-        self.waiting.popleft()
+        request.hits = request.hits or (on_gpu, reached + copied - on_gpu)
+        self.waiting.remove(request)
         return True
 
     def lookup(self, request):
         cache = self.cache
         if not self.role.prefix_caching:
             return cache.miss, cache.miss
-        gpu = joint = cache.lookup(request, cache.pool, 0, request.length - 1)
+        gpu = joint = cache.lookup(request, cache.pool, 0, self.reach(request))
         host = cache.miss
         if self.tier.connected or self.disaggregated:
             if cache.state_span and self.options.host_continues_attention_hit:
@@ -207,6 +262,7 @@ class Scheduler:
             request.computed += tokens
             request.prefilling = request.computed < request.length
             if not request.prefilling:
+                self.prefilled += [request] * (not request.decoding)
                 self.sample(request, now_ps)
             if request.length == request.prompt + request.output:
                 self.finish(request, now_ps)

@@ -14,6 +14,7 @@ class Topic(IntEnum):
     COMPUTED = 0  # by chain: how far any rank has computed it, and which did so last
     ROUTED = 1  # by chain, for each of the two roles: the same for what a router has sent
     BOUND = 3  # by conversation, for each role: its rank
+    ON_RANK = 5  # by chain, for each rank: how far it has computed it. This is the last topic
 
 
 class PrefixHistory(Listed, Hashed):

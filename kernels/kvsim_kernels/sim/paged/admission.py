@@ -12,11 +12,13 @@ from kvsim_kernels.sim.events import wake_at
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paged.block_tables import point_extent
 from kvsim_kernels.sim.paged.blocks import allocate_slots, blocks_needed, first_needed, release_passed
+from kvsim_kernels.sim.paged.capacity import pending_from, promised_blocks
 from kvsim_kernels.sim.paged.connector import open_request, record_refusal, store_hit
+from kvsim_kernels.sim.paged.exclusive import onboard
 from kvsim_kernels.sim.paged.growth import checkpoint_inside, chunk_end
 from kvsim_kernels.sim.paged.hashes import cache_blocks
 from kvsim_kernels.sim.paged.host import pin_host_hit, refresh_host, release_host_hit
-from kvsim_kernels.sim.paged.lookup import joint_hit, pin_hit, window_hit
+from kvsim_kernels.sim.paged.lookup import joint_hit, partial_hit, pin_hit, window_hit
 from kvsim_kernels.sim.paged.state import HostMode, PagedState, block_table
 from kvsim_kernels.sim.requests import add_decode, add_prefill, await_transfer, num_tokens, record_admission
 from kvsim_kernels.sim.state import NEVER, GroupKind, RoleKind
@@ -27,6 +29,7 @@ class Refusal(IntEnum):
 
     NO_BLOCKS = -1
     NOT_NOW = -2
+    DEFERRED = -3  # those behind it may pass
 
 
 @kernel
@@ -49,14 +52,14 @@ def _only_attention_diverges(s: PagedState, slot: int, attention: int) -> bool:
 
 
 @kernel
-def _look_up(s: PagedState, slot: int) -> tuple[int, int, int]:
+def _look_up(s: PagedState, slot: int, limit: int) -> tuple[int, int, int]:
     """Where the GPU hit ends, where the whole hit ends, and how far any cache has attention KV.
 
     Mirrors `KVCacheManager.get_computed_blocks` and `get_num_new_matched_tokens`.
     """
     request, paged = s.requests[slot], s.paged_requests[slot]
     rank = s.ranks[request.rank]
-    rules, limit = s.paged_rules[rank.role], num_tokens(request) - 1
+    rules = s.paged_rules[rank.role]
     gpu, attention = joint_hit(
         s, rank.role, s.paged_schedulers[request.rank].gpu_namespace, slot, 0, limit, rules.alignment
     )
@@ -228,18 +231,27 @@ def _run(s: PagedState, slot: int, start: int, end: int, checkpoint: int) -> Non
 
 @kernel
 def admit(s: PagedState, slot: int, budget: int, throttled: bool) -> int:
-    """Try to start the request at the head of the waiting queue, or to have it wait for its KV."""
+    """Try to start a waiting request, or to have it wait for its KV."""
     request, paged = s.requests[slot], s.paged_requests[slot]
     rank, scheduler = s.ranks[request.rank], s.paged_schedulers[request.rank]
     role, rules, pool = s.roles[rank.role], s.paged_rules[rank.role], s.pools[scheduler.gpu_pool]
-    local, total, attention = _look_up(s, slot)
+    limit = num_tokens(request) - 1
+    if rules.caches_after_prefill:
+        pending = pending_from(s, slot)
+        if pending < limit and rules.defers_shared_prefix:
+            return Refusal.DEFERRED.value
+        limit = min(limit, pending)
+    local, total, attention = _look_up(s, slot, limit)
     start = end = total
-    checkpoint = reserved = spare = 0
+    checkpoint = reserved = spare = copied = 0
     waits_for_kv = total > local and not rules.store_copies_in_step
     if waits_for_kv:
         reserved = _reserved(s, request.rank)
     else:
-        start, spare = max(0, total - rules.replay), role.drafts
+        copied = partial_hit(s, slot, total, limit) if rules.partial_hits else 0
+        start, spare = max(0, total - rules.replay) + copied, role.drafts
+        if rules.whole_prompts and budget < num_tokens(request) - start <= role.chunk:
+            return Refusal.NOT_NOW.value  # only a preempted request can have outgrown a step
         end, checkpoint = chunk_end(s, slot, start, min(num_tokens(request), start + budget))
         if end == start or (throttled and start < num_tokens(request) - 1):
             return Refusal.NOT_NOW.value
@@ -248,6 +260,8 @@ def admit(s: PagedState, slot: int, budget: int, throttled: bool) -> int:
     _lay_out(s, slot, local, total)
     whole = _prompt_needs(s, slot, total, 0)
     blocks = max(whole, blocks_needed(s, slot, max(end, total), spare, checkpoint, False) + reserved)
+    if rules.reserves_output:
+        blocks = max(blocks, promised_blocks(s, slot))
     # Counting the hit's free blocks can be spared where even a hit of nothing but free blocks would fit.
     bound = ceil_div(local, s.groups[role.first_group].span) + rules.decode_slack
     if blocks + bound > pool.free and blocks + _pin_gpu_hit(s, slot, local, total, True) > pool.free:
@@ -257,8 +271,14 @@ def admit(s: PagedState, slot: int, budget: int, throttled: bool) -> int:
     lists.remove(s.requests, s.waiting[request.rank], slot)
     _pin_gpu_hit(s, slot, local, total, False)
     granule = max(rules.alignment, s.groups[role.first_group].span) * (1 + rules.drop_last_block)
-    record_admission(s, slot, local, total - local, attention, granule)
-    paged.newest_state = 0
+    gpu = local + copied
+    if rules.exclusive_host:
+        moved = onboard(s, slot)
+        if moved > 0:  # a prefix leaves the GPU from its end
+            gpu = max(0, ceil_div(local, s.groups[role.first_group].span) - moved)
+            gpu *= s.groups[role.first_group].span
+    record_admission(s, slot, gpu, total + copied - gpu, attention, granule)
+    paged.newest_state, paged.first_computed = 0, max(total, attention)
     refresh_host(s, request.rank, slot, local - local % rules.scheduler_block)
     if rank.first_tier != NIL:
         open_request(s, slot, local, total)

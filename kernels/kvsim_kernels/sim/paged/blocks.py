@@ -7,9 +7,10 @@ ended, and lets it go once the next exists.
 from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim.arithmetic import ceil_div
 from kvsim_kernels.sim.cache.extents import Pool, index, unindex
-from kvsim_kernels.sim.cache.pool import Order, allocate, demote, free
+from kvsim_kernels.sim.cache.pool import Order, demote, free
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paged.block_tables import add_range, drop_range, point_extent, release_below
+from kvsim_kernels.sim.paged.exclusive import take_blocks
 from kvsim_kernels.sim.paged.hashes import cache_state
 from kvsim_kernels.sim.paged.state import DENSE, BlockTable, PagedState, Rules, block_table
 from kvsim_kernels.sim.paths import ENDLESS
@@ -151,7 +152,7 @@ def allocate_slots(s: PagedState, slot: int, blocks: int, tokens: int, spare: in
     """
     rank = s.requests[slot].rank
     role = s.roles[s.ranks[rank].role]
-    allocate(s, s.pools[s.paged_schedulers[rank].gpu_pool], blocks)
+    take_blocks(s, rank, blocks)
     for group_id in range(role.groups):
         group, table = s.groups[role.first_group + group_id], block_table(s, slot, group_id)
         if table.copy_on_write:

@@ -5,6 +5,7 @@ from kvsim_kernels.sim.arithmetic import ceil_div
 from kvsim_kernels.sim.cache.pool import allocate
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paged.blocks import allocate_slots, blocks_needed, decode_state, release_passed
+from kvsim_kernels.sim.paged.exclusive import take_blocks
 from kvsim_kernels.sim.paged.hashes import cache_blocks, next_kept, prompt_checkpoint, state_checkpoint
 from kvsim_kernels.sim.paged.state import HostMode, PagedState, Rules, block_table
 from kvsim_kernels.sim.paths import ENDLESS
@@ -120,7 +121,7 @@ def extend(s: PagedState, slot: int) -> bool:
     blocks = ceil_div(request.computed + 1 + 2 * s.roles[role_id].drafts, span) - table.allocated
     if blocks > pool.free:
         return False
-    allocate(s, pool, blocks)
+    take_blocks(s, request.rank, blocks)
     table.allocated += blocks
     if s.paged_rules[role_id].defers_output:
         host = s.pools[scheduler.host_pool]

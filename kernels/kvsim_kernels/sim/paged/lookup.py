@@ -7,6 +7,7 @@ window and every state group its state. If there is none the hit is empty, howev
 from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim.cache import tiers
 from kvsim_kernels.sim.cache.extents import cached_run, last_cached
+from kvsim_kernels.sim.history import Topic, remembered_prefix
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paged.block_tables import pin_point, pin_range
 from kvsim_kernels.sim.paged.state import BlockTable, GroupRules, HostMode, PagedState
@@ -92,6 +93,24 @@ def joint_hit(
         agreed = agreed + 1 if found == hit else 2
         hit = found
     return hit, attention
+
+
+@kernel
+def rank_topic(s: PagedState, rank: int) -> int:
+    """The history of the prompts that one rank has computed. A lone rank's is that of all."""
+    return Topic.COMPUTED.value if s.roles[s.ranks[rank].role].ranks == 1 else Topic.ON_RANK + rank
+
+
+@kernel
+def partial_hit(s: PagedState, slot: int, hit: int, limit: int) -> int:
+    """The tokens past a hit of whole blocks that can be copied from a block which starts alike.
+
+    That block leaves a cache just before the one under it, so it is taken to be there as long as that is. Mirrors
+    `KVCacheBlock::findMatchingBlock`.
+    """
+    rank = s.requests[slot].rank
+    seen = min(remembered_prefix(s, rank_topic(s, rank), slot, 0)[0], limit)
+    return seen - hit if 0 < seen - hit < s.paged_rules[s.ranks[rank].role].alignment else 0
 
 
 @kernel

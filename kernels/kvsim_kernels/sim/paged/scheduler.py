@@ -9,16 +9,19 @@ from kvsim_kernels.sim import links, lists
 from kvsim_kernels.sim.arithmetic import ceil_div
 from kvsim_kernels.sim.cache.pool import Order
 from kvsim_kernels.sim.events import wake_at
+from kvsim_kernels.sim.history import Topic, remember_prompt
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paged import lazy
-from kvsim_kernels.sim.paged.admission import admit, resume
+from kvsim_kernels.sim.paged.admission import Refusal, admit, resume
 from kvsim_kernels.sim.paged.block_tables import release_below
 from kvsim_kernels.sim.paged.blocks import release_all, release_passed
 from kvsim_kernels.sim.paged.connector import renew, wait_for_copies
 from kvsim_kernels.sim.paged.eager import copy_at_finish, copy_computed, copy_states
+from kvsim_kernels.sim.paged.exclusive import wait_for_moves
 from kvsim_kernels.sim.paged.growth import chunk_end, extend, grow
 from kvsim_kernels.sim.paged.hashes import cache_blocks
 from kvsim_kernels.sim.paged.host import end_copies, end_loads
+from kvsim_kernels.sim.paged.lookup import rank_topic
 from kvsim_kernels.sim.paged.preemption import break_deadlock, preempt_last
 from kvsim_kernels.sim.paged.state import HostMode, PagedState
 from kvsim_kernels.sim.paths import ENDLESS
@@ -45,6 +48,8 @@ def accept(s: PagedState, slot: int) -> None:
 def fits(s: PagedState, role_id: int, prompt: int, output: int) -> bool:
     """Compare the pool with what the request surely holds at once. One that needs a little more gets stuck."""
     role = s.roles[role_id]
+    if s.paged_rules[role_id].whole_prompts and prompt > role.chunk:
+        return False
     tokens = prompt + output - 1 + role.drafts
     blocks = 0
     for group_row in range(role.first_group, role.first_group + role.groups):
@@ -118,19 +123,27 @@ def _plan_running(s: PagedState, rank_id: int, cap: int, throttled: bool) -> tup
 @kernel
 def _plan_waiting(s: PagedState, rank_id: int, budget: int, cap: int, throttled: bool, changed: int) -> int:
     """Admit requests whose KV has arrived, then waiting ones, until one fails. Returns the entries in `changed`."""
-    role = s.roles[s.ranks[rank_id].role]
-    loaded, waiting = s.waiting_for_kv[rank_id].head, s.waiting[rank_id]
-    while budget > 0 and s.running[rank_id].count < role.max_running:
+    role, rules = s.roles[s.ranks[rank_id].role], s.paged_rules[s.ranks[rank_id].role]
+    running, loading = s.running[rank_id], s.waiting_for_kv[rank_id]
+    loaded, waiting = loading.head, s.waiting[rank_id].head
+    if rules.admits_when_idle and running.count > 0:
+        waiting = NIL
+    while budget > 0 and running.count < role.max_running:
         while loaded != NIL and s.paged_requests[loaded].loading:
             loaded = s.requests[loaded].next
-        slot = loaded if loaded != NIL else waiting.head
+        slot = loaded if loaded != NIL else waiting
         if slot == NIL:
             break
         if slot == loaded:
             loaded = s.requests[slot].next
             tokens = resume(s, slot, min(cap, budget), throttled)
+        elif rules.loads_take_slots and running.count + loading.count >= role.max_running:
+            break
         else:
+            waiting = s.requests[slot].next
             tokens = admit(s, slot, min(cap, budget), throttled)
+            if tokens == Refusal.DEFERRED:
+                continue
         if tokens < 0:
             break
         if tokens > 0:
@@ -212,6 +225,7 @@ def _plan(s: PagedState, rank_id: int) -> int:
     lone = rules.threshold_spares_lone_request and queued + s.running[rank_id].count == 1
     cap = rules.threshold if rules.threshold > 0 and not lone else role.chunk
     throttled = _is_throttled(s, rank_id)
+    read_bytes, written_bytes = rank.host_read, rank.host_written
     budget, running, preempted, to_finish, to_change = _plan_running(s, rank_id, cap, throttled)
     changed = running
     if not preempted:
@@ -226,6 +240,8 @@ def _plan(s: PagedState, rank_id: int) -> int:
         _start_loads(s, rank_id)
     if rules.store_copies_in_step:
         wait_for_copies(s, rank)
+    if rules.exclusive_host:
+        wait_for_moves(s, rank_id, rank.host_read - read_bytes, rank.host_written - written_bytes)
     steady = not preempted and changed == running and rank.prefill_tokens == 0
     if rules.host_mode == HostMode.EAGER:
         _start_copies(s, rank_id, running, changed)
@@ -323,6 +339,8 @@ def _sample(s: PagedState, rank_id: int) -> None:
                 request.computed += request.scheduled
                 if request.computed == num_tokens(request):
                     end_prefill(s, slot)
+                    if s.paged_rules[rank.role].partial_hits and rank_topic(s, rank_id) != Topic.COMPUTED:
+                        remember_prompt(s, rank_topic(s, rank_id), slot)
             request.scheduled = 0
             if request.generated == request.output:
                 _finish(s, slot)

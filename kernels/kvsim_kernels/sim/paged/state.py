@@ -52,6 +52,15 @@ class Rules(Record):
     store_renews_at_finish: bool
     store_copies_in_step: bool
     store_skips_retried: bool
+    whole_prompts: bool
+    reserves_output: bool
+    reserved_output: int
+    admits_when_idle: bool
+    caches_after_prefill: bool
+    defers_shared_prefix: bool
+    partial_hits: bool
+    loads_take_slots: bool
+    exclusive_host: bool  # `host_mode` is then NONE
     decode_slack: int  # the most blocks that a decoding request adds, beyond attention's steady growth
 
 
@@ -96,6 +105,7 @@ class PagedRequest(Record):
     fork: int  # where attention KV matched further than the other groups
     resumed_at: int  # the state that it hit on the GPU
     newest_state: int
+    first_computed: int  # where the first block starts that no cache had at its admission
     in_flight: int  # asynchronous scheduling: tokens of the chunk that the scheduler has not seen end
     hit_end: int
     hit_tier: int  # the tier that serves what the GPU lacks of its hit
