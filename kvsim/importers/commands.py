@@ -1,54 +1,75 @@
 """Reads command lines: the servers, and the router, store and benchmark that were started beside them."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
+from fnmatch import fnmatchcase
+from itertools import takewhile
 from typing import Any
 
+from kvsim.catalog.lookup import GPUS
 from kvsim.engines.arguments import (
     Options,
     Server,
+    as_list,
 )
+from kvsim.importers.docker import docker_verb, read_run
+from kvsim.importers.files import Files
 from kvsim.importers.launch import (
     OTHER_ENGINES,
+    Balancer,
     Launch,
+    Script,
     engine_named,
     importable_engines,
     parse_concurrencies,
     read_workload,
 )
-from kvsim.importers.shell import Command, parse_flags, split_commands
-from kvsim.importers.yaml import read_yaml
+from kvsim.importers.shell import Budget, Command, Shell, parse_flags
 from kvsim.util.errors import InputError
 from kvsim.util.fields import fold, located
-from kvsim.util.limits import MAX_NESTING
 
 # The last word of each pattern is the last before the program's own arguments.
 _ROUTERS = {
     "dynamo": r"dynamo\.frontend",
-    "sglang-router": r"sglang_router\.launch_router",
-    "vllm-router": r"vllm-router",
+    "sglang-router": r"sglang_router\.launch_router"
+    r"|(sglang-router|sgl-model-gateway|smg|amg)([:@]\S+)?( launch)?(?= -)",
+    "vllm-router": r"(vllm-router|lmstack-router)([:@]\S+)?(?= -|$)|vllm_router\.(launch_router|app)",
 }
 _COMPANIONS = {"store": r"lmcache server|mooncake_master", "benchmark": r"aiperf profile"}
-_NOT_STARTING = ("echo", "printf", "pip", "pkill", "grep")
-_DOCKER_CHORES = ("pull", "push", "tag", "build", "save", "inspect", "rmi")
+_COLAUNCHER = re.compile(r"(?<![\w-])(sglang-router|smg|amg) server\b")
+_NOT_STARTING = ("echo", "printf", "pip", "pkill", "grep", "pgrep", "which")
+_FILE_TOOLS = ("cat", "tee", "chmod", "cp", "mv", "rm", "ls", "scp")
+_STARTING_VERBS = ("run", "create", "exec")
 _SHELLS = ("sh", "bash", "zsh")
+_MOST_SCRIPT_DEPTH = 16
+# Images whose tag is the release of something else than the engine inside.
+_REPACKAGED = re.compile(r"-runtime:|-router:|(^|/)(lmcache|rhaiis|nvidia|llm-d)/")
+_VLLM_IMAGE = re.compile(r"(^|/)(vllm|llm-d-cuda)(?![\w-]*router)[\w.-]*([:@]|$)")
+_PORT_FLAG = re.compile(r"--(prefill|decode)(?:e?r)?(?:[-_](?:ports?|urls?))?(?:=(.*))?")
+_BALANCER = Balancer("round-robin", "several servers start, and no router; this is a plain load balancer's")
 # Flags in which the workers of one role differ.
 _ADDRESSES = re.compile(r"port$|host$|addr|endpoint|gpuid|eventsconfig|device$")
 _JSON_ADDRESS = re.compile(r'"[\w.]*(port|host|ip|engine_id)" *: *("[^"]*"|\d+)')
+_TIER_SIZE = re.compile(r"^(LMCACHE|MOONCAKE)_.*SIZE$")
 _UNEXPANDED = re.compile(r"\$(\{\w+\[[@*]\]\}|\{?[@*]\}?)")
 
 
 @dataclass(frozen=True)
 class _Program:
-    kind: str
+    kind: str  # empty for a command that kvsim does not know
     flags: dict[str, Any]
     command: Command
+    script: Script
 
     @property
     def is_server(self) -> bool:
-        return self.kind not in _ROUTERS | _COMPANIONS
+        return self.kind not in (*_ROUTERS, *_COMPANIONS, "")
+
+    @property
+    def place(self) -> str:
+        return self.script.name or f"line {self.command.line}"
 
 
 def _server_commands() -> dict[str, str]:
@@ -65,34 +86,60 @@ def _find_program(line: str, commands: Mapping[str, str]) -> tuple[str, int] | N
 
 
 def _images(words: list[str]) -> list[str]:
-    pattern = rf"[\w./-]+/({'|'.join(importable_engines())})[\w-]*:\S+"
-    return [word for word in words if re.fullmatch(pattern, word)]
+    pattern = rf"[\w.:/-]+/({'|'.join(importable_engines())})[\w-]*:\S+"
+    images = [word for word in words if re.fullmatch(pattern, word)]
+    return [image.replace(":", " ") if _REPACKAGED.search(image) else image for image in images]
 
 
 def has_server(text: str) -> bool:
-    return _find_program(re.sub("['\"]", " ", text), _server_commands()) is not None
+    line = _COLAUNCHER.sub("sglang_router.launch_server", re.sub(r"['\"]|\\\n", " ", text))
+    is_in_image = bool(re.search(r"\b(docker|podman|nerdctl) +run\b", line)) and "vllm" in line
+    return is_in_image or _find_program(re.sub(r"\s+", " ", line), _server_commands()) is not None
 
 
-def read_commands(text: str, folder: Path, beside: Mapping[str, str]) -> Launch:
-    """`beside` holds the texts of other files or containers of the same run, by name.
-
-    `folder` is where relative paths start.
-    """
-    programs = list(_programs(text, folder, {}))
-    for name, other in beside.items():
-        with located(name):
-            programs += _programs(other, folder, {})
-    servers = [each for each in programs if each.is_server and not _is_further_node(each.flags)]
+def read_commands(scripts: Sequence[Script], selector: str = "") -> Launch:
+    """Of the files or containers of one run. `selector` names the one whose servers count."""
+    budget, programs = Budget(), []
+    for script in scripts:
+        if script.copies:
+            with located(script.name) if script.name else nullcontext():
+                programs += _programs(script, Shell({}, script.files, budget).commands(script.text), budget)
+    servers = _chosen(
+        [each for each in programs if each.is_server and not _is_further_node(each.flags)], selector
+    )
     engines = {engine_named(each.kind) for each in servers}
     if len(engines) != 1:
-        raise InputError("expected the `vllm serve` or the `sglang` commands of one deployment")
-    launch = Launch(engines.pop(), folder=folder)
+        raise InputError(
+            f"expected the `vllm serve` or the `sglang` commands of one deployment{_choices(servers)}"
+        )
+    first = servers[0].script
+    launch = Launch(engines.pop(), gpu=GPUS.match(first.gpu), balancer=_BALANCER, files=first.files)
+    missed = dict.fromkeys(name for each in servers for name in each.script.files.missed)
+    launch.warnings += (f"{name} is not here; any variables that it sets are missed" for name in missed)
     servers = [_without_router(each, launch) for each in servers]
-    _read_servers(servers, launch)
+    _read_servers(servers, _roles_by_address(programs), launch)
     for program in programs:
-        if not program.is_server:
+        if program.kind and not program.is_server and (first.is_optional or not program.script.is_optional):
             _read_companion(program, launch)
     return launch
+
+
+def _chosen(servers: list[_Program], selector: str) -> list[_Program]:
+    if not selector:
+        return [each for each in servers if not each.script.is_optional] or servers
+    chosen = [
+        each
+        for each in servers
+        if any(fnmatchcase(name, selector) for name in (each.script.name, *each.script.aliases))
+    ]
+    if not chosen:
+        raise InputError(f"no server is named {selector}{_choices(servers)}")
+    return chosen
+
+
+def _choices(servers: list[_Program]) -> str:
+    names = list(dict.fromkeys(each.script.name for each in servers if each.script.name))
+    return f"; to choose, end the file's name with :{' or :'.join(names[:8])}" if names else ""
 
 
 def _without_router(program: _Program, launch: Launch) -> _Program:
@@ -104,47 +151,79 @@ def _without_router(program: _Program, launch: Launch) -> _Program:
         for name, value in program.flags.items()
         if fold(name).startswith("router")
     }
-    _read_companion(_Program("sglang-router", own, program.command), launch)
+    _read_companion(replace(program, kind="sglang-router", flags=own), launch)
     launch.is_colaunched = True
     return replace(
         program, flags={k: v for k, v in program.flags.items() if not fold(k).startswith("router")}
     )
 
 
-def _shell_script(words: list[str]) -> str | None:
-    """The text that `bash -c` is given."""
+def _shell_script(words: list[str], files: Files) -> tuple[str, list[str]] | None:
+    """The text that `bash -c` is given, or that of a script which is at hand; and its arguments."""
     shell = next((at for at, word in enumerate(words) if word.rpartition("/")[2] in _SHELLS), len(words))
-    option = next(
-        (at for at in range(shell + 1, len(words) - 1) if re.fullmatch("-[a-z]*c", words[at])), None
-    )
-    return None if option is None else words[option + 1]
+    for at in range(shell + 1, len(words) - 1):
+        if re.fullmatch("-[a-z]*c", words[at]):
+            at += words[at + 1] == "--" and at + 2 < len(words)
+            return words[at + 1], words[at + 3 :]
+    for at, word in enumerate(takewhile(lambda word: not word.startswith("--"), words)):
+        if word.endswith(".sh") and words[0] not in _FILE_TOOLS and (text := files.text(word)):
+            return text, words[at + 1 :]
+    return None
 
 
-def _programs(text: str, folder: Path, inherited: Mapping[str, str], depth: int = 0) -> Iterator[_Program]:
+def _in_container(command: Command, files: Files) -> Command | None:
+    """Without docker's own options. None if it starts nothing, as `docker pull` does not."""
+    verb, at = docker_verb(command.words) or ("", 0)
+    if verb not in ("run", "create"):
+        return command if verb in ("", *_STARTING_VERBS) else None
+    run = read_run(command.words[at:], files)
+    image, *words = run.words
+    # Such an image's entry point is `vllm serve`, so its arguments begin with a flag or the model.
+    if (
+        _VLLM_IMAGE.search(image)
+        and words
+        and re.match(r"--|/?[\w.-]+/(?!.*(bin/|\.sh$|\.py$))", words[0])
+        and not words[0].startswith(("/bin/", "/usr/"))
+    ):
+        words = ["vllm", "serve", *words]
+    return replace(command, words=[image, *words], variables=command.variables | run.variables)
+
+
+def _programs(
+    script: Script, commands: Iterable[Command], budget: Budget, depth: int = 0
+) -> Iterator[_Program]:
     servers = _server_commands()
-    for command in split_commands(text, inherited):
-        if depth < MAX_NESTING and (script := _shell_script(command.words)):
-            images = _images(command.words)
-            for inner in _programs(script, folder, command.variables, depth + 1):
-                yield replace(inner, command=replace(inner.command, words=[*inner.command.words, *images]))
-            continue
-        # One word stands for each, so that spaces inside quotes neither match nor shift the count.
-        line = " ".join(re.sub(r"\s", "_", word) or "_" for word in command.words)
-        found = _find_program(line, servers | _ROUTERS | _COMPANIONS)
-        is_chore = any(f"{tool} {verb} " in line for tool in ("docker", "podman") for verb in _DOCKER_CHORES)
-        if found and command.words[0] not in _NOT_STARTING and not is_chore:
-            kind, end = found
-            arguments = command.words[line.count(" ", 0, end) + 1 :]
-            with located(f"line {command.line}"):
-                flags = (
-                    _server_flags(kind, arguments, folder) if kind in servers else parse_flags(arguments)[0]
-                )
-            yield _Program(kind, flags, command)
-        elif command.words[0].startswith("--"):
-            raise InputError(f"line {command.line}: starts with a flag; end the line before it with \\")
+    for written in commands:
+        with located(f"line {written.line}") if not (script.name or depth) else nullcontext():
+            if written.words[0] in _NOT_STARTING or not (command := _in_container(written, script.files)):
+                continue
+            if depth < _MOST_SCRIPT_DEPTH and (called := _shell_script(command.words, script.files)):
+                shell = Shell(command.variables, script.files, budget, called[1] or None)
+                for inner in _programs(script, shell.commands(called[0]), budget, depth + 1):
+                    words = [*inner.command.words, *command.words]  # for the image
+                    is_uncounted = inner.command.is_uncounted or command.is_uncounted
+                    yield replace(
+                        inner, command=replace(inner.command, words=words, is_uncounted=is_uncounted)
+                    )
+                continue
+            # One word stands for each, so that spaces inside quotes neither match nor shift the count.
+            line = " ".join(re.sub(r"\s", "_", word) or "_" for word in command.words)
+            line = _COLAUNCHER.sub("_ sglang_router.launch_server", line)
+            if "sglang_router.launch_server" in line:
+                command = replace(command, words=[*command.words, "sglang_router.launch_server"])
+            kind, end = _find_program(line, servers | _ROUTERS | _COMPANIONS) or ("", 0)
+            arguments = command.words[line.count(" ", 0, end) + 1 : line.count(" ") + 1]
+            if kind in servers and command.is_uncounted:
+                raise InputError("a loop starts this server an unknown number of times; write its values out")
+            if not kind and command.words[0].startswith("--"):
+                raise InputError("starts with a flag; end the line before it with \\")
+            flags = (
+                _server_flags(kind, arguments, script.files) if kind in servers else parse_flags(arguments)[0]
+            )
+        yield _Program(kind, flags, command, script)
 
 
-def _server_flags(engine: str, arguments: list[str], folder: Path) -> dict[str, Any]:
+def _server_flags(engine: str, arguments: list[str], files: Files) -> dict[str, Any]:
     flags, leading = parse_flags(arguments)
     values = [leading, *(value for value in flags.values() if isinstance(value, list))]
     hidden = [word for words in values for word in words[1:] if word.startswith("$")]
@@ -157,7 +236,7 @@ def _server_flags(engine: str, arguments: list[str], folder: Path) -> dict[str, 
         flags["model"] = leading[0]
     if "config" in flags:
         given = set(map(fold, flags))
-        config = _spelled_out(engine, read_yaml(folder / str(flags.pop("config"))))
+        config = _spelled_out(engine, files.yaml(str(flags.pop("config"))))
         flags |= {name: value for name, value in config.items() if fold(name) not in given}
     return flags
 
@@ -169,7 +248,40 @@ def _spelled_out(engine: str, flags: dict[str, Any]) -> dict[str, Any]:
 
 def _is_further_node(flags: Mapping[str, Any]) -> bool:
     options = Options(flags)
-    return "headless" in options or bool(re.fullmatch(r"[1-9]\d*", str(options.peek("node-rank"))))
+    ranks = map(options.peek, ("node-rank", "data-parallel-rank", "data-parallel-start-rank"))
+    return "headless" in options or any(re.fullmatch(r"[1-9]\d*", str(rank)) for rank in ranks)
+
+
+def _workers(program: _Program) -> int:
+    """Replicas that find their own node rank, as a StatefulSet's do, are the nodes of fewer servers."""
+    options, copies = Options(program.flags), program.script.copies
+    nodes = str(options.peek("nnodes"))
+    is_spread = nodes.isdecimal() and not str(options.peek("node-rank") or 0).isdecimal()
+    return max(copies // max(int(nodes), 1), 1) if is_spread else copies
+
+
+def _roles_by_address(programs: list[_Program]) -> dict[tuple[str, str], str]:
+    """The hosts and ports that a proxy is told are for prefill or for decode. Either may be empty."""
+    roles = {}
+    for program in (each for each in programs if not each.is_server):
+        role = ""
+        for word in program.command.words:
+            if word.startswith("-"):
+                role, word = flag.groups("") if (flag := _PORT_FLAG.fullmatch(word)) else ("", "")
+            if role and (address := re.fullmatch(r"(?:\w+://)?(?:([\w.-]+):)?(\d+)/?", word)):
+                roles[address.groups("")] = role
+    return roles
+
+
+def _labelled_role(program: _Program, roles: Mapping[tuple[str, str], str]) -> str:
+    """With `kv_both`, only its label or the proxy says which side a server is on."""
+    flags = Options(program.flags)
+    if "kv-transfer-config" not in flags:
+        return "serving"
+    by_host = {role for (host, _), role in roles.items() if host and host == program.script.name}
+    by_port = {role for (_, port), role in roles.items() if port == str(flags.peek("port") or 8000)}
+    found = {program.script.role} - {""} or by_host or by_port
+    return found.pop() if len(found) == 1 else "serving"
 
 
 def _role(flags: Options) -> str:
@@ -182,14 +294,15 @@ def _role(flags: Options) -> str:
     return {"kv_producer": "prefill", "kv_consumer": "decode"}.get(str(kv_role), "serving")
 
 
-def _read_servers(programs: list[_Program], launch: Launch) -> None:
+def _read_servers(programs: list[_Program], roles: Mapping[tuple[str, str], str], launch: Launch) -> None:
     first_of_role: dict[str, _Program] = {}
     for program in programs:
         flags, variables = Options(program.flags), Options(program.command.variables, "environment")
-        role = _role(flags)
+        if (role := _role(flags)) == "serving":
+            role = _labelled_role(program, roles)
         first = first_of_role.setdefault(role, program)
         if first is program:
-            launch.servers[role] = Server(flags, (variables,))
+            launch.servers[role] = Server(flags, (variables,), _workers(program))
             launch.sources += [flags, variables]
             launch.warnings += (
                 f"{word} is not set here; any flags that it holds are missed"
@@ -197,12 +310,12 @@ def _read_servers(programs: list[_Program], launch: Launch) -> None:
                 if str(word).startswith("$")
             )
             launch.builds += _images(program.command.words)
-        elif _without_addresses(first.flags) == _without_addresses(program.flags):
-            launch.servers[role].workers += 1
+        elif _setup(first) == _setup(program):
+            launch.servers[role].workers += _workers(program)
         else:
             raise InputError(
-                f"lines {first.command.line} and {program.command.line} start servers with different flags,"
-                " and workers of one role must be alike; import one at a time"
+                f"{_both(first, program)} start servers with different flags or tier sizes, and workers of one"
+                f" role must be alike{_choices(programs) or '; import one at a time'}"
             )
     servers = launch.servers
     if set(servers) in ({"prefill", "serving"}, {"decode", "serving"}):
@@ -212,12 +325,31 @@ def _read_servers(programs: list[_Program], launch: Launch) -> None:
     launch.servers = {role: servers[role] for role in ("serving", "prefill", "decode") if role in servers}
 
 
-def _without_addresses(flags: Mapping[str, Any]) -> dict[str, Any]:
+def _both(first: _Program, second: _Program) -> str:
+    if first.script.name != second.script.name:
+        return f"{first.place} and {second.place}"
+    return f"lines {first.command.line} and {second.command.line}"
+
+
+def _setup(program: _Program) -> dict[str, Any]:
+    """What workers of one role have in common."""
+    sizes = {name: value for name, value in program.command.variables.items() if _TIER_SIZE.search(name)}
     return {
         fold(name): _JSON_ADDRESS.sub("", str(value))
-        for name, value in flags.items()
+        for name, value in (program.flags | sizes).items()
         if not _ADDRESSES.search(fold(name))
     }
+
+
+def _count_listed_workers(router: Options, launch: Launch) -> None:
+    """A command may be shown once, and be run on each of the machines that the router lists."""
+    listed = as_list(router.peek("worker-urls") or router.peek("static-backends") or [])
+    count = len({url for each in listed for url in str(each).split(",") if "://" in url})
+    if (server := launch.servers.get("serving")) and count > server.workers:
+        launch.warnings.append(
+            f"the router lists {count} workers, and {server.workers} start here; the others are taken to be alike"
+        )
+        server.workers = count
 
 
 def _read_companion(program: _Program, launch: Launch) -> None:
@@ -227,9 +359,10 @@ def _read_companion(program: _Program, launch: Launch) -> None:
             program.kind,
             Server(flags, (Options(program.command.variables),)),
         )
+        _count_listed_workers(flags, launch)
     elif program.kind == "store":
         launch.store_flags = flags
-        launch.store_servers += 1
+        launch.store_servers += program.script.copies
     else:
         launch.concurrencies += flags.take("concurrency", parse_concurrencies, ())
         read_workload(flags, launch)

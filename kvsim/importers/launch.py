@@ -1,6 +1,5 @@
 """What every kind of input is read into: how a deployment was started, still in the engine's own words."""
 
-import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from kvsim.engines.arguments import (
 )
 from kvsim.engines.base import EngineProfile
 from kvsim.engines.flags import EngineFlags
-from kvsim.importers.yaml import read_yaml
+from kvsim.importers.files import Files
 from kvsim.util.errors import InputError
 from kvsim.util.fields import fold, parsers
 
@@ -48,6 +47,27 @@ class Labels:
     node_dram_bytes: int | None = None
 
 
+class Balancer(NamedTuple):
+    """What is taken to spread the requests over several servers, where no router is started."""
+
+    policy: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Script:
+    """The commands of one file or container."""
+
+    name: str  # for messages and selectors; empty for the source's own text
+    text: str
+    files: Files
+    copies: int = 1
+    role: str = ""  # as a label says, which the engine does not see
+    gpu: str = ""
+    is_optional: bool = False  # it starts only under a compose profile
+    aliases: tuple[str, ...] = ()  # other selectors that choose it
+
+
 @dataclass
 class Launch:
     engine: str
@@ -61,7 +81,8 @@ class Launch:
     store_flags: Options = field(default_factory=Options)  # of Mooncake's master, or of LMCache's server
     store_servers: int = 0
     is_colaunched: bool = False  # whether the router started the workers, and so knows each of them
-    folder: Path = field(default_factory=Path)  # where the relative paths of its variables start
+    balancer: Balancer | None = None
+    files: Files = field(default_factory=Files)  # that its variables may name
     workload: dict[str, Any] = field(default_factory=dict)  # scenario keys
     concurrencies: tuple[int, ...] = ()
     named_concurrencies: tuple[int, ...] = ()  # as a name such as `1p1d-c64` suggests
@@ -83,12 +104,11 @@ class Launch:
         """The file that a variable names, or a copy of it beside the script. Empty if it names none."""
         if not (name := server.variable(variable)):
             return Options()
-        paths = (self.folder / name, self.folder / Path(name).name)
-        if not (path := next(filter(os.path.isfile, paths), None)):
+        if self.files.text(name) is None:
             raise InputError(
                 f"{variable}: {name} sizes the tier, and is not here; put a copy beside the script"
             )
-        self.sources.append(options := Options(read_yaml(path), path.name))
+        self.sources.append(options := Options(self.files.yaml(name), Path(name).name))
         return options
 
 

@@ -19,6 +19,12 @@ _GATEWAY = {
     "balance_absolute": "balance-abs-threshold",
     "balance_relative": "balance-rel-threshold",
 }
+_STACK_POLICIES = {
+    "roundrobin": "round-robin",
+    "session": "consistent-hash",
+    "prefixaware": "cache-aware",
+    "kvaware": "kv-cost",
+}
 _UNMODELLED = {
     "active-decode-blocks-threshold": Unmodelled("passing over busy workers"),
     "active-prefill-tokens-threshold": Unmodelled("passing over busy workers"),
@@ -57,6 +63,10 @@ def translate_router(launch: Launch, out: Translation) -> None:
         raise InputError(
             f"the frontend {launch.router} is not modelled; kvsim has Dynamo's and the engines' routers"
         )
+    elif launch.balancer and "serving" in launch.servers and launch.servers["serving"].workers > 1:
+        out.guess("router.policy", *launch.balancer)
+        if out.settings.get("serving.dp", 1) > 1:
+            out.put("router.dp_aware", False)
     for role, server in launch.servers.items():
         # Dynamo names the prefill rank itself.
         if role == "decode" or "router.policy" not in out.settings:
@@ -139,6 +149,12 @@ def _gateway(launch: Launch, flags: Options, out: Translation) -> None:
     """sglang-router, and vllm-router, which has the same flags."""
     out.guess("router.policy", "cache-aware", f"the default of {launch.router}")
     out.put("router.policy", flags.take("policy", _parse_policy))
+    if logic := flags.take("routing-logic"):
+        if (policy := _STACK_POLICIES.get(logic)) is None:
+            raise InputError(
+                f"routing-logic: {logic} is not modelled; kvsim has {', '.join(_STACK_POLICIES)}"
+            )
+        out.guess("router.policy", policy, f"the nearest to the production stack's {logic}")
     out.put("router.policy", flags.take("prefill-policy", _parse_policy))
     out.put("router.decode_policy", flags.take("decode-policy", _parse_policy))
     out.copy(flags, "router", _GATEWAY)

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from kvsim.importers.commands import has_server, read_commands
+from kvsim.importers.docker import dockerfile_container
+from kvsim.importers.files import Files
 from kvsim.importers.inferencex import Master, is_master
-from kvsim.importers.launch import Choice, Launch
-from kvsim.importers.manifests import as_script, is_manifest
+from kvsim.importers.launch import Choice, Launch, Script
+from kvsim.importers.manifests import Manifest, compose_script, is_manifest, read_manifest
 from kvsim.importers.recipes import RECIPE_KEYS, read_recipe, variants
 from kvsim.importers.yaml import read_yaml, read_yaml_documents
 from kvsim.util.errors import InputError
@@ -19,6 +21,7 @@ from kvsim.util.fields import located
 from kvsim.util.files import read_text
 
 _YAML_SUFFIXES = (".yaml", ".yml", ".json")
+_DOCKERFILE = re.compile(r"(^|\.)(docker|container)file(\.(?!ya?ml$|sh$)|$)", re.IGNORECASE)
 _COMMAND_FILES = "*_command.txt"  # as InferenceX keeps them beside a run's results
 
 
@@ -36,7 +39,7 @@ def read_source(source: str, recipes: Path | None) -> Source:
     file, selector = source, ""
     if not os.path.exists(source):
         if re.search(r"\s", source) and has_server(source):
-            return Source("the command line", "imported", _commands(source, Path(), {}))
+            return Source("the command line", "imported", _commands([Script("", source, Files())]))
         if ":" in source and os.path.exists(source.rpartition(":")[0]):
             file, _, selector = source.rpartition(":")
         elif re.search(r"\s-|=", source):  # it may hold a key, so it is not shown
@@ -44,15 +47,20 @@ def read_source(source: str, recipes: Path | None) -> Source:
                 "the command line: starts no server; give a `vllm serve` or a `sglang` command, or a file"
             )
     path = Path(os.path.expanduser(file))
+    if _DOCKERFILE.search(path.name):
+        text = read_text(path)
+        with located(str(path)):
+            script = compose_script("", dockerfile_container(text), Files(path.parent), {})
+        return Source(str(path), path.resolve().parent.name, _commands([replace(script, name="CMD")]))
+    if os.path.isdir(path) and not any(path.glob(_COMMAND_FILES)):
+        return _manifests(path, _folder_documents(path), path, selector)
     if path.suffix.lower() not in _YAML_SUFFIXES and (found := _command_files(path)):
         if selector:
             raise InputError(f"{path}: holds commands, which have no variants; leave out :{selector}")
         return found
     documents = read_yaml_documents(path)
     if all(map(is_manifest, documents)):
-        with located(str(path)):
-            texts = {f"container {number}": text for number, text in enumerate(as_script(documents), 1)}
-        return Source(str(path), path.stem, _commands("", path.parent, texts))
+        return _manifests(path, documents, path.parent, selector)
     document = read_yaml(path) if documents[1:] else documents[0]
     with located(str(path)):
         if is_master(document):
@@ -69,31 +77,64 @@ def read_source(source: str, recipes: Path | None) -> Source:
 
 
 def _recipe(document: Mapping[str, Any], names: tuple[str, ...], folder: Path) -> list[Launch]:
-    return [replace(read_recipe(document, names), folder=folder)]
+    return [replace(read_recipe(document, names), files=Files(folder))]
 
 
-def _commands(text: str, folder: Path, beside: Mapping[str, str]) -> dict[str, list[Choice]]:
-    return {"": [Choice("", lambda: [read_commands(text, folder, beside)])]}
+def _scripts(texts: Mapping[str, str], folder: Path) -> list[Script]:
+    files = Files(folder)
+    return [Script(name, text, files) for name, text in texts.items()]
+
+
+def _commands(scripts: list[Script]) -> dict[str, list[Choice]]:
+    return {"": [Choice("", lambda: [read_commands(scripts)])]}
+
+
+def _manifests(path: Path, documents: list[Any], folder: Path, selector: str) -> Source:
+    with located(str(path)):
+        if any(each.get("kind") == "Kustomization" for each in documents):
+            raise InputError(
+                "has a kustomization, which may patch the manifests; give the output of `kubectl kustomize`"
+            )
+        manifest = read_manifest(documents, folder, selector)
+    choice = Choice(selector, partial(_launches, manifest, selector))
+    return Source(str(path), path.resolve().stem, {"": [choice]})
+
+
+def _launches(manifest: Manifest, selector: str) -> list[Launch]:
+    launch = read_commands(manifest.scripts, selector)
+    launch.warnings += manifest.warnings
+    return [replace(launch, balancer=manifest.balancer or launch.balancer)]
+
+
+def _folder_documents(folder: Path) -> list[Any]:
+    """The Kubernetes objects in its files, as `kubectl apply -f` takes them."""
+    paths = sorted(each for each in folder.iterdir() if each.suffix.lower() in (".yaml", ".yml"))
+    texts = (each for each in paths if "apiVersion" in read_text(each))
+    if documents := [
+        each for path in texts for each in read_yaml_documents(path) if is_manifest(each) and "kind" in each
+    ]:
+        return documents
+    raise InputError(f"{folder}: is a folder with no {_COMMAND_FILES} and no manifests; give a file in it")
 
 
 def _command_files(path: Path) -> Source | None:
     """A run's folder gives all its commands and its log. One of its files brings those that start no server."""
     if os.path.isdir(path):
         texts = {each.name: read_text(each) for each in sorted(path.glob(_COMMAND_FILES))}
-        if not texts:
-            raise InputError(f"{path}: is a folder with no {_COMMAND_FILES}; give a file in it")
         log = min(path.glob("server.log*"), default=None)
-        return Source(str(path), path.resolve().name, _commands("", path, texts), log)
+        return Source(str(path), path.resolve().name, _commands(_scripts(texts, path)), log)
     if not has_server(text := read_text(path)):
         return None
     is_of_run = path.match(_COMMAND_FILES)
     texts = {each.name: read_text(each) for each in sorted(path.parent.glob(_COMMAND_FILES)) if is_of_run}
     beside = {each: other for each, other in texts.items() if not has_server(other)}
     name = path.resolve().parent.name if is_of_run else path.stem
-    return Source(str(path), name, _commands(text, path.parent, beside))
+    return Source(str(path), name, _commands(_scripts({"": text} | beside, path.parent)))
 
 
 def _what_else(document: Mapping[str, Any]) -> str:
+    if not document.keys().isdisjoint(("servingEngineSpec", "modelArtifacts", "replicaCount")):
+        return "holds a chart's values, which `helm template` turns into manifests"
     if not document.keys().isdisjoint(("hardware", "clusters")):
         return "lists runners, and is read only beside a master config"
     if any(isinstance(table, Mapping) and "thinking_on" in table for table in document.values()):

@@ -32,19 +32,23 @@ class _Node:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    first, *others = _documents(path)
+    return parse_yaml(read_text(path), str(path))
+
+
+def parse_yaml(text: str, path: str) -> dict[str, Any]:
+    first, *others = _documents(text, path)
     if others:
         raise InputError(f"{path}: line {others[0].line}: a second document starts; keep one in a file")
     return first.value
 
 
 def read_yaml_documents(path: Path) -> list[dict[str, Any]]:
-    return [document.value for document in _documents(path)]
+    return [document.value for document in _documents(read_text(path), str(path))]
 
 
-def _documents(path: Path) -> list[_Node]:
-    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")  # which web pages leave in pasted text
-    with located(str(path)):
+def _documents(text: str, path: str) -> list[_Node]:
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # which web pages leave in pasted text
+    with located(path):
         try:
             documents = [each for each in _build(text, path) if each.value is not None]
         except yaml.YAMLError as error:
@@ -59,7 +63,7 @@ def _documents(path: Path) -> list[_Node]:
         return documents
 
 
-def _build(text: str, path: Path) -> list[_Node]:
+def _build(text: str, path: str) -> list[_Node]:
     """Counts as it goes, and shares an alias's value, so a file past a limit costs no more than one at it."""
     stack = [_Node([], 0)]
     anchors: dict[str | None, _Node] = {}
@@ -110,12 +114,14 @@ def _check_limits(line: int, aliases: int, nodes: int, depth: int) -> None:
         raise InputError(f"line {line}: {_TOO_DEEP}")
 
 
-def _as_map(items: list[_Node], path: Path) -> dict[str, Any]:
+def _as_map(items: list[_Node], path: str) -> dict[str, Any]:
     own: dict[str, Any] = {}
     merged: dict[str, Any] = {}
     for key, item in zip(items[::2], items[1::2], strict=True):
         if not isinstance(key.value, str):
-            raise InputError(f"line {key.line}: a key must be text; put quotes around any {{ }} or [ ]")
+            raise InputError(
+                f"line {key.line}: a key must be text; put quotes around any {{ }} or [ ], or run `helm template`"
+            )
         if key.value == _MERGE_KEY:
             for table in item.value if isinstance(item.value, list) else [item.value]:
                 if not isinstance(table, dict):
@@ -149,6 +155,8 @@ def _explain(error: yaml.YAMLError, text: str) -> str:
         r"""(['"]).\1|((['"]).{3,}\3)""", lambda found: "that" if found[2] else found[0], str(problem)
     )
     cure = "indent with spaces, not tabs" if has_tab else "check its indentation, quotes and brackets"
+    if "{{" in line:
+        cure = "if it is a chart's template, give the output of `helm template`"
     if line.startswith("```"):
         cure = "remove the Markdown fence"
     return f"line {number}: is not valid YAML ({problem}); {cure}"

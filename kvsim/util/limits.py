@@ -34,7 +34,9 @@ MAX_YAML_NODES = 1_000_000
 """Values in a YAML document once its aliases are expanded."""
 MAX_RECIPE_VARIANTS = 1_000
 MAX_COMMAND_CHARACTERS = 2**17
-"""A file of command lines, before and after its variables are filled in."""
+"""A file of command lines, and one command once its variables are filled in."""
+MAX_UNROLLED_CHARACTERS = 2**21
+"""All commands of a source, with its loops, functions and other scripts followed."""
 
 MAX_EXTENDS_DEPTH = 32
 """Scenario files that extend each other."""
