@@ -52,7 +52,7 @@ class TopSettings:
     """The keys outside any table, apart from `model` and `gpu`, which the catalog reads."""
 
     engine: str = "vllm"
-    """`vllm` or `sglang`."""
+    """`vllm`, `sglang` or [`trtllm`](trtllm.md)."""
     engine_version: Annotated[str, parse_version] | None = None
     """The release whose defaults and [switches](#switches) apply. Any other takes those of the nearest earlier
     one, or the oldest, with a warning.
@@ -60,6 +60,7 @@ class TopSettings:
     Default: the newest
     vLLM: `0.27` to `0.35`
     SGLang: `0.5` (0.5.16), `0.5.17` to `0.5.23`, `1.0`
+    TensorRT-LLM: `1.0` to `1.3`
     """
     precision: Annotated[str, choice(("fp4", *get_args(WeightDtype)), _DTYPE_ALIASES)] | None = None
     """Of the weights: `fp32`, `bf16`, `fp8`, `int8`, `nvfp4`, `mxfp4`, `int4`, or `fp4` for the model's own
@@ -252,6 +253,12 @@ class RoleSettings:
     vLLM: `--block-size`
     SGLang: `--page-size`
     """
+    partial_reuse: bool | None = None
+    """Whether a hit goes on into a block that only starts alike, and so is exact to the token.
+
+    Default: true
+    TensorRT-LLM: `enable_partial_reuse`
+    """
     match_unit: Count | None = None
     """With recurrent layers, hits can end on multiples of this.
 
@@ -342,6 +349,25 @@ class RoleSettings:
         SGLang divides by `dp`
     vLLM: `--max-num-batched-tokens`
     SGLang: `--chunked-prefill-size` / `dp`
+    """
+    chunked_prefill: bool | None = None
+    """Whether a prompt can take several steps. If not, one above `chunk_tokens` is rejected.
+
+    Default: false; true, with a warning, where a prompt could be above `chunk_tokens`
+    TensorRT-LLM: `enable_chunked_prefill`
+    """
+    capacity_policy: Literal["guaranteed-no-evict", "max-utilization", "static-batch"] | None = None
+    """[What must fit](trtllm.md#admission) for a request to start: `guaranteed-no-evict`, `max-utilization` or
+    `static-batch`.
+
+    Default: `guaranteed-no-evict`
+    TensorRT-LLM: `capacity_scheduler_policy`
+    """
+    reserved_output_tokens: Count | None = None
+    """The output limit that clients send, for which admission keeps room.
+
+    Default: each request's real output
+    TensorRT-LLM: a request's `max_tokens`
     """
     long_prefill_threshold: Whole = 0
     """The most that one prompt takes of a step.

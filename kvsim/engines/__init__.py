@@ -6,6 +6,7 @@ compares an engine's name.
 
 from kvsim.engines.base import EngineProfile
 from kvsim.engines.sglang.profile import Sglang
+from kvsim.engines.trtllm.profile import TrtLlm
 from kvsim.engines.vllm.profile import Vllm
 
-ENGINES: dict[str, EngineProfile] = {each.name: each for each in (Vllm(), Sglang())}
+ENGINES: dict[str, EngineProfile] = {each.name: each for each in (Vllm(), Sglang(), TrtLlm())}

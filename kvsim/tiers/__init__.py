@@ -6,11 +6,13 @@ outside this package asks a back end, and never compares its name.
 
 from kvsim.tiers.base import Backend
 from kvsim.tiers.hicache import HiCache
+from kvsim.tiers.host_cache import HostCache
 from kvsim.tiers.lmcache import LmCache
 from kvsim.tiers.mooncake import Mooncake
 from kvsim.tiers.offloading import OffloadingConnector
 from kvsim.tiers.simple_cpu import SimpleCpuOffload
 
 BACKENDS: dict[str, Backend] = {
-    each.name: each for each in (SimpleCpuOffload(), HiCache(), Mooncake(), LmCache(), OffloadingConnector())
+    each.name: each
+    for each in (SimpleCpuOffload(), HiCache(), Mooncake(), LmCache(), OffloadingConnector(), HostCache())
 }

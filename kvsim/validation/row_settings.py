@@ -107,7 +107,7 @@ def row_settings(setup: Setup, layout: Scenario) -> RowSettings:
     if "precision" in setup.columns:
         row.put("precision", setup.columns["precision"], f"precision={setup.columns['precision']}")
     row.ignored += [f"{key}={value}" for key, value in setup.other.items() if not is_known(key, value)]
-    for translate in (_corpus, _version, _pool, _host, _router, _front_end, _implied):
+    for translate in (_corpus, _version, _pool, _backend, _host, _router, _front_end, _step, _implied):
         translate(row, setup, layout)
     return row
 
@@ -186,6 +186,16 @@ def _pool(row: RowSettings, setup: Setup, layout: Scenario) -> None:
     row.put(key, f"{logged // terms} logged tokens", cell)
 
 
+def _backend(row: RowSettings, setup: Setup, layout: Scenario) -> None:
+    """Tables call an engine's own tier by many names, such as `native`. Most engines have several."""
+    label, engine = setup.columns.get("host_backend", "none"), ENGINES[layout.engine]
+    if label == "none" or len(engine.backends) != 1:
+        return
+    if plain_setting("host.backend", row.values.get("host.backend", "none")) not in engine.backends:
+        row.ignored = [note for note in row.ignored if not note.startswith("host_backend=")]
+        row.assume("host.backend", engine.backends[0], f"for {label}, as the only tier of {engine.title}")
+
+
 def _host(row: RowSettings, setup: Setup, layout: Scenario) -> None:
     """What each rank allocated wins over a total, which is sometimes only a budget."""
     backend = BACKENDS.get(plain_setting("host.backend", row.values.get("host.backend", "none")))
@@ -237,6 +247,14 @@ def _front_end(row: RowSettings, setup: Setup, layout: Scenario) -> None:
     is_dynamo = any(setup.columns.get(name, "").startswith("dynamo") for name in ("router", "engine"))
     if is_dynamo and "timing.front_end" not in layout.settings | row.values:
         row.assume("timing.front_end", "rust", "Dynamo's own")
+
+
+def _step(row: RowSettings, setup: Setup, layout: Scenario) -> None:
+    """The run did take place, so an engine that does not chunk prompts had steps that hold one beside the decodes."""
+    key, longest = f"{next(iter(layout.roles))}.chunk_tokens", ENGINES[layout.engine].longest_default_prompt
+    needed = setup.columns.get("input_tokens", 0) + (layout.concurrency or 0)
+    if longest and needed > longest and key not in layout.settings | row.values:
+        row.assume(key, 1 << (needed - 1).bit_length(), "so that a step holds a whole prompt")
 
 
 def _implied(row: RowSettings, setup: Setup, layout: Scenario) -> None:
