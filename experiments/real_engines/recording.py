@@ -18,7 +18,7 @@ class Request:
     sent_ms: float
     prompt: list[int]
     output: int
-    hits: tuple[int, int] | None = None
+    hits: tuple[int, ...] | None = None  # on the GPU, below it, and with a disk its part of those
     first_token_ms: float | None = None
     finish_ms: float | None = None
     preemptions: int = 0
@@ -70,7 +70,8 @@ class Recording:
             for r in self.requests
         )
         self.path.parent.mkdir(exist_ok=True)
-        self.path.write_text(HEADER + "".join(",".join(map(str, row)) + "\n" for row in rows))
+        header = HEADER.replace("first", "disk_hit_tokens,first") if self.count("disk_blocks") else HEADER
+        self.path.write_text(header + "".join(",".join(map(str, row)) + "\n" for row in rows))
 
 
 def recordings(folder: Path, engine: str, version: str) -> list[Recording]:
