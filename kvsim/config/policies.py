@@ -14,7 +14,7 @@ import runpy
 import traceback
 from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any, get_args
+from typing import Any, TypeGuard, get_args
 
 import numpy as np
 
@@ -145,6 +145,11 @@ def describe_failure(error: BaseException, path: str) -> str:
     )
 
 
+def is_helper(value: object) -> TypeGuard[FunctionType]:
+    """Whether it is a Python function that has to be compiled with the policy that calls it."""
+    return isinstance(value, FunctionType) and (value.__module__ or "").partition(".")[0] not in _LIBRARIES
+
+
 def _unwrap(value: Any) -> Any:
     """The Python function under kvsim's decorator, or numba's."""
     return value._function if isinstance(value, EvictionPolicy) else getattr(value, "py_func", value)
@@ -189,7 +194,7 @@ def _detach(
 
     def frozen(value: Any) -> Any:
         value = _unwrap(value)
-        if isinstance(value, FunctionType) and (value.__module__ or "").partition(".")[0] not in _LIBRARIES:
+        if is_helper(value):
             return _detach(value, facts, done)
         if isinstance(value, np.ndarray):
             facts.append((value.dtype, value.shape, hashlib.sha256(value.tobytes()).hexdigest()))

@@ -9,7 +9,8 @@ from kvsim import spec
 from kvsim.simulation.timing_state import picoseconds
 from kvsim_kernels.jit import Table
 from kvsim_kernels.sim.cache.extents import NO_NAMESPACE, Extent, ExtentAllocator, Pool
-from kvsim_kernels.sim.cache.tiers import Store, Tier
+from kvsim_kernels.sim.cache.stores import Store
+from kvsim_kernels.sim.cache.tiers import Tier
 from kvsim_kernels.sim.links import Link
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.state import PS_PER_S

@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 
 from kvsim.simulation.room import Room, RowLimit
 from kvsim.simulation.state import initial_state
+from kvsim.simulation.user_policy import failure_of
 from kvsim.spec import Deployment
 from kvsim.util import limits
 from kvsim.util.errors import InputError
 from kvsim.workload.replay.load import Load
 from kvsim_kernels.jit import Table
+from kvsim_kernels.sim.cache.policy import PolicyFailed
 from kvsim_kernels.sim.drivers.driver import driver_window_ps
 from kvsim_kernels.sim.lists import OutOfRoom
 from kvsim_kernels.sim.loop import Sim, Stop, advance
@@ -132,6 +134,8 @@ def simulate(
                 _drain(s, load, on_progress)
         except OutOfRoom:
             room = room.enlarged(s)
+        except PolicyFailed:
+            raise failure_of(deployment, s) from None
         else:
             return _outcome(s)
         del s  # before the next is made

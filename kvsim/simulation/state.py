@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from kvsim.simulation.cache_state import CacheBuilder
+from kvsim.simulation.eviction_state import eviction_members
 from kvsim.simulation.paged_state import paged_members
 from kvsim.simulation.radix_state import radix_members
 from kvsim.simulation.room import Room, first_rows
@@ -92,7 +93,9 @@ def _router(role: Role) -> routers.Router:
     return routers.Router(
         policy=_POLICIES[router.policy],
         target_ranks=1 if router.dp_aware else role.ranks_per_worker,
-        rank_policy=Policy.QUEUE_WEIGHTED if isinstance(role.engine, PagedOptions) else Policy.ROUND_ROBIN,
+        rank_policy=_POLICIES[
+            role.engine.rank_policy if isinstance(role.engine, PagedOptions) else "round-robin"
+        ],
         affinity_ps=picoseconds(router.affinity_s),
         affinity_from_send=router.affinity_from == "send",
         kv_events=router.kv_events,
@@ -147,11 +150,11 @@ def initial_state(
     workers, slots, entries = len(members["workers"]), room.slots, room.buckets
     rows, depth = first_rows(load), load.prompts.max_segments
     members |= paged_members(deployment, caches, slots) | radix_members(deployment, slots, 8 * entries)
+    members |= caches.members(entries) | load.members(room.driver)
+    members |= eviction_members(deployment, load, members, room.driver)
     return Sim(
         **members,
-        **caches.members(entries),
         **timing_members(deployment),
-        **load.members(room.driver),
         run=state.Globals(
             max_context=deployment.max_context_tokens,
             max_depth=depth,

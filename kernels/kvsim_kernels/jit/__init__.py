@@ -22,6 +22,7 @@ from kvsim_kernels.jit.state import (
     State,
     Table,
     assign,
+    call_address,
     prefetch,
 )
 
@@ -35,6 +36,7 @@ __all__ = [
     "State",
     "Table",
     "assign",
+    "call_address",
     "entry",
     "kernel",
     "prefetch",

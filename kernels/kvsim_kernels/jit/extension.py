@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_global
 from numba.extending import infer_getattr, lower_builtin, lower_getattr_generic, models, register_model
 
-from kvsim_kernels.jit.state import State, prefetch
+from kvsim_kernels.jit.state import State, call_address, prefetch
 
 WORD = ir.IntType(64)
 _CACHE_LINE_BYTES = 64
@@ -61,6 +61,21 @@ class _LengthTemplate(AbstractTemplate):
 class _PrefetchTemplate(AbstractTemplate):
     def generic(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         return types.none(arguments[0], types.int64) if isinstance(arguments[0], TableType) else None
+
+
+_CALLED = (*[types.float64] * 2, *[types.int64] * 3, types.float64)
+
+
+@infer_global(call_address)
+class _CallTemplate(AbstractTemplate):
+    def generic(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        return types.float64(types.int64, *_CALLED)
+
+
+@lower_builtin(call_address, types.int64, *_CALLED)
+def _call_address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    kind = ir.FunctionType(ir.DoubleType(), [each.type for each in arguments[1:]])
+    return builder.call(builder.inttoptr(arguments[0], kind.as_pointer()), arguments[1:])
 
 
 @lower_builtin(operator.getitem, TableType, types.int64)

@@ -119,6 +119,14 @@ def prefetch(table: Table[R], index: int) -> None:
     """Have compiled code start to read a row from memory, and go on meanwhile. The row need not exist."""
 
 
+PolicyFunction = ctypes.CFUNCTYPE(*[ctypes.c_double] * 3, *[ctypes.c_int64] * 3, ctypes.c_double)
+
+
+def call_address(address: int, *arguments: float) -> float:
+    """Call a `PolicyFunction` that was compiled apart, so that the kernels' own machine code stays as it is."""
+    return float(PolicyFunction(address)(*arguments))
+
+
 class State:
     """Named tables, records and one-dimensional arrays, which kernels receive as a single pointer.
 

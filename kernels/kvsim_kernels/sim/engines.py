@@ -5,10 +5,12 @@ functions of `requests.py`.
 """
 
 from kvsim_kernels.jit import kernel
+from kvsim_kernels.sim.cache.review import review
 from kvsim_kernels.sim.paged import lookup as paged_lookup
 from kvsim_kernels.sim.paged import scheduler as paged
 from kvsim_kernels.sim.paged.state import PagedState
 from kvsim_kernels.sim.radix import scheduler as radix
+from kvsim_kernels.sim.radix.evict import review_tree
 from kvsim_kernels.sim.radix.state import RadixState
 from kvsim_kernels.sim.state import SchedulerKind
 
@@ -26,6 +28,8 @@ def _is_radix(s: Engines) -> bool:
 @kernel
 def accept(s: Engines, slot: int) -> None:
     """Reset the scheduler's own record of a request slot, before the request joins its rank's queue."""
+    if s.policing.active:
+        s.arrivals_to_review[s.requests[slot].rank] += 1
     if _is_radix(s):
         radix.accept(s, slot)
     else:
@@ -41,6 +45,16 @@ def fits(s: Engines, role: int, prompt: int, output: int) -> bool:
 
 
 @kernel
+def _review_caches(s: Engines, worker: int) -> None:
+    for rank in range(s.workers[worker].first_rank, s.workers[worker].first_rank + s.workers[worker].ranks):
+        if s.arrivals_to_review[rank] > 0:
+            s.arrivals_to_review[rank] = 0
+            if _is_radix(s):
+                review_tree(s, rank)
+            review(s, rank)
+
+
+@kernel
 def schedule(s: Engines, worker: int) -> int:
     """Plan one step on all the worker's ranks, whose step fields have been cleared.
 
@@ -48,6 +62,8 @@ def schedule(s: Engines, worker: int) -> int:
     until the next arrival or wake-up. A step with no tokens takes no time, and one with any prefill or host
     stall runs singly. `worker.step` counts the steps before this one, from 0 after each idle spell.
     """
+    if s.policing.active:
+        _review_caches(s, worker)
     if _is_radix(s):
         return radix.schedule(s, worker)
     return paged.schedule(s, worker)

@@ -3,6 +3,8 @@
 from kvsim_kernels.jit import Ints, kernel
 from kvsim_kernels.sim import lists
 from kvsim_kernels.sim.arithmetic import ceil_div
+from kvsim_kernels.sim.cache.foresight import Stage, note_stage
+from kvsim_kernels.sim.cache.review import count_hits
 from kvsim_kernels.sim.cache.tiers import Tiers
 from kvsim_kernels.sim.drivers.driver import DriverState, driver_complete
 from kvsim_kernels.sim.events import Kind, post
@@ -133,9 +135,13 @@ def record_admission(s: Server, slot: int, gpu_hit: int, host_hit: int, attentio
     A prefix that is missing for less than the last whole `granule` tokens is lost to rounding, not evicted.
     """
     request = s.requests[slot]
-    if request.admitted or s.roles[s.ranks[request.rank].role].kind == RoleKind.DECODE:
+    if s.policing.active:
+        note_stage(s, slot, Stage.RUNNING)
+        if not request.admitted:
+            count_hits(s, slot, gpu_hit, host_hit)
+    is_first, request.admitted = not request.admitted, True
+    if not is_first or s.roles[s.ranks[request.rank].role].kind == RoleKind.DECODE:
         return
-    request.admitted = True
     row = s.rows[request.row]
     row.admitted_ps, row.gpu_hit_tokens, row.host_hit_tokens = s.run.now_ps, gpu_hit, host_hit
     hit = gpu_hit + host_hit
@@ -214,6 +220,7 @@ def close(s: Server, slot: int, status: int) -> None:
     request = s.requests[slot]
     row = s.rows[request.row]
     row.finish_ps, row.status = s.run.now_ps, status
+    note_stage(s, slot, Stage.CLOSED)
     driver_complete(s, request.ticket, s.run.now_ps, status == Status.DONE)
     free_request(s, slot)
 

@@ -11,9 +11,9 @@ conversation works at the tip of its chain, so most searches stop after a few en
 from kvsim_kernels.jit import Int32, Ints32, Table, kernel
 from kvsim_kernels.sim import lists
 from kvsim_kernels.sim.arithmetic import mix
+from kvsim_kernels.sim.cache.policy import Policies
 from kvsim_kernels.sim.lists import NIL, FreeList, Linked, LinkedList
 from kvsim_kernels.sim.paths import segment, segment_before, segment_start
-from kvsim_kernels.sim.state import Core
 
 NO_NAMESPACE = 0
 
@@ -49,13 +49,14 @@ class Pool(LinkedList):
     last_early: int  # the last extent that jumped the queue
     last_front: int
     cursor: int  # the extent up to whose last block a scan has come
+    policy: int  # that sorts the queue; NIL for LRU
 
 
 class ExtentAllocator(FreeList):
     insertions: int  # into the index, so far
 
 
-class Caches(Core):
+class Caches(Policies):
     extent_allocator: ExtentAllocator
     extents: Table[Extent]
     buckets: Ints32  # a power of two of them
@@ -71,8 +72,30 @@ def new_extent(s: Caches, pool: int, namespace: int, key: int, start: int, end: 
     extent.ref_count = 1
     extent.tag = extent.alias = 0
     extent.is_alias = extent.copying = extent.tail_first = False
+    if s.policing.active and pool != NIL:
+        standing = s.standings[extent_id]
+        standing.created_ps, standing.hits = s.run.now_ps * s.namespaces[namespace].dates, 0
+        standing.is_fresh = True
     s.run.extent_operations += 1
     return extent_id
+
+
+@kernel
+def date(s: Caches, extent_id: int, slot: int) -> None:
+    """What a request computes dates from its admission, whenever in a jump it gets its hashes."""
+    if s.policing.active and s.namespaces[s.extents[extent_id].namespace].dates:
+        s.standings[extent_id].created_ps = s.rows[s.requests[slot].row].admitted_ps
+
+
+@kernel
+def can_grow(s: Caches, extent_id: int, slot: int) -> bool:
+    """Whether a request's new blocks may join an extent, and so take on its history."""
+    if not s.policing.active:
+        return True
+    standing, namespace = s.standings[extent_id], s.namespaces[s.extents[extent_id].namespace]
+    if namespace.most_hits > 0 and (standing.hits > 0 or not standing.is_fresh):
+        return False
+    return not namespace.dates or standing.created_ps == s.rows[s.requests[slot].row].admitted_ps
 
 
 @kernel

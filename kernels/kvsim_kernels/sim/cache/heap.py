@@ -11,27 +11,43 @@ class Heap(Record):
 
 
 class Entry(Record):
+    rank: int  # the order is by this, and then by key
     key: int
     item: int
 
 
 @kernel
-def _settle(entries: Table[Entry], places: Ints32, heap: Heap, place: int, key: int, item: int) -> None:
+def _precedes(entry: Entry, rank: int, key: int) -> bool:
+    return (entry.rank < rank) | ((entry.rank == rank) & (entry.key < key))
+
+
+@kernel
+def _follows(entry: Entry, rank: int, key: int) -> bool:
+    return (entry.rank > rank) | ((entry.rank == rank) & (entry.key > key))
+
+
+@kernel
+def _settle(
+    entries: Table[Entry], places: Ints32, heap: Heap, place: int, rank: int, key: int, item: int
+) -> None:
     """Put an item into the gap at `place`, counted from 1, or as far above or below it as the order needs."""
     first = heap.first
     while True:
         other = place >> 1
-        if other == 0 or entries[first + other].key <= key:
+        if other == 0 or not _follows(entries[first + other], rank, key):
             other = 2 * place
             if other < heap.count:
-                other += entries[first + other + 1].key < entries[first + other].key
-            if other > heap.count or entries[first + other].key >= key:
+                left = entries[first + other]
+                other += _precedes(entries[first + other + 1], left.rank, left.key)
+            if other > heap.count or not _precedes(entries[first + other], rank, key):
                 break
         moved = entries[first + other]
+        entries[first + place].rank = moved.rank
         entries[first + place].key = moved.key
         entries[first + place].item = moved.item
         places[moved.item] = place
         place = other
+    entries[first + place].rank = rank
     entries[first + place].key = key
     entries[first + place].item = item
     places[item] = place
@@ -43,17 +59,19 @@ def least(entries: Table[Entry], heap: Heap) -> Entry:
 
 
 @kernel
-def push(entries: Table[Entry], places: Ints32, heap: Heap, key: int, item: int) -> None:
+def push(entries: Table[Entry], places: Ints32, heap: Heap, rank: int, key: int, item: int) -> None:
     if heap.count == heap.room:
         raise OutOfRoom
     heap.count += 1
-    _settle(entries, places, heap, heap.count, key, item)
+    _settle(entries, places, heap, heap.count, rank, key, item)
 
 
 @kernel
-def replace(entries: Table[Entry], places: Ints32, heap: Heap, old: int, key: int, item: int) -> None:
+def replace(
+    entries: Table[Entry], places: Ints32, heap: Heap, old: int, rank: int, key: int, item: int
+) -> None:
     """Cheaper than removing `old` and pushing `item`, above all if their keys are close."""
-    _settle(entries, places, heap, places[old], key, item)
+    _settle(entries, places, heap, places[old], rank, key, item)
 
 
 @kernel
@@ -61,4 +79,4 @@ def remove(entries: Table[Entry], places: Ints32, heap: Heap, item: int) -> None
     last = entries[heap.first + heap.count]
     heap.count -= 1
     if last.item != item:
-        replace(entries, places, heap, item, last.key, last.item)
+        replace(entries, places, heap, item, last.rank, last.key, last.item)

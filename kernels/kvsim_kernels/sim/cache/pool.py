@@ -2,17 +2,21 @@
 
 Free blocks wait in one queue, and allocation takes from its front. Uncached blocks go ahead of all others, since
 reusing them loses nothing. Cached blocks go to the back as they are released, so the order is LRU by release
-time, and a range that is released from its end erodes from its end.
+time, and a range that is released from its end erodes from its end. A pool that has a policy sorts them in by
+their value instead.
 """
 
 from enum import IntEnum
 
 from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim import lists
+from kvsim_kernels.sim.cache import eviction, ghosts
+from kvsim_kernels.sim.cache import order as indexes
 from kvsim_kernels.sim.cache.extents import (
     NO_NAMESPACE,
     Caches,
     Pool,
+    bucket_head,
     can_share_insert_order,
     discard,
     link_below,
@@ -20,6 +24,7 @@ from kvsim_kernels.sim.cache.extents import (
     set_end,
     unindex,
 )
+from kvsim_kernels.sim.cache.policy import Rule
 from kvsim_kernels.sim.lists import NIL
 
 
@@ -32,12 +37,42 @@ class Order(IntEnum):
 
 
 @kernel
+def _count_recent(s: Caches, pool: Pool, extent_id: int, blocks: int) -> None:
+    policy = s.policies[pool.policy]
+    if policy.rule == Rule.ADAPTIVE and indexes.is_recent(s.standings[extent_id]):
+        policy.recent_blocks += blocks
+
+
+@kernel
 def _dequeue(s: Caches, pool: Pool, extent_id: int) -> None:
+    if pool.policy != NIL and s.standings[extent_id].is_ranked:
+        indexes.leave(s, s.policies[pool.policy], extent_id)
+        _count_recent(s, pool, extent_id, s.extents[extent_id].start - s.extents[extent_id].end)
     lists.remove(s.extents, pool, extent_id)
     if pool.last_early == extent_id:
         pool.last_early = s.extents[extent_id].previous
     if pool.cursor == extent_id:
         pool.cursor = NIL
+
+
+@kernel
+def _split_standing(s: Caches, lower_id: int, upper_id: int) -> None:
+    lower, upper = s.standings[lower_id], s.standings[upper_id]
+    upper.rank, upper.tie, upper.used_ps, upper.created_ps = (
+        lower.rank,
+        lower.tie,
+        lower.used_ps,
+        lower.created_ps,
+    )
+    upper.hits, upper.owner, upper.hint, upper.is_fresh = lower.hits, lower.owner, lower.hint, lower.is_fresh
+    if s.extents[lower_id].tail_first:
+        lower.tie += s.extents[upper_id].end - s.extents[upper_id].start
+    else:
+        upper.tie += s.extents[lower_id].end - s.extents[lower_id].start
+    if lower.is_ranked:
+        policy = s.policies[s.pools[s.extents[lower_id].pool].policy]
+        indexes.enter(s, policy, upper_id)
+        indexes.watch_expiry(s, policy, upper_id, lower_id)
 
 
 @kernel
@@ -62,6 +97,8 @@ def split(s: Caches, extent_id: int, position: int) -> int:
             pool.last_early = upper_id
         if not lower.tail_first and pool.cursor == extent_id:
             pool.cursor = upper_id
+    if s.policing.active:
+        _split_standing(s, extent_id, upper_id)
     return upper_id
 
 
@@ -71,6 +108,17 @@ def split_range(s: Caches, extent_id: int, start: int, end: int) -> int:
     if s.extents[extent_id].end > end:
         split(s, extent_id, end)
     return split(s, extent_id, start) if s.extents[extent_id].start < start else extent_id
+
+
+@kernel
+def cut_at(s: Caches, namespace: int, key: int, position: int) -> None:
+    """Split every copy that spans a position of a chain."""
+    extent_id = bucket_head(s, namespace, key)
+    while extent_id != NIL and s.extents[extent_id].end > position:
+        extent = s.extents[extent_id]
+        if extent.key == key and extent.namespace == namespace and extent.start < position:
+            extent_id = split(s, extent_id, position)
+        extent_id = s.extents[extent_id].lower
 
 
 @kernel
@@ -86,11 +134,11 @@ def pin(s: Caches, extent_id: int) -> None:
 
 
 @kernel
-def _merge_into_tail(s: Caches, pool: Pool, extent_id: int) -> bool:
-    """Join an extent to the queue's last one if it goes on where that stops, in the same direction."""
-    if pool.tail == NIL or pool.tail == pool.last_early or pool.tail == pool.cursor:
+def _merge(s: Caches, pool: Pool, last_id: int, extent_id: int) -> bool:
+    """Join an extent to one in the queue if it goes on where that stops, in the same direction."""
+    if last_id == NIL or last_id == pool.last_early or last_id == pool.cursor:
         return False
-    extent, last = s.extents[extent_id], s.extents[pool.tail]
+    extent, last = s.extents[extent_id], s.extents[last_id]
     if last.key != extent.key or last.namespace != extent.namespace or last.tag != extent.tag:
         return False
     downwards = last.start == extent.end
@@ -100,16 +148,85 @@ def _merge_into_tail(s: Caches, pool: Pool, extent_id: int) -> bool:
         return False
     if extent.end - extent.start > 1 and extent.tail_first != downwards:
         return False
-    if not can_share_insert_order(s, pool.tail, extent_id):
+    if s.policing.active:
+        one, other = s.standings[last_id], s.standings[extent_id]
+        if one.hits != other.hits or one.created_ps != other.created_ps or one.is_fresh != other.is_fresh:
+            return False
+    if not can_share_insert_order(s, last_id, extent_id):
         return False
     unindex(s, extent_id)
     last.tail_first = downwards
     if downwards:
         last.start = extent.start
     else:
-        set_end(s, pool.tail, extent.end)
+        set_end(s, last_id, extent.end)
     discard(s, extent_id)
     return True
+
+
+@kernel
+def _sort_in(s: Caches, pool: Pool, extent_id: int, merges: bool) -> None:
+    """Queue an extent by the rank and the tie that it has."""
+    policy, standing = s.policies[pool.policy], s.standings[extent_id]
+    previous = indexes.last_up_to(s, pool, standing.rank, standing.tie)
+    policy.reorders |= previous != pool.tail
+    _count_recent(s, pool, extent_id, s.extents[extent_id].end - s.extents[extent_id].start)
+    if not (merges and eviction.follows_on(s, previous, extent_id) and _merge(s, pool, previous, extent_id)):
+        lists.insert_after(s.extents, pool, previous, extent_id)
+        indexes.enter(s, policy, extent_id)
+        indexes.watch_expiry(s, policy, extent_id, policy.newest)
+
+
+@kernel
+def set_rank(s: Caches, extent_id: int, rank: int) -> None:
+    """Move a ranked extent without counting that as a use."""
+    extent, standing = s.extents[extent_id], s.standings[extent_id]
+    pool = s.pools[extent.pool]
+    policy, older = s.policies[pool.policy], standing.older if standing.can_expire else NIL
+    _dequeue(s, pool, extent_id)
+    standing.rank = rank
+    _count_recent(s, pool, extent_id, extent.end - extent.start)
+    lists.insert_after(s.extents, pool, indexes.last_up_to(s, pool, rank, standing.tie), extent_id)
+    indexes.enter(s, policy, extent_id)
+    indexes.watch_expiry(s, policy, extent_id, older)
+    s.run.extent_operations += 1
+
+
+@kernel
+def put_back(s: Caches, extent_id: int) -> None:
+    """Undo the one `pin` of an extent that was ranked, as if it had never left the queue."""
+    extent = s.extents[extent_id]
+    extent.ref_count = 0
+    s.pools[extent.pool].free += extent.end - extent.start
+    _sort_in(s, s.pools[extent.pool], extent_id, False)
+
+
+@kernel
+def release_ranked(s: Caches, extent_id: int, tail_first: bool, used_ps: int) -> None:
+    """Drop the last reference to an extent of a pool that has a policy. Blocks with different futures part."""
+    extent = s.extents[extent_id]
+    pool, standing = s.pools[extent.pool], s.standings[extent_id]
+    pool.free += extent.end - extent.start
+    if standing.is_fresh and s.policies[pool.policy].rule == Rule.ADAPTIVE:
+        ghosts.recall(
+            s, s.policies[pool.policy], extent.namespace, extent.key, extent.start, extent.end, tail_first
+        )
+    standing.is_fresh = False
+    extent.ref_count, extent.tail_first, extent.below = 1, tail_first, NIL
+    top = extent_id
+    until = eviction.appraise(s, pool.policy, top, used_ps)
+    while until < s.extents[top].end:
+        below, top = top, split(s, top, until)
+        s.extents[top].below = below
+        until = eviction.appraise(s, pool.policy, top, used_ps)
+    s.extents[top].above = NIL
+    piece = top if tail_first else extent_id
+    while piece != NIL:
+        following = s.extents[piece].below if tail_first else s.extents[piece].above
+        s.extents[piece].ref_count = 0
+        eviction.break_tie(s, pool.policy, piece)
+        _sort_in(s, pool, piece, True)
+        piece = following
 
 
 @kernel
@@ -139,12 +256,15 @@ def unpin(s: Caches, extent_id: int, order: int) -> None:
     if extent.ref_count > 0:
         return
     pool = s.pools[extent.pool]
+    if pool.policy != NIL and order < Order.FRONT:
+        release_ranked(s, extent_id, order == Order.TAIL_FIRST, s.run.now_ps)
+        return
     pool.free += extent.end - extent.start
     extent.tail_first = order % Order.FRONT == Order.TAIL_FIRST
     if order >= Order.FRONT:
         _enqueue_early(s, pool, pool.last_front, extent_id)
         pool.last_front = extent_id
-    elif not _merge_into_tail(s, pool, extent_id):
+    elif not _merge(s, pool, pool.tail, extent_id):
         lists.push_back(s.extents, pool, extent_id)
 
 
@@ -177,9 +297,35 @@ def demote(s: Caches, extent_id: int) -> None:
 
 
 @kernel
+def next_victim(s: Caches, pool: Pool) -> int:
+    """The extent that `evict_head` would take from, or NIL."""
+    if pool.policy != NIL and s.policies[pool.policy].rule == Rule.ADAPTIVE:
+        return eviction.adaptive_victim(s, pool)[0]
+    return pool.head
+
+
+@kernel
+def choose_victim(s: Caches, pool: Pool, blocks: int) -> tuple[int, int]:
+    """The next victim, and how many of `blocks` it gives. The caller has to take those from the pool."""
+    if pool.policy == NIL or s.policies[pool.policy].rule != Rule.ADAPTIVE:
+        return pool.head, min(blocks, s.extents[pool.head].end - s.extents[pool.head].start)
+    extent_id, most = eviction.adaptive_victim(s, pool)
+    blocks = min(blocks, most, s.extents[extent_id].end - s.extents[extent_id].start)
+    if s.standings[extent_id].is_ranked:
+        eviction.leave_ghost(s, pool, extent_id, blocks)
+    return extent_id, blocks
+
+
+@kernel
 def evict_head(s: Caches, pool: Pool, blocks: int) -> int:
-    """Drop up to `blocks` blocks of the queue's first extent, and return how many that was."""
-    extent_id = pool.head
+    """Drop up to `blocks` blocks of the next victim, and return how many that was."""
+    extent_id, blocks = choose_victim(s, pool, blocks)
+    return drop(s, pool, extent_id, blocks)
+
+
+@kernel
+def drop(s: Caches, pool: Pool, extent_id: int, blocks: int) -> int:
+    """Take up to `blocks` blocks of a queued extent out of the cache, and return how many that was."""
     extent = s.extents[extent_id]
     s.run.extent_operations += 1
     if blocks < extent.end - extent.start:
@@ -187,6 +333,9 @@ def evict_head(s: Caches, pool: Pool, blocks: int) -> int:
             set_end(s, extent_id, extent.end - blocks)
         else:
             extent.start += blocks
+        if pool.policy != NIL and s.standings[extent_id].is_ranked:
+            s.standings[extent_id].tie += blocks
+            _count_recent(s, pool, extent_id, -blocks)
         return blocks
     _dequeue(s, pool, extent_id)
     if extent.namespace != NO_NAMESPACE:

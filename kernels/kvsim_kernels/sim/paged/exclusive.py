@@ -6,7 +6,7 @@ namespaces, so an extent keeps its place in the index, and only its `pool` says 
 
 from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim import links
-from kvsim_kernels.sim.cache.pool import Order, allocate, free, pin, split_range, unpin
+from kvsim_kernels.sim.cache.pool import Order, allocate, choose_victim, free, pin, split_range, unpin
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paged.state import PagedState, block_table
 
@@ -17,9 +17,8 @@ def _offload(s: PagedState, rank_id: int, blocks: int) -> None:
     rank, scheduler = s.ranks[rank_id], s.paged_schedulers[rank_id]
     role, gpu, host = s.roles[rank.role], s.pools[scheduler.gpu_pool], s.pools[scheduler.host_pool]
     while gpu.uncached_free < blocks:
-        extent_id = gpu.head
+        extent_id, count = choose_victim(s, gpu, min(blocks - gpu.uncached_free, host.free))
         extent = s.extents[extent_id]
-        count = min(blocks - gpu.uncached_free, extent.end - extent.start, host.free)
         order = Order.TAIL_FIRST.value if extent.tail_first else Order.HEAD_FIRST.value
         start = extent.end - count if extent.tail_first else extent.start
         group = s.groups[role.first_group + (extent.namespace - scheduler.gpu_namespace) % role.groups]
@@ -29,6 +28,8 @@ def _offload(s: PagedState, rank_id: int, blocks: int) -> None:
         free(gpu, count)
         allocate(s, host, count)
         s.extents[extent_id].pool = scheduler.host_pool
+        if s.policing.active:
+            s.standings[extent_id].is_fresh = True
         unpin(s, extent_id, order)
 
 
@@ -56,6 +57,8 @@ def onboard(s: PagedState, slot: int) -> int:
             held = s.block_ranges[range_id]
             if s.extents[held.extent].pool == scheduler.host_pool:
                 s.extents[held.extent].pool = scheduler.gpu_pool
+                if s.policing.active:
+                    s.standings[held.extent].is_fresh = True
                 blocks += held.end - held.start
                 rank.host_read += (held.end - held.start) * s.groups[role.first_group + group_id].block_bytes
             range_id = held.next

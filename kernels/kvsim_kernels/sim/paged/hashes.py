@@ -5,7 +5,16 @@ would need at the prompt's end, at the request's fork, and at each multiple of i
 """
 
 from kvsim_kernels.jit import kernel
-from kvsim_kernels.sim.cache.extents import add_alias, index, last_present, new_extent, set_end, unindex
+from kvsim_kernels.sim.cache.extents import (
+    add_alias,
+    can_grow,
+    date,
+    index,
+    last_present,
+    new_extent,
+    set_end,
+    unindex,
+)
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paged.block_tables import add_range
 from kvsim_kernels.sim.paged.connector import write_attention, write_side_blocks
@@ -62,11 +71,12 @@ def _cache_range(
         last = s.extents[held.extent]
         grows = table.tail != NIL and held.end == start and last.end == start and last.key == key
         grows = grows and last.namespace == namespace and last.ref_count == 1 and last.alias == NIL
-        if grows and last_present(s, namespace, key, start, stop) == start:
+        if grows and can_grow(s, held.extent, slot) and last_present(s, namespace, key, start, stop) == start:
             set_end(s, held.extent, stop)
             held.end = stop
         else:
             extent = new_extent(s, scheduler.gpu_pool, namespace, key, start, stop)
+            date(s, extent, slot)
             index(s, extent)
             add_range(s, table, table.tail, extent, start, stop)
         if namespace != scheduler.gpu_namespace:
@@ -80,6 +90,7 @@ def _cache_point(s: PagedState, slot: int, namespace: int, position: int) -> int
     extent = new_extent(
         s, s.paged_schedulers[s.requests[slot].rank].gpu_pool, namespace, key, position - 1, position
     )
+    date(s, extent, slot)
     index(s, extent)
     write_side_blocks(s, slot, namespace, key, position - 1, position)
     return extent

@@ -7,6 +7,7 @@ every run ends.
 
 from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim import lists
+from kvsim_kernels.sim.cache.foresight import Stage, note_stage
 from kvsim_kernels.sim.events import wake_at
 from kvsim_kernels.sim.lists import NIL, LinkedList
 from kvsim_kernels.sim.paged.blocks import release_all
@@ -28,6 +29,7 @@ def _preempt(s: PagedState, queue: LinkedList) -> None:
     lookahead = s.roles[s.ranks[request.rank].role].lookahead
     if request.decoding and (s.run.max_jump > 1 or lookahead > 0):  # its newest blocks are not cached yet
         cache_blocks(s, slot, request.computed, request.computed + lookahead, 0)
+    note_stage(s, slot, Stage.WAITING)
     copy_deferred(s, slot)
     release_all(s, slot, False)
     lists.remove(s.requests, queue, slot)

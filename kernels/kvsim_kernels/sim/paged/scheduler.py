@@ -8,6 +8,7 @@ from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim import links, lists
 from kvsim_kernels.sim.arithmetic import ceil_div
 from kvsim_kernels.sim.cache.pool import Order
+from kvsim_kernels.sim.cache.review import reorders
 from kvsim_kernels.sim.events import wake_at
 from kvsim_kernels.sim.history import Topic, remember_prompt
 from kvsim_kernels.sim.lists import NIL
@@ -193,6 +194,19 @@ def _start_copies(s: PagedState, rank: int, running: int, changed: int) -> None:
 
 
 @kernel
+def _plain_tokens(s: PagedState, rank_id: int) -> int:
+    """In fixed point, how far all of a rank's decodes go before one does more than take attention blocks."""
+    tokens, slot = ENDLESS << ACCEPTANCE_BITS, s.running[rank_id].head
+    while slot != NIL:
+        request = s.requests[slot]
+        if request.scheduled > 0:
+            left = s.paged_requests[slot].plain_until + 1 - request.computed
+            tokens = min(tokens, (left << ACCEPTANCE_BITS) - request.carry)
+        slot = request.next
+    return tokens
+
+
+@kernel
 def _jump_length(s: PagedState, rank_id: int, to_finish: int, to_change: int) -> int:
     """Decode steps up to the first finish, as far as the free blocks surely last."""
     rank = s.ranks[rank_id]
@@ -203,6 +217,10 @@ def _jump_length(s: PagedState, rank_id: int, to_finish: int, to_change: int) ->
         # Each eviction brings a new block within the scan's reach.
         free = pool.uncached_free - rules.lazy_depth
     lasting = (free // rank.decodes - rules.decode_slack) * s.groups[role.first_group].span << ACCEPTANCE_BITS
+    if s.policing.active and reorders(s, rank_id):
+        # An exclusive host pool dates a block by the step that pushes it off the GPU.
+        dates = rules.exclusive_host and s.pools[s.paged_schedulers[rank_id].host_pool].policy != NIL
+        lasting = 0 if dates else min(lasting, _plain_tokens(s, rank_id))
     steps = max(lasting // role.acceptance, ceil_div(to_change, role.acceptance))
     return max(1, min(steps, ceil_div(to_finish, role.acceptance)))
 

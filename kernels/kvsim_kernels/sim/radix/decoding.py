@@ -8,6 +8,7 @@ from kvsim_kernels.jit import kernel, prefetch
 from kvsim_kernels.sim import lists
 from kvsim_kernels.sim.arithmetic import round_up
 from kvsim_kernels.sim.cache import heap
+from kvsim_kernels.sim.cache.foresight import Stage, note_stage
 from kvsim_kernels.sim.radix import evict, insert, nodes, requests
 from kvsim_kernels.sim.radix.state import FULL, RETIRE_INTERVAL, WINDOW, RadixState
 from kvsim_kernels.sim.requests import decode, finish, record_preemption, steps_to_sample
@@ -60,7 +61,7 @@ def begin(s: RadixState, slot: int) -> None:
     s.radix_requests[slot].synced_step = scheduler.decode_steps
     s.radix_requests[slot].due = request.computed
     lists.push_front(s.requests, s.running[request.rank], slot)
-    heap.push(s.heap_entries, s.request_places, s.milestones[request.rank], _milestone_key(s, slot), slot)
+    heap.push(s.heap_entries, s.request_places, s.milestones[request.rank], 0, _milestone_key(s, slot), slot)
 
 
 @kernel
@@ -88,6 +89,8 @@ def _retract(s: RadixState, rank: int) -> int:
             victim = slot
         slot = s.requests[slot].next
     _leave(s, victim)
+    if s.roles[s.ranks[rank].role].kind != RoleKind.DECODE:
+        note_stage(s, victim, Stage.WAITING)
     requests.release(s, victim)
     record_preemption(s, victim)
     if s.roles[s.ranks[rank].role].kind == RoleKind.DECODE:
@@ -125,6 +128,7 @@ def _evict_in_step(s: RadixState, rank: int, need: int) -> int:
     while True:
         can_full, can_window = can_full and full.free < need, can_window and window.free < need
         if can_full and not (can_window and window.free < full.free):
+            nodes.trim_victim(s, rank, False, need - full.free)
             can_full = evict.evict_one(s, rank, FULL)
             evict.end_round(s, rank)
         elif can_window:
@@ -154,7 +158,7 @@ def _pass_milestone(s: RadixState, slot: int) -> None:
             return
     radix.due = due
     requests.allocate(s, slot, due)
-    heap.replace(s.heap_entries, s.request_places, s.milestones[rank], slot, _milestone_key(s, slot), slot)
+    heap.replace(s.heap_entries, s.request_places, s.milestones[rank], slot, 0, _milestone_key(s, slot), slot)
 
 
 @kernel

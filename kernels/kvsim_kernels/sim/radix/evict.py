@@ -1,8 +1,11 @@
-"""Eviction from the GPU pools: whole nodes, oldest first, and by way of the host under write-back."""
+"""Eviction from the GPU pools: whole nodes, in their policy's order, and by way of the host under write-back."""
 
 from kvsim_kernels.jit import kernel
+from kvsim_kernels.sim.cache.foresight import present
+from kvsim_kernels.sim.cache.policy import is_pinned, rank_of
+from kvsim_kernels.sim.cache.review import looks_again
 from kvsim_kernels.sim.lists import NIL
-from kvsim_kernels.sim.radix import host, nodes
+from kvsim_kernels.sim.radix import host, nodes, standing
 from kvsim_kernels.sim.radix.state import FULL, KINDS, STATE, RadixState, WritePolicy
 
 _ROUNDS = 2**31  # a node keeps the number of a round in 32 bits
@@ -98,7 +101,58 @@ def make_room(s: RadixState, rank: int, kind: int, need: int) -> bool:
     pool = nodes.pool_of(s, rank, kind)
     if pool.size == 0 or pool.free >= need:
         return True
-    while pool.free + s.radix_shared.leaving_tokens < need and evict_one(s, rank, kind):
-        pass
+    while pool.free + s.radix_shared.leaving_tokens < need:
+        if kind == FULL:
+            nodes.trim_victim(s, rank, False, need - pool.free - s.radix_shared.leaving_tokens)
+        if not evict_one(s, rank, kind):
+            break
     end_round(s, rank)
     return pool.free >= need
+
+
+@kernel
+def _oldest_expired(s: RadixState, rank: int, on_host: bool, since_ps: int) -> int:
+    order, found, stamp = nodes.order_of(s, rank, FULL, on_host), NIL, 0
+    for place in range(order.first + 1, order.first + 1 + order.count):
+        entry = s.heap_entries[place]
+        if standing.used_ps(s, entry.item // KINDS) < since_ps and (found == NIL or entry.key < stamp):
+            found, stamp = entry.item // KINDS, entry.key
+    return found
+
+
+@kernel
+def _drop_expired(s: RadixState, rank: int, on_host: bool, since_ps: int) -> None:
+    """The oldest branch goes first, from its leaf up. It leaves the GPU as by any eviction."""
+    node = _oldest_expired(s, rank, on_host, since_ps)
+    while node != NIL:
+        parent = s.nodes[node].parent
+        if on_host:
+            nodes.delete(s, rank, node)
+        else:
+            _evict_leaf(s, rank, node)
+            end_round(s, rank)
+        is_leaf = nodes.is_host_leaf(s, parent) if on_host else nodes.is_gpu_leaf(s, parent)
+        goes_on = is_leaf and standing.used_ps(s, parent) < since_ps
+        node = parent if goes_on else _oldest_expired(s, rank, on_host, since_ps)
+
+
+@kernel
+def review_tree(s: RadixState, rank: int) -> None:
+    """As `review.review`, for the GPU's leaves and then the host's."""
+    for level in range(2):
+        policy, on_host = s.policies[s.tree_policies[2 * rank + level]], level == 1
+        if s.tree_policies[2 * rank + level] == NIL:
+            continue
+        policy.reviewed_ps, since_ps = s.run.now_ps, s.run.now_ps - policy.ttl_ps
+        if policy.ttl_ps > 0 and not policy.keeps_expired:
+            _drop_expired(s, rank, on_host, since_ps)
+        elif policy.ttl_ps > 0 or looks_again(s, policy):
+            order, overdue, count = nodes.order_of(s, rank, FULL, on_host), rank_of(-present(s), False), 0
+            for place in range(order.first + 1, order.first + 1 + order.count):
+                entry = s.heap_entries[place]
+                has_lapsed = is_pinned(entry.rank) and standing.used_ps(s, entry.item // KINDS) < since_ps
+                if has_lapsed if policy.ttl_ps > 0 else entry.rank >= overdue:
+                    s.path_nodes[count] = entry.item // KINDS
+                    count += 1
+            for place in range(count):
+                nodes.update_evictable(s, rank, s.path_nodes[place], FULL)

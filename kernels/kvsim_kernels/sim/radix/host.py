@@ -41,6 +41,8 @@ def make_host_room(s: RadixState, rank: int, kind: int, need: int) -> bool:
     if kind == FULL:
         _reclaim_duplicates(s, rank, target)
     while pool.host_free < target:
+        if kind == FULL:
+            nodes.trim_victim(s, rank, True, target - pool.host_free)
         victim = nodes.oldest(s, rank, kind, True)
         if victim == NIL:
             break

@@ -3,7 +3,7 @@
 from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim.arithmetic import round_down, round_up
 from kvsim_kernels.sim.lists import NIL
-from kvsim_kernels.sim.radix import chain_index, evict, host, match, nodes
+from kvsim_kernels.sim.radix import chain_index, evict, host, match, nodes, standing
 from kvsim_kernels.sim.radix.requests import free_own, own_window_start, retire
 from kvsim_kernels.sim.radix.state import FULL, KINDS, STATE, WINDOW, RadixState, WritePolicy
 from kvsim_kernels.sim.state import RoleKind
@@ -86,6 +86,12 @@ def _insert(s: RadixState, request: int, end: int) -> None:
             _thin_states(s, rank, target)
     if through and s.components[target * KINDS].on_host and host.lacks_copy(s, rank, target):
         _queue_copy(s, target)
+    if (
+        s.policing.active
+        and s.policies[s.tree_policies[2 * rank]].reads_hits
+        | s.policies[s.tree_policies[2 * rank + 1]].reads_hits
+    ):
+        standing.count_insert(s, target, locked_until if radix.has_inserted else 0)
     nodes.move_lock(s, request, target)
     match.touch(s, rank, target)
     radix.has_inserted = True
@@ -141,5 +147,7 @@ def checkpoint(s: RadixState, request: int, finished: bool) -> None:
         _publish(s, request, end)
         prompt_end = round_down(prompt - role.lookahead, rules.page)
         if not has_state and not has_window and 0 < prompt_end < s.nodes[radix.last_node].end:
-            nodes.split(s, rank, chain_index.find(s, rank, request, prompt_end)[0], prompt_end)
+            node = nodes.split(s, rank, chain_index.find(s, rank, request, prompt_end)[0], prompt_end)
+            if s.policing.active:
+                standing.mark_prompt(s, node)
     host.write_through(s, rank, radix.last_node)

@@ -41,6 +41,8 @@ def touch(s: RadixState, rank: int, node: int) -> None:
     # The GPU and the host have their own leaves, so each takes the stamp at its deepest node.
     edge = chain_index.last_on_gpu(s, node)
     s.nodes[node].path_stamp = s.nodes[edge].path_stamp = stamp
+    if s.policing.active:
+        s.node_standings[node].path_used_ps = s.node_standings[edge].path_used_ps = s.run.now_ps
     nodes.update_evictable(s, rank, node, FULL)
     if edge != node:
         nodes.update_evictable(s, rank, edge, FULL)

@@ -6,9 +6,11 @@ go next. The nodes of a path share slabs of their table, so that a walk reads ad
 
 from kvsim_kernels.jit import kernel, prefetch
 from kvsim_kernels.sim import lists
+from kvsim_kernels.sim.arithmetic import round_down, round_up
 from kvsim_kernels.sim.cache import heap
+from kvsim_kernels.sim.cache.policy import Rule
 from kvsim_kernels.sim.lists import NIL, OutOfRoom
-from kvsim_kernels.sim.radix import chain_index
+from kvsim_kernels.sim.radix import chain_index, standing
 from kvsim_kernels.sim.radix.state import (
     FULL,
     KINDS,
@@ -136,14 +138,14 @@ def is_host_leaf(s: RadixState, index: int) -> bool:
 
 
 @kernel
-def _order_of(s: RadixState, rank: int, kind: int, on_host: bool) -> heap.Heap:
+def order_of(s: RadixState, rank: int, kind: int, on_host: bool) -> heap.Heap:
     return s.victims[2 * (rank * KINDS + kind) + on_host]
 
 
 @kernel
 def oldest(s: RadixState, rank: int, kind: int, on_host: bool) -> int:
     """The next victim of a pool, or NIL."""
-    order = _order_of(s, rank, kind, on_host)
+    order = order_of(s, rank, kind, on_host)
     return heap.least(s.heap_entries, order).item // KINDS if order.count else NIL
 
 
@@ -163,7 +165,7 @@ def _make_unevictable(s: RadixState, rank: int, node: int, kind: int) -> None:
     if s.components[item].evictable:
         s.components[item].evictable = False
         heap.remove(
-            s.heap_entries, s.component_places, _order_of(s, rank, kind, not s.components[item].on_gpu), item
+            s.heap_entries, s.component_places, order_of(s, rank, kind, not s.components[item].on_gpu), item
         )
 
 
@@ -171,13 +173,14 @@ def _make_unevictable(s: RadixState, rank: int, node: int, kind: int) -> None:
 def _make_evictable(s: RadixState, rank: int, node: int, kind: int) -> None:
     item = node * KINDS + kind
     component = s.components[item]
-    order = _order_of(s, rank, kind, not component.on_gpu)
+    order = order_of(s, rank, kind, not component.on_gpu)
     # Of windows that were used together, the deepest is the newest.
     key = _leaf_key(s, node) if kind == FULL else (component.stamp << _POSITION_BITS) + s.nodes[node].end
+    value = standing.leaf_rank(s, rank, node, not component.on_gpu) if kind == FULL else 0
     if component.evictable:
-        heap.replace(s.heap_entries, s.component_places, order, item, key, item)
+        heap.replace(s.heap_entries, s.component_places, order, item, value, key, item)
     else:
-        heap.push(s.heap_entries, s.component_places, order, key, item)
+        heap.push(s.heap_entries, s.component_places, order, value, key, item)
     component.evictable = True
 
 
@@ -200,6 +203,9 @@ def yield_to_parent(s: RadixState, rank: int, index: int) -> None:
     node = s.nodes[index]
     parent = s.nodes[ascend(s, index)]
     parent.path_stamp = max(parent.path_stamp, node.path_stamp)
+    if s.policing.active:
+        above = s.node_standings[node.parent]
+        above.path_used_ps = max(above.path_used_ps, s.node_standings[index].path_used_ps)
     item, heir = index * KINDS, node.parent * KINDS
     on_gpu = s.components[item].on_gpu
     if on_gpu:
@@ -208,8 +214,9 @@ def yield_to_parent(s: RadixState, rank: int, index: int) -> None:
         return
     if s.components[item].evictable and s.components[heir].on_gpu == on_gpu and _is_leaf(s, node.parent):
         s.components[item].evictable, s.components[heir].evictable = False, True
-        order = _order_of(s, rank, FULL, not on_gpu)
-        heap.replace(s.heap_entries, s.component_places, order, item, _leaf_key(s, node.parent), heir)
+        order = order_of(s, rank, FULL, not on_gpu)
+        value = standing.leaf_rank(s, rank, node.parent, not on_gpu)
+        heap.replace(s.heap_entries, s.component_places, order, item, value, _leaf_key(s, node.parent), heir)
     else:
         _make_unevictable(s, rank, index, FULL)
         update_evictable(s, rank, node.parent, FULL)
@@ -297,6 +304,8 @@ def _new_child(s: RadixState, parent: int, end: int, neighbour: int) -> int:
     s.components[index * KINDS].stamp = tick(s)
     node.path_stamp = node.fetches = 0
     node.inserted = False
+    if s.policing.active:
+        standing.begin(s, index)
     _attach(s, index, parent)
     s.run.extent_operations += 1
     return index
@@ -324,6 +333,8 @@ def split(s: RadixState, rank: int, index: int, position: int) -> int:
     upper.loading = lower.loading
     upper.gpu_children = 1 if s.components[index * KINDS].on_gpu else 0
     lower.start = position
+    if s.policing.active:
+        standing.inherit(s, made, index)
     s.components[index * KINDS].stamp = tick(s)
     s.components[made * KINDS + WINDOW].stamp = s.components[index * KINDS + WINDOW].stamp
     chain_index.index_split(s, made, index)
@@ -399,3 +410,19 @@ def move_lock(s: RadixState, request: int, node: int) -> None:
         chain_index.count_lock(s, rank, request, node)
         pin(s, rank, node, 1)
         radix.window_locked_from = lock_reach(s, rank, node, reach_start(s, rank, node, WINDOW), 1)
+
+
+@kernel
+def trim_victim(s: RadixState, rank: int, on_host: bool, tokens: int) -> None:
+    """A policy that knows the future cuts its next leaf down to the pages due last, and to the `tokens` wanted."""
+    if not s.policing.active or s.policies[s.tree_policies[2 * rank + on_host]].rule != Rule.NEXT_USE:
+        return
+    index, page = oldest(s, rank, FULL, on_host), rules_of(s, rank).page
+    if index == NIL:
+        return
+    node = s.nodes[index]
+    start = position = max(node.start, node.end - round_up(tokens, page))
+    while position < node.end:
+        start, position = position, round_down(standing.page_due(s, index, position + page)[1], page)
+    if start > node.start:
+        split(s, rank, index, start)

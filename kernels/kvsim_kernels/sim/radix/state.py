@@ -55,6 +55,16 @@ class Node(Linked):
     loading: bool
 
 
+class NodeStanding(Record):
+    """What the policies know of the node that has the same row. The times go with its two stamps."""
+
+    path_used_ps: int
+    split_ps: int
+    created_ps: int
+    inserts: Int32  # requests that have inserted through it, its maker included
+    holds_prompt: bool  # of a request that left output under it
+
+
 class NodeComponent(Record):
     """What one node holds of one kind of cache, at index `node * KINDS + kind`."""
 
@@ -207,6 +217,8 @@ class RadixState(Server):
     radix_requests: Table[RadixRequest]
     nodes: Table[Node]
     components: Table[NodeComponent]
+    node_standings: Table[NodeStanding]
+    tree_policies: Ints32  # for rank r: the GPU's at 2r, and the host's at 2r + 1. They order full KV alone
     slabs: Table[Slab]
     chains: Table[ChainIndex]
     free_chains: FreeList
