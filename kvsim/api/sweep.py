@@ -1,7 +1,7 @@
 """`kvsim.sweep`, and the `Study` that it returns."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,9 +10,20 @@ from typing import TYPE_CHECKING, Any
 from kvsim.api.reportable import Reportable
 from kvsim.api.run import Result
 from kvsim.report.text.console import as_text, progress_bar
+from kvsim.studies.describe import command_text
 from kvsim.studies.evaluate import Evaluator, jobs_of, raise_if_all_failed, setup_warnings
-from kvsim.studies.execute import parse_threads
-from kvsim.studies.grid import Concurrencies, Rates, Settings, Sources, expand, parse_ensemble, parse_seeds
+from kvsim.studies.execute import check_executor
+from kvsim.studies.grid import (
+    Concurrencies,
+    Rates,
+    Settings,
+    Sources,
+    expand,
+    listed_sources,
+    parse_ensemble,
+    parse_seeds,
+)
+from kvsim.studies.prices import Prices
 from kvsim.studies.saved import (
     RESULTS,
     RESULTS_CSV,
@@ -25,7 +36,7 @@ from kvsim.studies.saved import (
 )
 from kvsim.studies.sweep import StudyRecord
 from kvsim.studies.workloads import Workloads
-from kvsim.util.errors import InputError, warn
+from kvsim.util.errors import warn
 from kvsim.util.outputs import OutputFolder
 
 if TYPE_CHECKING:
@@ -41,8 +52,8 @@ class Study(Reportable):
         results: A `Result` for each point that ran.
     """
 
-    def __init__(self, record: StudyRecord) -> None:
-        self._record = record
+    def __init__(self, record: StudyRecord, command: str) -> None:
+        self._record, self._command = record, command
         self.results = tuple(map(Result, record.results))
 
     @cached_property
@@ -66,7 +77,7 @@ class Study(Reportable):
     def _make_page(self) -> "Page":
         from kvsim.report.html.study import study_page
 
-        return study_page(self._record)
+        return study_page(self._record, self._command)
 
     def __str__(self) -> str:
         from kvsim.report.text.sweep import print_study
@@ -84,6 +95,9 @@ def sweep(
     rate: Rates | None = None,
     settings: Settings | None = None,
     vary: Settings | None = None,
+    gpu_price: float | str | Mapping[str, float | str] | None = None,
+    dram_price: float | str | None = None,
+    disk_price: float | str | None = None,
     seeds: int = 1,
     ensemble: int | None = None,
     out: str | os.PathLike[str] | None = None,
@@ -100,6 +114,9 @@ def sweep(
         concurrency: The default is each scenario's own list.
         rate: In place of concurrencies.
         vary: The values to try for each key, as in `{"host.size": [0, "1.5TB"]}`.
+        gpu_price: Dollars an hour, for every GPU or by name. The default is the catalog's cost of owning one.
+        dram_price: Dollars for a TB for an hour. The default is 0.30.
+        disk_price: The same for disks. The default is the device's price, written off over four years.
         out: A folder for the results and the report. Each run is saved as it ends, and is not run again.
         overwrite: Replace another sweep that `out` holds, or files of it that have been edited.
         threads: The default is one for each core.
@@ -109,29 +126,42 @@ def sweep(
         InputError: A scenario or a trace is broken, or no point can run. If only some cannot, they get a
             warning and an `error` in the table.
     """
-    if scheduler and threads is not None:
-        raise InputError(
-            "--threads has no effect with --scheduler, whose workers have their own. Leave it out."
-        )
-    seeds, ensemble, threads = parse_seeds(seeds), parse_ensemble(ensemble), parse_threads(threads)
+    check_executor(threads, scheduler)
+    seeds, members = parse_seeds(seeds), parse_ensemble(ensemble)
+    sources, prices = listed_sources(scenarios), Prices.parse(gpu_price, dram_price, disk_price)
     workloads = Workloads(trace, block_size, skip_bad)
-    cells = expand(scenarios, workloads, concurrency, settings, vary, rate)
-    evaluator = Evaluator(workloads, seeds, ensemble)
+    cells = expand(sources, workloads, concurrency, settings, vary, rate)
+    prices.check_names({cell.scenario.gpu.name for cell in cells})
+    evaluator = Evaluator(workloads, seeds, members)
     points = list(map(evaluator.prepare, cells))
     raise_if_all_failed(points)
     warn(*setup_warnings(points))
     store = None
     if out is not None:
-        manifest = describe_sweep(Path(out).expanduser(), cells, points, workloads, seeds, ensemble)
+        manifest = describe_sweep(Path(out).expanduser(), cells, points, workloads, seeds, members)
         folder = open_folder(Path(out).expanduser(), manifest, overwrite)
         store = RunStore(folder.path / "runs")
     outcomes = evaluator.evaluate_all(
         points, threads=threads, scheduler=scheduler, store=store, progress=progress_bar
     )
     raise_if_all_failed(outcomes)
-    record = StudyRecord(cells, outcomes)
+    record = StudyRecord(cells, outcomes, prices)
     warn(*record.warnings)
-    study = Study(record)
+    asked = {
+        "trace": trace,
+        "concurrency": concurrency,
+        "rate": rate,
+        "settings": settings,
+        "vary": vary,
+        "gpu_price": gpu_price,
+        "dram_price": dram_price,
+        "disk_price": disk_price,
+        "seeds": seeds if seeds > 1 else None,
+        "ensemble": ensemble,
+        "block_size": block_size,
+        "skip_bad": skip_bad or None,
+    }
+    study = Study(record, command_text("sweep", sources, asked))
     if store:
         _save(study, folder, manifest)
         store.keep_only(jobs_of(points))

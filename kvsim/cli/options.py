@@ -48,6 +48,22 @@ EnsembleOption = Annotated[
     int | None,
     typer.Option(metavar="N", help="The perturbed runs behind each range. Default: 8; 0 gives no ranges."),
 ]
+SchedulerOption = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Run on the workers of this Dask scheduler.")
+]
+GpuPriceOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="[GPU=]DOLLARS", help="For an hour, as in `2.5` or `h100=2`. Default: the catalog's."
+    ),
+]
+DramPriceOption = Annotated[
+    str | None, typer.Option(metavar="DOLLARS", help="For a TB for an hour. Default: 0.30.")
+]
+DiskPriceOption = Annotated[
+    str | None,
+    typer.Option(metavar="DOLLARS", help="For a TB for an hour. Default: from the device's price."),
+]
 OverwriteOption = Annotated[
     bool, typer.Option("--overwrite", help="Replace what is not this command's own, unedited output.")
 ]

@@ -26,6 +26,9 @@ def sweep(
     ] = None,
     settings: options.SetOption = None,
     vary: options.VaryOption = None,
+    gpu_price: options.GpuPriceOption = None,
+    dram_price: options.DramPriceOption = None,
+    disk_price: options.DiskPriceOption = None,
     seeds: options.SeedsOption = 1,
     ensemble: options.EnsembleOption = None,
     out: Annotated[
@@ -35,9 +38,7 @@ def sweep(
     overwrite: options.OverwriteOption = False,
     as_json: options.JsonOption = False,
     threads: options.ThreadsOption = None,
-    scheduler: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Run on the workers of this Dask scheduler.")
-    ] = None,
+    scheduler: options.SchedulerOption = None,
     block_size: options.BlockSizeOption = None,
     skip_bad: options.SkipBadOption = False,
 ) -> None:
@@ -51,6 +52,9 @@ def sweep(
         rate=options.joined(rate),
         settings=options.parse_settings(settings),
         vary=options.parse_varied(vary),
+        gpu_price=options.parse_named(gpu_price),
+        dram_price=dram_price,
+        disk_price=disk_price,
         seeds=seeds,
         ensemble=ensemble,
         out=out,

@@ -14,6 +14,9 @@ from kvsim.util.fields import plain
 
 SHELVES: dict[str, Catalog[Any]] = {"model": MODELS, "gpu": GPUS}
 """The keys whose values come from the catalog."""
+AUTO = "auto"
+AUTO_KEYS = tuple(f"{role}.{name}" for role in schema.ROLES for name in ("workers", "tp", "dp", "pp"))
+"""Those that may be left for a plan to choose."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,11 @@ class Scenario(schema.TopSettings):
     @property
     def roles(self) -> dict[str, schema.RoleSettings]:
         return {"prefill": self.serving, "decode": self.decode} if self.decode else {"serving": self.serving}
+
+    @property
+    def auto_keys(self) -> tuple[str, ...]:
+        """Those that are left for a plan to choose. Until then, their fields have the defaults."""
+        return tuple(key for key in AUTO_KEYS if self.settings.get(key) == AUTO)
 
     @property
     def host_size_key(self) -> str:

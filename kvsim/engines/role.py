@@ -73,6 +73,8 @@ class RoleConfig:
     @cached_property
     def parallelism(self) -> Parallelism:
         """With an `ep` that the model and the worker allow."""
+        for key in self.scenario.auto_keys:
+            raise self.scenario.refusal(key, '"auto" is for `kvsim plan` to choose. Give a number here')
         asked = self.settings.parallelism
         return replace(asked, ep=math.gcd(asked.ep, asked.gpus_per_stage) if self.model.experts else 1)
 

@@ -9,14 +9,16 @@ from typing import Any
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 import polars as pl
+import polars.selectors as cs
 
 from kvsim.report.text.check import describe_drift
 from kvsim.simulation.metrics import METRICS
 from kvsim.studies.check import CheckRecord
 from kvsim.util.fields import to_json
 from kvsim.util.files import write_atomically
+from kvsim.util.units import Size
 
-_WARNINGS = "warnings"
+_LISTS_OF_TEXT = ("warnings", "skipped")
 
 # A spreadsheet runs a cell that starts like this. A leading apostrophe makes it text.
 _FORMULA = r"^([\t\r]|\s*[=+\-@])"
@@ -31,9 +33,13 @@ def metrics_frame(rows: Sequence[Mapping[str, Any]]) -> pl.DataFrame:
 
 
 def _column(name: str, values: list[Any]) -> pl.Series:
-    if name == _WARNINGS:
+    if name in _LISTS_OF_TEXT:
         return pl.Series(name, ["\n".join(texts or ()) or None for texts in values], pl.String)
-    kinds = {type(value) for value in values if value is not None}
+    if name == "settings" and (keys := dict.fromkeys(key for table in values for key in table or ())):
+        members = pl.DataFrame([_column(key, [(table or {}).get(key) for table in values]) for key in keys])
+        has_table = pl.Series([table is not None for table in values])
+        return members.select(pl.when(has_table).then(pl.struct(pl.all())).alias(name)).to_series()
+    kinds = {int if isinstance(value, Size) else type(value) for value in values if value is not None}
     if not kinds:
         dtype: Any = METRICS[name].unit.dtype if name in METRICS else float
         return pl.Series(name, values, dtype)
@@ -62,6 +68,7 @@ def write_table(table: pl.DataFrame, path: str | os.PathLike[str]) -> None:
 
 def write_csv(table: pl.DataFrame, path: str | os.PathLike[str]) -> None:
     """Safe to open in a spreadsheet."""
+    table = table.with_columns(cs.struct().struct.json_encode())
     text = pl.col(pl.String, pl.Categorical, pl.Enum).cast(pl.String)
     safe = table.with_columns(text.str.replace(_FORMULA, "'$1"))
     safe = safe.rename(lambda name: re.sub(_FORMULA, r"'\1", name))

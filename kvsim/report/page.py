@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib import import_module
 from io import StringIO
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -45,7 +45,7 @@ class Chart:
 @dataclass(frozen=True)
 class Text:
     text: str
-    style: str = ""  # as the terminal has it, such as "bold red"
+    style: str = ""  # as the terminal has it, such as "bold red"; or "code"
 
 
 Block = Text | Sequence[Column]
@@ -56,6 +56,7 @@ class Section:
     title: str
     blocks: Sequence[Block]
     is_detail: bool = False  # a notebook folds it away
+    is_lead: bool = False  # it comes before the figures
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,10 @@ class Page:
     charts: Sequence[Chart] = ()
     sections: Sequence[Section] = ()
     notes: Sequence[str] = ()
+    facts: Mapping[str, Sequence[str]] = field(
+        default_factory=dict
+    )  # of what was simulated: lines by heading
+    command: str = ""  # that makes the page again
 
     @property
     def drawable(self) -> list[Chart]:

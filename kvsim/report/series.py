@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvsim.studies.grid import describe_varied, setup_name, tier_name, varied_sizes
+from kvsim.studies.grid import describe_varied, exceeds_setting, setup_name, tier_name, varied_sizes
 from kvsim.studies.loads import LoadLevel, load_of
 
 Row = Mapping[str, Any]
@@ -41,6 +41,9 @@ def group_series(rows: Sequence[Row], varied_keys: Sequence[str]) -> list[Series
         groups.setdefault((setup, _size(varied_sizes(varied)), repr(varied)), []).append(row)
     by_setup: dict[str, list[Series]] = {}
     for (setup, size, _), members in groups.items():
+        asked = members[0].get("host.size")
+        if asked and any(exceeds_setting(row["host_bytes"], asked) for row in members):
+            size = describe_varied({"host.size": asked})[0]  # the setting, which is not all the DRAM
         ordered = sorted(members, key=load_of)
         by_setup.setdefault(setup, []).append(Series(setup, size, ordered))
     return [series for alike in by_setup.values() for series in alike]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from kvsim.config.scenario import SHELVES
+from kvsim.config.scenario import AUTO, AUTO_KEYS, SHELVES
 from kvsim.config.schema import SECTIONS, TopSettings
 from kvsim.engines import ENGINES
 from kvsim.tiers import BACKENDS
@@ -24,6 +24,10 @@ def _parse_backend(value: object) -> str:
     return choice(("none", *BACKENDS), aliases)(value)
 
 
+def _or_auto(parse: Parser) -> Parser:
+    return lambda value: AUTO if fold(value) == AUTO else parse(value)
+
+
 PARSERS: dict[str, Parser] = {
     **parsers(TopSettings),
     **{
@@ -34,6 +38,7 @@ PARSERS: dict[str, Parser] = {
     "engine": _parse_engine,
     "host.backend": _parse_backend,
 }
+PARSERS |= {key: _or_auto(PARSERS[key]) for key in AUTO_KEYS}
 FILE_KEYS = ("extends", "points", "estimated", "format_version")
 
 

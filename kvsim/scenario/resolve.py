@@ -7,7 +7,7 @@ from functools import reduce
 from typing import Any
 
 from kvsim.catalog.lookup import merge_tables
-from kvsim.config.scenario import SHELVES, Origin, Scenario
+from kvsim.config.scenario import AUTO, AUTO_KEYS, SHELVES, Origin, Scenario
 from kvsim.config.schema import HOST_SIZE_FORMS, ROLES, SECTIONS, SIZE_FORMS, RoleSettings, TopSettings
 from kvsim.scenario.sources import Layer, Source, option_layer, read_layers
 from kvsim.util.errors import InputError
@@ -244,7 +244,9 @@ def _assemble(values: dict[str, Any], origins: dict[str, Origin]) -> Scenario:
         if not section:
             top[name] = value
         elif section in tables:  # a workload generator reads its own table from `settings`
-            tables[section][name] = value
+            tables[section][name] = (
+                getattr(RoleSettings, name) if key in AUTO_KEYS and value == AUTO else value
+            )
     if bool(tables["prefill"]) != bool(tables["decode"]):
         key = next(key for key in values if key.startswith(("prefill.", "decode.")))
         error = InputError("give both [prefill] and [decode], or else [serving]", key=key)

@@ -12,6 +12,7 @@ from kvsim.simulation.job import Job
 from kvsim.simulation.perturbation import perturbed
 from kvsim.spec import LoadSpec
 from kvsim.trace.trace import Trace
+from kvsim.util.units import Size
 from kvsim.workload.replay.drivers import complete_spec
 
 DEFAULT_MEMBERS = 8
@@ -79,10 +80,12 @@ class Point:
 
     def labels(self) -> dict[str, Any]:
         """What a result says about its own making."""
-        trace = self.traces[0]
+        trace, host = self.traces[0], self.scenario.host
         return {
             "gpus": self.deployed.deployment.gpus,
-            "host_bytes": self.deployed.host_bytes,
+            "host_bytes": Size(
+                self.deployed.host_bytes, getattr(host.size or host.size_per_rank, "prefix", "")
+            ),
             "trace": trace.name,
             "workload": trace._kind,
             "driver": self.jobs[0].driver,

@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import Any
 
 from kvsim.deploy.deploy import deploy
-from kvsim.simulation.job import Job, OnProgress, Run
+from kvsim.simulation.job import Job, Run
 from kvsim.simulation.point import Point, member_draws
 from kvsim.simulation.uncertainty import padding, ranged_metrics
 from kvsim.studies.execute import Progress, no_progress, run_jobs
@@ -60,16 +60,6 @@ class Evaluator:
         except InputError as error:
             return error
         return Point(cell.name, cell.scenario, deployed, traces, cell.varied, self.ensemble, draws)
-
-    def evaluate(self, point: Point, jobs: Sequence[Job], on_progress: OnProgress) -> PointResult:
-        """The figures of some of a point's jobs, with no ranges. They run on the calling thread."""
-        for job in jobs:
-            on_progress(0.0)
-            if job.key not in self.runs:
-                self.runs[job.key] = job.run(on_progress)
-        result = PointResult(point, [self.runs[job.key] for job in jobs])
-        result.metrics |= {"seed": jobs[0].spec.seed, "seeds": len(jobs)}
-        return result
 
     def evaluate_all(
         self,

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from typing import TypeVar
 
 from kvsim.simulation.job import Job, Run
+from kvsim.util.errors import InputError
 from kvsim.util.fields import located
 from kvsim.util.units import parse_whole
 
@@ -78,6 +79,14 @@ def map_on_threads(
     finally:
         stopped.set()
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def check_executor(threads: object, scheduler: str | None) -> None:
+    if scheduler and threads is not None:
+        raise InputError(
+            "--threads has no effect with --scheduler, whose workers have their own. Leave it out."
+        )
+    parse_threads(threads)
 
 
 def parse_threads(threads: object) -> int:

@@ -64,6 +64,11 @@ def setup_name(scenario: str, varied: Settings, *, is_one_scenario: bool = False
     return " ".join(others if is_one_scenario else [scenario, *others])
 
 
+def exceeds_setting(total_bytes: float | None, size_bytes: float) -> bool:
+    """Whether a tier takes notably more DRAM than `host.size` says, as with a host pool before a store."""
+    return (total_bytes or 0) > 1.02 * size_bytes
+
+
 def tier_name(size_bytes: int) -> str:
     return f"{dram(size_bytes)} of DRAM" if size_bytes else "no DRAM tier"
 

@@ -8,6 +8,7 @@ from typing import Any
 from kvsim.studies.evaluate import PointResult, describe_error
 from kvsim.studies.gains import fill_gains
 from kvsim.studies.grid import Cell
+from kvsim.studies.prices import CATALOG_PRICES, Prices
 from kvsim.studies.verdict import verdict
 from kvsim.util.format import counted
 
@@ -15,23 +16,30 @@ from kvsim.util.format import counted
 class StudyRecord:
     """`rows` has every point, and `results` those that ran."""
 
-    def __init__(self, cells: Sequence[Cell], outcomes: Sequence[PointResult | BaseException]) -> None:
+    def __init__(
+        self,
+        cells: Sequence[Cell],
+        outcomes: Sequence[PointResult | BaseException],
+        prices: Prices = CATALOG_PRICES,
+    ) -> None:
         self.results = tuple(outcome for outcome in outcomes if isinstance(outcome, PointResult))
         fill_gains(self.results)
         self.warnings = list(run_warnings(cells, outcomes))
         self.files = sorted({file for cell in cells for file in cell.scenario.files})
         self.varied_keys = tuple(cells[0].varied)
-        names = dict.fromkeys(self.results[0].metrics if self.results else ())
-        self.rows: list[dict[str, Any]] = [names | _row(*pair) for pair in zip(cells, outcomes, strict=True)]
+        self.prices = prices
+        rows = [_row(*pair, prices) for pair in zip(cells, outcomes, strict=True)]
+        names = dict.fromkeys(max(rows, key=len))
+        self.rows: list[dict[str, Any]] = [names | row for row in rows]
 
     @cached_property
     def verdict(self) -> str:
         return "\n".join(verdict(self.results))
 
 
-def _row(cell: Cell, outcome: PointResult | BaseException) -> dict[str, Any]:
+def _row(cell: Cell, outcome: PointResult | BaseException, prices: Prices) -> dict[str, Any]:
     if isinstance(outcome, PointResult):
-        return outcome.metrics | {"error": None}
+        return outcome.metrics | prices.costs(outcome) | {"error": None}
     asked = {"scenario": cell.name, **cell.varied, "concurrency": cell.scenario.concurrency}
     return asked | {
         "rate": cell.scenario.rate,

@@ -20,11 +20,10 @@ from kvsim.studies.gains import (
     pays,
     seems_better,
 )
-from kvsim.studies.grid import describe_varied, setup_name, varied_sizes
+from kvsim.studies.grid import describe_varied, exceeds_setting, setup_name, varied_sizes
 from kvsim.studies.loads import LoadLevel, at_loads, listed, load_of
-from kvsim.util.format import number, percent, seconds, span, times
+from kvsim.util.format import dram, number, percent, seconds, span, times
 from kvsim.util.grouping import group
-from kvsim.util.units import format_bytes
 
 _PER_GPU = "tokens_per_s_per_gpu"
 
@@ -300,7 +299,13 @@ def ttft_text(result: PointResult) -> str:
 
 
 def size_text(result: PointResult) -> str:
-    return format_bytes(result.metrics["host_bytes"])
+    """The setting, and beside it the DRAM that it takes, where that is notably more."""
+    size, total = result.point.scenario.host.size, result.metrics["host_bytes"]
+    return (
+        f"{dram(size)} ({dram(total)} of DRAM in all)"
+        if size and exceeds_setting(total, size)
+        else dram(total)
+    )
 
 
 def by_load(results: Iterable[PointResult]) -> ByLoad:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any
 
-from kvsim.util.units import format_bytes
+from kvsim.util.units import Size, format_bytes
 
 MISSING = "-"
 _BYTE_KEYS = ("size", "size_per_rank", "kv_pool", "weights_per_gpu")
@@ -69,7 +69,9 @@ def dollars(amount: float) -> str:
 
 @_or_missing
 def dram(size_bytes: float) -> str:
-    return format_bytes(size_bytes) if size_bytes else "none"
+    if not size_bytes:
+        return "none"
+    return size_bytes.text if isinstance(size_bytes, Size) else format_bytes(size_bytes)
 
 
 def span(row: Mapping[str, Any], name: str, write: Callable[[Any], str], joint: str = " to ") -> str:
@@ -93,7 +95,7 @@ def setting(key: str, value: Any) -> str:
     if isinstance(value, int | float) and value and key.endswith("bandwidth"):
         return f"{format_bytes(value)}/s"
     if isinstance(value, int) and value and key.endswith(_BYTE_KEYS) and not key.endswith("block_size"):
-        return format_bytes(value)
+        return dram(value)
     if isinstance(value, list | tuple):
         return "+".join(map(str, value))
     return MISSING if value is None else f"{value:g}" if isinstance(value, float) else str(value)

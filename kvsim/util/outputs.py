@@ -20,7 +20,7 @@ from kvsim.util.errors import InputError
 from kvsim.util.files import GuardedPath, unreadable, write_atomically
 
 _SUFFIX = ".kvsim"
-_FOLDER_COMMANDS = ("sweep", "compare", "import")
+_FOLDER_COMMANDS = ("sweep", "plan", "compare", "import")
 _CURE = "Choose another name, or replace it with --overwrite (overwrite=True in Python)."
 
 

@@ -40,6 +40,25 @@ _LEAST_BYTES = 10**6
 _LARGEST = 10**18
 
 
+class Size(int):
+    """Bytes, and the prefix of the unit that they were given in, so that a report can give them back in it."""
+
+    prefix: str
+
+    def __new__(cls, size_bytes: int, prefix: str = "") -> "Size":
+        size = super().__new__(cls, size_bytes)
+        size.prefix = prefix
+        return size
+
+    @property
+    def text(self) -> str:
+        value = self / _PREFIXES[self.prefix]
+        if not self.prefix or not 0.01 <= value < 10**5:
+            return format_bytes(self)
+        digits = 6 if len(f"{value:.9g}") <= 7 else 4  # all of a figure that was typed
+        return f"{float(f'{value:.{digits}g}'):,g} {self.prefix.capitalize()}B"
+
+
 def expected(what: str, value: object) -> InputError:
     shown = str(value).lower() if isinstance(value, bool) else repr(value)
     return InputError(f"expected {what}, not {shown if len(shown) <= 60 else shown[:57] + '...'}")
@@ -94,7 +113,7 @@ def parse_bytes(value: object) -> int:
     size = number * _PREFIXES[prefix]
     if 0 < size < _LEAST_BYTES or size > _LARGEST:
         raise expected(f"{what} (from 1MB to 1000PB)" if unit else what, value)
-    return int(size)
+    return Size(int(size), prefix)
 
 
 def parse_bytes_per_s(value: object) -> float:

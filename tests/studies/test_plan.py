@@ -11,7 +11,7 @@ from kvsim.studies.planner.setup_search import CONCURRENCIES
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")
 
-TARGET = {"p90_ttft": "2s"}
+TARGET = {"p90_ttft": "2s", "p90_interactivity": 0}
 
 
 @pytest.mark.parametrize(

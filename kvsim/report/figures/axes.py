@@ -83,10 +83,6 @@ def log_axis(axes: Axes, side: Side, label: str, values: Iterable[float], write:
     axis.grid(True)
 
 
-def sessions_axis(axes: Axes, concurrencies: Iterable[int]) -> None:
-    load_axis(axes, [LoadLevel("concurrency", each) for each in sorted(set(concurrencies))])
-
-
 def load_axis(axes: Axes, loads: Sequence[LoadLevel]) -> None:
     """A tick at each load, of one kind, that there is room for. The scale is logarithmic if most are low."""
     amounts = [load.amount for load in loads]

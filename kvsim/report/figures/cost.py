@@ -1,4 +1,4 @@
-"""What a million tokens cost on each set-up of a plan."""
+"""What each answer of a plan costs its buyer."""
 
 from collections.abc import Sequence
 
@@ -7,20 +7,21 @@ from matplotlib.figure import Figure
 from kvsim.report.figures.axes import linear_axis
 from kvsim.report.figures.sheet import bars_grid, name_bars, sheet, thinned
 from kvsim.report.figures.style import BLUE, SMALL_PT
-from kvsim.report.series import Origin, Row
-from kvsim.util.format import dollars, sessions
+from kvsim.report.series import Origin
+from kvsim.studies.prices import COST_UNITS
+from kvsim.util.format import dollars
 
-_COST = "dollars_per_million_tokens"
 _MOST_BARS = 40
 
 
-def draw(answers: Sequence[tuple[str, Row]], origin: Origin) -> Figure:
-    answers, cut = thinned(sorted(answers, key=lambda answer: answer[1][_COST]), _MOST_BARS)
-    grid, names = bars_grid([name for name, _ in answers], right_in=1.9)
-    figure, (axes,) = sheet("The cost of a million tokens", origin, grid, notes=[cut])
-    costs = [row[_COST] for _, row in answers]
+def draw(answers: Sequence[tuple[str, float, str]], metric: str, origin: Origin) -> Figure:
+    """Each answer has its name, its cost by `metric`, and the words that follow that on its bar."""
+    answers, cut = thinned(sorted(answers, key=lambda answer: answer[1]), _MOST_BARS)
+    grid, names = bars_grid([name for name, _, _ in answers], right_in=1.9)
+    figure, (axes,) = sheet(f"The cost of {COST_UNITS[metric]}", origin, grid, notes=[cut])
+    costs = [cost for _, cost, _ in answers]
     name_bars(axes, names)
-    linear_axis(axes, "x", "Dollars per million tokens, cached input included", max(costs))
-    labels = [f"{dollars(row[_COST])} at {sessions(row['concurrency'])}" for _, row in answers]
+    linear_axis(axes, "x", f"Dollars for {COST_UNITS[metric]}", max(costs))
+    labels = [f"{dollars(cost)} {words}" for _, cost, words in answers]
     axes.bar_label(axes.barh(range(len(costs)), costs, 0.7, color=BLUE), labels, padding=5, size=SMALL_PT)
     return figure

@@ -3,18 +3,21 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from kvsim.report.html.facts import facts_of
 from kvsim.report.page import Chart, Label, Page, Section, Text, transcript
 from kvsim.report.series import Row, Series, group_series, origin_of
 from kvsim.report.text.columns import Column, load_columns, metric_column
-from kvsim.report.text.notes import basis_notes
+from kvsim.report.text.notes import basis_notes, price_notes
 from kvsim.report.text.run import advice, print_result
 from kvsim.report.text.sweep import print_study
 from kvsim.simulation.metrics import CAUSES
+from kvsim.simulation.point import Point
 from kvsim.simulation.uncertainty import COVERAGE
 from kvsim.studies.evaluate import PointResult
 from kvsim.studies.gains import THROUGHPUT, baselines, change, is_overloaded, may_be_better
 from kvsim.studies.grid import tier_name
 from kvsim.studies.loads import load_of, loads_of
+from kvsim.studies.prices import Prices
 from kvsim.studies.sweep import StudyRecord
 from kvsim.util.format import counted, percent
 
@@ -35,10 +38,11 @@ def result_page(result: PointResult) -> Page:
         charts=[_sources_chart(group_series(rows, ()), rows), _timeline_chart([result])],
         sections=[Section("Result", blocks)],
         notes=basis_notes(rows),
+        facts=facts_of([result.point]),
     )
 
 
-def study_page(study: StudyRecord) -> Page:
+def study_page(study: StudyRecord, command: str) -> Page:
     rows, verdict = study.rows, study.verdict.splitlines()
     series, origin, notes = group_series(rows, study.varied_keys), origin_of(rows), basis_notes(rows)
     loaded = [[load for load in loads_of(each.valid) if load.amount] for each in series]
@@ -62,16 +66,24 @@ def study_page(study: StudyRecord) -> Page:
         ),
         _timeline_chart(_busiest(study.results)),
     ]
-    sections = [
-        Section("Points", transcript(print_study, study, without=[origin.subject, *verdict, *notes])),
-    ]
+    points = [result.point for result in study.results]
+    elsewhere = [origin.subject, *verdict, *notes, *price_notes(study.prices, points)]
+    sections = [Section("Points", transcript(print_study, study, without=elsewhere))]
     if any(each.valid for each in series):
         sections.append(_causes(study, series))
     labels = [*basis_labels(rows), *_point_labels(rows)]
     warnings = [*(note for result in study.results for note in result.point.warnings), *study.warnings]
+    sections += prices_section(study.prices, points)
+    warnings = list(dict.fromkeys(warnings))
     return Page(
-        "sweep", origin.subject, labels, verdict, list(dict.fromkeys(warnings)), charts, sections, notes
+        "sweep", origin.subject, labels, verdict, warnings, charts, sections, notes, facts_of(points), command
     )
+
+
+def prices_section(prices: Prices, points: Sequence[Point]) -> list[Section]:
+    columns = zip(("what", "$ per hour", "basis"), zip(*prices.basis(points), strict=True), strict=False)
+    table = [Column(header, cells, is_label=True) for header, cells in columns]
+    return [Section("Prices", [table], is_detail=True)] if table else []
 
 
 def basis_labels(rows: Sequence[Row]) -> list[Label]:

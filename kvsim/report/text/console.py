@@ -60,7 +60,9 @@ def progress_bar(label: str, total: float | None, *, shown: bool = True) -> Iter
         return
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    # With no total, the count so far stands in for the share.
+    done = TaskProgressColumn(text_format_no_percentage="{task.completed:,.0f}")
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), done
     terminal = Console(stderr=True)
     with Progress(
         *columns, TimeElapsedColumn(), console=terminal, transient=True, redirect_stdout=False

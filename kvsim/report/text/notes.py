@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from kvsim.simulation.point import Point
 from kvsim.simulation.uncertainty import COLLAPSE_SHORTFALL
+from kvsim.studies.prices import Prices
 from kvsim.util.format import count, percent
 from kvsim.util.grouping import group
 
@@ -52,6 +54,10 @@ def basis_notes(rows: Iterable[Mapping[str, Any]]) -> list[str]:
     if members := max((row.get("ensemble") or 0 for row in ran), default=0):
         notes.append(f"Ranges come from {members} runs with other speeds, pools and seeds (--ensemble).")
     return notes
+
+
+def price_notes(prices: Prices, points: Sequence[Point]) -> list[str]:
+    return [f"An hour of {item} costs {price}: {basis}." for item, price, basis in prices.basis(points)]
 
 
 def _load_notes(rows: Sequence[Mapping[str, Any]]) -> Iterator[str]:

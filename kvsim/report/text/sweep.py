@@ -9,6 +9,7 @@ from rich.console import Console
 from kvsim.report.text.columns import (
     Column,
     Rows,
+    cost_columns,
     label_columns,
     load_columns,
     metric_column,
@@ -16,10 +17,11 @@ from kvsim.report.text.columns import (
     print_paragraphs,
     range_columns,
 )
-from kvsim.report.text.notes import CLIFF, basis_notes
+from kvsim.report.text.notes import CLIFF, basis_notes, price_notes
 from kvsim.simulation.metrics import hides_waits
 from kvsim.simulation.uncertainty import may_collapse
 from kvsim.studies.gains import is_overloaded
+from kvsim.studies.grid import exceeds_setting
 from kvsim.studies.loads import load_of
 from kvsim.studies.sweep import StudyRecord
 from kvsim.util.format import compact, number, percent, seconds
@@ -50,7 +52,7 @@ def print_study(console: Console, study: StudyRecord) -> None:
     print_paragraphs(console, study.verdict)
     if all(row["host_bytes"] != 0 for row in rows):
         console.print("To see what the tier buys, add a run without it: --vary host.size=0,...", style="dim")
-    for note in basis_notes(rows):
+    for note in [*basis_notes(rows), *price_notes(study.prices, [result.point for result in study.results])]:
         console.print(note, style="dim")
 
 
@@ -63,11 +65,8 @@ def _figure_columns(rows: Rows) -> list[Column]:
         metric_column(rows, "host\nhit", "host_hit"),
         metric_column(rows, "com-\nputed", "prefill_avoided", lambda avoided: percent(1 - avoided)),
     ]
-    if (
-        not any(key.startswith("host.size") for key in rows[0])
-        and len({row["host_bytes"] for row in rows}) > 1
-    ):
-        columns.insert(-3, metric_column(rows, "DRAM", "host_bytes", spare=1))
+    if _hides_dram(rows):
+        columns.insert(-3, metric_column(rows, "DRAM,\nin all", "host_bytes", spare=1))
     if has_gains:
         columns.append(metric_column(rows, "extra\nprefill\navoided", "extra_prefill_avoided"))
     if any(row["valid"] and may_collapse(row) for row in rows):
@@ -84,6 +83,7 @@ def _figure_columns(rows: Rows) -> list[Column]:
         columns += range_columns(rows, "throughput_gain", "{:.2f}".format, spare=2)
     gpus_differ = len({row["gpus"] for row in rows} - {None}) > 1
     return [
+        metric_column(rows, "GPUs", "gpus", spare=1 if gpus_differ else 3),
         *columns,
         metric_column(rows, "tok/s\nper GPU", "tokens_per_s_per_gpu", spare=1 if gpus_differ else 4),
         metric_column(rows, "output\ntok/s", "output_tokens_per_s", spare=5),
@@ -91,8 +91,16 @@ def _figure_columns(rows: Rows) -> list[Column]:
         Column("p90\nTTFT", [_p90_ttft(row) for row in rows]),
         *range_columns(rows, "p90_ttft_s", number, spare=4 if has_gains else 2, unit=", s"),
         *([metric_column(rows, "p99\nTTFT", "p99_wait_s", spare=2)] if is_open else []),
-        metric_column(rows, "p90\ninter-\nactivity", "p90_interactivity"),
+        metric_column(rows, "p90 inter-\nactivity,\ntok/s", "p90_interactivity"),
+        *cost_columns(rows, spare=2),
     ]
+
+
+def _hides_dram(rows: Rows) -> bool:
+    """Whether the settings in the table leave the total unsaid."""
+    if "host.size" in rows[0]:
+        return any(exceeds_setting(row["host_bytes"], row["host.size"]) for row in rows)
+    return len({row["host_bytes"] for row in rows}) > 1
 
 
 def _p90_ttft(row: Mapping[str, Any]) -> str:

@@ -1,5 +1,8 @@
-"""The search behind `kvsim plan`.
+"""The searches behind `kvsim plan`.
 
-`plan` makes a `Planner` for each set-up. In `setup_search` that finds the most sessions and the least DRAM, by the
-steps of `search`, within the targets of `objective`. `verdict` puts the answers in words.
+For a given deployment, `plan` makes a `Planner`, which in `setup_search` finds the greatest load and the least DRAM.
+Where workers or the layout are `auto`, `fleet_plan` lists the `candidates`, prunes them by the arithmetic of
+`estimate`, and has `fleet` find the cheapest that serves the demand. Both take the steps of `search`, hold runs to
+the targets and prices of `objective`, and get them from a `runner`. `bottleneck` says what limits an answer, and
+`verdict` and `fleet_verdict` put it in words.
 """

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 LOOK_AHEAD = 2
 """Rungs past a failure that must fail too before it is believed."""
+_FINEST = 100  # sizes that differ by less than one part in this many are not told apart
 
 
 def last_holding(
@@ -39,3 +40,29 @@ def _edge_above(holds: Callable[[int], bool], rungs: range, low: int, stride: in
 def _next_holding(holds: Callable[[int], bool], rungs: range, failed: int, look_ahead: int) -> int | None:
     beyond = range(failed + 1, min(failed + 1 + look_ahead, rungs.stop))
     return next((rung for rung in beyond if holds(rung)), None)
+
+
+def first_holding(
+    holds: Callable[[int], bool],
+    rungs: range,
+    start: int,
+    stride: int = 1,
+    is_futile: Callable[[int], bool] = lambda _rung: False,
+) -> int | None:
+    """The lowest rung that holds, or None, where rungs hold from an edge up and rung n is about n + 1 in size.
+
+    The search walks from `start` in steps that double from `stride`, and then bisects. It gives up at a rung that
+    fails and `is_futile`, which is one whose failure no higher rung would cure.
+    """
+    low, high = rungs[0] - 1, min(max(start, rungs[0]), rungs[-1])
+    while not holds(high):
+        if high == rungs[-1] or is_futile(high):
+            return None
+        low, high, stride = high, min(high + stride, rungs[-1]), 2 * stride
+    while low < rungs[0] < high:
+        lower = max(high - stride, high // 2, rungs[0])
+        low, high, stride = (low, lower, 2 * stride) if holds(lower) else (lower, high, stride)
+    while high - low > 1 + high // _FINEST:
+        middle = (low + high) // 2
+        low, high = (low, middle) if holds(middle) else (middle, high)
+    return high

@@ -1,44 +1,50 @@
-"""The search for one set-up: the most sessions with the largest tier, then the least DRAM that holds them."""
+"""The search for one set-up: the greatest load with the largest tier, then the least DRAM that holds it."""
 
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
+from typing import Literal
 
 from kvsim.config.scenario import Scenario
 from kvsim.deploy.deploy import deploy
 from kvsim.scenario.sources import Source
-from kvsim.simulation.job import Job, OnProgress
+from kvsim.simulation.job import Job
 from kvsim.simulation.point import Point, member_draws
-from kvsim.simulation.uncertainty import COVERAGE
 from kvsim.spec import ClosedLoad, OpenLoad
 from kvsim.studies.evaluate import Evaluator, PointResult
 from kvsim.studies.grid import Cell, Settings, setup_name
-from kvsim.studies.planner.objective import Targets
+from kvsim.studies.planner.bottleneck import bottleneck
+from kvsim.studies.planner.objective import Targets, members_needed
+from kvsim.studies.planner.runner import Runner, fresh_job
 from kvsim.studies.planner.search import last_holding
 from kvsim.util.errors import InputError
 
 RUNGS_PER_DOUBLING = 8
 CONCURRENCIES = (*range(1, 8), *(step << power for power in range(11) for step in range(8, 16)), 2**14)
+RATES = tuple(float(f"{2 ** (step / RUNGS_PER_DOUBLING):.3g}") for step in range(-80, 105))
 SIZES_BYTES = tuple(125 * 10**9 * n for n in (1, *(step << power for power in range(13) for step in (2, 3))))
 FRESH_SEEDS = 2
 FEW_SESSIONS = 16  # up to here a few sessions decide the percentiles, and a miss says little of higher loads
 
+Kind = Literal["concurrency", "rate"]
+Amount = float | None  # of a kind of load, or None for the trace's own timestamps
 Size = int | None  # bytes, or None for the scenario's own tier
-Probes = dict[tuple[int | None, Size, int], PointResult | InputError]  # by concurrency, size and trial
+Probes = dict[tuple[Amount, Size, int], PointResult | InputError]  # by load, size and trial
 
 
 @dataclass(frozen=True)
 class Answer:
     result: PointResult | None  # the point that is advised and priced; None if nothing meets the targets
     limit: str  # what goes wrong past `most`, or at the closest miss if nothing meets the targets
-    most: int | None = None  # the sessions at the edge, with the tier of `result`
+    most: Amount = None  # the load at the edge, with the tier of `result`
     is_safe: bool = False  # whether `result` holds in the trials too. If nothing does, it is the edge itself
     without_dram: PointResult | None = None
     largest_host_bytes: int | None = None  # 0 if no tier was tried
-    peak: PointResult | None = None  # the most sessions with any tier, and the least DRAM for them
+    peak: PointResult | None = None  # the greatest load with any tier, and the least DRAM for it
+    bottleneck: str | None = None  # behind `limit`
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,9 @@ class SearchRecord:
 
     scenario: str
     varied: Settings
-    concurrencies: Sequence[int | None]
+    options: Settings
+    kind: Kind
+    loads: Sequence[Amount]
     sizes: Sequence[int] | None
     largest: Size
     ensemble: int
@@ -74,30 +82,34 @@ class Planner:
     settings: Settings | None
     raw_varied: Settings
     varied: Settings  # in canonical form
-    concurrencies: Sequence[int | None]  # ascending
-    first_guess: int
+    options: Settings  # by dotted key: all that the command lays over the source
+    kind: Kind
+    loads: Sequence[Amount]  # ascending
+    first_guess: float
     sizes: Sequence[int] | None  # ascending; None for `SIZES_BYTES` up to the scenario's own tier
     targets: Targets
-    evaluator: Evaluator  # its own, since the search counts its runs
+    evaluator: Evaluator
     probes: Probes = field(default_factory=dict)
-    on_progress: OnProgress = field(init=False)
-    _points: dict[tuple[int | None, Size], Point] = field(default_factory=dict)
+    runner: Runner = field(init=False)
+    _job_keys: set[str] = field(default_factory=set)
+    _points: dict[tuple[Amount, Size], Point] = field(default_factory=dict)
     _failed_trials: list[int] = field(default_factory=list)  # the latest first
 
-    def search(self, on_progress: OnProgress) -> Answer:
-        self.on_progress = on_progress
+    def search(self, runner: Runner) -> Answer:
+        self.runner = runner
         largest = self.largest
-        most = self._most_sessions(largest, self.first_guess)
+        most = self._greatest_load(largest, self.first_guess)
         if all(isinstance(probe, InputError) for probe in self.probes.values()):
             raise next(probe for probe in self.probes.values() if isinstance(probe, InputError))
         bare = None
         if self.sizes is None or self.sizes[0] == 0:
-            bare = self._most_sessions(0, self.concurrencies[most or 0] or 0)
+            bare = self._greatest_load(0, self.loads[most or 0] or 0)
         # A tier on a slow link can do harm.
         found = [rung for rung in (most, bare) if rung is not None]
         if not found:
             closest = self._closest_miss()
-            return Answer(None, self._failure(*closest), largest_host_bytes=self._tried_bytes(closest[0]))
+            tried, short_of = self._tried_bytes(closest[0]), self._bottleneck(*closest)
+            return Answer(None, self._failure(*closest), largest_host_bytes=tried, bottleneck=short_of)
         rung = max(found)
         size = 0 if rung == bare else self._least_size(rung, largest, self._holds)
         # Noise can let a smaller tier pass where the largest just failed.
@@ -110,35 +122,44 @@ class Planner:
             is_spare = bare is not None and safe <= bare and self._is_safe(safe, 0)
             size = 0 if is_spare else self._least_size(safe, size, self._is_safe)
             edge = last_holding(lambda at: self._holds(at, size), range(safe, rung + 1), rung, 2) or safe
-        is_last = edge + 1 == len(self.concurrencies)
+        is_last = edge + 1 == len(self.loads)
+        beyond = edge + 1, largest if edge == rung else size
         return Answer(
             self._ranged_result(edge if safe is None else safe, size),
-            "" if is_last else self._failure(edge + 1, largest if edge == rung else size),
-            self.concurrencies[edge],
+            "" if is_last else self._failure(*beyond),
+            self.loads[edge],
             safe is not None,
             None if bare is None else self._result(bare, 0),
             self._tried_bytes(rung),
             peak,
+            None if is_last else self._bottleneck(*beyond),
         )
 
     def record(self, answer: Answer | BaseException) -> SearchRecord:
         return SearchRecord(
             scenario=self.name,
             varied=self.varied,
-            concurrencies=self.concurrencies,
+            options=self.options,
+            kind=self.kind,
+            loads=self.loads,
             sizes=self.sizes,
             largest=self.largest,
             ensemble=self.ensemble,
             trials=self.trials,
             needed_trials=self.needed_trials,
             probes=self.probes,
-            runs=len(self.evaluator.runs),
+            runs=len(self._job_keys),
             answer=answer,
         )
 
     @property
     def ensemble(self) -> int:
         return self.evaluator.ensemble
+
+    @property
+    def start(self) -> Amount:
+        """The load that is tried first."""
+        return next((amount for amount in self.loads if (amount or 0) >= self.first_guess), self.loads[-1])
 
     @property
     def largest(self) -> Size:
@@ -151,8 +172,7 @@ class Planner:
 
     @property
     def needed_trials(self) -> int:
-        """As many as it takes to reach the top of a range."""
-        return math.ceil(self.trials * (1 + COVERAGE) / 2 - 1e-9)
+        return members_needed(self.trials)
 
     @property
     def draws(self) -> int:
@@ -160,15 +180,15 @@ class Planner:
         seeds = self.evaluator.seeds
         return max(seeds, member_draws(self.ensemble)) if self.ensemble else seeds + FRESH_SEEDS
 
-    def scenario(self, concurrency: int | None, more: Settings | None = None) -> Scenario:
-        load = OpenLoad() if concurrency is None else ClosedLoad(concurrency)
+    def scenario(self, amount: Amount, more: Settings | None = None) -> Scenario:
+        load = ClosedLoad(int(amount)) if amount and self.kind == "concurrency" else OpenLoad(amount)
         return self.evaluator.workloads.resolve(
             self.source, load, self.settings, {**self.raw_varied, **(more or {})}
         )
 
-    def _most_sessions(self, size: Size, guess: int) -> int | None:
-        loads = [concurrency or 0 for concurrency in self.concurrencies]
-        start, few = bisect_left(loads, guess), bisect_right(loads, FEW_SESSIONS) - 1
+    def _greatest_load(self, size: Size, guess: float) -> int | None:
+        loads = [amount or 0 for amount in self.loads]
+        start, few = bisect_left(loads, guess), bisect_right(loads, FEW_SESSIONS * (self.kind != "rate")) - 1
         stride = RUNGS_PER_DOUBLING if len(loads) > 2 * RUNGS_PER_DOUBLING else len(loads)
 
         def holds(rung: int) -> bool:
@@ -191,21 +211,21 @@ class Planner:
         """Runs of rungs with equal settings. Where `[[points]]` add GPUs, more sessions can be the easier load."""
 
         def settings(rung: int) -> Settings:
-            return self.scenario(self.concurrencies[rung]).settings | {"workload.concurrency": None}
+            return self.scenario(self.loads[rung]).settings | {f"workload.{self.kind}": None}
 
-        groups = (list(members) for _, members in groupby(range(len(self.concurrencies)), settings))
+        groups = (list(members) for _, members in groupby(range(len(self.loads)), settings))
         return [range(rungs[0], rungs[-1] + 1) for rungs in groups]
 
     def _least_size(self, rung: int, enough: Size, holds: Callable[[int, Size], bool]) -> Size:
         sizes: list[Size] = list(self.sizes or ())
         if not sizes:
-            own = deploy(self.scenario(self.concurrencies[rung])).host_bytes
+            own = deploy(self.scenario(self.loads[rung])).host_bytes
             sizes = [*(size for size in SIZES_BYTES if size < 0.95 * own), None]
         sizes = sizes[sizes.index(enough) :: -1] if enough in sizes else [enough]
         return sizes[last_holding(lambda at: holds(rung, sizes[at]), range(len(sizes)), 0, len(sizes)) or 0]
 
-    def _safe_answer(self, edge: int, size: Size) -> tuple[int | None, Size]:
-        """The most sessions that hold if the cliff comes early: with the edge's tier, or the largest if that helps."""
+    def _safe_answer(self, edge: int, size: Size) -> tuple[Amount, Size]:
+        """The greatest load that holds if the cliff comes early: with the edge's tier, or the largest if that helps."""
         safe = last_holding(lambda rung: self._is_safe(rung, size), range(edge + 1), edge, 2, look_ahead=0)
         if safe == edge or not self.ensemble or not self._holds(edge, self.largest):
             return safe, size
@@ -230,28 +250,32 @@ class Planner:
         return held >= self.needed_trials
 
     def _holds(self, rung: int, size: Size, trial: int = 0) -> bool:
-        if rung == len(self.concurrencies):
+        if rung == len(self.loads):
             return False
         probe = self._probe(rung, size, trial)
         return isinstance(probe, PointResult) and not self.targets.misses(probe.metrics)
 
     def _closest_miss(self) -> tuple[int, Size]:
-        def distance(key: tuple[int | None, Size, int]) -> tuple[float, int]:
+        def distance(key: tuple[Amount, Size, int]) -> tuple[float, float]:
             probe = self.probes[key]
             shortfall = self.targets.shortfall(probe.metrics) if isinstance(probe, PointResult) else math.inf
             return shortfall, key[0] or 0
 
-        concurrency, size, _ = min(self.probes, key=distance)
-        return self.concurrencies.index(concurrency), size
+        amount, size, _ = min(self.probes, key=distance)
+        return self.loads.index(amount), size
 
     def _tried_bytes(self, rung: int) -> int:
         probe = self._probe(rung, self.largest)
         return probe.metrics["host_bytes"] if isinstance(probe, PointResult) else 0
 
     def _failure(self, rung: int, size: Size) -> str:
-        probe, concurrency = self._probe(rung, size), self.concurrencies[rung]
+        probe, amount = self._probe(rung, size), self.loads[rung]
         reason = " and ".join(self.targets.misses(probe.metrics)) if isinstance(probe, PointResult) else probe
-        return f"at {concurrency}, {reason}" if concurrency else str(reason)
+        return f"at {amount:g}, {reason}" if amount else str(reason)
+
+    def _bottleneck(self, rung: int, size: Size) -> str | None:
+        probe = self._probe(rung, size)
+        return bottleneck(probe, self.targets) if isinstance(probe, PointResult) else None
 
     def _result(self, rung: int, size: Size, trial: int = 0) -> PointResult:
         probe = self._probe(rung, size, trial)
@@ -260,12 +284,13 @@ class Planner:
         return probe
 
     def _ranged_result(self, rung: int, size: Size) -> PointResult:
+        self.runner.start(self._point(self.loads[rung], size).members)
         plain, *members = (self._result(rung, size, trial) for trial in range(self.ensemble + 1))
         return PointResult(plain.point, plain.runs, [member.runs[0] for member in members])
 
     def _probe(self, rung: int, size: Size, trial: int = 0) -> PointResult | InputError:
         """Trials count from 1."""
-        key = (self.concurrencies[rung], size, trial)
+        key = (self.loads[rung], size, trial)
         if key not in self.probes:
             try:
                 self.probes[key] = self._simulate(*key)
@@ -273,23 +298,20 @@ class Planner:
                 self.probes[key] = error
         return self.probes[key]
 
-    def _simulate(self, concurrency: int | None, size: Size, trial: int) -> PointResult:
-        point = self._point(concurrency, size)
+    def _simulate(self, amount: Amount, size: Size, trial: int) -> PointResult:
+        point = self._point(amount, size)
         jobs = [self._trial(point, trial)] if trial else point.jobs
-        return self.evaluator.evaluate(point, jobs, self.on_progress)
+        self._job_keys.update(job.key for job in jobs)
+        return self.runner.evaluate(point, jobs)
 
-    def _point(self, concurrency: int | None, size: Size) -> Point:
-        if (concurrency, size) not in self._points:
-            scenario = self.scenario(concurrency, {} if size is None else {"host.size": size})
+    def _point(self, amount: Amount, size: Size) -> Point:
+        if (amount, size) not in self._points:
+            scenario = self.scenario(amount, {} if size is None else {"host.size": size})
             point = self.evaluator.prepare(Cell(self.name, self.source, scenario, self.varied))
             if isinstance(point, InputError):
                 raise point
-            self._points[concurrency, size] = point
-        return self._points[concurrency, size]
+            self._points[amount, size] = point
+        return self._points[amount, size]
 
     def _trial(self, point: Point, trial: int) -> Job:
-        if self.ensemble:
-            return point.members[trial - 1]
-        index, first = self.evaluator.seeds - 1 + trial, point.jobs[0]
-        trace = self.evaluator.workloads.traces(point.scenario, self.draws)[index]
-        return Job(first.deployment, replace(first.spec, seed=first.spec.seed + index), trace)
+        return point.members[trial - 1] if self.ensemble else fresh_job(self.evaluator, point, trial)

@@ -5,14 +5,16 @@ from typing import Any
 
 from kvsim.simulation.uncertainty import may_collapse
 from kvsim.studies.grid import tier_name
+from kvsim.studies.loads import load_of
+from kvsim.studies.planner.bottleneck import BOTTLENECKS
 from kvsim.studies.planner.setup_search import Answer, SearchRecord
-from kvsim.util.format import dollars, dram, sessions, times
+from kvsim.util.format import dollars, dram, rate, times
 
 _CLEAR_RATIO = 1.1  # about one step of the search
 
 
-def verdict(searches: Sequence[SearchRecord], costs: Sequence[float | None]) -> list[str]:
-    """Paragraphs. `costs` has each search's dollars for a million tokens, if it has a price."""
+def verdict(searches: Sequence[SearchRecord], costs: Sequence[float | None], unit: str) -> list[str]:
+    """Paragraphs. `costs` has each search's dollars for the `unit`, if it has a price."""
     paragraphs = [" ".join(_sentences(search)) for search in searches]
     priced = sorted(
         (cost, search.name + " (with no margin)" * (not search.answer.is_safe))
@@ -24,7 +26,7 @@ def verdict(searches: Sequence[SearchRecord], costs: Sequence[float | None]) -> 
         ratio = next_least / least
         doubt = ", which is too close to call" * (ratio < _CLEAR_RATIO)
         paragraphs.append(
-            f"The cheapest is {cheapest}, at {dollars(least)} for a million tokens. "
+            f"The cheapest is {cheapest}, at {dollars(least)} for {unit}. "
             f"The next, {runner_up}, costs {times(ratio)} as much{doubt}."
         )
     return paragraphs
@@ -38,46 +40,51 @@ def _sentences(search: SearchRecord) -> Iterator[str]:
     if answer.result is None:
         yield f"{name} does not meet the targets: {answer.limit}."
         if len(loads := sorted({key[0] or 0 for key in search.probes})) > 1:
-            yield f"That is the closest of the {len(loads)} loads tried, from {loads[0]} to {loads[-1]}."
+            yield f"That is the closest of the {len(loads)} loads tried, from {loads[0]:g} to {loads[-1]:g}."
     else:
         yield from _advice(search, answer, answer.result.metrics)
+    if answer.bottleneck:
+        yield f"The limit is {BOTTLENECKS[answer.bottleneck]}."
     if not answer.largest_host_bytes:
         yield "No DRAM tier was tried. To try one, set host.backend and host.size."
 
 
 def _advice(search: SearchRecord, answer: Answer, metrics: Mapping[str, Any]) -> Iterator[str]:
-    size, largest, advised = metrics["host_bytes"], answer.largest_host_bytes or 0, metrics["concurrency"]
+    kind, load = search.kind, load_of(metrics)
+    size, largest, advised = metrics["host_bytes"], answer.largest_host_bytes or 0, metrics[kind]
+    figure = rate if kind == "rate" else str
+    named = str(load) if advised else "the trace's own load"
     tier = f" with {tier_name(size)}" * bool(largest)
-    peak = answer.peak.metrics if answer.peak and answer.peak.metrics["concurrency"] != answer.most else None
+    peak = answer.peak.metrics if answer.peak and answer.peak.metrics[kind] != answer.most else None
     if answer.limit:
         limit = f"; {answer.limit}" + f", even with {dram(largest)}" * (size < largest and not peak)
     else:
-        limit = ", the most that was tried" * (len(search.concurrencies) > 1)
+        limit = ", the most that was tried" * (len(search.loads) > 1)
     trials = f"{search.trials} fresh seeds"
     if search.ensemble:
         share = "all" if search.needed_trials == search.trials else f"{search.needed_trials} or more of"
         trials = f"{share} {search.trials} runs with other speeds, pools and seeds"
     where = "in" if search.ensemble else "on"
     if advised != answer.most:
-        yield f"{search.name}: plan for {sessions(advised)}{tier}, which holds {where} {trials}."
-        yield f"As modelled it holds {answer.most}{limit}."
+        yield f"{search.name}: plan for {named}{tier}, which holds {where} {trials}."
+        yield f"As modelled it holds {figure(answer.most)}{limit}."
     else:
-        yield f"{search.name} holds {sessions(advised)}{tier}{limit}."
+        yield f"{search.name} holds {named}{tier}{limit}."
         if answer.is_safe:
             yield f"The answer stands {where} {trials}."
         else:
             yield f"It has no margin: no load tried holds {where} {trials}."
     if may_collapse(metrics):
-        yield f"The chance that the cache collapses at {sessions(advised)} is {metrics['collapse_chance']:.0%}."
+        yield f"The chance that the cache collapses at {named} is {metrics['collapse_chance']:.0%}."
     if peak:
         yield (
-            f"With {tier_name(peak['host_bytes'])} it holds {peak['concurrency']} as modelled, "
-            f"but no load above {advised} is safe."
+            f"With {tier_name(peak['host_bytes'])} it holds {figure(peak[kind])} as modelled, "
+            f"but no load above {figure(advised)} is safe."
         )
-    is_capped = peak["concurrency"] != search.concurrencies[-1] if peak else answer.limit
+    is_capped = peak[kind] != search.loads[-1] if peak else answer.limit
     if is_capped and (peak or metrics)["host_bytes"] == largest != 0:
         yield "That is the largest tier tried, and a larger host.size may hold more."
     if answer.without_dram and size and not advised:
         yield "With no tier it holds as modelled, but with no margin."
     elif answer.without_dram and size:
-        yield f"With no tier it holds {answer.without_dram.metrics['concurrency']} as modelled."
+        yield f"With no tier it holds {figure(answer.without_dram.metrics[kind])} as modelled."

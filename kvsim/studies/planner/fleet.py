@@ -1,0 +1,493 @@
+"""The search for the cheapest fleet of one `Space` that serves a demand.
+
+Every judgement comes from a run of a whole fleet behind its router. What keeps the runs few is that a rival to the
+best fleet so far is run only once, at the greatest size that would cost less: if that fails, it cannot win.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean, stdev
+
+from kvsim.simulation.job import Job
+from kvsim.simulation.point import Point
+from kvsim.studies.evaluate import Evaluator, PointResult
+from kvsim.studies.grid import Cell
+from kvsim.studies.planner import estimate
+from kvsim.studies.planner.candidates import SPEEDUP, Candidate, Demand, Fleet, Layout, Space
+from kvsim.studies.planner.objective import Targets, members_needed
+from kvsim.studies.planner.runner import Runner, fresh_job
+from kvsim.studies.planner.search import first_holding
+from kvsim.studies.prices import Prices
+from kvsim.util.errors import InputError
+
+FRESH_SEEDS = 7
+_SEED_BATCHES = (1, 2, 4)  # a fleet that fails mostly does so early, and the rest can run side by side
+_DEVIATIONS = 2.5  # of 8 runs: by Student's t, a further run lies below this bound 97.5% of the time
+_IDLE_REQUESTS = (
+    0.1  # in flight on each rank. A fleet that misses its targets like this gains nothing by growing
+)
+_PILOT_GPUS = 512  # for a fleet of over twice as many, candidates are compared at a share of the demand
+_NOTABLE_TIER_COST = 0.03  # of a fleet's
+_NOTABLE_MARGIN = 1.05
+_RATIO_STEPS = (1.5, 2.5)
+# Past its edge a fleet's waits grow far faster than its load, so a miss stands for only this power of it in cost.
+_MISS_POWER = 0.15
+
+Probe = PointResult | InputError
+Weights = Sequence[float]
+Holds = Callable[[Fleet], bool]
+
+
+@dataclass(eq=False)
+class FleetSearch:
+    space: Space
+    demand: Demand
+    targets: Targets
+    prices: Prices
+    evaluator: Evaluator
+    runner: Runner
+    # By fleet and trial: 0 is the scenario's own seeds, then come the fresh seeds, and then the ensemble's members.
+    probes: dict[tuple[Fleet, int], Probe] = field(default_factory=dict)
+    job_keys: set[str] = field(default_factory=set)
+    layouts: list[list[Layout]] = field(
+        default_factory=list
+    )  # for each role, those left, the likeliest first
+    pilot: "FleetSearch | None" = None
+    explored: Fleet | None = None  # the cheapest that holds on the scenario's own seeds
+    confirmed: list[Fleet] = field(default_factory=list)
+    _guesses: dict[tuple[int, Layout], float] = field(default_factory=dict)  # of workers, by role and layout
+    points: dict[Fleet, Point | InputError] = field(default_factory=dict)
+    _hard_trials: list[int] = field(default_factory=list)  # that have failed, the latest first
+
+    def at(self, demand: Demand) -> "FleetSearch":
+        """The same candidates under another demand. Its runs count as this search's."""
+        parts = self.space, demand, self.targets, self.prices, self.evaluator, self.runner
+        share = demand.amount / self.demand.amount
+        guesses = {key: workers * share for key, workers in self._guesses.items()}
+        return FleetSearch(*parts, job_keys=self.job_keys, layouts=self.layouts, _guesses=guesses)
+
+    def find(self) -> None:
+        """Fills `explored`, and `confirmed` with the size of that candidate which holds on fresh seeds."""
+        self._survey()
+        if not all(self.layouts):
+            return
+        guess = self._guess(self._first_candidate())
+        is_scalable = all(role.workers is None for role in self.space.roles) and not self._has_totals
+        is_scalable &= self.demand.key != SPEEDUP  # which would stretch the pauses too
+        if is_scalable and guess.gpus > 2 * _PILOT_GPUS:
+            self.pilot = self.at(self.demand.scaled(_PILOT_GPUS / guess.gpus))
+            found = self.pilot._explore()
+            self.explored = found and self._size(self._scaled_up(found), self.holds)
+        else:
+            self.explored = self._explore()
+        if self.explored:
+            self._confirm(self.explored)
+
+    def confirm_rivals(self, count: int) -> None:
+        """Size the most promising other candidates, with the same margin."""
+        assert self.explored
+        if self.confirmed and not self.pilot:
+            # In a small fleet one more worker can cost more than another candidate would.
+            best = self.confirmed[0]
+            if self.cost(best) > _NOTABLE_MARGIN * self.cost(self.explored):
+                self._keep(self._descend(best, self.is_confirmed))
+        for fleet in self._rivals(max(count + 1 - len(self.confirmed), 0)):
+            if sized := self._size(self._scaled_up(fleet), self.holds):
+                self._confirm(sized)
+
+    # What is known of one fleet.
+
+    def point(self, fleet: Fleet) -> Point | InputError:
+        if fleet not in self.points:
+            space = self.space
+            try:
+                scenario = space.resolve(space.settings(fleet, self.demand))
+            except InputError as error:
+                self.points[fleet] = error
+            else:
+                self.points[fleet] = self.evaluator.prepare(
+                    Cell(space.name, space.source, scenario, space.varied)
+                )
+        return self.points[fleet]
+
+    def cost(self, fleet: Fleet) -> float:
+        """Dollars an hour. A GPU that has no price counts as one dollar, which ranks its fleets among themselves."""
+        if isinstance(point := self.point(fleet), InputError):
+            return math.inf
+        return fleet.gpus * self._gpu_price + self.prices.of_tiers(point)
+
+    def probe(self, fleet: Fleet, trial: int = 0) -> Probe:
+        if (fleet, trial) not in self.probes:
+            point = self.point(fleet)
+            try:
+                self.probes[fleet, trial] = (
+                    point
+                    if isinstance(point, InputError)
+                    else self.runner.evaluate(point, self._jobs(point, trial))
+                )
+            except InputError as error:
+                self.probes[fleet, trial] = error
+        return self.probes[fleet, trial]
+
+    def shortfall(self, fleet: Fleet, trial: int = 0) -> float:
+        probe = self.probe(fleet, trial)
+        return self.targets.shortfall(probe.metrics) if isinstance(probe, PointResult) else math.inf
+
+    def holds(self, fleet: Fleet, trial: int = 0) -> bool:
+        probe = self.probe(fleet, trial)
+        return isinstance(probe, PointResult) and not self.targets.misses(probe.metrics)
+
+    def is_confirmed(self, fleet: Fleet) -> bool:
+        """Whether it holds on every fresh seed, and by enough for the spread among them."""
+        trials = range(1, FRESH_SEEDS + 1)
+        if not (self.holds(fleet) and self._holds_in(fleet, trials, len(trials))):
+            return False
+        logs = [math.log(max(self.shortfall(fleet, trial), 1e-9)) for trial in (0, *trials)]
+        return fmean(logs) + _DEVIATIONS * stdev(logs) <= 0
+
+    def is_safe(self, fleet: Fleet) -> bool:
+        """Whether it holds if the model errs as far as its ranges allow."""
+        return self._holds_in(fleet, self._member_trials, members_needed(self.evaluator.ensemble))
+
+    def ranged(self, fleet: Fleet) -> PointResult:
+        self.start((fleet, trial) for trial in self._member_trials)
+        plain, *members = (self.probe(fleet, trial) for trial in (0, *self._member_trials))
+        assert isinstance(plain, PointResult)
+        runs = [member.runs[0] for member in members if isinstance(member, PointResult)]
+        return PointResult(plain.point, plain.runs, runs)
+
+    def start(self, probes: Iterable[tuple[Fleet, int]]) -> None:
+        for fleet, trial in probes:
+            if isinstance(point := self.point(fleet), Point):
+                self.runner.start(self._jobs(point, trial))
+
+    # Other sizes of a fleet.
+
+    def grown(self, fleet: Fleet, holds: Holds) -> Fleet | None:
+        """The least size from this one up that holds."""
+        ladder, at = self._ladder_through(fleet)
+        return self._first(fleet.candidate, ladder, range(at, len(ladder)), at, 1 + at // 32, holds)
+
+    def resized(self, fleet: Fleet, factor: float) -> Fleet:
+        counts = zip(fleet.workers, self.space.roles, strict=True)
+        return replace(fleet, workers=tuple(role.workers or max(round(n * factor), 1) for n, role in counts))
+
+    def affordable(self, candidate: Candidate, weights: Weights, budget: float) -> Fleet | None:
+        """The largest fleet of a candidate that costs less than `budget`."""
+        ladder = self.space.ladder(candidate, weights)
+
+        def last_within(gpus: float) -> int:
+            return max(bisect_right(ladder, gpus, key=lambda each: Fleet(candidate, each).gpus) - 1, 0)
+
+        def cost(at: int) -> float:
+            return self.cost(Fleet(candidate, ladder[at]))
+
+        at = last_within(budget / self._gpu_price if self._gpu_price else math.inf)
+        if cost(at) == math.inf:
+            return None
+        at = last_within(budget * Fleet(candidate, ladder[at]).gpus / (cost(at) or 1))
+        while at + 1 < len(ladder) and cost(at + 1) < budget:
+            at += 1
+        while at >= 0 and cost(at) >= budget:
+            at -= 1
+        return Fleet(candidate, ladder[at]) if at >= 0 else None
+
+    def least_confirmed(self, fleet: Fleet) -> Fleet | None:
+        """From a guess at the size."""
+        sized = self._size(fleet, self.holds)
+        return sized and self._with_margin(sized)
+
+    # Arithmetic.
+
+    def _survey(self) -> None:
+        """Keeps the layouts that deploy and that arithmetic does not rule out, and notes why the rest are skipped."""
+        space, traffic = self.space, None
+        errors: list[InputError] = []
+        for index, role in enumerate(space.roles):
+            ranks = {}
+            for layout in role.layouts:
+                if ranks and "tp" in role.open_keys and layout.tp > space.scenario.gpu.scale_up_gpus:
+                    continue  # TP over the network is a last resort
+                point, label = (
+                    self._trial_point(index, layout),
+                    f"{role.name} " * (len(space.roles) > 1) + str(layout),
+                )
+                if isinstance(point, InputError):
+                    errors.append(point)
+                    space.skipped[label] = point.reason
+                    continue
+                traffic = traffic or estimate.traffic_of(point, self.targets)
+                deployment = point.deployed.deployment
+                if reason := estimate.ruled_out(deployment, index, traffic, self.targets):
+                    space.skipped[label] = reason
+                    continue
+                workers = estimate.workers_needed(point.deployed, index, traffic, self.targets)
+                self._guesses[index, layout] = workers
+                is_slow = index == 0 and estimate.slowness(deployment, traffic, self.targets) > 0.5
+                ranks[layout] = is_slow, math.ceil(workers) * layout.gpus, -layout.tp
+            self.layouts.append(sorted(ranks, key=ranks.__getitem__))
+        if traffic is None:
+            raise errors[-1]
+
+    def _trial_point(self, index: int, layout: Layout) -> Point | InputError:
+        """With a layout for any other role that does not itself stand in the way."""
+        roles = self.space.roles
+        other = roles[index - 1]
+        workers = tuple(role.workers or 1 for role in roles)
+        for partner in sorted(other.layouts, key=lambda each: (each != layout, -each.gpus)):
+            candidate = self._generous((partner,) * len(roles)).with_layout(index, layout)
+            point = self.point(Fleet(candidate, workers))
+            is_partners = isinstance(point, InputError) and (point.key or "").startswith(f"{other.name}.")
+            if len(roles) == 1 or not is_partners:
+                break
+        return point
+
+    def _generous(self, layouts: tuple[Layout, ...]) -> Candidate:
+        return Candidate(layouts, 0, len(self.space.drams) - 1, len(self.space.disks) - 1)
+
+    def _first_candidate(self) -> Candidate:
+        return self._generous(tuple(layouts[0] for layouts in self.layouts))
+
+    def _guess(self, candidate: Candidate) -> Fleet:
+        counts = (self._guesses[pair] for pair in enumerate(candidate.layouts))
+        pairs = zip(self.space.roles, counts, strict=True)
+        return Fleet(candidate, tuple(role.workers or max(math.ceil(count), 1) for role, count in pairs))
+
+    @property
+    def _gpu_price(self) -> float:
+        price = self.prices.of_gpu(self.space.scenario.gpu)
+        return 1.0 if price is None else price
+
+    @property
+    def _has_totals(self) -> bool:
+        """Whether a tier's size is that of the whole fleet, and so would not shrink with the demand."""
+        changes = (*self.space.drams[-1], *self.space.disks[-1])
+        return any(key.endswith(".size") and value for key, value in changes)
+
+    # The search.
+
+    def _explore(self) -> Fleet | None:
+        """The cheapest fleet that holds on the scenario's own seeds."""
+        gpus = 0
+        for candidate in self._starts():
+            guess = self._guess(candidate)
+            # What one candidate has missed with, the next is given at once: one run then shows if it is futile too.
+            if found := self._size(self.resized(guess, max(gpus / guess.gpus, 1)), self.holds):
+                return self._descend(found, self.holds)
+            gpus = max(fleet.gpus for fleet, _ in self.probes)
+        return None
+
+    def _starts(self) -> Iterator[Candidate]:
+        first = self._first_candidate()
+        by_speed = [sorted(layouts, key=lambda each: (-each.tp, each.gpus)) for layouts in self.layouts]
+        fastest = self._generous(tuple(layouts[0] for layouts in by_speed))
+        others = [fastest.with_layout(at, each) for at, layouts in enumerate(by_speed) for each in layouts]
+        routed = [replace(fastest, router=router) for router in range(len(self.space.routers))]
+        # A tier on a slow link can do harm.
+        return iter(dict.fromkeys([first, *others, *routed, replace(fastest, dram=0, disk=0)]))
+
+    def _descend(self, best: Fleet, holds: Holds) -> Fleet:
+        """Changes one thing at a time, for as long as that gives a cheaper fleet."""
+        axes = (self._other_layouts, self._other_routers, self._other_ratios, self._other_tiers)
+        settled, turn = 0, 0
+        while settled < len(axes):
+            rivals = dict.fromkeys(axes[turn % len(axes)](best))
+            found = self._challenge(best, rivals, holds)
+            settled, turn, best = 1 + settled * (found == best), turn + 1, found
+        return best
+
+    def _challenge(self, best: Fleet, rivals: Iterable[tuple[Candidate, Weights]], holds: Holds) -> Fleet:
+        def entry(rival: tuple[Candidate, Weights]) -> Fleet | None:
+            fleet = self.affordable(*rival, self.cost(best))
+            return None if fleet is None or self._is_outdone(fleet) else fleet
+
+        entries = {rival: fleet for rival in rivals if (fleet := entry(rival))}
+        self.start((fleet, 0) for fleet in entries.values())
+        for rival in sorted(entries, key=lambda rival: self.shortfall(entries[rival])):
+            if (fleet := entry(rival)) and holds(fleet):
+                best = self._shrunk(fleet, holds)
+        return best
+
+    def _is_outdone(self, fleet: Fleet) -> bool:
+        """Whether its candidate has already failed with as many workers."""
+        return any(
+            other.candidate == fleet.candidate
+            and all(map(int.__ge__, other.workers, fleet.workers))
+            and not self.holds(other)
+            for other, trial in list(self.probes)
+            if not trial
+        )
+
+    def _other_layouts(self, best: Fleet) -> Iterator[tuple[Candidate, Weights]]:
+        own = best.candidate
+        has_dear_tiers = self.cost(best) > (1 + _NOTABLE_TIER_COST) * best.gpus * self._gpu_price
+        # A layout with a larger pool may do without the tiers that this one needs.
+        for base in (own, replace(own, dram=0, disk=0))[: 1 + has_dear_tiers]:
+            for role, layouts in enumerate(self.layouts):
+                for layout in layouts:
+                    if layout != own.layouts[role]:
+                        yield base.with_layout(role, layout), best.role_gpus
+
+    def _other_routers(self, best: Fleet) -> Iterator[tuple[Candidate, Weights]]:
+        for router in range(len(self.space.routers)):
+            if router != best.candidate.router:
+                yield replace(best.candidate, router=router), best.role_gpus
+
+    def _other_ratios(self, best: Fleet) -> Iterator[tuple[Candidate, Weights]]:
+        if self._free_roles[1:]:
+            prefill, decode = best.role_gpus
+            for step in _RATIO_STEPS:
+                yield best.candidate, (prefill * step, decode)
+                yield best.candidate, (prefill, decode * step)
+
+    def _other_tiers(self, best: Fleet) -> Iterator[tuple[Candidate, Weights]]:
+        own, drams, disks = best.candidate, range(len(self.space.drams)), range(len(self.space.disks))
+        sizes = [(dram, own.disk) for dram in drams] + [(own.dram, disk) for disk in disks]
+        # Trades of one for the other.
+        sizes += [(dram, disks[-1]) for dram in drams[: own.dram]] + [(dram, 0) for dram in drams[own.dram :]]
+        for dram, disk in [*sizes, (0, 0)]:
+            if (dram, disk) != (own.dram, own.disk):
+                yield replace(own, dram=dram, disk=disk), best.role_gpus
+
+    @property
+    def _free_roles(self) -> list[int]:
+        return [at for at, role in enumerate(self.space.roles) if role.workers is None]
+
+    def _ladder_through(self, fleet: Fleet) -> tuple[Sequence[tuple[int, ...]], int]:
+        """The sizes with its ratio of roles, and its own place among them, or else the nearest."""
+        ladder = self.space.ladder(fleet.candidate, fleet.role_gpus)
+        return ladder, max(bisect_right(ladder, sum(fleet.workers), key=sum) - 1, 0)
+
+    def _first(
+        self,
+        candidate: Candidate,
+        ladder: Sequence[tuple[int, ...]],
+        rungs: range,
+        start: int,
+        stride: int,
+        holds: Holds,
+    ) -> Fleet | None:
+        def fleet(at: int) -> Fleet:
+            return Fleet(candidate, ladder[at])
+
+        found = first_holding(
+            lambda at: holds(fleet(at)), rungs, start, stride, lambda at: self._is_futile(fleet(at))
+        )
+        return None if found is None else fleet(found)
+
+    def _is_futile(self, fleet: Fleet) -> bool:
+        if isinstance(probe := self.probe(fleet), InputError):
+            return True
+        metrics = probe.metrics
+        if not metrics["valid"]:
+            return bool(metrics["rejected"])
+        in_flight = (metrics["requests_per_s"] or 0) * metrics["mean_latency_s"]
+        roles = probe.point.deployed.deployment.roles
+        return bool(in_flight < _IDLE_REQUESTS * min(roles[at].ranks for at in self._free_roles))
+
+    def _size(self, guess: Fleet, holds: Holds) -> Fleet | None:
+        ladder, at = self._ladder_through(guess)
+        found = self._first(guess.candidate, ladder, range(len(ladder)), at, 1 + at // 4, holds)
+        return found and self._trimmed(found, holds)
+
+    def _shrunk(self, fleet: Fleet, holds: Holds) -> Fleet:
+        """The least size that holds, given that this one does."""
+        ladder, at = self._ladder_through(fleet)
+        found = self._first(fleet.candidate, ladder, range(at + 1), at, 1 + at // 16, holds)
+        return self._trimmed(found or fleet, holds)
+
+    def _trimmed(self, fleet: Fleet, holds: Holds) -> Fleet:
+        """Under P/D one role can have workers to spare while the other has none."""
+        for role in self._free_roles * (len(self._free_roles) > 1):
+            own = fleet.workers
+            ladder = [(*own[:role], count + 1, *own[role + 1 :]) for count in range(own[role])]
+            top = len(ladder) - 1
+            fleet = self._first(fleet.candidate, ladder, range(top + 1), top, 1 + top // 16, holds) or fleet
+        return fleet
+
+    def _with_margin(self, fleet: Fleet) -> Fleet | None:
+        found = self.grown(fleet, self.is_confirmed)
+        return found if found in (None, fleet) else self._trimmed(found, self.is_confirmed)
+
+    def _confirm(self, fleet: Fleet) -> None:
+        found = self._with_margin(fleet)
+        own = fleet.candidate
+        if found != fleet:
+            # More of a tier is mostly a cheaper margin than more workers.
+            larger = [replace(own, dram=dram) for dram in range(own.dram + 1, len(self.space.drams))]
+            larger += [replace(own, disk=disk) for disk in range(own.disk + 1, len(self.space.disks))]
+            tiered = sorted((replace(fleet, candidate=each) for each in larger), key=self.cost)
+            budget = self.cost(found) if found else math.inf
+            found = next(
+                (each for each in tiered if self.cost(each) < budget and self.is_confirmed(each)), found
+            )
+        if found:
+            self._keep(found)
+
+    def _keep(self, fleet: Fleet) -> None:
+        """`confirmed` has the cheapest first, and one fleet of each design."""
+        ranked = sorted([*self.confirmed, fleet], key=self.cost)
+        self.confirmed = sorted({_design(each): each for each in reversed(ranked)}.values(), key=self.cost)
+
+    def _scaled_up(self, fleet: Fleet) -> Fleet:
+        return self.resized(fleet, self.demand.amount / self.pilot.demand.amount) if self.pilot else fleet
+
+    def _rivals(self, count: int) -> list[Fleet]:
+        """The most promising of other designs. Another layout says more than another router, so it comes first."""
+        scout = self.pilot or self
+
+        def promise(fleet: Fleet) -> float:
+            return float(scout.cost(fleet) * max(scout.shortfall(fleet), 1) ** _MISS_POWER)
+
+        assert self.explored
+        tried = [fleet for fleet, trial in list(scout.probes) if not trial and promise(fleet) < math.inf]
+        # A layout that no cheaper fleet exists of has had no run.
+        own = self.explored.candidate
+        untried = [
+            scout._guess(own.with_layout(role, layout))
+            for role, layouts in enumerate(self.layouts)
+            for layout in layouts
+        ]
+        ranked = [*sorted(tried, key=promise), *sorted(untried, key=scout.cost)]
+        taken = [self.explored, *self.confirmed]
+        known = len(taken)
+        for identity in (lambda fleet: fleet.candidate.layouts, _design):
+            for fleet in ranked:
+                if len(taken) < known + count and identity(fleet) not in map(identity, taken):
+                    taken.append(fleet)
+        return taken[known:]
+
+    # Trials.
+
+    @property
+    def _member_trials(self) -> range:
+        return range(FRESH_SEEDS + 1, FRESH_SEEDS + 1 + self.evaluator.ensemble)
+
+    def _holds_in(self, fleet: Fleet, trials: range, needed: int) -> bool:
+        waiting = list(dict.fromkeys([*filter(trials.__contains__, self._hard_trials), *trials]))
+        failed = 0
+        for size in (*_SEED_BATCHES, len(trials)):
+            batch, waiting = waiting[:size], waiting[size:]
+            self.start((fleet, trial) for trial in batch)
+            missed = [trial for trial in batch if not self.holds(fleet, trial)]
+            self._hard_trials[:0] = missed
+            failed += len(missed)
+            if failed > len(trials) - needed:
+                return False
+        return True
+
+    def _jobs(self, point: Point, trial: int) -> Sequence[Job]:
+        if trial > FRESH_SEEDS:
+            jobs: Sequence[Job] = [point.members[trial - FRESH_SEEDS - 1]]
+        else:
+            jobs = [fresh_job(self.evaluator, point, trial)] if trial else point.jobs
+        self.job_keys.update(job.key for job in jobs)
+        return jobs
+
+
+def _design(fleet: Fleet) -> tuple[object, ...]:
+    """Fleets that differ only in size or in their tiers count as one. A lone rank has no router."""
+    is_routed = fleet.workers[0] * fleet.candidate.layouts[0].dp > 1
+    return fleet.candidate.layouts, fleet.candidate.router * is_routed
