@@ -7,18 +7,49 @@ from typing import Any
 from kvsim.report.text.console import progress_bar
 from kvsim.trace.stats import trace_stats
 from kvsim.trace.stored import write_trace
-from kvsim.util.errors import InputError, warn
+from kvsim.util.errors import InputError, located, warn
 from kvsim.util.outputs import claim_file
+from kvsim.util.units import expected, parse_number
 from kvsim.workload.agentx.corpus import CorpusSettings, draw_records
 from kvsim.workload.agentx.session_record import SessionRecord
 from kvsim.workload.agentx.synth import write_weka
+from kvsim.workload.demand import peak_load, trace_demand
 from kvsim.workload.sources import load_trace
 
 _SUFFIXES_OF_OTHER_FORMATS = (".parquet", ".json", ".jsonl", ".csv", ".gz", ".xz", ".zst")
 
 
-def stats(trace: str, block_size: int | None, skip_bad: bool) -> dict[str, Any]:
-    return trace_stats(load_trace(trace, block_size=block_size, skip_bad=skip_bad))
+def stats(
+    trace: str,
+    block_size: int | None,
+    skip_bad: bool,
+    daily_users: str | None = None,
+    per_user: str | None = None,
+    peak_factor: str | None = None,
+) -> dict[str, Any]:
+    if daily_users is None and (per_user or peak_factor):
+        raise InputError(
+            "--per-user and --peak-factor describe daily users. Give their number with --daily-users."
+        )
+    users, arrivals, factor = (
+        _within(option, value, least, most)
+        for option, value, least, most in (
+            ("--daily-users", daily_users, 1, 10**10),
+            ("--per-user", per_user, 0.001, 10**5),
+            ("--peak-factor", peak_factor, 1, 24),
+        )
+    )
+    loaded = load_trace(trace, block_size=block_size, skip_bad=skip_bad)
+    demand = trace_demand(loaded)
+    peak = peak_load(demand, users, arrivals or 1, factor) if users else None
+    return trace_stats(loaded) | {"demand": demand, "peak_load": peak}
+
+
+def _within(option: str, value: str | None, least: float, most: float) -> float | None:
+    with located(option):
+        if value is not None and not least <= parse_number(value) <= most:
+            raise expected(f"a number from {least:,} to {most:,}", value)
+        return None if value is None else parse_number(value)
 
 
 def convert(

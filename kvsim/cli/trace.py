@@ -12,7 +12,8 @@ app = typer.Typer(no_args_is_help=True, help="Look at a trace, compile one, or g
 TraceArgument = Annotated[
     str,
     typer.Argument(
-        metavar="TRACE", help="A file, a folder, an archive, an `hf://` address, `agentx` or `agentx-256k`."
+        metavar="TRACE",
+        help="A file, a folder, an archive, an `hf://` address, `agentx`, `agentx-256k`, `chat` or `rag`.",
     ),
 ]
 
@@ -22,14 +23,28 @@ def stats(
     trace: TraceArgument,
     block_size: BlockSizeOption = None,
     skip_bad: SkipBadOption = False,
+    daily_users: Annotated[
+        str | None, typer.Option(metavar="N", help="Work out the rate and the live sessions at their peak.")
+    ] = None,
+    per_user: Annotated[
+        str | None,
+        typer.Option(metavar="N", help="A user's sessions, or lone requests, in a day. Default: 1."),
+    ] = None,
+    peak_factor: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FACTOR",
+            help="The busiest hour's rate over the day's mean. Default: the trace's if it spans a day, else 3.",
+        ),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show a trace's lengths, pauses and reuse, to check that it was read as you meant."""
+    """Show a trace's lengths, pauses, reuse and load, to check that it was read as you meant."""
     from kvsim.api import trace as api
     from kvsim.report.text.trace_stats import print_trace_stats
     from kvsim.util.fields import to_json
 
-    figures = api.stats(trace, block_size, skip_bad)
+    figures = api.stats(trace, block_size, skip_bad, daily_users, per_user, peak_factor)
     if as_json:
         print(to_json(figures))
     else:

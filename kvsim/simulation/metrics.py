@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from kvsim.simulation.overload import queue_grows
+from kvsim.simulation.overload import Queue, queue_grows
 from kvsim.simulation.simulate import Outcome
 from kvsim.util.format import compact, count, dram, number, percent, rate, seconds, times
 from kvsim.util.units import format_bytes
@@ -200,13 +200,24 @@ def _goodput(run: Sample) -> float | None:
     return _ratio(np.count_nonzero(is_prompt & is_fluent), run.elapsed_s)
 
 
+def _due_ps(run: Sample) -> _Rows:
+    """When each request would have been sent, had the client no limit of its own. Earlier stages do not matter."""
+    spec, due_ps, s = run.load.spec, run.rows["sent_ps"], run.outcome.state
+    if not (spec.rate and spec.max_in_flight and spec.driver == "open-loop"):
+        return due_ps
+    stage_ps = s.driver_open_loop.stage_ps
+    return np.where(due_ps < stage_ps, due_ps, stage_ps + s.driver_arrivals.array["time_ps"][: len(due_ps)])
+
+
 def _is_overloaded(run: Sample) -> bool | None:
     spec, span_s = run.load.spec, run.load.arrival_span_s
     if span_s is None:
         return None
     arrivals = spec.rate * span_s if spec.rate else _sessions_played(run) or len(run.source)
     start_s, lead_in_s = run.outcome.window_s[0], spec.lead_in_s or 0.0
-    return queue_grows(run.rows, start_s, span_s, lead_in_s, arrivals, is_even=bool(spec.rate))
+    return queue_grows(
+        Queue(run.rows, _due_ps(run)), start_s, span_s, lead_in_s, arrivals, is_even=bool(spec.rate)
+    )
 
 
 def _is_valid(run: Sample) -> bool:

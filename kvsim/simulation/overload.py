@@ -15,11 +15,12 @@ _NOISE_DEVIATIONS = 3
 
 
 class Queue:
-    """The requests that have been sent and have no token yet, over time."""
+    """The requests that are due and have no token yet, over time."""
 
-    def __init__(self, rows: NDArray[Any]) -> None:
-        rows = rows[(rows["status"] == Status.DONE) | (rows["status"] == Status.UNFINISHED)]
-        self._joins_s = rows["sent_ps"] / PS_PER_S
+    def __init__(self, rows: NDArray[Any], due_ps: NDArray[Any]) -> None:
+        is_taken = (rows["status"] == Status.DONE) | (rows["status"] == Status.UNFINISHED)
+        rows = rows[is_taken]
+        self._joins_s = np.sort(due_ps[is_taken]) / PS_PER_S
         self._leaves_s = np.sort(
             np.where(rows["first_token_ps"] > 0, rows["first_token_ps"] / PS_PER_S, np.inf)
         )
@@ -38,7 +39,7 @@ class Queue:
 
 
 def queue_grows(
-    rows: NDArray[Any], start_s: float, length_s: float, lead_in_s: float, arrivals: float, is_even: bool
+    queue: Queue, start_s: float, length_s: float, lead_in_s: float, arrivals: float, is_even: bool
 ) -> bool:
     """Whether the least of the queue in the window's last quarter is well above its mean early on.
 
@@ -47,7 +48,7 @@ def queue_grows(
     """
     if not length_s:
         return False
-    queue, quarter_s = Queue(rows), length_s / 4
+    quarter_s = length_s / 4
     standing = max(
         queue.least(start_s + quarter * quarter_s, start_s + (quarter + 1) * quarter_s)
         for quarter in ((3,) if is_even else (1, 2, 3))

@@ -22,11 +22,14 @@ _RANGES = [f"{name}_{end}" for name in (*SHARES, *RATIOS) for end in ("std", "lo
 _SCHEMA: dict[str, Any] = {
     **dict.fromkeys(("id", "sweep", "pair", "model", "gpu", "engine", "host_backend"), pl.String),
     "concurrency": pl.Int64,
+    "rate": pl.Float64,
     **{f"{prefix}{name}": pl.Float64 for name in _METRICS for prefix in ("", "predicted_")},
     **{f"predicted_{name}": pl.Float64 for name in _RANGES},
     **dict.fromkeys(GAIN_RANGE, pl.Float64),
     **{f"peer_{name}": pl.Float64 for name in PEER.values()},
-    **dict.fromkeys(("under_pressure", "hits_scored", "scored", "near_cliff", "valid"), pl.Boolean),
+    **dict.fromkeys(
+        ("under_pressure", "hits_scored", "scored", "near_cliff", "valid", "overloaded"), pl.Boolean
+    ),
     "seeds": pl.Int64,
     **dict.fromkeys(("workload", "timing", "assumed", "ignored", "warnings", "audit", "error"), pl.String),
 }
@@ -109,10 +112,12 @@ def _row(point: Point, prediction: Prediction | InputError, findings: Sequence[s
         "engine": scenario.engine,
         "host_backend": scenario.host.backend,
         "concurrency": scenario.concurrency,
+        "rate": scenario.rate,
         **{f"predicted_{name}": metrics[name] for name in (*_METRICS, *_RANGES)},
         "scored": not length_conflict(point, prediction),
         "near_cliff": metrics["near_cliff"],
         "valid": metrics["valid"],
+        "overloaded": metrics["overloaded"],
         "seeds": prediction.seeds,
         "workload": _workload_kind(prediction),
         "timing": prediction.deployed.timing_basis,

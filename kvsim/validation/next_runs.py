@@ -19,7 +19,7 @@ _MOST_RUNS = 3
 _LEAST_GAIN = 0.05  # of the ranges' width
 _LANES = 32  # of the agent workload that is asked about, where the points have none
 _FIGURES = ("total_tokens_per_s", "mean_itl_s", "p50_ttft_s")
-_LENGTHS = ("input_tokens", "output_tokens", "length_ratio")
+_OF_THE_LOAD = ("input_tokens", "output_tokens", "length_ratio", "rate", "arrival_cv")
 # Input tokens, output tokens and clients. Each leans on another part of the time, and takes minutes.
 _PROBES = (
     (1024, 1024, 4),
@@ -40,7 +40,9 @@ def next_runs(recorded: Sequence[Recorded], predictor: Predictor, calibration: C
 
     def slopes(columns: Mapping[str, Any]) -> Vector:
         """By figure and part, in units of the figure's noise."""
-        asked = {name: value for name, value in setup.columns.items() if name not in _LENGTHS} | dict(columns)
+        asked = {name: value for name, value in setup.columns.items() if name not in _OF_THE_LOAD} | dict(
+            columns
+        )
         if "input_tokens" in columns:
             asked = {name: value for name, value in asked.items() if name not in ("corpus", "duration_s")}
         prediction = predictor.with_one_seed().predict(

@@ -105,7 +105,7 @@ def _observations(point: Point, prediction: Prediction) -> Iterator[Observation]
         if (
             is_fixed
             and metric == "total_tokens_per_s"
-            and {"mean_itl_s", "mean_ttft_s"} <= point.measured.keys()
+            and {"mean_itl_s", "mean_ttft_s"} <= point.measured.keys() & prediction.responses.keys()
         ):
             continue  # it follows from those two
         if (measured := point.measured.get(metric)) and (predicted := prediction.metrics[metric]):

@@ -72,7 +72,10 @@ class Predictor:
         row = row_scenario(setup, self.context, calibration)
         scenario, spec = row.scenario, row.scenario.load_spec()
         deployed = row.deployed
-        deployment, lanes = deployed.deployment, scenario.concurrency or 1
+        deployment, lanes = (
+            deployed.deployment,
+            scenario.concurrency or (_ENOUGH_LANES if scenario.rate else 1),
+        )
         is_drawn = scenario.workload.trace in STAND_INS
         seeds = self._seeds or (min(max(_ENOUGH_LANES // lanes, 1), _MOST_DRAWS) if is_drawn else 1)
         runs, recorded = [], []
@@ -88,9 +91,8 @@ class Predictor:
             runs.append(measure(outcome, load, deployment.gpus, row.hit_window))
             if record:
                 first, *_, last = 2 * self._sensitivities(deployed)
-                recorded.append(
-                    responses(outcome, first, last, lanes, thinks=deployed.timing.prompt_tokens is None)
-                )
+                thinks = deployed.timing.prompt_tokens is None or load.driver == "sessions"
+                recorded.append(responses(outcome, first, last, lanes, thinks, runs[-1]["overloaded"]))
         draws = [
             self.context.trace(scenario, spec.seed + draw * is_drawn)
             for draw in range(member_draws(self._ensemble))
@@ -142,6 +144,5 @@ class Predictor:
 
 
 def _mean_responses(runs: Sequence[dict[str, Response]]) -> dict[str, Response]:
-    return {
-        metric: Response.stack([run[metric] for run in runs]).mean() for metric in (runs[0] if runs else ())
-    }
+    shared = (metric for metric in (runs[0] if runs else ()) if all(metric in run for run in runs))
+    return {metric: Response.stack([run[metric] for run in runs]).mean() for metric in shared}

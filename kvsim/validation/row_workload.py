@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from kvsim.config.scenario import Scenario
+from kvsim.config.workload import parse_rate
 from kvsim.trace.trace import Trace
-from kvsim.util.errors import InputError
-from kvsim.validation.points.base import SHARED_PREFIXES, Lengths, Setup
+from kvsim.util.errors import InputError, located
+from kvsim.validation.points.base import RATE_OF_REQUESTS, SHARED_PREFIXES, Lengths, Setup
 from kvsim.validation.row_keys import FIXED_LENGTH_COLUMNS
 from kvsim.validation.row_settings import RowSettings
 from kvsim.workload import generator_of
@@ -24,21 +25,42 @@ Traces = Callable[[Scenario], Trace]
 
 
 def workload_settings(setup: Setup) -> dict[str, Any]:
-    """A row's own lengths. Unlike its other cells, none of them can be left out of a prediction."""
-    columns = setup.columns
-    if "rate" in columns:
-        raise InputError(
-            f"it was sent at {columns['rate']:g} requests a second, and only a fixed number in flight is "
-            "modelled; repeat the run with a concurrency and no request rate"
-        )
+    """A row's own lengths and arrivals. Unlike its other cells, none of them can be left out of a prediction."""
+    columns, arrivals = setup.columns, _arrival_settings(setup)
     if not setup.has_nominal_lengths:
-        return {}
+        return arrivals
     if missing := [name for name in ("input_tokens", "output_tokens") if name not in columns]:
         raise InputError(f"it has only one of its two lengths; add {missing[0]}")
     if columns.get("corpus", FIXED.name) != FIXED.name:
         raise InputError(f"it has both corpus={columns['corpus']} and fixed lengths; empty one of them")
     lengths = {rule.key: columns[name] for name, rule in FIXED_LENGTH_COLUMNS.items() if name in columns}
-    return {_TRACE: FIXED.name, **lengths}
+    return {_TRACE: FIXED.name, **lengths, **arrivals}
+
+
+def row_load(setup: Setup, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The row's `concurrency` or `rate`, for `resolve`, unless the user has set one."""
+    if not overrides.keys().isdisjoint(("workload.concurrency", "workload.rate")):
+        return {}
+    kind = "rate" if "rate" in setup.columns else "concurrency"
+    return {kind: setup.columns.get(kind)}
+
+
+def _arrival_settings(setup: Setup) -> dict[str, Any]:
+    """Beside a rate, a concurrency is the client's limit. A benchmark of a stated size measures from its start."""
+    columns = setup.columns
+    if "rate" not in columns:
+        return {}
+    with located("rate"):
+        rate = parse_rate(columns["rate"])
+    settings = {
+        "workload.arrival_cv": columns.get("arrival_cv"),
+        "workload.max_in_flight": columns.get("concurrency"),
+    }
+    if "prompts" in columns:
+        settings["workload.duration"] = columns["prompts"] / rate
+    if "prompts" in columns or "duration_s" in columns:
+        settings["workload.lead_in"] = 0
+    return {key: value for key, value in settings.items() if value is not None}
 
 
 def with_own_lengths(
@@ -85,7 +107,7 @@ def with_own_lengths(
         "output_tokens": max(round(2 * seen.output_tokens / (1 + ratio)), 1),
     }
     notes = [f"workload.fixed.{name}={tokens} (from its mean length)" for name, tokens in own.items()]
-    if setup.in_flight:
+    if setup.in_flight and "workload.rate" not in overrides:
         own["concurrency"] = setup.in_flight
         notes.append(f"workload.concurrency={setup.in_flight} (the requests in flight at both scrapes)")
     return replace(setup, columns={**own, **setup.columns}), notes
@@ -106,10 +128,18 @@ def load_settings(
             for name in FIXED_LENGTH_COLUMNS
             if name in setup.columns and name != "prompts"
         ]
-        # A measured run of sessions is a harness's replay: in its order, at its pace, and with no compaction.
-        if layout.workload.driver == "auto" and (
-            layout.workload.trace in STAND_INS or trace(layout)._sessions
+        has_sessions = layout.workload.trace in STAND_INS or trace(layout)._sessions
+        if (
+            has_sessions
+            and layout.rate
+            and (RATE_OF_REQUESTS in setup.flags or layout.workload.max_in_flight)
         ):
+            raise InputError(
+                "its rate counts single requests or has a limit, and a trace with sessions arrives as whole sessions; "
+                "repeat the run with single turns, or with a concurrency alone"
+            )
+        # A measured run of sessions is a harness's replay: in its order, at its pace, and with no compaction.
+        if layout.workload.driver == "auto" and has_sessions and not layout.rate:
             row.put("workload.driver", "agentx", "workload.driver=agentx")
         if "workload.overflow" not in layout.settings:
             row.put("workload.overflow", "reject", "workload.overflow=reject")

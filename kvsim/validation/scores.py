@@ -20,7 +20,9 @@ TITLES = HEADLINE | {"mean_ttft_s": "Mean TTFT"}
 GAIN_RANGE = ("predicted_throughput_gain_low", "predicted_throughput_gain_high")
 CLIFF_DEPTH = 0.1  # below the theoretical hit rate
 
-_MANY_LANES = pl.col("concurrency") >= LEAST_SCORED_CONCURRENCY
+_MANY_LANES = (pl.col("concurrency") >= LEAST_SCORED_CONCURRENCY).fill_null(
+    True
+)  # a rate brings many sessions
 IS_FIXED_LENGTH = pl.col("workload").eq_missing("synthetic")
 GROUPS = {  # of the points that replay a trace
     "all": _MANY_LANES,
@@ -112,7 +114,11 @@ def tier_gains(table: pl.DataFrame) -> pl.DataFrame:
         for prefix in ("", "predicted_")
     }
     pairs = pairs.select(
-        "id", "id_without", "concurrency", *(name for name in GAIN_RANGE if name in table.columns), **gains
+        "id",
+        "id_without",
+        "concurrency",
+        *(name for name in ("rate", *GAIN_RANGE) if name in table.columns),
+        **gains,
     )
     return pairs.with_columns(error=error("gain")).drop_nulls("error")
 

@@ -101,12 +101,17 @@ def _cost(costs: StepCosts, term: Term) -> float:
 
 
 def responses(
-    outcome: Outcome, first: Sensitivity, last: Sensitivity, concurrency: int, thinks: bool
+    outcome: Outcome,
+    first: Sensitivity,
+    last: Sensitivity,
+    concurrency: int,
+    thinks: bool,
+    overloaded: bool | None = None,
 ) -> dict[str, Response]:
     """For each timed metric, from a run with `record_terms`. Empty if nothing finished.
 
     `first` is of the role that prefills, and `last` of the one that decodes. Clients that `think` pause between
-    requests.
+    requests. `overloaded` is None in a closed loop.
     """
     chosen = is_counted(outcome.rows)
     if outcome.row_terms is None or not chosen.any():
@@ -130,10 +135,16 @@ def responses(
     # Slower steps leave more requests in each batch, which slows them further, until the lanes send less.
     in_flight = latency_ps / float(rows["finish_ps"].max() - rows["sent_ps"].min()) / concurrency
     waiting = 1 - math.exp(-in_flight) if thinks else 1.0
+    if overloaded is not None:  # arrivals never slow down, but a batch that is full grows no more
+        waiting = float(overloaded)
     batched = totals[1, [Term.SHARED_DECODE_REQUEST, Term.DECODE_REQUEST, Term.DECODE_CONTEXT]].sum()
     batched = (batched + totals[1, Term.DECODE_WEIGHTS] / 2) / (totals[1].sum() + _TINY)
     gain = np.array(1 / (1 - min(batched * (1 - waiting), _MOST_FEEDBACK)))
     found = {metric: Response(_positive(each), gain, np.array(1.0)) for metric, each in shares.items()}
+    if overloaded is False:  # the throughput is the load's own
+        return found
+    if overloaded:  # the wait is that of a backlog, which is out of all proportion to the steps
+        found = {metric: each for metric, each in found.items() if not metric.endswith("ttft_s")}
     return found | {"total_tokens_per_s": Response(_positive(latency), gain, np.array(-waiting))}
 
 

@@ -57,13 +57,13 @@ def test_each_tool_gives_its_lengths_concurrency_and_times(write, run):
     assert (point.measured["mean_ttft_s"], point.measured["mean_itl_s"]) == pytest.approx((0.09, 0.008))
 
 
-def test_appended_runs_are_points_and_one_at_a_rate_stops_no_other(write):
-    path = write(VLLM, VLLM | {"request_rate": 4.0}, VLLM | {"max_concurrency": None})
+def test_appended_runs_are_points_and_one_that_is_refused_stops_no_other(write):
+    path = write(VLLM, VLLM | {"ramp_up_strategy": "linear"}, VLLM | {"max_concurrency": None})
     table = kvsim.compare(path, scenario=SCENARIO).table
     assert table["id"].to_list() == ["runs-1", "runs-2", "runs-3"]
     assert table["concurrency"].to_list() == [8, 8, 80]
     assert table["predicted_requests"].to_list() == [80, None, 80]
-    assert "4 requests a second" in table["error"][1]
+    assert "ramp" in table["error"][1]
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_shared_prefixes_and_repeated_prompts_are_kept(write, run, prefixes):
         (SGLANG | {"request_rate": "trace"}, "timetable"),
         (SGLANG | {"dataset_name": "generated-shared-prefix"}, "prefix_tokens"),
         (SGLANG | {"dataset_name": "image"}, "images"),
-        (aiperf({"type": "poisson", "rate": 3}), "3 requests a second"),
+        (aiperf({"type": "poisson", "rate": 3, "rate_ramp": {"duration": 10}}), "ramp"),
         (AIPERF, "workload.concurrency=N"),
         (VLLM | {"mean_tpot_ms": "fast"}, "runs.jsonl: mean_tpot_ms"),
     ],

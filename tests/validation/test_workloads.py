@@ -81,7 +81,7 @@ def test_a_row_with_short_lengths_is_run_with_them(build, row, context):
         (MEANS | {"mean_input_tokens": 128_000, "mean_output_tokens": 1000}, {}, "--trace fixed"),
         (FIXED | {"corpus": "agentx"}, {}, "both corpus"),
         (SYSTEM | {"input_tokens": 1024}, {}, "add output_tokens"),
-        (FIXED | {"rate": 2.5}, {}, "2.5 requests a second"),
+        (FIXED | {"rate": 0}, {}, "rate: expected a rate"),
     ],
 )
 def test_a_row_whose_workload_is_in_doubt_is_refused(build, row, context, cure):

@@ -106,6 +106,14 @@ def comparison_notes(comparison: ComparisonRecord) -> list[str]:
         )
     if (table["workload"] == "stand-in").any():
         notes.append("The workload is the stand-in for the AgentX corpus, not the corpus itself.")
+    if overloaded := table.filter("overloaded")["id"].to_list():
+        notes.append(
+            f"Predicted to be overloaded, so that its waits depend on the run's length: {_first_and_more(overloaded)}."
+        )
+    if table["overloaded"].eq(False).any():
+        notes.append(
+            "At a rate that the server keeps up with, throughput is the load's own. Judge by the latencies."
+        )
     bases = Counter(table["timing"].drop_nulls())
     return [
         *notes,

@@ -4,7 +4,8 @@ from typing import Any
 
 from kvsim.report.text.console import console, table
 from kvsim.trace.stats import GAP_CAP_S
-from kvsim.util.format import count, number, percent, seconds
+from kvsim.util.format import count, number, percent, rate, seconds
+from kvsim.workload.demand import DAY_S
 
 _SPREADS = (
     ("input_tokens", "Input tokens", count),
@@ -36,7 +37,43 @@ def _facts(stats: dict[str, Any]) -> dict[str, str]:
     facts["First to last start"] = seconds(stats["span_s"])
     if stats["mean_capped_gap_s"] is not None:
         facts[f"Mean gap, capped at {GAP_CAP_S} s"] = seconds(stats["mean_capped_gap_s"])
+    return facts | _demand_facts(stats["demand"], _arrivals(stats))
+
+
+def _arrivals(stats: dict[str, Any]) -> str:
+    return "requests" if stats["sessions"] is None else "sessions"
+
+
+def _demand_facts(demand: dict[str, Any], arrivals: str) -> dict[str, str]:
+    facts = {}
+    if demand["mean_session_s"]:
+        facts["Mean session"] = f"{seconds(demand['mean_session_s'])}, with each pause cut to an hour"
+    if demand["rate"]:
+        facts["Arrivals"] = f"{number(demand['rate'])} {arrivals}/s"
+    if demand["peak_rate"]:
+        facts["Arrivals"] += f", and {number(demand['peak_rate'])} in the busiest hour"
+    if demand["peak_live_sessions"]:
+        facts["Live sessions"] = (
+            f"{number(demand['mean_live_sessions'])} on average, and {count(demand['peak_live_sessions'])} at most"
+        )
     return facts
+
+
+def _peak_lines(stats: dict[str, Any]) -> list[str]:
+    """The working, so that a reader can change any figure in it."""
+    peak, demand = stats["peak_load"], stats["demand"]
+    lines = [
+        f"{count(peak['daily_users'])} daily users x {peak['per_user']:g} a day / {DAY_S:,} s x a peak factor of "
+        f"{peak['peak_factor']:.3g} ({peak['peak_factor_basis']}) = {number(peak['rate'])} {_arrivals(stats)}/s"
+    ]
+    options = f"--rate {rate(peak['rate']).replace(',', '')}"
+    if peak["live_sessions"]:
+        lines += [
+            f"  x {number(demand['requests_per_arrival'])} requests each = {number(peak['requests_per_s'])} requests/s",
+            f"  x {seconds(demand['mean_session_s'])} each = {count(peak['live_sessions'])} live sessions, at the "
+            "recorded pace",
+        ]
+    return [*lines, f"To simulate that peak, give {options}."]
 
 
 def print_trace_stats(stats: dict[str, Any]) -> None:
@@ -55,3 +92,7 @@ def print_trace_stats(stats: dict[str, Any]) -> None:
             spreads.add_row(label, *(write(stats[key][statistic]) for statistic in _STATISTICS))
     out.print()
     out.print(spreads)
+    if stats["peak_load"]:
+        out.print()
+        for line in _peak_lines(stats):
+            out.print(line)

@@ -9,12 +9,13 @@ from kvsim.util.errors import InputError
 from kvsim.util.fields import located
 from kvsim.util.files import read_text
 from kvsim.util.units import parse_number
-from kvsim.validation.points.base import RANDOM_PROMPTS, SHARED_PREFIXES, Point, Reader
+from kvsim.validation.points.base import RANDOM_PROMPTS, RATE_OF_REQUESTS, SHARED_PREFIXES, Point, Reader
 from kvsim.validation.points.results import (
     Values,
     dig,
     failures,
     figure,
+    gamma_cv,
     hit_shares,
     run_point,
     uniform_lengths,
@@ -27,6 +28,9 @@ _AIPERF = {
     "theoretical_hit": ("theoretical_prefix_cache_hit", "avg"),
     "total_tokens_per_s": ("total_token_throughput", "avg"),
     "output_tokens_per_s": ("output_token_throughput", "avg"),
+    "requests_per_s": ("request_throughput", "avg"),
+    "p99_ttft_s": ("time_to_first_token", "p99"),
+    "p99_itl_s": ("inter_token_latency", "p99"),
     "requests": ("request_count", "avg"),
     "mean_output_tokens": ("output_sequence_length", "avg"),
     "mean_latency_s": ("request_latency", "avg"),
@@ -71,7 +75,9 @@ def _point(document: Mapping[str, Any], path: Path) -> Point:
     failed = figure(document, "error_request_count.avg") or 0
     if prompts:  # a replay of sessions goes on past requests that are too long
         obstacle = obstacle or failures(values["requests"] or 0, failed)
-    return run_point(path, values | load | prompts, {}, flags, obstacle)
+    return run_point(
+        path, values | load | prompts, {}, flags + [RATE_OF_REQUESTS] * bool(load["rate"]), obstacle
+    )
 
 
 def _items(config: object, key: str) -> list[Mapping[str, Any]]:
@@ -88,17 +94,27 @@ def _load(config: object) -> tuple[Values, str | None]:
     ]
     if phases:
         load, rate = phases[0], phases[0].get("rate")
-        concurrency, seconds = load.get("concurrency", 1), load.get("duration")
+        concurrency, seconds = load.get("concurrency", None if rate else 1), load.get("duration")
+        pattern, shape = load.get("type"), load.get("smoothness")
     else:
         load = dig(config, "loadgen")
-        rate = dig(load, "request_rate") or dig(load, "user_centric_rate")
+        rate = dig(load, "request_rate")
         concurrency, seconds = dig(load, "concurrency"), dig(load, "benchmark_duration")
-    limits = ("concurrency_ramp", "concurrency_ramp_duration", "prefill_concurrency", "rate_series")
-    is_timetabled = dig(load, "type") == "fixed_schedule" or dig(config, "input.fixed_schedule")
+        pattern = dig(load, "arrival_pattern") or dig(load, "request_rate_mode")
+        shape = dig(load, "arrival_smoothness")
+    limits: tuple[str, ...] = (
+        "concurrency_ramp",
+        "concurrency_ramp_duration",
+        "prefill_concurrency",
+        "rate_series",
+    )
+    limits += ("rate_ramp", "request_rate_ramp_duration", "user_centric_rate")
+    is_timetabled = pattern in ("fixed_schedule", "user_centric") or dig(config, "input.fixed_schedule")
     obstacle = None
     if len(phases) > 1 or is_timetabled or any(dig(load, name) for name in limits):
-        obstacle = "its load followed a ramp, a timetable or a prefill limit; repeat the run with --concurrency alone"
-    return {"concurrency": concurrency, "duration_s": seconds, "rate": rate}, obstacle
+        obstacle = "its load followed a ramp, a timetable or a prefill limit; repeat the run with one concurrency or rate"
+    cv = None if not rate else 0.0 if pattern == "constant" else gamma_cv(shape or 1)
+    return {"concurrency": concurrency, "duration_s": seconds, "rate": rate, "arrival_cv": cv}, obstacle
 
 
 def _synthetic_prompts(config: object, measured: Values, spread: float) -> tuple[Values, list[str]]:

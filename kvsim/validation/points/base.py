@@ -32,6 +32,7 @@ SETTINGS: dict[str, Kind] = {
     "prefix_groups": "count",
     "prompts": "count",
     "rate": "number",
+    "arrival_cv": "number",
     "concurrency": "count",
     "gpus": "count",
     "workers": "count",
@@ -76,6 +77,7 @@ MEASURED: dict[str, Kind] = {
     "peak_kv_usage": "fraction",
     "total_tokens_per_s": "number",
     "output_tokens_per_s": "number",
+    "requests_per_s": "number",
     "requests": "number",
     "mean_input_tokens": "number",
     "p50_input_tokens": "number",
@@ -84,9 +86,11 @@ MEASURED: dict[str, Kind] = {
     "mean_ttft_s": "seconds",
     "p50_ttft_s": "seconds",
     "p90_ttft_s": "seconds",
+    "p99_ttft_s": "seconds",
     "mean_itl_s": "seconds",
     "p50_itl_s": "seconds",
     "p90_itl_s": "seconds",
+    "p99_itl_s": "seconds",
     "mean_latency_s": "seconds",
 }
 # Another simulator's predictions, and the measured figure that each stands beside. Only the scores read them.
@@ -100,6 +104,7 @@ COLUMNS: dict[str, Kind] = {
 }
 # What a result file says of its prompts: that they are lone requests, and that some begin alike.
 RANDOM_PROMPTS, SHARED_PREFIXES = "random_prompts", "shared_prefixes"
+RATE_OF_REQUESTS = "rate_of_requests"  # its rate counts every turn, where a scenario's counts sessions
 
 USUAL_THEORETICAL_HIT = 0.97
 _NOT_OF_A_PAIR = (
@@ -112,6 +117,7 @@ _NOT_OF_A_PAIR = (
     "hit_window",
     "settings_basis",
 )
+_LANES_AT_A_RATE = 32
 CHANCE_HITS = 0.05  # a chat template and a warm-up request give a few
 
 
@@ -206,8 +212,9 @@ class Point:
 
     @property
     def lanes(self) -> int:
-        """Its concurrency; 1 where only a scenario gives that."""
-        return self.setup.columns.get("concurrency", 1)
+        """Its concurrency; 1 where only a scenario gives that. A run at a rate counts as one of middling size."""
+        columns = self.setup.columns
+        return _LANES_AT_A_RATE if "rate" in columns else columns.get("concurrency", 1)
 
     @property
     def has_tier_split(self) -> bool:

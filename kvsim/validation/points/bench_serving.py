@@ -8,12 +8,13 @@ from typing import Any
 from kvsim.util.errors import InputError
 from kvsim.util.fields import located
 from kvsim.util.units import parse_number
-from kvsim.validation.points.base import RANDOM_PROMPTS, SHARED_PREFIXES, Point, Reader
+from kvsim.validation.points.base import RANDOM_PROMPTS, RATE_OF_REQUESTS, SHARED_PREFIXES, Point, Reader
 from kvsim.validation.points.results import (
     Values,
     dig,
     failures,
     figure,
+    gamma_cv,
     hit_shares,
     run_point,
     uniform_lengths,
@@ -22,7 +23,7 @@ from kvsim.validation.points.results import (
 # The tools' ITL is the time between two chunks of a stream. Their TPOT is what kvsim calls ITL.
 _TIMES = {
     f"{ours}_{name}": f"{theirs}_{metric}_ms"
-    for ours, theirs in {"mean": "mean", "p50": "median", "p90": "p90"}.items()
+    for ours, theirs in {"mean": "mean", "p50": "median", "p90": "p90", "p99": "p99"}.items()
     for name, metric in {"ttft_s": "ttft", "itl_s": "tpot"}.items()
 }
 _UNRELATED_PROMPTS = ("random", "random-ids", "sharegpt")  # SGLang's data sets that share no prefix
@@ -51,12 +52,15 @@ def _point(run: Mapping[str, Any], path: Path) -> Point:
             "mean_output_tokens": outputs / completed,
             "total_tokens_per_s": (inputs + outputs) / seconds,
             "output_tokens_per_s": outputs / seconds,
+            "requests_per_s": completed / seconds,
         }
         values |= _lengths(run, values) | _drafts(run) | _hits(run)
+    server, other, flags = _server(run.get("server_info"))
     rate = str(run.get("request_rate", "inf"))
     if rate.lower() not in ("inf", "infinity", "none", "trace"):
-        values["rate"] = rate
-    server, other, flags = _server(run.get("server_info"))
+        shape = str(run.get("burstiness") or 1)
+        values |= {"rate": rate, "arrival_cv": gamma_cv(shape), "concurrency": figure(run, "max_concurrency")}
+        flags.append(RATE_OF_REQUESTS)
     dataset = _dataset(run) or "random"
     flags += [RANDOM_PROMPTS] + [SHARED_PREFIXES] * (dataset not in _UNRELATED_PROMPTS)
     other["labelled_model"] = run.get("model_id") or dig(run, "server_info.model_path")
@@ -71,7 +75,7 @@ def _dataset(run: Mapping[str, Any]) -> str:
 
 def _obstacle(run: Mapping[str, Any], outputs: float) -> str | None:
     if run.get("ramp_up_strategy") or run.get("request_rate") == "trace":
-        return "its requests followed a ramp or a timetable; repeat the run with --max-concurrency alone"
+        return "its requests followed a ramp or a timetable; repeat the run with one concurrency or rate"
     if _dataset(run) in _WITH_IMAGES or figure(run, "total_input_vision_tokens"):
         return "its prompts hold images, which are not modelled; repeat the run with text"
     if not outputs:

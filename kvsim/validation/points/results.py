@@ -43,6 +43,14 @@ def uniform_lengths(inputs: float, spread: float, outputs: float) -> Values:
     }
 
 
+def gamma_cv(shape: object) -> float:
+    """Of gaps with this shape, which vLLM calls burstiness and aiperf smoothness."""
+    if str(shape).lower() in ("inf", "infinity"):
+        return 0.0
+    with located("burstiness"):
+        return round(float(max(parse_number(shape), 1e-9) ** -0.5), 6)
+
+
 def failures(completed: float, failed: float) -> str | None:
     if not completed:
         return "none of its requests finished; repeat the run"

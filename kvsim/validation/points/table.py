@@ -14,7 +14,12 @@ from kvsim.validation.points.base import COLUMNS, MEASURED, PEER, SETTINGS, Leng
 from kvsim.validation.row_keys import OTHER, TRANSLATED
 from kvsim.workload.agentx import STAND_INS
 
-_BY_FOLD = {fold(name): name for name in COLUMNS}
+_BY_FOLD = {fold(name): name for name in COLUMNS} | {fold("request_rate"): "rate"}
+_NO_RATE = (
+    "inf",
+    "infinity",
+    "\N{INFINITY}",
+)  # the benchmark tools' word for sending as fast as the concurrency allows
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 50
 # Without a `sweep` column, the points that agree in these are one sweep.
@@ -68,7 +73,7 @@ def _column_name(cell: str) -> str:
 
 
 def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
-    """The first line that names `concurrency`, and the delimiter that shows it."""
+    """The first line that names `concurrency` or `rate`, and the delimiter that shows it."""
     for at, line in enumerate(lines[:_MOST_TITLE_LINES]):
         for delimiter in _DELIMITERS:
             try:
@@ -76,13 +81,13 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
             except csv.Error:
                 continue
             header = [_column_name(cell) for cell in cells]
-            if "concurrency" in header or {"rate", "model"} <= set(header):
+            if "concurrency" in header or ("rate" in header and len(COLUMNS.keys() & set(header)) > 1):
                 if repeated := [column for column, count in Counter(header).items() if column and count > 1]:
                     raise InputError(f"line {at + 1} names {repeated[0]} twice; keep one of the columns")
                 _warn_of_unknown(header)
                 return at + 1, delimiter, header
     raise InputError(
-        "found no header with a `concurrency` column; docs/reference/measurements.md lists the columns"
+        "found no header with a `concurrency` or `rate` column; docs/reference/measurements.md lists the columns"
     )
 
 
@@ -132,8 +137,11 @@ def _by_column(header: list[str], cells: list[str], delimiter: str) -> Cells:
 
 
 def _point(cells: Cells, mark: str | None, default_id: str, place: str) -> Point:
+    cells = {
+        column: cell for column, cell in cells.items() if column != "rate" or cell.lower() not in _NO_RATE
+    }
     if "concurrency" not in cells and "rate" not in cells:
-        raise InputError("concurrency is empty")
+        raise InputError("concurrency is empty, and it has no rate")
     values = {}
     for column in filter(COLUMNS.__contains__, cells):
         with located(column):

@@ -160,9 +160,9 @@ def _idle_settings(trace: Trace, given: LoadSpec, driver: Driver) -> dict[str, s
     names += ["lead_in_s"] * (driver in ("agentx", "sequential"))
     idle = dict.fromkeys(names, f"under the {driver} driver")
     if not given.rate:
-        idle |= dict.fromkeys(("arrival_cv", "stages"), "without a rate")
+        idle |= dict.fromkeys(("arrival_cv", "stages", "max_in_flight"), "without a rate")
     elif driver == "sessions":
-        idle["stages"] = "on sessions, which are not sent in stages"
+        idle |= dict.fromkeys(("stages", "max_in_flight"), "on sessions")
     else:
         idle["speedup"] = "on lone requests at a rate"
     if not np.ptp(trace._requests.start_s):

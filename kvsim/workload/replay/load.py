@@ -18,6 +18,7 @@ from kvsim.workload.replay.sessions import sessions_members, starting_sessions
 from kvsim.workload.replay.streams import split_streams, stream_of_requests, with_orphans_adopted
 from kvsim_kernels.jit import Ints
 from kvsim_kernels.sim.drivers.driver import Choice, DriverKind, DriverState
+from kvsim_kernels.sim.drivers.open_loop import OpenLoop
 from kvsim_kernels.sim.drivers.send import Window
 from kvsim_kernels.sim.drivers.sequential import Sequential
 from kvsim_kernels.sim.state import NEVER, PS_PER_S
@@ -85,7 +86,11 @@ class Load:
 
 
 def _open_loop(trace: Trace, spec: LoadSpec, _scale: int) -> _Members:
-    return {"driver_window": open_loop_window(spec), "driver_arrivals": arrivals_of(trace, spec)}
+    return {
+        "driver_window": open_loop_window(spec),
+        "driver_arrivals": arrivals_of(trace, spec),
+        "driver_open_loop": OpenLoop(max_in_flight=(spec.rate and spec.max_in_flight) or 0),
+    }
 
 
 def _sequential(spec: LoadSpec, _scale: int) -> _Members:

@@ -28,6 +28,8 @@ class OpenLoop(Record):
     last_late: int
     late_ps: int
     in_flight: int
+    max_in_flight: int  # past which the client holds arrivals back; 0 is no limit
+    freed_ps: int  # the latest reply
     stage_ps: int  # when the current stage started
 
 
@@ -43,7 +45,9 @@ def next_ps(s: OpenLoopState) -> int:
         return loop.late_ps
     if loop.passed == len(s.driver_arrivals) or s.driver_arrivals[loop.passed].opens_stage:
         return NEVER
-    return loop.stage_ps + s.driver_arrivals[loop.passed].time_ps
+    if 0 < loop.max_in_flight <= loop.in_flight:
+        return NEVER
+    return max(loop.stage_ps + s.driver_arrivals[loop.passed].time_ps, loop.freed_ps)
 
 
 @kernel
@@ -80,6 +84,7 @@ def _open_next_stage(s: OpenLoopState, now_ps: int) -> None:
 def complete(s: OpenLoopState, ticket: int, now_ps: int) -> None:
     loop, turn = s.driver_open_loop, s.driver_arrivals[ticket].next_turn
     loop.in_flight -= 1
+    loop.freed_ps = now_ps
     if loop.in_flight == 0:
         _open_next_stage(s, now_ps)
     if turn == NO_ARRIVAL:
