@@ -20,7 +20,6 @@ class Request:
     texts: Sequence[tuple[int, int]]
     output_tokens: int = 1
     stage: int = 0
-    at_s: float = 0.0  # within its stage
 
     def hash_ids(self, block_tokens: int) -> np.ndarray:
         runs = [text * _IDS_FOR_A_TEXT + np.arange(-(-tokens // block_tokens)) for text, tokens in self.texts]
@@ -30,12 +29,12 @@ class Request:
 def play(
     scenario: Mapping[str, Any], requests: Iterable[Request], in_flight: int | None = None
 ) -> pl.DataFrame:
-    """A row for each request, in order. They are sent `in_flight` at a time, or else each at its time."""
+    """A row for each request, in order. They are sent `in_flight` at a time, or else each stage at once."""
     requests = list(requests)
     block_tokens = int(np.gcd.reduce([512, *{tokens for each in requests for _, tokens in each.texts}]))
     table = pl.DataFrame(
         {
-            "timestamp": [1e3 * (each.stage * STAGE_S + each.at_s) for each in requests],
+            "timestamp": [1e3 * each.stage * STAGE_S for each in requests],
             "input_length": [sum(tokens for _, tokens in each.texts) for each in requests],
             "output_length": [each.output_tokens for each in requests],
             "hash_ids": [each.hash_ids(block_tokens) for each in requests],
@@ -67,6 +66,12 @@ def figures(rows: pl.DataFrame) -> dict[str, float]:
     ).row(0, named=True)
 
 
+def at_rate(scenario: Mapping[str, Any], rate: float) -> dict[str, float]:
+    """The figures of a scenario that describes its own load."""
+    requests = kvsim.run(scenario, rate=rate, ensemble=0).requests
+    return figures(requests.with_columns(end_s=pl.col("sent_s") + pl.col("latency_s")))
+
+
 def flush(tokens: int, stage: int = 0) -> list[Request]:
     """Prompts that push all else off the GPU. They stand for a GPU cache that is switched off."""
     each = 32_000
@@ -79,18 +84,6 @@ def shared_prefixes(
     """inference-perf's prompts: each group's prefix with each of its questions, shuffled once and then cycled."""
     order = np.resize(np.random.default_rng(0).permutation(groups * questions), count).tolist()
     return [[(prompt % groups, prefix_tokens), (groups + prompt, 256)] for prompt in order]
-
-
-def poisson_stages(
-    prompts: Sequence[Sequence[tuple[int, int]]], rates: Sequence[int], seconds: int, output_tokens: int
-) -> list[Request]:
-    """`rate` x `seconds` requests in each stage. Each stage starts again from the first prompt."""
-    random = np.random.default_rng(0)
-    return [
-        Request(prompt, output_tokens, stage, at_s)
-        for stage, rate in enumerate(rates)
-        for prompt, at_s in zip(prompts, np.sort(random.uniform(0, seconds, rate * seconds)), strict=False)
-    ]
 
 
 def rounds(

@@ -3,16 +3,17 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 from experiments.offload_studies.loads import (
     Request,
+    at_rate,
     figures,
     flush,
     play,
-    poisson_stages,
     rounds,
     shared_prefixes,
 )
@@ -22,7 +23,7 @@ Figures = Iterator[tuple[float | None, Mapping[str, float]]]
 """Each load's value, or None for the whole run, with its metrics."""
 
 NO_TIER = {"host.backend": "none"}
-_QPS_STAGES = range(5, 45, 5)
+SCENARIOS = Path(__file__).with_name("scenarios")
 _ORDERS = 5  # random orders of a multi-turn benchmark's clients
 _UNKNOWN_DRAM = "the size of the DRAM is not published"
 
@@ -81,10 +82,10 @@ def returning_users(scenario: Scenario, counts: Sequence[float], most_qps: float
 
 
 def mixed_groups(scenario: Scenario, counts: Sequence[float]) -> Figures:
-    rate, seconds = 40, 120
+    rate, lengths = 40, {"input_tokens": 2_256, "prefix_tokens": 2_000, "output_tokens": 256}
     for groups in map(int, counts):
-        prompts = shared_prefixes(groups, rate * seconds, 2_000, rate * seconds)
-        yield groups, figures(play(scenario, poisson_stages(prompts, [rate], seconds, 256)))
+        fixed = lengths | {"prefix_groups": groups, "requests": 120 * rate}
+        yield groups, at_rate({**scenario, "workload": {"trace": "fixed", "fixed": fixed}}, rate)
 
 
 def long_batch(scenario: Scenario, counts: Sequence[float]) -> Figures:
@@ -103,11 +104,9 @@ def documents_twice(scenario: Scenario, concurrencies: Sequence[float]) -> Figur
         yield in_flight, figures(play(scenario, passes, in_flight).tail(documents))
 
 
-def rising_rate(scenario: Scenario, _: Sequence[float]) -> Figures:
-    prompts = shared_prefixes(250, 5, 16_000, 60 * max(_QPS_STAGES))
-    rows = play(scenario, poisson_stages(prompts, _QPS_STAGES, 60, 256))
-    for stage, rate in enumerate(_QPS_STAGES):
-        yield rate, figures(rows.filter(stage=stage))
+def rising_rate(scenario: Scenario, rates: Sequence[float]) -> Figures:
+    for rate in rates:
+        yield rate, at_rate(scenario, rate)
 
 
 def long_prefixes(scenario: Scenario, lengths: Sequence[float]) -> Figures:
@@ -184,17 +183,17 @@ STUDIES = {
         {"gpu": NO_TIER, "dram": _tier("lmcache", size="66GiB", scope="rank")},
     ),
     "llmd_vllm": Study(
-        {**_vllm("qwen3-32b", workers=8, tp=2, kv_pool="298000 tokens"), **_LLM_D},
+        {"extends": SCENARIOS / "llmd_vllm.toml"},
         rising_rate,
         {"gpu": NO_TIER, "dram": _tier("offloading", size_per_rank="100GiB")},
     ),
     "llmd_sglang": Study(
-        {**_sglang("qwen3-32b", "h100", workers=8, tp=2, kv_pool="321856 tokens"), **_LLM_D},
+        {"extends": SCENARIOS / "llmd_sglang.toml"},
         rising_rate,
         {"gpu": NO_TIER} | {f"dram{gb}": _tier("hicache", size_per_rank=f"{gb}GB") for gb in (200, 64)},
     ),
     "llmd_gptoss": Study(
-        {**_vllm("gpt-oss-120b", workers=16), **_LLM_D, "max_context_tokens": 32_000},
+        {"extends": SCENARIOS / "llmd_gptoss.toml"},
         rising_rate,
         {"gpu": NO_TIER, "dram": _tier("offloading", size_per_rank="100GiB")},
     ),

@@ -76,6 +76,8 @@ class WorkloadSettings:
     """At a rate, the deviation of the gaps between arrivals over their mean. 0 is even, 1 Poisson, and more bursty."""
     stages: tuple[Rate, ...] = ()
     """The rates of a staged benchmark. Those before a point's own rate run first, each for `duration`, and drain."""
+    max_in_flight: Concurrency | None = None
+    """A benchmark client's limit on lone requests at a rate. The time that it holds one back is not in the TTFT."""
     speedup: Annotated[float, _parse_speedup] = 1.0
     """Divides all of the trace's own times, so 2 replays it in half the time."""
     duration: Annotated[float, parse_duration] | None = None

@@ -50,7 +50,7 @@ class Job:
     @property
     def effort(self) -> float:
         """A guess at the cost, in no unit."""
-        return (self.spec.concurrency or 1) * (self.spec.duration_s or 3600)
+        return (self.spec.concurrency or self.spec.rate or 1) * (self.spec.duration_s or 3600)
 
     def replay(self, on_progress: OnProgress | None = None) -> tuple[Outcome, Load]:
         load = build_load(self.trace, self.spec, self.deployment.max_context_tokens)
@@ -65,10 +65,16 @@ class Job:
         elif not metrics["requests"]:
             warnings["empty"] = (
                 "no request finished in the measured window, so the run is not valid. "
-                "Raise workload.duration, or lower the concurrency."
+                "Raise workload.duration, or lower the load."
             )
         if self.deployment.serving.prefix_caching and (thrashing := _describe_thrashing(outcome)):
             warnings["thrashing"] = thrashing
+        if metrics["overloaded"]:
+            warnings["unsteady"] = (
+                "the deployment is overloaded: requests arrive faster than it serves them, so the queue keeps growing. "
+                "There is no steady state, and the latencies depend on the length of the run. Lower the load, or add "
+                "GPUs."
+            )
         if hides_waits(metrics):
             warnings["overloaded"] = (
                 f"{metrics['unfinished']:,} requests never finished, and the TTFT leaves them out. With their "
@@ -96,7 +102,7 @@ class Job:
             reason = (
                 f"pass the context limit of {self.deployment.max_context_tokens:,}. Raise max_context_tokens"
             )
-            if self.spec.overflow == "reject":
+            if self.spec.overflow == "reject" and self.trace._kind != "synthetic":
                 reason += ', or set workload.overflow = "compact"'
             if self.trace.stand_in:
                 reason += _shorter_corpus(self.deployment.max_context_tokens)
@@ -139,5 +145,5 @@ def _describe_thrashing(outcome: Outcome) -> str | None:
         return None
     return (
         f"the cache thrashes: {lost:.0%} of prompt tokens are evicted before their next use, and half of all "
-        f"requests, warm-up included, wait over {wait_s:,.0f} s for a token. Lower the concurrency, or add memory."
+        f"requests, warm-up included, wait over {wait_s:,.0f} s for a token. Lower the load, or add memory."
     )

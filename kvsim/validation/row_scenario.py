@@ -10,7 +10,7 @@ from typing import Any
 from kvsim.catalog.lookup import MODELS
 from kvsim.config.scenario import Scenario
 from kvsim.deploy.deploy import ResolvedDeployment, deploy
-from kvsim.scenario.resolve import concurrencies, resolve
+from kvsim.scenario.resolve import concurrencies, rates, resolve
 from kvsim.scenario.sources import Source, option_layer
 from kvsim.simulation.metrics import HitWindow
 from kvsim.studies.workloads import scenario_trace, trace_key
@@ -25,11 +25,11 @@ from kvsim.validation.row_workload import (
     ACCEPTANCE,
     check_acceptance,
     load_settings,
+    row_load,
     with_own_lengths,
     workload_settings,
 )
 
-_CONCURRENCY = "workload.concurrency"
 _HIGHEST_FRACTION = 0.97
 
 
@@ -88,10 +88,10 @@ def row_scenario(setup: Setup, context: Context, calibration: Calibration | None
     setup, borrowed = with_sibling_settings(setup, context.siblings)
 
     def resolved(settings: Mapping[str, Any]) -> Scenario:
-        concurrency = None if _CONCURRENCY in context.overrides else setup.columns.get("concurrency")
+        load = row_load(setup, context.overrides)
         if context.base is None:
-            return resolve({"name": "row", **settings}, concurrency=concurrency, settings=context.overrides)
-        return resolve(context.base, concurrency=concurrency, settings=settings, varied=context.overrides)
+            return resolve({"name": "row", **settings}, **load, settings=context.overrides)
+        return resolve(context.base, **load, settings=settings, varied=context.overrides)
 
     missing = [key for key in ("model", "gpu", "engine") if key not in {*setup.columns, *context.overrides}]
     if context.base is None and missing:
@@ -101,8 +101,10 @@ def row_scenario(setup: Setup, context: Context, calibration: Calibration | None
     is_disaggregated = context.base is not None and resolved({}).decode is not None
     essential = _essential_settings(setup, context, is_disaggregated)
     setup, derived = with_own_lengths(setup, resolved(essential), context.overrides, context.trace)
-    if "concurrency" not in setup.columns and len(concurrencies(context.base or {}, context.overrides)) != 1:
-        raise InputError(f"it does not say its concurrency; add --set {_CONCURRENCY}=N")
+    if setup.columns.keys().isdisjoint(("concurrency", "rate")):
+        listed = (each(context.base or {}, context.overrides) for each in (concurrencies, rates))
+        if sum(map(len, listed)) != 1:
+            raise InputError("it does not say its load; add --set workload.concurrency=N, or workload.rate=N")
     essential = _essential_settings(setup, context, is_disaggregated)
     layout = resolved(essential)
     row = row_settings(setup, layout)

@@ -93,6 +93,7 @@ VALUES = {
     "workload.fixed.prefix_groups": (2, 4),
     "workload.fixed.prompts_per_group": (2, 4),
     **{f"workload.{name}": (2, 4) for name in ("rate", "arrival_cv", "stages", "speedup", "lead_in")},
+    "workload.max_in_flight": (2, 4),
     **{f"workload.slo_{name}": (2, 4) for name in ("ttft", "itl")},
     **{f"workload.chat.{name}": (2, 3) for name in parsers(ChatSettings)},
     **{f"workload.rag.{name}": (2, 3) for name in parsers(RagSettings)},
