@@ -10,6 +10,7 @@ import json
 import lzma
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,7 @@ def rounded(value: Any) -> float:
 def chat_defaults(requests: Sequence[Request]) -> dict[str, float]:
     found = conversations(requests)
     later = np.array([len(turns) - 1 for turns in found])
-    steps = [pair for turns in found for pair in zip(turns, turns[1:], strict=False)]
+    steps = [pair for turns in found for pair in pairwise(turns)]
     # A pause counts once for each block that waits through it, since the hit rate is a share of tokens.
     pauses_s = [
         (after["timestamp"] - before["timestamp"]) / 1000

@@ -132,9 +132,10 @@ def run(
     if isinstance(point := evaluator.prepare(cell), InputError):
         raise point
     warn(*setup_warnings([point]))
-    listed = ", ".join(f"{getattr(each.scenario, kind):g}" for each in (cell, *others))
-    chosen = [f"{cell.name} lists {kind} {listed}; this is the first. Choose with --{kind}."]
-    chosen *= bool(others)
+    chosen = []
+    if others:
+        listed = ", ".join(f"{getattr(each.scenario, kind):g}" for each in (cell, *others))
+        chosen.append(f"{cell.name} lists {kind} {listed}; this is the first. Choose with --{kind}.")
     warn(*chosen)
     (result,) = evaluator.evaluate_all([point], progress=progress_bar)
     if isinstance(result, BaseException):

@@ -90,6 +90,7 @@ class Scenario(schema.TopSettings):
             rate=self.rate,
             arrival_cv=workload.arrival_cv,
             stages=workload.stages,
+            max_in_flight=workload.max_in_flight,
             speedup=workload.speedup,
             duration_s=workload.duration,
             lead_in_s=workload.lead_in,

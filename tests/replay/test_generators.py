@@ -110,7 +110,7 @@ def test_a_groups_prompts_come_in_a_cycle():
     }
     scenario = SYSTEM | {"workload": {"trace": "fixed", "fixed": fixed}}
     hits = kvsim.run(scenario, concurrency=1, ensemble=0).requests["gpu_hit_tokens"].to_list()
-    assert sorted(hits[:6]) == [0, 0, 320, 320, 320, 320] and min(hits[6:]) > 600
+    assert sorted(hits[:6]) == [0, 0, 320, 320, 320, 320] and hits[6:] == [640 - 64] * 6
 
 
 @pytest.mark.parametrize(

@@ -63,11 +63,11 @@ def test_even_arrivals_never_wait_and_bursts_wait_longest(service_s):
 @pytest.mark.parametrize(
     ("scenario", "rate", "settings"),
     [
-        (ONE_AT_A_TIME, 2, {}),
-        (ONE_AT_A_TIME, 2, {"arrival_cv": 2}),
+        (ONE_AT_A_TIME, 8, {}),
+        (ONE_AT_A_TIME, 6, {"arrival_cv": 2}),
         (ONE_AT_A_TIME, 9, {"lead_in": 0, "duration": 300}),  # overloaded
-        (CHAT, 0.5, {}),
-        (CHAT, None, {"speedup": 0.3}),
+        (CHAT, 2, {}),
+        (CHAT, None, {"speedup": 0.8}),
     ],
 )
 def test_littles_law_holds_for_the_requests_that_the_server_holds(scenario, rate, settings):
@@ -144,7 +144,8 @@ def test_what_a_preset_ties_to_a_concurrency_is_named_at_a_rate():
 
 
 def test_a_sweep_of_rates_is_printed_saved_extended_and_checked(cli, tmp_path):
-    text = 'model = "llama-3.1-8b"\ngpu = "h100"\nserving.max_running = 1\n[workload]\ntrace = "fixed"\nduration = 900\n'
+    text = 'model = "llama-3.1-8b"\ngpu = "h100"\nserving.max_running = 1\n'
+    text += '[workload]\ntrace = "fixed"\nduration = 900\n'
     (file := tmp_path / "lone.toml").write_text(text + "rate = [0.25, 0.5, 4]\n")
     out = tmp_path / "out"
     printed = " ".join(cli("sweep", file, "--ensemble", 2, "--out", out).out.split())

@@ -112,7 +112,9 @@ def _load(config: object) -> tuple[Values, str | None]:
     is_timetabled = pattern in ("fixed_schedule", "user_centric") or dig(config, "input.fixed_schedule")
     obstacle = None
     if len(phases) > 1 or is_timetabled or any(dig(load, name) for name in limits):
-        obstacle = "its load followed a ramp, a timetable or a prefill limit; repeat the run with one concurrency or rate"
+        obstacle = (
+            "its load followed a ramp, a timetable or a prefill limit; repeat it with one concurrency or rate"
+        )
     cv = None if not rate else 0.0 if pattern == "constant" else gamma_cv(shape or 1)
     return {"concurrency": concurrency, "duration_s": seconds, "rate": rate, "arrival_cv": cv}, obstacle
 
