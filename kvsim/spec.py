@@ -107,6 +107,7 @@ class CacheGroup:
     store_bytes: int = 0  # what one block takes in a `Tier`, over all the rank's GPUs, after de-duplication
     pool_blocks: int = 0  # radix: this group's own GPU pool, in pages or state slots
     host_blocks: int = 0  # radix: and its own host pool
+    chunked: bool = False  # paged: the window does not slide, but starts at the last multiple of its length
 
 
 @dataclass(frozen=True)

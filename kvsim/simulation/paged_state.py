@@ -121,12 +121,14 @@ def _group_rules(deployment: Deployment, role: Role, rules: Rules, group: CacheG
         period = 1 if rules.retention == DENSE else max(rules.retention > 0, rules.retention // span)
         return GroupRules(need=1, period=period, draft_states=deployment.draft_tokens * group.cached)
     in_flight = role.chunk_tokens * (1 + rules.async_scheduling)
-    widest = min(group.window_tokens - 1 + in_flight, deployment.max_context_tokens)
+    slides = not group.chunked
+    widest = min(group.window_tokens - slides + in_flight, deployment.max_context_tokens)
     return GroupRules(
         need=math.ceil((group.window_tokens - 1) / span) + drafting,
         shift=drafting,
         period=(rules.scheduler_block if rules.retention == DENSE else rules.retention) // span,
-        admission_cap=math.ceil(widest / span) + 1,
+        chunked=group.chunked,
+        admission_cap=math.ceil(widest / span) + slides,
     )
 
 

@@ -144,17 +144,22 @@ class WindowTable(Table):
         return ceil_div(self.group.window_tokens - 1, self.span)
 
     def first_needed(self, computed):
+        if self.group.chunked:
+            return floor_to(computed, self.group.window_tokens) // self.span
         return max(0, computed - self.group.window_tokens + 1) // self.span
 
     def most_blocks(self, tokens):
         in_flight = self.cache.role.chunk_tokens * (1 + self.options.async_scheduling)
-        held = min(self.group.window_tokens - 1 + in_flight, self.cache.max_context)
-        return min(ceil_div(tokens, self.span), ceil_div(held, self.span) + 1)
+        slides = not self.group.chunked
+        held = min(self.group.window_tokens - slides + in_flight, self.cache.max_context)
+        return min(ceil_div(tokens, self.span), ceil_div(held, self.span) + slides)
 
     def resume_at(self, pool, base, end, limit):
         """The table from `base` to `end`, if `pool` has the window there. A drafter needs one block more."""
         last = end // self.span + self.options.drop_last_block
-        first = max(base // self.span, end // self.span - self.reach)
+        first = max(
+            base // self.span, self.first_needed(end) if self.group.chunked else end // self.span - self.reach
+        )
         blocks = []
         for index in range(first, last):
             if (index + 1) * self.span > limit or not (block := pool.find(self.key((index + 1) * self.span))):

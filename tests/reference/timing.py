@@ -67,7 +67,9 @@ class StepClock:
         backlog = sum(request.length - request.computed for request in prefills)
         cap = max(costs.micro_batch_tokens * len(ranks), math.ceil(backlog / stages))
         if costs.micro_batch_tokens and cap < tokens:
-            fill_ps = fill_ps // tokens * cap
+            part_ps = ps(costs.step_s + costs.prefill_step_s + costs.weights_at(cap))
+            stage_ps += 0 if any(decodes) else (math.ceil(tokens / cap) - 1) * part_ps // stages
+            fill_ps = (stages - 1) * stage_ps // tokens * cap
         if now_ps != self.end_ps:
             self.lead_ps = self.recent_ps = 0
         arrived_ps = max(request.sent_ps for request in prefills) + ps(costs.front_end_s)

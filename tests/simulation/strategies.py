@@ -86,6 +86,9 @@ def layouts(draw, kind, newer, drafts):
     if kind == "full":
         return (group("full", draw(one_of(BLOCK, 8, 32))),), {}
     span = draw(one_of(32, 64))
+    if kind == "window" and (newer or not drafts) and draw(one_of(False, False, True)):
+        chunks = group("window", span, window_tokens=span * draw(one_of(4, 2, 1)), chunked=True)
+        return (group("full", span), *[chunks] * draw(one_of(1, 2))), {"retention_interval": None}
     if kind == "window":
         # The kernels simplify how 0.27 drafts with window blocks that are smaller than attention's.
         window, finer = draw(one_of(32, 20, 100)), draw(one_of(1, 4)) if newer or not drafts else 1

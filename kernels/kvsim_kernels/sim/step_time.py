@@ -116,9 +116,12 @@ def _pipelined_ps(s: Timing, worker_id: int, batch_ps: int, prefill_tokens: int,
     stage_ps = max(batch_ps - round_ps, 0) // costs.stages
     fill_ps = (costs.stages - 1) * stage_ps
     backlog, newest_ps = survey_prefills(s, worker)
-    if costs.micro_batch_tokens > 0:  # mirrors vLLM's `PPMicrobatchCap`
-        cap = max(costs.micro_batch_tokens * worker.ranks, ceil_div(backlog, costs.stages))
-        fill_ps = fill_ps // prefill_tokens * cap if cap < prefill_tokens else fill_ps
+    cap = max(costs.micro_batch_tokens * worker.ranks, ceil_div(backlog, costs.stages))
+    if costs.micro_batch_tokens > 0 and cap < prefill_tokens:  # mirrors vLLM's `PPMicrobatchCap`
+        if decodes == 0:  # or else the parts share their fixed costs with the decodes' micro-batches
+            part_ps = costs.step + round(costs.prefill_step) + _weights_ps(s, costs, cap)
+            stage_ps += (prefill_tokens - 1) // cap * part_ps // costs.stages
+        fill_ps = (costs.stages - 1) * stage_ps // prefill_tokens * cap
     waited_ps = s.run.now_ps - newest_ps - round(costs.front_end)
     return pass_chunk(
         s.pipelines[worker_id], costs.stages, s.run.now_ps, waited_ps, round_ps, stage_ps, fill_ps

@@ -141,8 +141,9 @@ def _request_blocks(role: RoleConfig, groups: Groups, is_async: bool, has_mid_ch
         if group.kind == "full":
             blocks += math.ceil(limit / group.span_tokens)
         elif group.kind == "window":
-            held_tokens = min(group.window_tokens - 1 + in_flight, limit)
-            blocks += group.copies * (math.ceil(held_tokens / group.span_tokens) + 1)
+            slides = not group.chunked  # and so can start inside a block
+            held_tokens = min(group.window_tokens - slides + in_flight, limit)
+            blocks += group.copies * (math.ceil(held_tokens / group.span_tokens) + slides)
         else:
             blocks += 2 + role.checkpoint.draft_tokens + has_mid_chunk if group.cached else 1
     return blocks
@@ -150,6 +151,9 @@ def _request_blocks(role: RoleConfig, groups: Groups, is_async: bool, has_mid_ch
 
 def _derive_checkpoint(role: RoleConfig, groups: Groups) -> None:
     full, *others = groups
+    if any(group.chunked for group in others):
+        role.derive("A checkpoint", "0 blocks", "a hit can always resume at the start of an attention chunk")
+        return
     blocks = sum(
         math.ceil((group.window_tokens - 1) / group.span_tokens) if group.kind == "window" else 1
         for group in others
@@ -171,7 +175,11 @@ def _has_mid_chunk(role: RoleConfig) -> bool:
 def _options(role: RoleConfig, groups: Groups, usable_blocks: int) -> PagedOptions:
     switches, draft = role.rules.switches, role.checkpoint.draft
     retention: int | str = 0
-    if any(group.cached for group in groups[1:]):
+    if any(layers.chunked for layers in role.model.attention):
+        retention = "all"
+        if role.settings.retention_interval is not None:
+            role.log.warn_inert(f"{role.name}.retention_interval", "chunked attention keeps every block")
+    elif any(group.cached for group in groups[1:]):
         # 0.29 keeps no state that a hit could use once drafting has taken its last block, so it keeps them all.
         is_sparse = role.rules.since("0.30" if draft and role.model.recurrent else "0.29")
         retention = role.fill("retention_interval", 0 if is_sparse else "all")

@@ -51,7 +51,15 @@ def _standard_groups(role: RoleConfig) -> list[CacheGroup]:
     role.derive(
         "Block", f"{block_bytes:,} B", f"{block:,} tokens x {layer_bytes:,.5g} B x {group_layers} layers"
     )
-    kinds = {CacheGroup("window", block, block_bytes, window): pages for window, pages in windows.items()}
+    chunks = {layers.window_tokens for layers in attention if layers.chunked}
+    if any(chunk % block for chunk in chunks):
+        raise role.refusal(
+            "block_size", f"{block} does not divide the attention's chunk of {min(chunks):,}; use a divisor"
+        )
+    kinds = {
+        CacheGroup("window", block, block_bytes, window, chunked=window in chunks): pages
+        for window, pages in windows.items()
+    }
     if recurrent:
         kinds[CacheGroup("state", block, block_bytes)] = recurrent.layers
     groups = [CacheGroup("full", block * role.settings.dcp, block_bytes)]

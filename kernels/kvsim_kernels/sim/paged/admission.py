@@ -99,7 +99,7 @@ def _lay_out(s: PagedState, slot: int, local: int, total: int) -> None:
     for group_id in range(role.groups):
         group, table = s.groups[role.first_group + group_id], block_table(s, slot, group_id)
         hit = local if group.cached and (group.kind != GroupKind.STATE or total == local) else 0
-        first = first_needed(group, total)
+        first = first_needed(group, s.group_rules[role.first_group + group_id], total)
         table.first = 0 if group.kind == GroupKind.STATE else first
         table.allocated = max(table.first, ceil_div(hit, group.span))
         table.num_cached = max(first, hit // group.span)
@@ -117,8 +117,9 @@ def _pin_gpu_hit(s: PagedState, slot: int, local: int, total: int, dry: bool) ->
     role_id = s.ranks[rank].role
     idle = 0
     for group_id in range(s.roles[role_id].groups):
-        group = s.groups[s.roles[role_id].first_group + group_id]
-        base = first_needed(group, total) * group.span
+        group_row = s.roles[role_id].first_group + group_id
+        group = s.groups[group_row]
+        base = first_needed(group, s.group_rules[group_row], total) * group.span
         table, namespace = block_table(s, slot, group_id), s.paged_schedulers[rank].gpu_namespace
         if group.kind != GroupKind.STATE or total == local:
             idle += pin_hit(s, table, role_id, group_id, namespace, slot, base, local, dry)

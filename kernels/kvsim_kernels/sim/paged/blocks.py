@@ -12,7 +12,7 @@ from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paged.block_tables import add_range, drop_range, point_extent, release_below
 from kvsim_kernels.sim.paged.exclusive import take_blocks
 from kvsim_kernels.sim.paged.hashes import cache_state
-from kvsim_kernels.sim.paged.state import DENSE, BlockTable, PagedState, Rules, block_table
+from kvsim_kernels.sim.paged.state import DENSE, BlockTable, GroupRules, PagedState, Rules, block_table
 from kvsim_kernels.sim.paths import ENDLESS
 from kvsim_kernels.sim.requests import num_tokens
 from kvsim_kernels.sim.state import Group, GroupKind
@@ -56,10 +56,12 @@ def _retire_states(s: PagedState, slot: int, group_id: int) -> None:
 
 
 @kernel
-def first_needed(group: Group, tokens: int) -> int:
+def first_needed(group: Group, rules: GroupRules, tokens: int) -> int:
     """The first block that a request still reads, once it has computed `tokens`. Mirrors `get_num_skipped_tokens`."""
     if group.kind == GroupKind.FULL:
         return 0
+    if rules.chunked:
+        return (tokens - tokens % group.window) // group.span
     return max(0, tokens - (group.window - 1 if group.kind == GroupKind.WINDOW else 1)) // group.span
 
 
@@ -91,7 +93,7 @@ def release_passed(s: PagedState, slot: int, tokens: int, order: int) -> None:
     role, pool = s.roles[role_id], s.pools[s.paged_schedulers[request.rank].gpu_pool]
     for group_id in range(1, role.groups):
         group, table = s.groups[role.first_group + group_id], block_table(s, slot, group_id)
-        limit = first_needed(group, tokens)
+        limit = first_needed(group, s.group_rules[role.first_group + group_id], tokens)
         if group.kind == GroupKind.STATE and group.cached:
             kept = decode_state(s.paged_rules[role_id], request.prompt, tokens)
             limit = kept if kept >= 0 else limit

@@ -93,6 +93,9 @@ def _watch(s: PagedState, slot: int, took_attention: bool) -> None:
                 careful = min(careful, end + (group.span if kept else 1))
             if table.copy_on_write:
                 careful = 0
+        elif group_rules.chunked:
+            change = min(change, table.allocated * group.span - 2 * role.drafts)
+            change = min(change, table.first * group.span + group.window)
         elif table.head != NIL or table.first == 0 or paged.in_flight > 0:
             change = min(change, table.allocated * group.span - 2 * role.drafts)
             change = min(change, (table.first + 1) * group.span + group.window - 1)

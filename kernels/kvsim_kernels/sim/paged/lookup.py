@@ -28,9 +28,14 @@ def window_hit(
 ) -> int:
     """The last aligned position up to `hit` whose window is there, as far back as `base`.
 
-    Mirrors `SlidingWindowManager.find_longest_cache_hit`.
+    Mirrors `find_longest_cache_hit` of `SlidingWindowManager` and `ChunkedLocalAttentionManager`.
     """
     span = group.span
+    if rules.chunked and hit > base:  # the start of a chunk needs nothing
+        found = span * cached_run(
+            s, namespace, span, slot, max(base, hit - hit % group.window) // span, hit // span
+        )
+        return max(found - found % alignment, base)
     while hit > base:
         end = hit // span + rules.shift
         start = max(base // span, end - rules.need)
@@ -134,7 +139,8 @@ def pin_hit(
         return pin_point(s, table, namespace + group_id, group.span, slot, hit, dry)
     start = base // group.span
     if group.kind == GroupKind.WINDOW:
-        start = max(start, (hit - group.window + 1) // group.span)
+        is_chunked = s.group_rules[role.first_group + group_id].chunked
+        start = max(start, (hit - (hit % group.window if is_chunked else group.window - 1)) // group.span)
     idle = pin_range(s, table, namespace + group_id, group.span, slot, start, hit // group.span, dry)
     if hit % group.span != 0:
         idle += _pin_tail(s, table, namespace, role.groups, group.span, slot, hit, dry)

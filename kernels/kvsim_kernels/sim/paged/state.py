@@ -68,6 +68,7 @@ class GroupRules(Record):
     need: int  # blocks that a hit needs before its end; with `shift`, those after it too
     shift: int  # 1 if drafting makes a hit need the block after its end
     period: int  # retention keeps the last `need` blocks of every so many; 0 if of none
+    chunked: bool  # its window does not slide, but starts at the last multiple of its length
     admission_cap: int  # the most blocks that admission asks for
     draft_states: int  # blocks that a running request keeps for the states of its drafts
 
