@@ -10,6 +10,7 @@ from kvsim.engines import ENGINES
 from kvsim.spec import (
     CacheGroup,
     Deployment,
+    Eviction,
     HostTier,
     Link,
     PagedOptions,
@@ -86,6 +87,7 @@ class Case:
             prefill_interval=self.count("prefill_interval"),
             host=None if self.uses_store else self._host(),
             uses_store=self.uses_store,
+            eviction=Eviction() if is_vllm else self._eviction(),
         )
         return Deployment(
             role,
@@ -94,6 +96,11 @@ class Case:
             draft_tokens=self.count("draft_tokens"),
             acceptance_length=self.number("acceptance_length", 1.0),
         )
+
+    def _eviction(self) -> Eviction:
+        """Of SGLang's tree, or of vLLM's store."""
+        policy: Any = self.text("eviction") or "lru"
+        return Eviction(policy)
 
     def _usable(self, column: str) -> int:
         return max(0, self.count(column) - self.count("null_blocks"))
@@ -173,12 +180,19 @@ class Case:
         token_s = self.number("load_e_ms") / 1000
         link = Link(1 / token_s if token_s else math.inf, self.number("load_d_ms") / 1000)
         policy: Any = self.text("offload")
-        return HostTier(policy, link, self._usable("cpu_blocks"))
+        return HostTier(policy, link, self._usable("cpu_blocks"), self._eviction())
 
     def _store(self) -> Tier:
         """The OffloadingConnector, which has no null block."""
         size_bytes = self.count("cpu_blocks") * self.count("block_size")
-        return Tier("rank", size_bytes, Link(math.inf, 0.0), tail_first=True)
+        return Tier(
+            "rank",
+            size_bytes,
+            Link(math.inf, 0.0),
+            tail_first=True,
+            eviction=self._eviction(),
+            store_threshold=self.count("store_threshold", 1),
+        )
 
     def _costs(self) -> StepCosts:
         if not self.concurrent:

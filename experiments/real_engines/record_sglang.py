@@ -115,6 +115,7 @@ def _scheduler(case: Recording, folder: Path) -> Any:
         "chunked_prefill_size": case.count("chunk"),
         "max_running_requests": case.count("max_num_seqs"),
         "schedule_policy": case.cells.get("queue") or "fcfs",
+        "radix_eviction_policy": case.cells.get("eviction") or "lru",
     }
     if case.count("window_groups"):
         settings["swa_full_tokens_ratio"] = (case.count("gpu_window_blocks") + 0.01) / pages

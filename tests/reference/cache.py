@@ -14,6 +14,8 @@ Hit = namedtuple("Hit", "tokens blocks fork")  # `blocks` has a list for each gr
 
 
 class Cache:
+    governor = None  # of all the rank's caches, if any has a policy
+
     def __init__(self, deployment, role):
         self.role, self.options = role, role.engine
         self.max_context, self.drafts = deployment.max_context_tokens, deployment.draft_tokens
@@ -116,6 +118,10 @@ class Cache:
         if start > request.computed:
             for table in tables:
                 table.adopt(hit, start)
+        self.pool.maker = request
+        if self.governor and not request.is_admitted:
+            self.governor.admit(request, hit.tokens, start - hit.tokens)
+        request.is_admitted = True
         if loads:
             for table in tables:
                 table.extend(start)
@@ -134,7 +140,7 @@ class Cache:
         return tokens if self.alignment_in(pool) < self.whole else floor_to(tokens, self.whole)
 
     def give_keys(self, request, tokens):
-        aligned = self.keyable(tokens, self.pool)
+        self.pool.maker, aligned = request, self.keyable(tokens, self.pool)
         old_keys = self.keys_of(request)
         for table in request.tables:
             if table.group.cached and self.role.prefix_caching:
@@ -157,6 +163,9 @@ class Cache:
         self.copied = []
 
     def release(self, request, finished):
+        self.pool.maker, request.is_admitted = request, False
+        if self.governor and not finished:
+            self.governor.preempt(request)
         self.pool.release(request.kept_for_host)
         request.kept_for_host = []
         old_keys = self.keys_of(request)

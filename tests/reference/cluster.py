@@ -5,9 +5,11 @@ from dataclasses import replace
 from enum import IntEnum
 from itertools import count
 
+from tests.reference.governed import govern, has_policies, store_class
+from tests.reference.policy import World
 from tests.reference.router import Router
 from tests.reference.scheduler import Scheduler
-from tests.reference.store import Connector, Store
+from tests.reference.store import Connector
 from tests.reference.timing import StepClock, copy_ps, ps
 
 MAX_EVENTS = 200_000  # on a tight pool the engine can spin for ever
@@ -53,6 +55,9 @@ class Worker:
         cluster, interval = self.cluster, self.role.prefill_interval
         if self.role.engine.interval_needs_dp and len(self.ranks) == 1:
             interval = 0
+        for rank in self.ranks:
+            if rank.cache.governor:
+                rank.cache.governor.review()
         for rank in self.ranks:
             rank.schedule(cluster.now_ps, throttled=interval > 1 and self.steps % interval != 0)
             for request in rank.new_loads:
@@ -104,12 +109,17 @@ class Cluster:
     def store_of(self, tier, rank, worker, worker_number):
         node = (worker.role is self.deployment.decode, worker_number // tier.workers_per_node)
         owner = {"rank": rank, "worker": worker, "node": node, "cluster": self}[tier.scope]
-        return self.stores.setdefault((id(tier), owner), Store(tier, worker.role.groups[0].span_tokens))
+        return self.stores.setdefault(
+            (id(tier), owner), store_class(tier)(tier, worker.role.groups[0].span_tokens)
+        )
 
     def post(self, time_ps, turn, action, *arguments):
         heapq.heappush(self.events, (time_ps, turn, next(self.sequence), action, arguments))
 
     def run(self, requests, one_at_a_time=False):
+        world = World(self, requests, one_at_a_time)
+        for rank in self.worker_of if has_policies(self.deployment) else ():
+            govern(world, rank)
         if one_at_a_time:
             self.unsent = iter(requests[1:])
         for request in requests[:1] if one_at_a_time else requests:

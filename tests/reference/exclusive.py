@@ -16,11 +16,16 @@ class ExclusivePool(Pool):
     def bytes_of(self, block):
         return self.groups[block.keys[0].group].block_bytes
 
+    def moved(self, block):
+        if self.governor:
+            self.governor.history(block).is_fresh = True
+
     def pin(self, blocks):
         for block in present(blocks):
             if block in self.host:
                 del self.host[block]
                 self.arriving += 1
+                self.moved(block)
                 self.read_bytes += self.bytes_of(block)
         super().pin(blocks)
 
@@ -30,6 +35,7 @@ class ExclusivePool(Pool):
             block, _ = self.cached.popitem(last=False)
             if len(self.host) == self.host_size:
                 self.erase_keys(self.host.popitem(last=False)[0])
+            self.moved(block)
             self.host[block], self.expendable[Block()] = None, None
             self.written_bytes += self.bytes_of(block)
         return super().take(slots)[:count]

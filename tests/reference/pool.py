@@ -20,6 +20,9 @@ def present(blocks):
 
 
 class Pool:
+    governor = None  # with a policy, it replaces `cached` and keeps the history of each block
+    maker = None  # the request whose blocks are being given keys
+
     def __init__(self, size):
         self.size = size
         self.expendable = OrderedDict.fromkeys(Block() for _ in range(size))  # the front of the queue
@@ -40,6 +43,8 @@ class Pool:
         if key not in block.keys:
             block.keys.append(key)
             self.copies.setdefault(key, []).append(block)
+            if self.governor:
+                self.governor.keyed(block, self.maker)
 
     def erase_keys(self, block):
         keys, block.keys = block.keys, []
@@ -55,6 +60,8 @@ class Pool:
         for block in blocks:
             self.erase_keys(block)
             block.ref_count = 1
+            if self.governor:
+                self.governor.taken(block)
         return blocks
 
     def pin(self, blocks):

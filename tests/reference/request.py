@@ -25,6 +25,7 @@ class Request:
     gpu_hit: int = 0  # at its latest lookup
     tables: list = field(default_factory=list)  # one for each cache group
     kept_for_host: list = field(default_factory=list)  # 0.27 pins mid-block states for its connector
+    is_admitted: bool = False
     prefilling: bool = False
     decoding: bool = False  # it has sampled a token since its latest admission
     counts_as_decode: bool = False  # in the step under way

@@ -33,6 +33,8 @@ class Scheduler:
         return len(self.waiting) + len(self.waiting_for_kv) + len(self.running)
 
     def add(self, request):
+        if self.cache.governor:
+            self.cache.governor.has_arrivals = True
         self.cache.open(request)
         self.waiting.append(request)
 

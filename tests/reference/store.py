@@ -42,7 +42,10 @@ class Store:
                     return
                 self.used_bytes -= self.entries.pop(key).size_bytes
 
-    def write(self, keys, size_bytes, now_ps):
+    def offer(self, request, keys):
+        """Only a store threshold and ARC care."""
+
+    def write(self, keys, size_bytes, now_ps, offered_by=None):
         """Each run of missing blocks is one put, for which room is made at once. Returns the blocks written."""
         written = 0
         while keys:
@@ -137,7 +140,8 @@ class Connector(NoTier):
         if hit.tokens and self.options.store_copies_in_step:
             link = self.source[request].settings.link
             self.blocked_s += link.latency_s + request.load_bytes / link.bytes_per_s
-        if self.options.store_renews_at_admission:
+        is_adaptive = self.options.store_continues_hit and self.chain[0].settings.eviction.policy == "arc"
+        if self.options.store_renews_at_admission and not is_adaptive:
             self.touch(request)
         if request in self.first_chunk:
             self.cached(request, *self.first_chunk.pop(request))
@@ -151,10 +155,10 @@ class Connector(NoTier):
             )
             request.ready_ps = self.link_free_ps[store] + ps(link.latency_s)
 
-    def write(self, store, request, keys):
+    def write(self, store, request, keys, offered_by=None):
         if keys:
             group = self.cache.groups[keys[0].group]
-            blocks = store.write(keys, group.store_bytes, self.clock.now_ps)
+            blocks = store.write(keys, group.store_bytes, self.clock.now_ps, offered_by)
             if self.options.store_copies_in_step and not request.decoding and store is self.chain[0]:
                 self.blocked_s += blocks * group.block_bytes / store.settings.link.bytes_per_s
 
@@ -183,8 +187,10 @@ class Connector(NoTier):
             known = request.length if self.stores_output else request.prompt
             end = min(tokens, known - self.options.lookahead_tokens)
             self.write_checkpoints(store, request, partial)
-            for keys in self.attention_batches(store, request, start, end):
-                self.write(store, request, keys)
+            batches = self.attention_batches(store, request, start, end)
+            store.offer(request, sorted((key for keys in batches for key in keys), key=lambda key: key.end))
+            for keys in batches:
+                self.write(store, request, keys, request)
             self.write_checkpoints(store, request, [key for key in new_keys if key.group])
             self.written[request] = max(self.written[request], end)
 

@@ -22,6 +22,8 @@ OFFLOADING = {"engine": "vllm", "offload": "offloading", "null_blocks": 1, "bloc
 RUNS = {
     "t4000": {"stream": "timed16", "gpu_blocks": 2500, "cpu_blocks": 4000},
     "t8000": {"stream": "timed16", "gpu_blocks": 2500, "cpu_blocks": 8000},
+    "t8000arc": {"stream": "timed16", "gpu_blocks": 2500, "cpu_blocks": 8000, "eviction": "arc"},
+    "t8000thr": {"stream": "timed16", "gpu_blocks": 2500, "cpu_blocks": 8000, "store_threshold": 2},
     "r6000": {"stream": "random12", "gpu_blocks": 3000, "cpu_blocks": 6000},
     "r9000": {"stream": "random12", "gpu_blocks": 9000, "cpu_blocks": 9000},
     "win": {"stream": "timed16", "gpu_blocks": 2600, "cpu_blocks": 8000, "window_groups": 1, "window": 1024},
@@ -42,7 +44,7 @@ def ours_and_real(data, name):
     return np.array(conformance.run_case(case)), real
 
 
-@pytest.mark.parametrize("name", ["t4000", "t8000", "r6000", "r9000"])
+@pytest.mark.parametrize("name", ["t4000", "t8000", "t8000arc", "t8000thr", "r6000", "r9000"])
 def test_the_offloading_connector_is_exact_on_attention(data, name):
     ours, real = ours_and_real(data, name)
     assert ours.tolist() == real.tolist()

@@ -3,13 +3,15 @@
 import heapq
 from collections import deque
 from dataclasses import replace
-from itertools import count, cycle
+from itertools import chain, count, cycle
 
 from tests.reference.cluster import Turn
+from tests.reference.governed import has_policies, store_class
+from tests.reference.policy import World
 from tests.reference.sglang.decoder import Decoder
 from tests.reference.sglang.fetcher import Fetcher
+from tests.reference.sglang.governed import govern
 from tests.reference.sglang.rank import Rank
-from tests.reference.store import Store
 from tests.reference.timing import copy_ps, ps
 
 
@@ -33,6 +35,8 @@ class Worker:
         rank = request.rank
         rank.waiting.append(request)
         rank.stalled = False
+        if rank.governor:
+            rank.governor.has_arrivals = True
         if rank.fetcher:
             rank.fetcher.arrivals.append(request)
         self.wake()
@@ -77,6 +81,9 @@ class Worker:
             self.accept(self.inbox.pop(0))
 
     def plan_step(self):
+        for rank in self.ranks:
+            if rank.governor:
+                rank.governor.review()
         written = [rank.tree.written for rank in self.ranks]
         for rank in self.ranks:
             if self.only_decodes:
@@ -110,17 +117,23 @@ class Worker:
 class Cluster:
     def __init__(self, deployment):
         self.deployment, self.now_ps = deployment, 0
-        self.stores = [Store(tier, deployment.serving.groups[0].span_tokens) for tier in deployment.tiers]
+        self.stores = [
+            store_class(tier)(tier, deployment.serving.groups[0].span_tokens) for tier in deployment.tiers
+        ]
         self.events, self.sequence = [], count()
-        self.turns = [
-            cycle([rank for _ in range(role.workers) for rank in Worker(self, role).ranks])
+        self.ranks = [
+            [rank for _ in range(role.workers) for rank in Worker(self, role).ranks]
             for role in deployment.roles
         ]
+        self.turns = list(map(cycle, self.ranks))
 
     def post(self, delay_ps, turn, action, *arguments):
         heapq.heappush(self.events, (self.now_ps + delay_ps, turn, next(self.sequence), action, arguments))
 
     def run(self, requests):
+        world = World(self, requests)
+        for rank in chain(*self.ranks) if has_policies(self.deployment) else ():
+            govern(world, rank)
         for number, request in enumerate(requests):
             request.number = number
             self.post(request.sent_ps, Turn.ARRIVAL, self.arrive, request)

@@ -25,6 +25,8 @@ class Hold:
 
 
 class Rank:
+    governor = None  # of its caches, if any has a policy
+
     def __init__(self, deployment, role, clock):
         self.clock, self.fetcher = clock, None
         self.hands_over = role is deployment.serving and deployment.decode is not None
@@ -151,7 +153,7 @@ class Rank:
             queued += self.publish(request, end)
             prompt_end = request.prompt - self.options.lookahead_tokens
             if len(self.tree.size) == 1 and prompt_end < self.locked_end(request):
-                self.tree.descend(self.pages(request, prompt_end))
+                self.tree.mark_prompt(self.tree.descend(self.pages(request, prompt_end)))
         self.tree.write_through(queued)
 
     def order_queue(self, step):
@@ -235,6 +237,8 @@ class Rank:
             host_hit = 0
         request.computed = hit = self.locked_end(request)
         request.admitted_ps = request.admitted_ps if request.hits else self.clock.now_ps
+        if self.governor:
+            self.governor.admit(request, hit - host_hit, host_hit)
         request.hits = request.hits or (hit - host_hit, host_hit)
         forks = (self.has_state or self.options.keeps_window_at_forks) and matched > best.end * self.page
         self.holds[request] = Hold(hit, request.length, forks * (matched // self.grid * self.grid))
@@ -307,6 +311,8 @@ class Rank:
         short = list(pools)
         while short := [kind for kind in short if self.tree.free(kind) < need]:
             kind = min(short, key=self.tree.free)
+            if kind == FULL:
+                self.tree.trim_victim("gpu", need - self.tree.free(kind))
             if not self.tree.evict_one(kind):
                 short.remove(kind)
             if kind == FULL:
@@ -335,6 +341,8 @@ class Rank:
             self.narrow_lock(request)
         while self.evict_evenly(max(need, wanted)) < need:
             victim = min(self.decoding(), key=lambda r: (r.length - r.prompt, -r.prompt, -r.number))
+            if self.governor and self.role is self.clock.deployment.serving:
+                self.governor.preempt(victim)
             self.release(victim)
             victim.decoding = False
             victim.preemptions += 1

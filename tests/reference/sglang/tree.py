@@ -188,6 +188,8 @@ class Tree:
                     self.duplicates.remove(node)
                     self.put(node, FULL, host=False)
         while self.host_free(kind) < target:
+            if kind == FULL:
+                self.trim_victim("host", target - self.host_free(kind))
             victims = self.victims(kind, "host", self.is_host_leaf)
             if not victims:
                 break
@@ -202,6 +204,12 @@ class Tree:
         if kind == FULL:
             return sorted(filter(is_leaf, self.nodes()), key=lambda node: node.stamp)
         return [node for node in self.lru[kind, tier] if not self.locked(node, kind)]
+
+    def trim_victim(self, tier, pages):
+        """Only a policy that knows the future takes less than a whole leaf."""
+
+    def mark_prompt(self, node):
+        """Only a policy tells prompts from output."""
 
     def uncopied(self, node):
         parts = []
@@ -287,8 +295,11 @@ class Tree:
     def make_room(self, kind, need):
         if kind not in self.size or self.free(kind) >= need:
             return True
-        while self.free(kind) + sum(node.size(kind) for node in self.leaving) < need and self.evict_one(kind):
-            pass
+        while (lacking := need - self.free(kind) - sum(node.size(kind) for node in self.leaving)) > 0:
+            if kind == FULL:
+                self.trim_victim("gpu", lacking)
+            if not self.evict_one(kind):
+                break
         self.end_round()
         return self.free(kind) >= need
 
