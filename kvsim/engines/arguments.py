@@ -91,7 +91,7 @@ class Options:
     def table(self, name: str) -> "Options":
         """A map, JSON in a string, or flags such as `name.key`. Empty if there is none."""
         if name not in self._opened:
-            table = dict(self.take(name, _parse_map, {}))
+            table = dict(self.take(name, parse_map, {}))
             for dotted, value in self._values.items():
                 head, dot, rest = dotted.partition(".")
                 if dot and fold(head) == fold(name):
@@ -111,7 +111,7 @@ class Options:
 
     def tables(self, name: str) -> list["Options"]:
         if name not in self._opened:
-            maps = self.take(name, lambda items: [_parse_map(item) for item in as_list(items)], [])
+            maps = self.take(name, lambda items: [parse_map(item) for item in as_list(items)], [])
             place = self.place_of(name)
             self._opened[name] = [Options(each, f"{place}[{index}]") for index, each in enumerate(maps)]
         return self._opened[name]
@@ -124,7 +124,7 @@ class Options:
                 yield from table.unused()
 
 
-def _parse_map(value: object) -> Mapping[str, Any]:
+def parse_map(value: object) -> Mapping[str, Any]:
     if not isinstance(value, str):
         return parse_table(value)
     try:

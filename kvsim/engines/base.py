@@ -16,7 +16,7 @@ from kvsim.config.scenario import Scenario
 from kvsim.engines.flags import EngineFlags
 from kvsim.engines.log import DeployLog
 from kvsim.engines.role import EngineRules, RoleConfig, version_number
-from kvsim.spec import CacheGroup, PagedOptions, RadixOptions
+from kvsim.spec import CacheGroup, EvictionName, PagedOptions, RadixOptions
 
 InertRules = Iterable[tuple[str, object, str]]
 """Names of settings with spaces between them, whether they have no effect, and why."""
@@ -88,6 +88,7 @@ class EngineProfile(ABC):
     checkpoint_keys: ClassVar[tuple[str, ...]] = ("chunk_tokens",)  # those that keep more windows and states
     longest_default_prompt: ClassVar[int | None] = None  # in tokens, if by default it does not chunk prompts
     models_prefill_cp: ClassVar[bool] = False
+    evictions: ClassVar[tuple[EvictionName, ...]] = ("lru",)  # of its GPU pool, the default first
     decode_caches_prefixes: ClassVar[bool] = True  # by default, as are the next two
     encoder_replay: ClassVar[bool] = False  # for a model that has it
     engram_place: ClassVar[str] = "gpu"

@@ -7,15 +7,16 @@ or the memory by a little.
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 from kvsim.catalog.gpu import Gpu
 from kvsim.catalog.model import Model
 from kvsim.engines.arguments import Options, Refused, Server, Translation, Unmodelled, dashed
 from kvsim.util.errors import InputError
+from kvsim.util.fields import fold
 
 # Features that several engines have a flag for.
 WEIGHTS_IN_DRAM = Refused("offloading weights to DRAM", harmless="-1")
@@ -56,11 +57,11 @@ class EngineFlags(ABC):
     """Each `read_` method marks the flags that it takes as read, and writes their settings to its last argument."""
 
     command: ClassVar[str]  # a pattern whose last word is the last before the server's own arguments
-    aliases: ClassVar[tuple[str, ...]] = ()  # further names that recipes give the engine
     names_file: ClassVar[Path]  # every flag that the known releases accept
     short_flags: ClassVar[Mapping[str, str]] = {}
     negation: ClassVar[str] = ""  # the prefix that turns any switch off
     balancing_policy: ClassVar[str] = "round-robin"  # among its own DP ranks, where no router chooses
+    events_flag: ClassVar[str] = "--kv-events-config"  # that makes it tell a router what it caches
 
     unmodelled: ClassVar[Features] = {}
     unmodelled_variables: ClassVar[Features] = {}
@@ -92,6 +93,22 @@ class EngineFlags(ABC):
             raise InputError(f"--{name} is the start of {', '.join(fitting[:4])}; write the flag in full")
         # Where the longer ones came later, such as data-parallel-size-local, the script was written for the shortest.
         return negation + fitting[0] + dot + member if fitting else flag
+
+    def with_config(self, flags: dict[str, Any], read: Callable[[str], Mapping[str, Any]]) -> dict[str, Any]:
+        """A command's flags, with those of the YAML file that it names. `read` finds a file by its path."""
+        if "config" not in flags:
+            return flags
+        given = set(map(fold, flags))
+        config = {self.full_name(name): value for name, value in read(str(flags.pop("config"))).items()}
+        return flags | {name: value for name, value in config.items() if fold(name) not in given}
+
+    def is_config(self, document: Mapping[str, Any]) -> bool:
+        """Whether a YAML file can only be such a file of this engine's."""
+        return False
+
+    def role_of(self, flags: Options) -> str | None:
+        """`prefill` or `decode`, where a flag that only this engine has says so."""
+        return None
 
     @abstractmethod
     def read_role(self, server: Server, role: str, model: Model, gpu: Gpu, out: Translation) -> None:

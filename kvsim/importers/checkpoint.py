@@ -42,7 +42,7 @@ _EDITION = re.compile(
 _REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+")
 _SIZE = re.compile(r"[-_](\d{1,5})b$")
 _VARIANT = re.compile(r"pcie|nvl(?!72)|(?<!hbm)3e|(?<!\d)(40|94|144)gb", re.IGNORECASE)
-_RELEASE = re.compile(r"(?:^v?|:v)(\d{1,4}\.\d{1,4}\.\d{1,4})")
+_RELEASE = re.compile(r"(?:^v?|:v|/release:)(\d{1,4}\.\d{1,4}\.\d{1,4})")
 _DATE = re.compile(r"(?<![\da-f])d?(20\d\d[01]\d[0-3]\d)(?![a-f])|dev(20\d{6})")
 
 

@@ -26,6 +26,7 @@ from kvsim.importers.launch import (
     parse_concurrencies,
     read_workload,
 )
+from kvsim.importers.routers import PROXY_ROLES, TRTLLM_PROXY
 from kvsim.importers.shell import Budget, Command, Shell, parse_flags
 from kvsim.util.errors import InputError
 from kvsim.util.fields import fold, located
@@ -33,6 +34,7 @@ from kvsim.util.fields import fold, located
 # The last word of each pattern is the last before the program's own arguments.
 _ROUTERS = {
     "dynamo": r"dynamo\.frontend",
+    TRTLLM_PROXY: r"trtllm-serve disaggregated",
     "sglang-router": r"sglang_router\.launch_router"
     r"|(sglang-router|sgl-model-gateway|smg|amg)([:@]\S+)?( launch)?(?= -)",
     "vllm-router": r"(vllm-router|lmstack-router)([:@]\S+)?(?= -|$)|vllm_router\.(launch_router|app)",
@@ -47,6 +49,7 @@ _MOST_SCRIPT_DEPTH = 16
 # Images whose tag is the release of something else than the engine inside.
 _REPACKAGED = re.compile(r"-runtime:|-router:|(^|/)(lmcache|rhaiis|nvidia|llm-d)/")
 _VLLM_IMAGE = re.compile(r"(^|/)(vllm|llm-d-cuda)(?![\w-]*router)[\w.-]*([:@]|$)")
+_TRTLLM_IMAGE = re.compile(r"[\w.:/#-]+/tensorrt-llm/release:\S+")
 _PORT_FLAG = re.compile(r"--(prefill|decode)(?:e?r)?(?:[-_](?:ports?|urls?))?(?:=(.*))?")
 _BALANCER = Balancer("round-robin", "several servers start, and no router; this is a plain load balancer's")
 # Flags in which the workers of one role differ.
@@ -88,7 +91,8 @@ def _find_program(line: str, commands: Mapping[str, str]) -> tuple[str, int] | N
 def _images(words: list[str]) -> list[str]:
     pattern = rf"[\w.:/-]+/({'|'.join(importable_engines())})[\w-]*:\S+"
     images = [word for word in words if re.fullmatch(pattern, word)]
-    return [image.replace(":", " ") if _REPACKAGED.search(image) else image for image in images]
+    images = [image.replace(":", " ") if _REPACKAGED.search(image) else image for image in images]
+    return images + list(filter(_TRTLLM_IMAGE.fullmatch, words))
 
 
 def has_server(text: str) -> bool:
@@ -109,9 +113,7 @@ def read_commands(scripts: Sequence[Script], selector: str = "") -> Launch:
     )
     engines = {engine_named(each.kind) for each in servers}
     if len(engines) != 1:
-        raise InputError(
-            f"expected the `vllm serve` or the `sglang` commands of one deployment{_choices(servers)}"
-        )
+        raise InputError(f"expected the commands of one deployment, of one engine{_choices(servers)}")
     first = servers[0].script
     launch = Launch(engines.pop(), gpu=GPUS.match(first.gpu), balancer=_BALANCER, files=first.files)
     missed = dict.fromkeys(name for each in servers for name in each.script.files.missed)
@@ -220,6 +222,8 @@ def _programs(
             flags = (
                 _server_flags(kind, arguments, script.files) if kind in servers else parse_flags(arguments)[0]
             )
+            if kind == TRTLLM_PROXY and (name := Options(flags).take("c config config_file")):
+                flags = script.files.yaml(name)
         yield _Program(kind, flags, command, script)
 
 
@@ -231,19 +235,10 @@ def _server_flags(engine: str, arguments: list[str], files: Files) -> dict[str, 
         raise InputError(f"{hidden[0]} may hold flags, and its value is not known here; write it out")
     if leading[1:]:
         raise InputError(f"{leading[1]!r} is neither the model nor a flag; begin flags with --")
-    flags = _spelled_out(engine, flags)
-    if leading:
-        flags["model"] = leading[0]
-    if "config" in flags:
-        given = set(map(fold, flags))
-        config = _spelled_out(engine, files.yaml(str(flags.pop("config"))))
-        flags |= {name: value for name, value in config.items() if fold(name) not in given}
-    return flags
-
-
-def _spelled_out(engine: str, flags: dict[str, Any]) -> dict[str, Any]:
-    known = importable_engines().get(engine)
-    return {known.full_name(name): value for name, value in flags.items()} if known else flags
+    if not (known := importable_engines().get(engine)):
+        return flags
+    flags = {known.full_name(name): value for name, value in flags.items()}
+    return known.with_config(flags | ({"model": leading[0]} if leading else {}), files.yaml)
 
 
 def _is_further_node(flags: Mapping[str, Any]) -> bool:
@@ -260,12 +255,22 @@ def _workers(program: _Program) -> int:
     return max(copies // max(int(nodes), 1), 1) if is_spread else copies
 
 
+def _proxy_urls(config: Options, role: str) -> list[str]:
+    return [str(url) for url in config.table(PROXY_ROLES[role]).take("urls", as_list, [])]
+
+
 def _roles_by_address(programs: list[_Program]) -> dict[tuple[str, str], str]:
     """The hosts and ports that a proxy is told are for prefill or for decode. Either may be empty."""
     roles = {}
     for program in (each for each in programs if not each.is_server):
-        role = ""
-        for word in program.command.words:
+        role, words = "", program.command.words
+        if program.kind == TRTLLM_PROXY:
+            words = [
+                word
+                for side in PROXY_ROLES
+                for word in (f"--{side}", *_proxy_urls(Options(program.flags), side))
+            ]
+        for word in words:
             if word.startswith("-"):
                 role, word = flag.groups("") if (flag := _PORT_FLAG.fullmatch(word)) else ("", "")
             if role and (address := re.fullmatch(r"(?:\w+://)?(?:([\w.-]+):)?(\d+)/?", word)):
@@ -276,7 +281,7 @@ def _roles_by_address(programs: list[_Program]) -> dict[tuple[str, str], str]:
 def _labelled_role(program: _Program, roles: Mapping[tuple[str, str], str]) -> str:
     """With `kv_both`, only its label or the proxy says which side a server is on."""
     flags = Options(program.flags)
-    if "kv-transfer-config" not in flags:
+    if "kv-transfer-config" not in flags and "cache_transceiver_config" not in flags:
         return "serving"
     by_host = {role for (host, _), role in roles.items() if host and host == program.script.name}
     by_port = {role for (_, port), role in roles.items() if port == str(flags.peek("port") or 8000)}
@@ -298,7 +303,7 @@ def _read_servers(programs: list[_Program], roles: Mapping[tuple[str, str], str]
     first_of_role: dict[str, _Program] = {}
     for program in programs:
         flags, variables = Options(program.flags), Options(program.command.variables, "environment")
-        if (role := _role(flags)) == "serving":
+        if (role := launch.engine_flags.role_of(flags) or _role(flags)) == "serving":
             role = _labelled_role(program, roles)
         first = first_of_role.setdefault(role, program)
         if first is program:
@@ -344,12 +349,13 @@ def _setup(program: _Program) -> dict[str, Any]:
 def _count_listed_workers(router: Options, launch: Launch) -> None:
     """A command may be shown once, and be run on each of the machines that the router lists."""
     listed = as_list(router.peek("worker-urls") or router.peek("static-backends") or [])
-    count = len({url for each in listed for url in str(each).split(",") if "://" in url})
-    if (server := launch.servers.get("serving")) and count > server.workers:
-        launch.warnings.append(
-            f"the router lists {count} workers, and {server.workers} start here; the others are taken to be alike"
-        )
-        server.workers = count
+    counts = {"serving": len({url for each in listed for url in str(each).split(",") if "://" in url})}
+    for role, count in (counts | {role: len({*_proxy_urls(router, role)}) for role in PROXY_ROLES}).items():
+        if (server := launch.servers.get(role)) and count > server.workers:
+            launch.warnings.append(
+                f"the router lists {count} workers, and {server.workers} start here; the others are taken to be alike"
+            )
+            server.workers = count
 
 
 def _read_companion(program: _Program, launch: Launch) -> None:

@@ -201,7 +201,7 @@ def translate_labels(launch: Launch, model: Model, gpu: Gpu, out: Translation) -
         _guess_drafts(launch, model, out)
     if labels.offloading == "none":
         return
-    backend = _backend(labels)
+    backend = _backend(launch)
     if labels.offloading != "dram" or not backend:
         raise InputError(f"offloading to {labels.backend or labels.offloading} is not modelled")
     out.put("host.backend", backend)
@@ -238,7 +238,7 @@ def contradictions(launch: Launch, scenario: Scenario, deployed: ResolvedDeploym
     if labels.offloading and (labels.offloading == "none") != (backend == "none"):
         runs = "has no tier" if backend == "none" else f"runs {backend}"
         yield f"labelled kv-offloading: {labels.offloading}, but the recipe {runs}"
-    elif labels.backend and backend not in ("none", _backend(labels)):
+    elif labels.backend and backend not in ("none", _backend(launch)):
         yield f"labelled {labels.backend}, but the recipe runs {backend}"
     drafts = scenario.speculation.draft_tokens
     if labels.drafting and (labels.drafting == "none") != (drafts == 0):
@@ -253,9 +253,12 @@ def contradictions(launch: Launch, scenario: Scenario, deployed: ResolvedDeploym
         )
 
 
-def _backend(labels: Labels) -> str | None:
+def _backend(launch: Launch) -> str | None:
+    label, own = launch.labels.backend or "", launch.profile.backends
+    if label == "native" and len(own) == 1:
+        return own[0]
     try:
-        return PARSERS["host.backend"](labels.backend or "")
+        return PARSERS["host.backend"](label)
     except InputError:
         return None
 

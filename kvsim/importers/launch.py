@@ -22,12 +22,10 @@ from kvsim.util.fields import fold, parsers
 class OtherEngine(NamedTuple):
     title: str
     command: str  # as `EngineFlags.command`
-    aliases: tuple[str, ...] = ()
 
 
 # Engines that are recognised only so that they can be refused by name.
 OTHER_ENGINES = {
-    "trtllm": OtherEngine("TensorRT-LLM", r"trtllm-serve|dynamo\.trtllm", ("trt",)),
     "atom": OtherEngine("ATOM", r"atom\.entrypoints\.\w+"),
 }
 _WORKLOAD_PARSERS = parsers(WorkloadSettings)
@@ -127,13 +125,11 @@ def importable_engines() -> dict[str, EngineFlags]:
 def engine_named(framework: str) -> str:
     """From `vllm`, `dynamo-sglang` or `sglang-disagg`."""
     asked, engines = fold(framework).removeprefix("dynamo").removesuffix("disagg"), importable_engines()
-    for name, flags in engines.items():
-        if asked in (name, *flags.aliases):
+    for name in engines:
+        if asked in map(fold, (name, *ENGINES[name].aliases)):
             return name
-    others = (
-        f"{each.title} ({name})" for name, each in OTHER_ENGINES.items() if asked in (name, *each.aliases)
-    )
-    known = " and ".join(ENGINES[name].title for name in engines)
+    others = (f"{each.title} ({name})" for name, each in OTHER_ENGINES.items() if asked == name)
+    known = ", ".join(ENGINES[name].title for name in engines)
     raise InputError(f"the engine {next(others, framework)} is not modelled; kvsim has {known}")
 
 

@@ -50,7 +50,7 @@ def read_recipe(document: Mapping[str, Any], names: tuple[str, ...]) -> Launch:
     launch.builds = [
         identity.table("container").take("image"),
         model.take("container"),
-        identity.table("frameworks").take(launch.engine),
+        identity.table("frameworks").take(" ".join((launch.engine, *launch.profile.aliases))),
         identity.table("frameworks").take("dynamo", lambda version: f"dynamo {parse_word(version)}"),
         recipe.table("dynamo").take("wheel", lambda version: f"dynamo {parse_word(version)}"),
     ]
@@ -78,7 +78,11 @@ def _schema_1(recipe: Options) -> Launch:
             environments = (backend.table(f"{long_name}_environment"), recipe.table("environment"))
             gpus = resources.take(f"gpus_per_{role}", parse_count)
             launch.servers[section] = Server(
-                flags, environments, workers, gpus, _is_on(backend, "kv_events_config")
+                flags,
+                environments,
+                workers,
+                gpus,
+                any([_is_on(backend, "kv_events_config"), _is_on(backend, "publish_events_and_metrics")]),
             )
     _read_mooncake(backend.table("mooncake_kv_store"), launch)
     return launch
@@ -88,7 +92,7 @@ def _schema_2(recipe: Options) -> Launch:
     is_table = isinstance(recipe.peek("engine"), Mapping)
     engine = recipe.table("engine").take("type") if is_table else recipe.take("engine")
     if not engine:
-        raise InputError("names no engine; add `engine: vllm` or `engine: sglang`")
+        raise InputError("names no engine; add `engine: vllm`, `sglang` or `trtllm`")
     launch = Launch(engine_named(engine))
     for name, section in _SECTIONS.items():
         role = recipe.table("roles").table(name)

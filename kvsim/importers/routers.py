@@ -4,9 +4,17 @@ from kvsim.engines.arguments import Options, Refused, Server, Translation, Unmod
 from kvsim.importers.launch import Launch, importable_engines
 from kvsim.scenario.keys import PARSERS
 from kvsim.util.errors import InputError
-from kvsim.util.fields import fold, parse_boolean
+from kvsim.util.fields import choice, fold, parse_boolean
 from kvsim.util.units import parse_number
 
+TRTLLM_PROXY = "trtllm-serve"
+PROXY_ROLES = {"prefill": "context_servers", "decode": "generation_servers"}  # in its config
+_PROXY_POLICIES = {
+    "round_robin": "round-robin",
+    "load_balancing": "least-loaded",
+    "kv_cache_aware": "kv-cost",
+    "conversation": "consistent-hash",
+}
 _DYNAMO = {
     "affinity": "router-session-affinity-ttl-secs",
     "guess_ttl": "router-ttl-secs",
@@ -52,6 +60,8 @@ def translate_router(launch: Launch, out: Translation) -> None:
     elif product.startswith("dynamo"):
         _dynamo(launch.router_options, out)
         _check_events(launch, out)
+    elif product == fold(TRTLLM_PROXY):
+        _trtllm_proxy(launch, flags, out)
     elif (
         product.endswith("router")
         or (product == "sglang" and "decode" in launch.servers)
@@ -66,7 +76,7 @@ def translate_router(launch: Launch, out: Translation) -> None:
     elif launch.balancer and "serving" in launch.servers and launch.servers["serving"].workers > 1:
         out.guess("router.policy", *launch.balancer)
         if out.settings.get("serving.dp", 1) > 1:
-            out.put("router.dp_aware", False)
+            _route_to_workers(out)
     for role, server in launch.servers.items():
         # Dynamo names the prefill rank itself.
         if role == "decode" or "router.policy" not in out.settings:
@@ -140,9 +150,53 @@ def _check_events(launch: Launch, out: Translation) -> None:
     if _ranks(role, out) > 1 and not (is_on or server.publishes_events):
         out.guess("router.overlap_credit", 0.0, "no worker publishes what it caches")
         out.warn(
-            "router-mode kv: the workers have no --kv-events-config that turns events on, so the router's index"
-            " stays empty and it balances the load alone; add that flag, or --no-router-kv-events to the frontend"
+            f"router-mode kv: the workers have no {launch.engine_flags.events_flag} that turns events on, so the"
+            " router's index stays empty and it balances the load alone; add that flag, or"
+            " --no-router-kv-events to the frontend"
         )
+
+
+def _route_to_workers(out: Translation) -> None:
+    """The engine then picks the rank by its load alone, whatever it has been told."""
+    out.put("router.dp_aware", False)
+    if out.settings.pop("router.affinity", None):
+        out.guesses.pop("router.affinity", None)
+        out.warn(
+            "keeping a conversation on its rank is not modelled behind a router that picks only the worker"
+        )
+
+
+def _trtllm_proxy(launch: Launch, config: Options, out: Translation) -> None:
+    """`trtllm-serve disaggregated` sees one address for each server."""
+    if "decode" not in launch.servers:
+        if "context_servers" in config:
+            raise InputError(
+                "trtllm-serve disaggregated: no server here has a port of its urls; add --server_role"
+            )
+        return
+    out.check(config, {"conditional_disagg_config": Refused("prefill on decode workers")})
+    for role, key in (("prefill", "router.policy"), ("decode", "router.decode_policy")):
+        router, ranks = config.table(PROXY_ROLES[role]).table("router"), out.settings[f"{role}.dp"]
+        kind = router.take("type", choice(_PROXY_POLICIES), "round_robin")
+        if launch.servers[role].workers == 1:
+            if key not in out.settings:
+                out.guess(key, launch.engine_flags.balancing_policy, "the engine chooses the rank")
+            continue
+        if kind in ("kv_cache_aware", "conversation"):
+            out.guess(key, _PROXY_POLICIES[kind], f"the nearest to {kind}")
+        else:
+            out.put(
+                key,
+                "least-tokens"
+                if kind != "round_robin" and router.switch("use_tokens")
+                else _PROXY_POLICIES[kind],
+            )
+        if (
+            role == "prefill"
+            and ranks > 1
+            and not (kind == "conversation" and "router.affinity" in out.settings)
+        ):
+            _route_to_workers(out)
 
 
 def _gateway(launch: Launch, flags: Options, out: Translation) -> None:

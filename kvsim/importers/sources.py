@@ -8,11 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from kvsim.engines.arguments import Options, Server
 from kvsim.importers.commands import has_server, read_commands
 from kvsim.importers.docker import dockerfile_container
 from kvsim.importers.files import Files
 from kvsim.importers.inferencex import Master, is_master
-from kvsim.importers.launch import Choice, Launch, Script
+from kvsim.importers.launch import Choice, Launch, Script, importable_engines
 from kvsim.importers.manifests import Manifest, compose_script, is_manifest, read_manifest
 from kvsim.importers.recipes import RECIPE_KEYS, read_recipe, variants
 from kvsim.importers.yaml import read_yaml, read_yaml_documents
@@ -35,7 +36,9 @@ class Source:
 
 def read_source(source: str, recipes: Path | None) -> Source:
     if not source.strip():
-        raise InputError("give a recipe, a master config, or a `vllm serve` or `sglang` command")
+        raise InputError(
+            "give a recipe, a master config, or a `vllm serve`, `sglang` or `trtllm-serve` command"
+        )
     file, selector = source, ""
     if not os.path.exists(source):
         if re.search(r"\s", source) and has_server(source):
@@ -44,7 +47,7 @@ def read_source(source: str, recipes: Path | None) -> Source:
             file, _, selector = source.rpartition(":")
         elif re.search(r"\s-|=", source):  # it may hold a key, so it is not shown
             raise InputError(
-                "the command line: starts no server; give a `vllm serve` or a `sglang` command, or a file"
+                "the command line: starts no server; give a `vllm serve`, `sglang` or `trtllm-serve` command, or a file"
             )
     path = Path(os.path.expanduser(file))
     if _DOCKERFILE.search(path.name):
@@ -65,6 +68,11 @@ def read_source(source: str, recipes: Path | None) -> Source:
     with located(str(path)):
         if is_master(document):
             return Source(str(path), path.stem, Master(path, document, recipes).choices(selector))
+        for engine, flags in importable_engines().items():
+            if flags.is_config(document):
+                if selector:
+                    raise InputError(f"has no variants; leave out :{selector}")
+                return Source(str(path), path.stem, {"": [Choice("", partial(_options, engine, document))]})
         if document.keys().isdisjoint(RECIPE_KEYS):
             raise InputError(
                 f"{_what_else(document)}; give an srt-slurm recipe, a master config or a manifest"
@@ -78,6 +86,12 @@ def read_source(source: str, recipes: Path | None) -> Source:
 
 def _recipe(document: Mapping[str, Any], names: tuple[str, ...], folder: Path) -> list[Launch]:
     return [replace(read_recipe(document, names), files=Files(folder))]
+
+
+def _options(engine: str, document: Mapping[str, Any]) -> list[Launch]:
+    flags = Options(document)
+    warning = "this file was read without its command, whose flags may set the layout and the limits"
+    return [Launch(engine, {"serving": Server(flags)}, warnings=[warning], sources=[flags])]
 
 
 def _scripts(texts: Mapping[str, str], folder: Path) -> list[Script]:

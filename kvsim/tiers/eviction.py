@@ -70,9 +70,7 @@ def _role_with_eviction(role: Role, config: RoleConfig) -> Role:
             if key in scenario.settings:
                 log.warn_inert(key, "prefix caching is off")
         return role
-    eviction = level_eviction(
-        scenario, log, config.name, f"{engine.title}'s GPU pool", getattr(engine, "evictions", ("lru",))
-    )
+    eviction = level_eviction(scenario, log, config.name, f"{engine.title}'s GPU pool", engine.evictions)
     role = replace(role, eviction=eviction)
     is_tree = isinstance(role.engine, RadixOptions)
     if role.host and (pool := host_pool_of(scenario)):
@@ -80,7 +78,7 @@ def _role_with_eviction(role: Role, config: RoleConfig) -> Role:
         shared = eviction.policy if is_tree else None
         below = Eviction(shared or "lru")
         if not store_of(scenario):
-            own = getattr(engine, "evictions", ("lru",)) if is_tree else pool.evictions(scenario)
+            own = engine.evictions if is_tree else pool.evictions(scenario)
             below = level_eviction(scenario, log, "host", pool.title, own, shared)
             if shared and below.policy != shared and below.policy in own:
                 reason = f"{engine.title} has one policy for the GPU and the host, which {config.name}.eviction sets"

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from kvsim.config.scenario import Scenario
 from kvsim.engines.base import Pools
 from kvsim.engines.role import RoleConfig
-from kvsim.spec import HostTier
+from kvsim.spec import EvictionName, HostTier
 from kvsim.tiers.base import HostPool, HostSize, RoleHost
 from kvsim.util.units import format_bytes
 
@@ -16,6 +17,10 @@ class HostCache(HostPool):
     default_ratio = 1.0
     policies = ("write_back",)
     exclusive_policy = "write_back"
+
+    def evictions(self, scenario: Scenario) -> tuple[EvictionName, ...]:
+        """A block keeps its priority on the host."""
+        return ("priority", "lru") if scenario.serving.eviction == "priority" else ("lru", "priority")
 
     def allocate(self, role: RoleConfig, pools: Pools, size: HostSize, pool: HostTier) -> RoleHost:
         scenario, full, size_bytes = role.scenario, pools.groups[0], size.bytes_beside(pools)

@@ -134,7 +134,7 @@ def _version(row: RowSettings, setup: Setup, layout: Scenario) -> None:
     columns = setup.columns
     column = "version" if "version" in columns else "image"
     name = columns.get(column, "")
-    built, release = build_date(name), re.search(r"(?:^v?|:v)(\d+\.\d+(?:\.\d+)?)", name)
+    built, release = build_date(name), re.search(r"(?:^v?|:v|/release:)(\d+\.\d+(?:\.\d+)?)", name)
     if release and not built:
         row.put("engine_version", release[1], f"{column}={name}")
     elif "engine_version" in layout.settings and not built:

@@ -140,7 +140,7 @@ def test_checkpoint_names(checkpoint, model, precision):
         ("vllm serve meta-models/Muse-Spark-Open-30B", "not in the catalog"),
         ("vllm serve Qwen/Qwen3.5-9B --served-model-name qwen3-32b", "Qwen3.5-9B. is not in the"),
         ("vllm serve -tp 4", "no model is named; give --model"),
-        ("trtllm-serve some/model --tp_size 4", "TensorRT-LLM"),
+        ("python3 -m atom.entrypoints.openai_server --model some/model", "ATOM"),
         (f"{VLLM} --cpu-offload-gb 20", "offloading weights to DRAM is not modelled"),
         (f"{VLLM} --kv-cache-dtype nvfp4", "nvfp4 is not modelled"),
         (f"{VLLM} -sc.method ngram", "ngram is not modelled"),

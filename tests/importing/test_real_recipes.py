@@ -7,7 +7,6 @@ import tomllib
 import pytest
 import yaml
 
-import kvsim
 from kvsim.catalog.lookup import MODELS
 from kvsim.deploy.deploy import deploy
 from kvsim.scenario.resolve import concurrencies, resolve
@@ -30,7 +29,7 @@ def assert_deploys(scenario):
         assert not [warning for warning in deployed.warnings if "has no effect" in warning]
 
 
-def test_every_recipe_imports_or_names_what_is_not_modelled(data):
+def test_every_recipe_imports(data):
     paths = [
         path
         for path in (data / "recipes").rglob("*.yaml")
@@ -38,15 +37,8 @@ def test_every_recipe_imports_or_names_what_is_not_modelled(data):
     ]
     assert len(paths) > 100
     for path in paths:
-        unmodelled = {
-            "TensorRT-LLM": "trtllm" in path.parts,
-        }
-        if feature := next((name for name, is_used in unmodelled.items() if is_used), None):
-            with pytest.raises(kvsim.InputError, match=f"{feature}.* is not modelled"):
-                import_all(path)
-        else:
-            for scenario in import_all(path):
-                assert_deploys(scenario)
+        for scenario in import_all(path):
+            assert_deploys(scenario)
 
 
 @pytest.mark.parametrize("name", ["nvidia-master.yaml", "amd-master.yaml"])
@@ -57,7 +49,7 @@ def test_every_master_entry_imports_or_names_what_is_not_modelled(cli, data, tmp
     agentic = {name for name, entry in entries.items() if "agentic-coding" in entry["scenarios"]}
     assert set(re.findall(r"^[^\s\[]+", result.out, re.MULTILINE)) == agentic
     for reason in re.findall("refused: (.*)", result.out):
-        assert re.search("(TensorRT-LLM|ATOM).* is not modelled", reason)
+        assert re.search("ATOM.* is not modelled", reason)
     for path in tmp_path.glob("*.toml"):
         assert_deploys(text := path.read_text())
         for lost in re.findall(r"recipes/(\S+)[\s#]+was", text):

@@ -125,7 +125,7 @@ def test_a_name_suggests_the_concurrency(tmp_path):
         (FAMILY, "[write_back]", "[]", "hicache-write-policy is an empty list"),
         (FAMILY, "override_small", "zip_override_small", "zip_override_small: has no list"),
         (FAMILY, "schema: 2", "schema: 3", "recipe schema 3.*upgrade"),
-        (FAMILY, "engine: sglang", "engine: {type: trtllm}", "TensorRT-LLM .* is not modelled"),
+        (FAMILY, "engine: sglang", "engine: {type: atom}", "ATOM .* is not modelled"),
         (FAMILY, "dp-size: 4", "dp-size: 3", "4 GPUs cannot form 3 DP ranks"),
         (FAMILY, "dp-size: 4", "tensor-parallel-size: 8", "tp-size and .*tensor-parallel-size disagree"),
         (FAMILY, "consistent_hashing", "power_of_two", "routing by power_of_two is not modelled"),
@@ -177,7 +177,7 @@ def test_labels_stand_in_for_a_missing_recipe(tmp_path):
 
 @pytest.mark.parametrize(
     ("selector", "message"),
-    [("sample-trt", "TensorRT-LLM"), ("sample-fixed", "fixed-seq-len"), ("sample-famly", "did you mean")],
+    [("sample-atom", "ATOM"), ("sample-fixed", "fixed-seq-len"), ("sample-famly", "did you mean")],
 )
 def test_master_refusals(cli, selector, message):
     result = cli("import", f"{MASTER}:{selector}")
@@ -195,8 +195,8 @@ def test_many_scenarios_are_listed(cli):
     result = cli("import", MASTER)
     assert result.code == 0
     assert "sample-labels\n    simple-cpu; concurrency 32,64" in result.out
-    assert "sample-trt\n    refused: the engine TensorRT-LLM" in result.out
-    with pytest.warns(kvsim.KvsimWarning, match="sample-trt is left out"):
+    assert "sample-atom\n    refused: the engine ATOM" in result.out
+    with pytest.warns(kvsim.KvsimWarning, match="sample-atom is left out"):
         assert len(kvsim.import_recipe(MASTER)) == 3
 
 

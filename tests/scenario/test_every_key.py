@@ -39,6 +39,9 @@ VALUES = {
         f"role.{name}": (2048, 4096)
         for name in ("chunk_tokens", "long_prefill_threshold", "retention_interval")
     },
+    "role.capacity_policy": ("max-utilization", "static-batch"),
+    "role.reserved_output_tokens": (1000, 2000),
+    **dict.fromkeys(("role.chunked_prefill", "role.partial_reuse"), FLAG),
     "role.queue": ("fcfs", "lpm"),
     "role.delayer_low_watermark": (0.5, 0.7),
     "role.block_size": (512, 1024),
@@ -135,6 +138,9 @@ BASES = [
     },
     {"extends": "minimax-m2.5-h100", "host.backend": "offloading", "host.ttl": 60, "serving.ttl": 60},
     {"extends": "kimi-k3-b300", "engine_version": "0.31"},
+    {"model": "gpt-oss-120b", "gpu": "b200", "engine": "trtllm", "host.backend": "host-cache"},
+    {"model": "llama-3.1-8b", "gpu": "h100", "engine": "trtllm", "max_context_tokens": 8000},
+    {"model": "qwen3.5-397b", "gpu": "b300", "engine": "trtllm", "prefill.tp": 4, "decode.dp": 8},
     *({"extends": "minimax-m2.5-h100", "workload": {"trace": name, "rate": 1}} for name in ("chat", "rag")),
 ]
 

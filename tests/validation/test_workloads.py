@@ -30,21 +30,18 @@ def test_every_shipped_fixed_length_row_runs_with_its_own_settings():
     for point in {point.sweep: point for point in points}.values():
         row, columns = row_scenario(point.setup, context), point.setup.columns
         fixed, serving = GENERATORS["fixed"].settings_in(row.scenario), row.scenario.serving
-        assert (fixed.input_tokens, fixed.length_ratio) == (columns["input_tokens"], columns["length_ratio"])
+        assert fixed.input_tokens == columns["input_tokens"]
+        assert fixed.length_ratio == columns.get("length_ratio", 1)
         assert (serving.tp, serving.ep, serving.prefix_caching) == (columns["tp"], columns["ep"], False)
-        assert serving.memory_fraction == columns["memory_fraction"] and not row.ignored, point.id
+        assert serving.memory_fraction == columns.get("memory_fraction") and not row.ignored, point.id
 
 
 def test_the_published_table_reads_as_it_is_and_says_why_rows_are_not_predicted(data):
     points = read_points(data / "fixed-length" / "points.csv")
     assert len(points) == 1019 and not any(point.setup.other for point in points)
-    for column, value, reason in (
-        ("engine", "trtllm", "TensorRT-LLM"),
-        ("draft_tokens", 2, "acceptance_length"),
-    ):
-        setup = next(point.setup for point in points if point.setup.columns[column] == value)
-        with pytest.raises(InputError, match=reason):
-            row_scenario(setup, table_context([]))
+    setup = next(point.setup for point in points if point.setup.columns["draft_tokens"])
+    with pytest.raises(InputError, match="acceptance_length"):
+        row_scenario(setup, table_context([]))
 
 
 def test_a_peers_predictions_are_no_input(write_points):

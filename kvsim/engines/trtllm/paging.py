@@ -4,6 +4,8 @@ TensorRT-LLM pads nothing: each kind of layer has a pool with blocks of its own 
 pool, so a window or a state is cut into as many of its blocks as come to the same bytes.
 """
 
+from dataclasses import replace
+
 from kvsim.engines.memory import FP32_BYTES
 from kvsim.engines.role import RoleConfig
 from kvsim.spec import CacheGroup
@@ -41,6 +43,8 @@ def cache_groups(role: RoleConfig) -> tuple[CacheGroup, ...]:
             cut *= 2
         is_cached = not role.encoder_replay
         window = CacheGroup("window", span // cut, block_bytes, tokens, is_cached, store_bytes=store_bytes)
+        if any(each.chunked and each.window_tokens == tokens for each in role.model.attention):
+            window = replace(window, chunked=tokens % span == 0)
         groups += [window] * max(round(share / cut), 1)
     return tuple(groups)
 

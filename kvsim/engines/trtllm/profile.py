@@ -15,6 +15,7 @@ from kvsim.engines.base import (
 )
 from kvsim.engines.role import RoleConfig
 from kvsim.engines.trtllm import memory
+from kvsim.engines.trtllm.flags import TrtLlmFlags
 from kvsim.spec import PagedOptions
 
 _STEP_TOKENS = 8192
@@ -25,6 +26,8 @@ class TrtLlm(EngineProfile):
     title = "TensorRT-LLM"
     aliases = ("trt", "tensorrt-llm")
     scheduler = PagedOptions
+    flags = TrtLlmFlags()
+    logs_pool_on_each_gpu = True
 
     # Nearly all use is of release candidates, so each date is the middle of their run.
     releases: ClassVar = {
@@ -43,6 +46,7 @@ class TrtLlm(EngineProfile):
         "partial_reuse",
         "retention_interval",
     )
+    evictions = ("lru", "priority")
     checkpoint_keys = ("retention_interval",)
     longest_default_prompt = _STEP_TOKENS
 
