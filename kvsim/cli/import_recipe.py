@@ -19,7 +19,7 @@ def import_recipe(
         list[str],
         typer.Argument(
             metavar="RECIPE",
-            help="A recipe or a master config, as FILE or FILE:SELECTOR; a `vllm serve` or `sglang` command;"
+            help="A recipe or a master config, as FILE or FILE:SELECTOR; an engine's launch command;"
             " a file of commands; a compose file or Kubernetes manifest; or a run's folder.",
         ),
     ],

@@ -57,8 +57,8 @@ def _documents(text: str, path: str) -> list[_Node]:
             raise InputError("is empty")
         if not isinstance(documents[0].value, dict):
             raise InputError(
-                f"line {documents[0].line}: is neither a recipe, a master config nor a `vllm serve` or"
-                " `sglang` command. Is it the right file?"
+                f"line {documents[0].line}: is neither a recipe, a master config nor an engine's launch"
+                " command. Is it the right file?"
             )
         return documents
 
