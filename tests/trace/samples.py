@@ -3,7 +3,7 @@
 import json
 
 JSONL_EXAMPLES = ["weka", "mooncake", "aiperf-sessions", "bailian", "dynamo", "kvcache-simulator"]
-JSONL_EXAMPLES += ["aiperf-increments", "codex"]
+JSONL_EXAMPLES += ["aiperf-increments", "codex", "token-ids", "opentelemetry", "tracelab"]
 
 
 def records_of(path):

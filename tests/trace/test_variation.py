@@ -57,7 +57,7 @@ def zip_of(files):
 
 def table_of(records):
     """Hashes do not fit the signed integers that Arrow would infer, so they lose a bit."""
-    text = re.sub(r"\d{18,}", lambda found: str(int(found[0]) >> 1), json.dumps(records))
+    text = re.sub(r"(?<![\d\"])\d{18,}", lambda found: str(int(found[0]) >> 1), json.dumps(records))
     return pa.Table.from_struct_array(pa.array(json.loads(text)))
 
 

@@ -241,4 +241,5 @@ def csv_batches(stream: Stream, header: Header, context: ReadContext) -> Iterato
                 lines.append(line)
                 records.append(record)
         if records:
-            yield columns_batch(dict(zip(columns, zip(*records, strict=True), strict=True)), lines, context)
+            keys = ["timestamp_ms" if field == "timestamp" else field for field in columns]
+            yield columns_batch(dict(zip(keys, zip(*records, strict=True), strict=True)), lines, context)

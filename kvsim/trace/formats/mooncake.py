@@ -309,6 +309,11 @@ def _check_unread(columns: Columns, context: ReadContext) -> None:
 
 def _arrange(columns: Columns, context: ReadContext) -> Arranged:
     settle_outputs(columns, "output_length", context)
+    is_relative = (columns["instant"] < UNIX_TIMES_S[0]).any()
+    if is_relative and "timestamp" in context.field_names and {*fields.INPUT_IDS} & {*context.field_names}:
+        context.notes.append(
+            '"timestamp" is read as Mooncake\'s milliseconds. If it is seconds, name it timestamp_s'
+        )
     columns["start_s"] = clock_s(columns.pop("instant"), 1000, columns, context)
     has_dependencies = "awaited" in columns and (columns["awaited"] != ABSENT).any()
     if has_dependencies and (columns["session"] == ABSENT).all():
