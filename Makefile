@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-bounds lint bench docs
+.PHONY: demo test test-bounds test-limits lint bench docs
 
 demo: .venv/installed
 	$(BIN)/kvsim sweep qwen3.5-b200 --vary host.size=0,200GB,415GB --out out/demo --overwrite
@@ -13,6 +13,10 @@ test: .venv/installed
 test-bounds: .venv/installed
 	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest -n auto tests/kernels/test_bounds.py tests/sglang \
 		$(patsubst %,tests/simulation/test_%.py,conformance disaggregation invariants stores work_counts)
+
+# Each size limit at its real value, under caps on time and memory. It takes minutes, and up to 6 GB.
+test-limits: .venv/installed
+	$(BIN)/pytest -s tests/limits/real_values.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

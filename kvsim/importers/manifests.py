@@ -14,7 +14,7 @@ from kvsim.importers.files import Files
 from kvsim.importers.launch import Balancer, Script
 from kvsim.importers.shell import check_length
 from kvsim.util.errors import InputError
-from kvsim.util.fields import located
+from kvsim.util.fields import fold, located
 from kvsim.util.limits import MAX_EXTENDS_DEPTH, MAX_RANKS
 from kvsim.util.units import parse_whole
 
@@ -236,6 +236,10 @@ class _Kubernetes:
                     replace(script, copies=max(script.copies, least.get(pod.name, 0)))
                     for script in self._containers(each.get("spec"), pod)
                 )
+        if self._of_kind("DynamoGraphDeployment") and not any(
+            "frontend" in each.text for each in manifest.scripts
+        ):
+            manifest.warnings.append("no service has componentType: frontend, so Dynamo's router is left out")
         return manifest
 
     def _containers(self, node: object, pod: _Pod) -> Iterator[Script]:
@@ -255,7 +259,7 @@ class _Kubernetes:
                 item = [each for each in _tables(item) if each.get("restartPolicy") == "Always"]
             if key not in skipped:
                 scripts += self._containers(item, pod)
-        if not scripts and "frontend" in (node.get("componentType"), node.get("type")):
+        if not scripts and fold(str(node.get("componentType") or node.get("type"))) == "frontend":
             scripts = [self._script({"command": "dynamo.frontend"}, self._with_variables(node, pod))]
         yield from scripts
 
@@ -281,7 +285,7 @@ class _Kubernetes:
             replicas=pod.replicas if isinstance(count, Mapping) else _count(count, pod.replicas),
             variables=variables,
             volumes=(*pod.volumes, *_tables(node.get("volumes"))),
-            role=next((role for role in roles if role in _ROLES), pod.role),
+            role=next((role for role in map(fold, map(str, roles)) if role in _ROLES), pod.role),
             gpu=str(next(gpus, pod.gpu)),
         )
 

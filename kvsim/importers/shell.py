@@ -31,6 +31,7 @@ _OPERATORS = {ast.Add: add, ast.Sub: sub, ast.Mult: mul, ast.Div: floordiv, ast.
 _DECLARATIONS = ("export", "local", "declare", "readonly")
 _CLOSERS = {"for": "done", "while": "done", "until": "done", "{": "}"}
 _PLACEMENT = re.compile("DEVICES|PORT")  # variables in which two workers differ
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")  # in text that was copied from a terminal
 _MOST_PASSES = 256
 _MOST_DEPTH = 32
 _FLAG = re.compile(r"--?([A-Za-z][^=\s]*)(?:=(.*))?", re.DOTALL)
@@ -84,7 +85,7 @@ class Shell:
     def commands(self, text: str) -> Iterator[Command]:
         check_length(len(text))
         self._spend(len(text))
-        return self._block(split_statements(text))
+        return self._block(split_statements(_COLOUR.sub("", text)))
 
     def _spend(self, characters: int) -> None:
         self._budget.characters += characters
@@ -108,6 +109,8 @@ class Shell:
                 yield from self._loop(
                     statement, statements[at + 1 : (end := _end_of(statements, at, "done"))]
                 )
+            elif first == "done":
+                raise InputError(f"line {statement.line}: `done` closes no `for` or `while` loop")
             elif first in ("if", "case", "fi", "esac"):
                 self._conditions = max(self._conditions + (1 if first in ("if", "case") else -1), 0)
                 if first == "if" and statement.words[1:]:

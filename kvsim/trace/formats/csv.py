@@ -165,7 +165,7 @@ class _Cells:
             return lambda cell: self._number(cell) * (1000 / per_second)
         if field in fields.ID_KEYS:
             return _ids
-        readers = {"timestamp": self._time_ms, "session_id": str, "priority": str}
+        readers = {"timestamp": self._time_ms, "session_id": _name, "priority": str}
         return readers.get(field, self._whole)  # type: ignore[return-value]
 
     def _whole(self, cell: str) -> float:
@@ -198,6 +198,11 @@ class _Cells:
             "it is no time, or its day and month could be swapped. Write it as 2026-02-01 09:00:00.5",
             code=_OWN_FAULT,
         )
+
+
+def _name(cell: str) -> str:
+    """pandas writes a column of whole numbers that has gaps as 7.0."""
+    return cell[:-2] if cell.endswith(".0") and cell[:-2].isdecimal() else cell
 
 
 def _ids(cell: str) -> list[str]:
