@@ -164,9 +164,10 @@ def check_fits(arguments, most_bytes=ADDRESS_SPACE_BYTES):
 
 
 @pytest.mark.parametrize("preset", [PAGED, RADIX])
-@pytest.mark.parametrize("workers", [1, limits.MAX_RANKS])
-def test_the_most_sessions_and_workers_fit(preset, workers):
-    settings = f"serving.workers={workers}", "workload.duration=60", "workload.warmup=primers"
+@pytest.mark.parametrize("ranks", [1, limits.MAX_RANKS])
+def test_the_most_sessions_and_workers_fit(preset, ranks):
+    layout = (f"serving.workers={ranks // 4}", "serving.dp=4") if ranks > 1 else ()
+    settings = *layout, "workload.duration=60", "workload.warmup=primers"
     check_fits(run(preset, *settings, concurrency=limits.MAX_CONCURRENCY))
 
 
