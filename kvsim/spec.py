@@ -4,6 +4,7 @@ A *rank* is one scheduler with one cache: a DP-attention rank, or a whole TP gro
 that step together. Block counts are usable blocks, so vLLM's null block is already taken off.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
@@ -24,6 +25,7 @@ RouterPolicy = Literal[
 AffinityStart = Literal["end", "send"]
 QueuePolicy = Literal["fcfs", "lpm", "shortest-prefill-first"]
 WritePolicy = Literal["eager", "lazy", "write_through", "write_through_selective", "write_back"]
+Prefetch = Literal["timeout", "wait_complete", "best_effort"]
 Scope = Literal["rank", "worker", "node", "cluster"]
 EvictionName = Literal["lru", "lfu", "slru", "arc", "fifo", "priority", "optimal"]
 POLICY_PARAMETERS = ("now_s", "created_s", "hits", "start_token", "end_token", "hint")
@@ -89,6 +91,15 @@ class Parallelism:
         """How many of a rank's GPUs would hold the same attention KV without DCP."""
         return max(self.tp // kv_heads, 1)
 
+    def ranks_per_node(self, gpus_per_node: int) -> int:
+        """A worker that fits a node lies on one."""
+        if self.gpus_per_worker <= gpus_per_node:
+            return self.workers_per_node(gpus_per_node) * self.dp
+        return max(gpus_per_node // self.gpus_per_rank, 1)
+
+    def nodes_per_rank(self, gpus_per_node: int) -> int:
+        return math.ceil(self.gpus_per_rank / gpus_per_node)
+
     def workers_per_node(self, gpus_per_node: int) -> int:
         return max(gpus_per_node // self.gpus_per_worker, 1)
 
@@ -112,8 +123,36 @@ class CacheGroup:
 
 @dataclass(frozen=True)
 class Link:
-    bytes_per_s: float  # for each GPU
-    latency_s: float = 0.0
+    """Both directions of a connection. Its rates are for each GPU, unless its owner says otherwise."""
+
+    bytes_per_s: float  # towards the GPU
+    latency_s: float = (
+        0.0  # added once to each read. It occupies no link, and only the reader's request waits
+    )
+    write_bytes_per_s: float | None = None  # None: as fast as reads
+    setup_s: float = 0.0  # for which each batch of reads occupies it, besides its bytes
+
+
+@dataclass(frozen=True)
+class Node:
+    """What the consecutive ranks of one machine share. A rank that spans several machines has them all."""
+
+    ranks: int = 1
+    memory_bytes_per_s: float = math.inf  # of its DRAM, for reads and writes together
+
+
+@dataclass(frozen=True)
+class Disk:
+    """The devices behind a tier, and how that tier works with the one above it."""
+
+    scope: Literal["node", "cluster"]  # who shares the devices
+    link: Link  # of those devices together
+    installed_bytes: int = 0  # in the whole deployment, over which the wear spreads
+    rated_writes_per_day: float = math.inf
+    staged: bool = True  # a read goes to DRAM first, and is loaded from there; False: straight to the GPU
+    promotes: bool = True  # what is read stays in the store above
+    write_delay_s: float = 0.0  # from reaching DRAM until the disk is told to write it
+    queue_bytes: int = 0  # with so much waiting to be written, it drops further writes; 0: no limit
 
 
 @dataclass(frozen=True)
@@ -163,7 +202,11 @@ class Tier:
     lease_s: float = 0.0
     tail_first: bool = False  # whether a prefix that was touched as a whole leaves from its tail
     stores_output: bool = False  # a connector offers the same blocks to all tiers, so this holds for all
-    workers_per_node: int = 1  # scope "node": this many consecutive workers share a store
+    workers_per_node: int = 1  # scope "node": this many consecutive workers share a store in DRAM
+    remote: bool = False  # `link` is the GPU's NIC, and not its host link
+    write_renews: bool = False  # offering what it has already counts as a use
+    evicts: bool = True  # False: once it is full, writes fail
+    disk: Disk | None = None  # None: it is in DRAM
     eviction: Eviction = Eviction()
     store_threshold: int = 1  # a chunk is written once so many requests have offered it
 
@@ -255,6 +298,11 @@ class RadixOptions:
     refreshes_waiting: bool = True  # queued requests keep their prefixes fresh under any queue policy
     looks_up_when_spent: bool = False  # the queue's head is refreshed in a pass that a chunk fills
     reserves_whole_output: bool = True  # False: admission counts at most 4,096 tokens of output
+    # Fetches from the tiers.
+    fetch_timeout_s: float = math.inf  # from when admission first reaches the request
+    fetch_timeout_token_s: float = 0.0  # and for each token that it asked for
+    fetch_retries: int = 0  # how often a request that found nothing asks again while it queues
+    host_only_stages: bool = False  # what the GPU evicts leaves the host too
 
 
 @dataclass(frozen=True)
@@ -319,6 +367,7 @@ class Role:
     eviction: Eviction = Eviction()  # of the GPU pool
     host: HostTier | None = None
     uses_store: bool = False  # whether it reads and writes `Deployment.tiers`
+    node: Node = Node()
     router: Router = Router()
     front_end_processes: int = 1  # API servers or tokenizers of each worker, which take a prompt at a time
     plans_ahead: bool = True  # a step is planned while the one before runs; modelled on prefill workers only

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from kvsim.catalog.lookup import DISKS
+from kvsim.config.policies import parse_eviction
+from kvsim.spec import EvictionName, UserPolicy
 from kvsim.util.fields import Bytes, BytesPerSecond, Count, Fraction, Seconds, choice
 
 _Scope = Literal["node", "cluster"]
@@ -53,6 +55,16 @@ class DiskSettings:
     Default: true; Mooncake and LMCache's server: false
     vLLM: LMCache's `--l2-prefetch-policy retain`, Mooncake's `--promotion_on_hit`
     SGLang: Mooncake's `--promotion_on_hit`
+    """
+    eviction: Annotated[EvictionName | UserPolicy, parse_eviction] | None = None
+    ttl: Seconds = 0.0
+    after_ttl: Literal["drop", "keep"] | None = None
+    """[As for the GPU pool](../guides/policies.md). Under the OffloadingConnector and LMCache's server a full disk
+    takes no more, unless one of these or of the next two is set.
+
+    Default: `lru`; Mooncake: `fifo`
+    vLLM: LMCache's `cache_policy` or an adapter's `eviction`, `MOONCAKE_OFFLOAD_BUCKET_EVICTION_POLICY`
+    SGLang: `MOONCAKE_OFFLOAD_BUCKET_EVICTION_POLICY`
     """
     high_watermark: Fraction | None = None
     """The fill at which the disk evicts.

@@ -34,6 +34,7 @@ class Scenario(schema.TopSettings):
     decode: schema.RoleSettings | None
     transfer: schema.TransferSettings
     host: schema.HostSettings
+    disk: schema.DiskSettings
     router: schema.RouterSettings
     speculation: schema.SpeculationSettings
     workload: schema.WorkloadSettings
@@ -70,6 +71,15 @@ class Scenario(schema.TopSettings):
     def auto_keys(self) -> tuple[str, ...]:
         """Those that are left for a plan to choose. Until then, their fields have the defaults."""
         return tuple(key for key in AUTO_KEYS if self.settings.get(key) == AUTO)
+
+    @property
+    def has_tier(self) -> bool:
+        """In DRAM or on a disk."""
+        return self.host.has_tier or self.disk.has_tier
+
+    @property
+    def disk_size_key(self) -> str:
+        return next((key for key in ("disk.size", "disk.count") if key in self.settings), "disk.device")
 
     @property
     def host_size_key(self) -> str:

@@ -9,11 +9,20 @@ from functools import partial
 from typing import Annotated, Literal, get_args
 
 from kvsim.catalog.model import KvLayout, WeightDtype
+from kvsim.config.disk import DiskSettings
 from kvsim.config.policies import parse_eviction
 from kvsim.config.switches import Switches
 from kvsim.config.values import PoolSize, RequestLimit, parse_retention, parse_version
 from kvsim.config.workload import Concurrency, WorkloadSettings
-from kvsim.spec import AffinityStart, EvictionName, Parallelism, RouterPolicy, UserPolicy, WritePolicy
+from kvsim.spec import (
+    AffinityStart,
+    EvictionName,
+    Parallelism,
+    Prefetch,
+    RouterPolicy,
+    UserPolicy,
+    WritePolicy,
+)
 from kvsim.util.errors import InputError
 from kvsim.util.fields import (
     Bytes,
@@ -450,10 +459,16 @@ class HostSettings:
     SGLang: `write_through`, `write_through_selective`, `write_back` (`--hicache-write-policy`)
     """
     bandwidth: BytesPerSecond | None = None
-    latency: Seconds = 0.0
-    """Of the link to the tier; for Mooncake, to the store.
+    """Of each GPU's link to the tier, in each direction; for Mooncake, to the store.
 
-    Default: the GPU's host link, and for Mooncake at most its NIC; 0
+    Default: the GPU's host link, and for Mooncake at most its NIC
+    """
+    latency: Seconds = 0.0
+    """Added once to each read over that link. It occupies no link, and only the request that reads waits for it."""
+    memory_bandwidth: BytesPerSecond | None = None
+    """Of one node's DRAM, which the reads and writes of all its GPUs share.
+
+    Default: `gpus_per_node` x the faster of `bandwidth` and the GPU's host link
     """
     roles: tuple[Literal["prefill", "decode"], ...] | None = None
     """Which of `prefill` and `decode` lend DRAM.
@@ -525,6 +540,21 @@ class HostSettings:
     Default: ratio 2
     vLLM: -
     SGLang: `--hicache-size`, `--hicache-ratio`
+    """
+    prefetch: Prefetch | None = None
+    """When HiCache stops a fetch from Mooncake or a disk, once admission has reached its request: after a
+    `timeout`, never (`wait_complete`), or at once (`best_effort`).
+
+    Default: `timeout`
+    vLLM: -
+    SGLang: `--hicache-storage-prefetch-policy`
+    """
+    prefetch_timeout: Seconds = 1.0
+    prefetch_timeout_per_1k: Seconds = 0.25
+    """That timeout: a base, and more for each 1,024 tokens that the request asked for.
+
+    vLLM: -
+    SGLang: `prefetch_timeout_base`, `prefetch_timeout_per_ki_token`
     """
 
     @property
@@ -658,6 +688,7 @@ SECTIONS: dict[str, type] = {
     "decode": RoleSettings,
     "transfer": TransferSettings,
     "host": HostSettings,
+    "disk": DiskSettings,
     "router": RouterSettings,
     "speculation": SpeculationSettings,
     "workload": WorkloadSettings,

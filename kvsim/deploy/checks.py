@@ -10,12 +10,35 @@ from kvsim.util.limits import MAX_RANKS
 _WRITE_THROUGH = ("eager", "write_through")
 
 
+def check_disk(scenario: Scenario) -> None:
+    if not scenario.disk.has_tier:
+        return
+    host, engine, key = scenario.host, ENGINES[scenario.engine], scenario.disk_size_key
+    backend = BACKENDS.get(host.backend)
+    rules = backend.disk_rules(scenario) if backend else None
+    if not (backend and rules):
+        able = [name for name, each in BACKENDS.items() if each.disk_rules(scenario)]
+        usable = " or ".join(name for name in able if name in engine.backends)
+        fault = f"{backend.title} has no disk tier" if backend else "a disk needs a back end"
+        cure = (
+            f"set host.backend to {usable}"
+            if usable
+            else f"only {', '.join(able)} have one, under other engines"
+        )
+        raise scenario.refusal(key, f"{fault}; {cure}")
+    if rules.needs_dram and not host.has_tier:
+        reason = f"{backend.title} writes its disk from its DRAM, so it needs some; for no tier, set disk.size = 0 too"
+        raise scenario.refusal(scenario.host_size_key, reason)
+    if not host.has_tier and host.policy in ("write_back", "write_through_selective"):
+        raise scenario.refusal("host.policy", "DRAM that only stages writes through; leave it out")
+
+
 def check_host(scenario: Scenario) -> None:
     host, engine, key = scenario.host, ENGINES[scenario.engine], scenario.host_size_key
     usable = " or ".join(engine.backends) or "none"
     if host.backend == "none" and (host.size or host.size_per_rank or host.ratio):
         raise scenario.refusal(key, f"a size needs a backend; set host.backend to {usable}")
-    if not host.has_tier:
+    if not scenario.has_tier:
         return
     backend, pool = BACKENDS[host.backend], host_pool_of(scenario)
     title = backend.title
@@ -24,7 +47,10 @@ def check_host(scenario: Scenario) -> None:
             "host.backend", f"{title} ({backend.name}) is not a tier of {engine.title}; use {usable}"
         )
     if key == "host.backend" and not backend.default_ratio:
-        raise scenario.refusal(key, f"{title} needs a size; set host.size, host.size_per_rank or host.ratio")
+        alone = ", or host.size = 0 for the disk alone" * scenario.disk.has_tier
+        raise scenario.refusal(
+            key, f"{title} needs a size; set host.size, host.size_per_rank or host.ratio{alone}"
+        )
     policies = pool.policies if pool else ("write_through",)
     if host.policy not in (None, *policies, *_WRITE_THROUGH):
         raise scenario.refusal("host.policy", f"{title} has no {host.policy}; use {' or '.join(policies)}")

@@ -5,9 +5,10 @@ from typing import Any
 
 from kvsim.config.scenario import Scenario
 from kvsim.deploy.checkpoint import choose_checkpoint
-from kvsim.deploy.checks import check_cache, check_host, check_layout
+from kvsim.deploy.checks import check_cache, check_disk, check_host, check_layout
 from kvsim.deploy.timing import Timing
 from kvsim.deploy.warnings import (
+    warn_of_disk,
     warn_of_host,
     warn_of_inert,
     warn_of_store,
@@ -22,8 +23,9 @@ from kvsim.engines.memory import derive_replication, kv_budget_bytes, tightest_s
 from kvsim.engines.role import RoleConfig
 from kvsim.engines.stages import on_stage
 from kvsim.spec import Deployment, Link, Role, Router, Spread
+from kvsim.tiers.disk import DiskLevel, build_disk
 from kvsim.tiers.eviction import with_eviction
-from kvsim.tiers.topology import RoleCache, build_tiers, lending_roles, role_cache, store_tokens
+from kvsim.tiers.topology import RoleCache, build_store, lending_roles, mean_tokens, node_of, role_cache
 from kvsim.timing.calibration import Basis, Calibration, load_calibration
 from kvsim.util.units import format_gib
 
@@ -46,7 +48,8 @@ class RoleMemory:
 class ResolvedDeployment:
     deployment: Deployment
     roles: tuple[RoleMemory, ...]
-    store_tokens: int  # of context, in one store
+    store_tokens: int  # of context, in one store in DRAM
+    disk: DiskLevel | None
     timing: Timing
     warnings: tuple[str, ...]
     inert: dict[str, str]  # the keys that were warned of as having no effect, with the reason
@@ -66,10 +69,15 @@ class ResolvedDeployment:
         """All the DRAM that holds KV."""
         return sum(role.gpus * role.host_bytes for role in self.roles)
 
+    @property
+    def disk_bytes(self) -> int:
+        return self.disk.size_bytes if self.disk else 0
+
 
 def deploy(scenario: Scenario, calibration: Calibration | None = None) -> ResolvedDeployment:
     """`calibration` stands in for the scenario's own."""
     log, engine = DeployLog(), ENGINES[scenario.engine]
+    check_disk(scenario)
     check_host(scenario)
     rules, checkpoint = engine.rules(scenario, log), choose_checkpoint(scenario, log)
     log.fill("max_context_tokens", scenario.max_context_tokens, scenario.model.context_tokens)
@@ -81,10 +89,15 @@ def deploy(scenario: Scenario, calibration: Calibration | None = None) -> Resolv
     for role in roles:
         caches.append(role_cache(role, _size_pools(role), lending_gpus))
         warn_of_host(caches[-1])
-    tiers, stored_tokens = build_tiers(caches), 0
-    if tiers:
-        stored_tokens = store_tokens(caches[0], tiers[0])
-        warn_of_store(caches[0], tiers[0], stored_tokens)
+    store, stored_tokens, disk = build_store(caches), 0, None
+    if store:
+        stored_tokens = mean_tokens(
+            caches[0], store, "host", f"Store of each {store.scope}", scenario.host_size_key
+        )
+        warn_of_store(caches[0], store, stored_tokens)
+    if scenario.disk.has_tier:
+        disk = build_disk(caches, store)
+        warn_of_disk(caches[0], store, stored_tokens, disk)
 
     timing = Timing(roles, load_calibration(calibration or scenario.timing.calibration))
     if scenario.timing.calibration and not calibration and not timing.calibration.own(timing.system):
@@ -99,7 +112,7 @@ def deploy(scenario: Scenario, calibration: Calibration | None = None) -> Resolv
         max_context_tokens=roles[0].max_context_tokens,
         decode=decode[0] if decode else None,
         transfer=_transfer_link(scenario, log) if decode else None,
-        tiers=tiers,
+        tiers=tuple(filter(None, (store, disk and disk.tier))),
         draft_tokens=checkpoint.draft_tokens,
         acceptance_length=checkpoint.acceptance_length,
     )
@@ -113,6 +126,7 @@ def deploy(scenario: Scenario, calibration: Calibration | None = None) -> Resolv
         deployment=deployment,
         roles=memory,
         store_tokens=stored_tokens,
+        disk=disk,
         timing=timing,
         warnings=tuple(dict.fromkeys(log.warnings)),
         inert=log.inert,
@@ -152,6 +166,7 @@ def _role(cache: RoleCache, timing: Timing) -> Role:
         prefix_caching=role.prefix_caching,
         host=host.pool,
         uses_store=host.uses_store,
+        node=node_of(role),
         router=_router(role),
     )
 

@@ -12,6 +12,7 @@ from kvsim.engines.role import RoleConfig
 from kvsim.spec import Tier
 from kvsim.tiers import BACKENDS
 from kvsim.tiers.base import Store
+from kvsim.tiers.disk import DiskLevel
 from kvsim.tiers.topology import RoleCache, host_pool_of, store_of
 from kvsim.util.fields import parsers
 from kvsim.util.units import format_bytes, format_gib
@@ -73,13 +74,14 @@ def warn_of_host(cache: RoleCache) -> None:
     backend = host_pool_of(scenario)
     if not role.prefix_caching:
         role.warn("prefix_caching", "is off, so the host tier is never read")
-    elif backend and host.pool and host.pool.policy != backend.exclusive_policy:
+    elif backend and host.pool and host.pool.policy != backend.exclusive_policy and scenario.host.has_tier:
         if not host.uses_store:
             cure = f', or set host.policy = "{backend.exclusive_policy}"'
             _warn_if_small(role, host.pool_tokens, pools.context_tokens, cure)
         elif host.pool_tokens <= pools.context_tokens:
+            local = "local_size_per_rank" if scenario.host.local_size_per_rank else "local_ratio"
             role.log.warn(
-                "host.local_size_per_rank" if scenario.host.local_size_per_rank else "host.local_ratio",
+                f"host.{local}" if store_of(scenario) else scenario.host_size_key,
                 f"a {backend.title} level of {host.pool_tokens:,} tokens is no larger than the GPU pool of"
                 f" {pools.context_tokens:,}, which it mirrors, so little can be fetched through it; make it larger",
             )
@@ -89,7 +91,27 @@ def warn_of_host(cache: RoleCache) -> None:
 def warn_of_store(cache: RoleCache, tier: Tier, tokens: int) -> None:
     parallelism = cache.role.parallelism
     ranks = parallelism.ranks // tier.count_stores(parallelism.workers, parallelism.ranks)
-    _warn_if_small(cache.role, tokens, ranks * cache.pools.context_tokens, "")
+    if not cache.role.scenario.disk.has_tier:
+        _warn_if_small(cache.role, tokens, ranks * cache.pools.context_tokens, "")
+
+
+def warn_of_disk(cache: RoleCache, store: Tier | None, store_tokens: int, disk: DiskLevel) -> None:
+    role, parallelism = cache.role, cache.role.parallelism
+    stores = store.count_stores(parallelism.workers, parallelism.ranks) if store else 0
+    above = max(
+        stores * store_tokens, parallelism.ranks * max(cache.pools.context_tokens, cache.host.pool_tokens)
+    )
+    if disk.tokens <= above:
+        role.log.warn(
+            role.scenario.disk_size_key,
+            f"a disk of {disk.tokens:,} tokens is no larger than the {above:,} of the memory above it,"
+            " which it mirrors, so it adds little capacity; make it larger",
+        )
+    if store and disk.tier.disk and disk.tier.disk.staged and store_tokens < cache.pools.context_tokens / 2:
+        role.log.warn(
+            role.scenario.host_size_key,
+            f"disk hits pass through a store of only {store_tokens:,} tokens, which caps them; make it larger",
+        )
 
 
 def _warn_if_small(role: RoleConfig, tier_tokens: int, gpu_tokens: int, other_cure: str) -> None:
@@ -128,6 +150,7 @@ def warn_of_inert(roles: Sequence[RoleConfig]) -> None:
     scenario, engine, log = roles[0].scenario, roles[0].engine, roles[0].log
     sections = {role.name: chain(_cache_rules(role), _scheduler_rules(role)) for role in roles} | {
         "host": _host_rules(scenario),
+        "disk": _disk_rules(scenario),
         "router": _router_rules(roles),
         "speculation": _speculation_rules(scenario),
         "transfer": [("bandwidth latency", not scenario.decode, _NO_DECODE)],
@@ -195,7 +218,7 @@ def _scheduler_rules(role: RoleConfig) -> InertRules:
 
 def _host_rules(scenario: Scenario) -> InertRules:
     host, origins = scenario.host, scenario.origins
-    if not host.has_tier:
+    if not scenario.has_tier:
         # Turning a tier off later, as a sweep over its size does, is no mistake.
         off = origins.get(scenario.host_size_key if host.backend != "none" else "host.backend")
         for key, origin in origins.items():
@@ -214,8 +237,31 @@ def _host_rules(scenario: Scenario) -> InertRules:
         for name in engine.backends
         if engine.pool_before_store and name in stores
     ]
-    yield "local_size_per_rank local_ratio", not (store and pool), _only(with_pool, "a local level")
+    has_local = pool and (store or not host.has_tier)
+    yield "local_size_per_rank local_ratio", not has_local, _only(with_pool, "a local level")
+    in_dram = "high_watermark eviction_ratio lease eviction ttl after_ttl store_threshold"
+    yield in_dram, not host.has_tier, "no KV is kept in DRAM"
+    timeouts = "prefetch_timeout prefetch_timeout_per_1k"
+    fetches = pool and (store or scenario.disk.has_tier)
+    yield f"prefetch {timeouts}", not fetches, "only a host pool with a store or a disk under it fetches"
+    yield timeouts, host.prefetch not in (None, "timeout"), "host.prefetch is not timeout"
     yield "local_ratio", host.local_size_per_rank, "local_size_per_rank sizes that level"
+
+
+def _disk_rules(scenario: Scenario) -> InertRules:
+    disk, origins = scenario.disk, scenario.origins
+    if not disk.has_tier:
+        off = origins.get("disk.size")
+        for key, origin in origins.items():
+            if key.startswith("disk.") and key != "disk.size":
+                is_inert = not off or origin.order >= off.order
+                yield key.removeprefix("disk."), is_inert, "there is no disk; set disk.size or disk.device"
+    yield (
+        "promote",
+        disk.has_tier and not (store_of(scenario) and scenario.host.has_tier),
+        "no store lies above the disk",
+    )
+    yield "after_ttl", disk.has_tier and not disk.ttl, "no ttl applies"
 
 
 def _router_rules(roles: Sequence[RoleConfig]) -> InertRules:

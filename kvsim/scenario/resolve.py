@@ -210,7 +210,7 @@ def _superseded(new: Mapping[str, Any], old: Mapping[str, Any]) -> Iterable[str]
         if not new.keys().isdisjoint(forms):
             yield from forms
     if new.get("host.backend") == "none":
-        yield from (key for key in old if key.startswith("host."))
+        yield from (key for key in old if key.startswith(("host.", "disk.")))
     if new.get("speculation.draft_tokens") == 0:
         yield "speculation.acceptance_length"
     if "engine" in new and new["engine"] != old.get("engine", new["engine"]):

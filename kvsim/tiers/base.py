@@ -44,6 +44,22 @@ class RoleHost:
         return self.pool_bytes + self.lent_bytes
 
 
+@dataclass(frozen=True)
+class DiskRules:
+    """What a back end does with a disk under it, as it ships. [disk] then overrides some of this."""
+
+    evictions: tuple[EvictionName, ...] = ()  # the default first. With none it fills, and then writes fail
+    scope: Scope | None = None  # who sees the same contents; None: all who share the devices
+    staged: bool = True
+    promotes: bool = True
+    high_watermark: float = 1.0
+    eviction_ratio: float = 0.0
+    write_renews: bool = False
+    write_delay_s: float = 0.0
+    queue_blocks: int = 0  # of one GPU, that can wait to be written; 0: as many as the DRAM holds
+    needs_dram: bool = False  # False: with a host size of 0, the disk is the only tier
+
+
 class Backend:
     name: ClassVar[str]  # the value of `host.backend`
     title: ClassVar[str]  # for messages
@@ -59,6 +75,17 @@ class Backend:
     def default_bandwidth(self, gpu: Gpu) -> float:
         """In bytes a second, for each GPU."""
         return gpu.host_bandwidth
+
+    def disk_rules(self, scenario: Scenario) -> DiskRules | None:
+        """None if it has no disk tier."""
+        return None
+
+    def keeps_one_copy(self, role: RoleConfig) -> bool:
+        """Of KV that several of a rank's GPUs hold. Most stores can only for latent rows that each holds whole."""
+        model = role.model
+        return (
+            role.kv_shards == 1 and not model.recurrent and all(each.latent_dim for each in model.attention)
+        )
 
 
 class HostPool(Backend, ABC):
@@ -77,13 +104,6 @@ class Store(Backend, ABC):
     @abstractmethod
     def default_tier(self, scope: Scope, capacity_bytes: int, link: Link) -> Tier:
         """With the chunk and the rules of eviction that it ships with. [host] then overrides them."""
-
-    def keeps_one_copy(self, role: RoleConfig) -> bool:
-        """Of KV that several of a rank's GPUs hold. Most stores can only for latent rows that each holds whole."""
-        model = role.model
-        return (
-            role.kv_shards == 1 and not model.recurrent and all(each.latent_dim for each in model.attention)
-        )
 
     def connect(self, role: RoleConfig, pools: Pools, options: PagedOptions) -> PagedOptions:
         """The paged scheduler's options, with the rules of this store's connector."""

@@ -48,7 +48,7 @@ def with_eviction(deployment: Deployment, configs: Sequence[RoleConfig]) -> Depl
     """The deployment, with the rules of its GPU pools, host pools and DRAM store."""
     serving, *decode = map(_role_with_eviction, deployment.roles, configs)
     tiers = deployment.tiers
-    if tiers and store_of(configs[0].scenario):
+    if tiers and not tiers[0].disk:
         tiers = (_store_with_eviction(tiers[0], configs[0]), *tiers[1:])
     return replace(deployment, serving=serving, decode=decode[0] if decode else None, tiers=tiers)
 

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from kvsim.config.scenario import Scenario
 from kvsim.engines.base import Pools
 from kvsim.engines.role import RoleConfig
 from kvsim.spec import HostTier
-from kvsim.tiers.base import HostPool, HostSize, RoleHost
+from kvsim.tiers.base import DiskRules, HostPool, HostSize, RoleHost
 from kvsim.util.units import format_bytes
 
 
@@ -15,6 +16,10 @@ class HiCache(HostPool):
     default_ratio = 2.0
     policies = ("write_through", "write_through_selective", "write_back")
     exclusive_policy = "write_back"
+
+    def disk_rules(self, scenario: Scenario) -> DiskRules:
+        """Its `file` back end."""
+        return DiskRules(("lru",), eviction_ratio=0.1, write_renews=True)
 
     def allocate(self, role: RoleConfig, pools: Pools, size: HostSize, pool: HostTier) -> RoleHost:
         device_bytes = sum(group.pool_blocks * group.block_bytes for group in pools.groups if group.cached)

@@ -6,7 +6,7 @@ from kvsim.config.scenario import Scenario
 from kvsim.engines.base import Pools
 from kvsim.engines.role import RoleConfig
 from kvsim.spec import EvictionName, Link, PagedOptions, Scope, Tier
-from kvsim.tiers.base import Store
+from kvsim.tiers.base import DiskRules, Store
 
 
 class LmCache(Store):
@@ -22,6 +22,11 @@ class LmCache(Store):
         tier = Tier(scope, capacity_bytes, link, chunk_tokens=256, tail_first=True)
         # Inside the engine's process it has no watermark, and evicts only when an allocation fails.
         return tier if scope == "rank" else replace(tier, high_watermark=0.8, eviction_ratio=0.2)
+
+    def disk_rules(self, scenario: Scenario) -> DiskRules:
+        if scenario.host.scope == "rank":
+            return DiskRules(self.evictions(scenario), scope="rank", write_renews=True)
+        return DiskRules(promotes=False)
 
     def connect(self, role: RoleConfig, pools: Pools, options: PagedOptions) -> PagedOptions:
         in_process = role.scenario.host.scope == "rank"

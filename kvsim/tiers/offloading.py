@@ -7,7 +7,7 @@ from kvsim.config.scenario import Scenario
 from kvsim.engines.base import Pools
 from kvsim.engines.role import RoleConfig
 from kvsim.spec import EvictionName, Link, PagedOptions, Scope, Tier
-from kvsim.tiers.base import Store
+from kvsim.tiers.base import DiskRules, Store
 
 
 class OffloadingConnector(Store):
@@ -29,6 +29,10 @@ class OffloadingConnector(Store):
         gpu, is_plain = role.gpu, not (role.model.has_sparse_latent or role.window_tokens)
         can_share = role.parallelism.gpus_per_rank <= gpu.gpus_per_node and vendor_of(gpu.family) != "amd"
         return super().keeps_one_copy(role) and can_share and (is_plain or role.rules.since("0.31"))
+
+    def disk_rules(self, scenario: Scenario) -> DiskRules:
+        """The `fs` tier of `TieringOffloadingSpec`; with no DRAM, `FSOffloadingSpec`."""
+        return DiskRules()
 
     def connect(self, role: RoleConfig, pools: Pools, options: PagedOptions) -> PagedOptions:
         return replace(

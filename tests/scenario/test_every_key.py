@@ -81,6 +81,21 @@ VALUES = {
     **{f"{table}.ttl": (60, 300) for table in ("role", "host")},
     **{f"{table}.after_ttl": ("drop", "keep") for table in ("role", "host")},
     "host.store_threshold": (1, 2),
+    **dict.fromkeys(
+        ("disk.read_bandwidth", "disk.write_bandwidth", "host.memory_bandwidth"), ("5GB/s", "9GB/s")
+    ),
+    **dict.fromkeys(
+        ("disk.latency", "disk.ttl", "host.prefetch_timeout", "host.prefetch_timeout_per_1k"), (1, 2)
+    ),
+    **dict.fromkeys(("disk.high_watermark", "disk.eviction_ratio"), (0.5, 0.6)),
+    "disk.size": ("60TB", "90TB"),
+    "disk.scope": ("node", "cluster"),
+    "disk.device": ("nvme-pcie4", "nvme-pcie5"),
+    "disk.count": (16, 32),
+    "disk.promote": FLAG,
+    "disk.eviction": ("lru", "fifo"),
+    "disk.after_ttl": ("drop", "keep"),
+    "host.prefetch": ("timeout", "best_effort"),
     "host.scope": ("worker", "cluster"),
     "router.dp_aware": FLAG,
     "router.affinity_from": ("end", "send"),
@@ -138,6 +153,9 @@ BASES = [
     },
     {"extends": "minimax-m2.5-h100", "host.backend": "offloading", "host.ttl": 60, "serving.ttl": 60},
     {"extends": "kimi-k3-b300", "engine_version": "0.31"},
+    {"extends": "minimax-m2.5-h100", "host.backend": "mooncake", "disk": {"size": "50TB", "ttl": 60}},
+    {"extends": "minimax-m2.5-h100", "host": {"backend": "offloading", "size": 0}, "disk.size": "50TB"},
+    {"model": "glm-5.2", **SGLANG, "host.backend": "hicache", "disk.device": "shared-fs"},
     {"model": "gpt-oss-120b", "gpu": "b200", "engine": "trtllm", "host.backend": "host-cache"},
     {"model": "llama-3.1-8b", "gpu": "h100", "engine": "trtllm", "max_context_tokens": 8000},
     {"model": "qwen3.5-397b", "gpu": "b300", "engine": "trtllm", "prefill.tp": 4, "decode.dp": 8},
