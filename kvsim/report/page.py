@@ -123,10 +123,11 @@ def as_blocks(parts: Iterable[str | Table], style: str = "") -> list[Block]:
 
 def _columns(table: Table) -> list[Column]:
     return [
-        Column(_unbroken(str(column.header)), list(map(str, column.cells)), column.justify == "left")
+        Column(str(column.header), list(map(str, column.cells)), column.justify == "left")
         for column in table.columns
     ]
 
 
-def _unbroken(header: str) -> str:
+def unbroken(header: str) -> str:
+    """Without the line breaks that a terminal needs."""
     return re.sub(r"-\n|(?<=[._])\n", "", header).replace("\n", " ")

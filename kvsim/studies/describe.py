@@ -10,7 +10,7 @@ from kvsim.engines import ENGINES
 from kvsim.simulation.point import Point
 from kvsim.spec import Parallelism
 from kvsim.tiers import BACKENDS
-from kvsim.util.format import counted, dram, seconds
+from kvsim.util.format import counted, dram
 
 _OPTIONS = {"settings": "set"}  # those whose names differ between Python and the command line
 
@@ -37,8 +37,7 @@ def hardware_text(point: Point) -> str:
 def router_text(point: Point) -> str:
     """That of the role which prefills, or nothing if there is only one rank."""
     role = point.deployed.deployment.serving
-    affinity = f" ({seconds(role.router.affinity_s)} affinity)" * bool(role.router.affinity_s)
-    return (role.router.policy + affinity) * (role.ranks > 1)
+    return ("sticky " * bool(role.router.affinity_s) + role.router.policy) * (role.ranks > 1)
 
 
 def tiers_text(point: Point) -> str:

@@ -9,7 +9,7 @@ from kvsim.simulation.point import Point
 from kvsim.studies.evaluate import PointResult
 from kvsim.util.errors import InputError
 from kvsim.util.fields import fold, located
-from kvsim.util.format import dollars
+from kvsim.util.format import dollars, number
 from kvsim.util.units import parse_number
 
 DRAM_DOLLARS_PER_TB_HOUR = 0.30  # an assumption: about $10 a GB, written off over four years
@@ -75,7 +75,8 @@ class Prices:
         for gpu in (point.scenario.gpu for point in points):
             if (price := self.of_gpu(gpu)) is not None:
                 is_given = bool({"", fold(gpu.name)} & self.gpu_hour.keys())
-                owned = "the catalog's cost of owning one, not a rental rate; change it with --gpu-price"
+                cost = "rough estimate of the cost" if "dollars_per_hour" in gpu.estimated else "cost"
+                owned = f"the catalog's {cost} of owning one, not a rental rate; change it with --gpu-price"
                 rows.append(
                     (f"one {gpu.name} GPU", dollars(price), "given with --gpu-price" if is_given else owned)
                 )
@@ -93,6 +94,11 @@ def cost_metric(rows: Sequence[Mapping[str, Any]]) -> str:
     """The one of `COST_UNITS` that ranks these answers: the first, unless some traffic has no sessions."""
     priced = [row for row in rows if row.get(THOUSAND_REQUESTS)]
     return SESSION_HOUR if all(row[SESSION_HOUR] for row in priced) else THOUSAND_REQUESTS
+
+
+def unit_price(amount: float) -> str:
+    """With enough digits to rank by."""
+    return f"${number(amount)}" if 0 < amount < 1 else dollars(amount)
 
 
 def unpriced_warning(gpu: Gpu) -> str:

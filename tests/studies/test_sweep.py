@@ -102,7 +102,7 @@ def test_each_kind_of_warning_comes_once(shared_toy):
 
 def test_a_page_is_built_once_for_all_its_figures(shared_toy, monkeypatch):
     study, built, build = kvsim.sweep(shared_toy, ensemble=0), [], _pages.study_page
-    monkeypatch.setattr(_pages, "study_page", lambda record: built.append(record) or build(record))
+    monkeypatch.setattr(_pages, "study_page", lambda *parts: built.append(parts) or build(*parts))
     study.figure(study.figures[0])
     assert len(built) == 1
 

@@ -8,8 +8,7 @@ from kvsim.report.figures.axes import linear_axis
 from kvsim.report.figures.sheet import bars_grid, name_bars, sheet, thinned
 from kvsim.report.figures.style import BLUE, SMALL_PT
 from kvsim.report.series import Origin
-from kvsim.studies.prices import COST_UNITS
-from kvsim.util.format import dollars
+from kvsim.studies.prices import COST_UNITS, unit_price
 
 _MOST_BARS = 40
 
@@ -22,6 +21,6 @@ def draw(answers: Sequence[tuple[str, float, str]], metric: str, origin: Origin)
     costs = [cost for _, cost, _ in answers]
     name_bars(axes, names)
     linear_axis(axes, "x", f"Dollars for {COST_UNITS[metric]}", max(costs))
-    labels = [f"{dollars(cost)} {words}" for _, cost, words in answers]
+    labels = [f"{unit_price(cost)} {words}" for _, cost, words in answers]
     axes.bar_label(axes.barh(range(len(costs)), costs, 0.7, color=BLUE), labels, padding=5, size=SMALL_PT)
     return figure

@@ -1,7 +1,8 @@
 """What the figures with a line for each series share."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from matplotlib.artist import Artist
@@ -11,9 +12,12 @@ from kvsim.report.figures import style
 from kvsim.report.figures.sheet import thinned
 from kvsim.report.series import Row, Series
 from kvsim.simulation.metrics import hides_waits
+from kvsim.studies.loads import load_of
 
 THROUGHPUT_AXIS = "Throughput (tokens/s per GPU)"
 _MOST_LINES = 20
+_MOST_COVERS = 4
+_SAME = 0.02  # figures that differ by less are drawn on top of each other
 _OVERLOADED: dict[str, Any] = {"marker": "x", "markersize": 11, "linestyle": "none", "color": style.INK}
 
 
@@ -22,16 +26,21 @@ class Line:
     name: str
     rows: Sequence[Row]
     look: dict[str, Any]
+    covers: int = 0  # the later lines that lie on it, from under which it must show
 
     def values(self, metric: str) -> list[float]:
         return [row[metric] for row in self.rows]
 
     def plot(self, axes: Axes, x: str, y: str) -> None:
         # Among many points, markers would hide the line.
-        size = 5 if len(self.rows) <= 20 else 2.5
-        axes.plot(self.values(x), self.values(y), label=self.name, markersize=size, **self.look)
+        size = (5 if len(self.rows) <= 20 else 2.5) + 2.4 * self.covers
+        widths = {"markersize": size, "linewidth": 1.6 + 1.5 * self.covers}
+        # Dashes keep their length, however wide the line.
+        dashes = {"linestyle": (0, (6 / widths["linewidth"], 3 / widths["linewidth"]))}
+        look = self.look | (dashes if self.look.get("linestyle") == "--" else {})
+        axes.plot(self.values(x), self.values(y), label=self.name, **widths, **look)
         cliff = [row for row in self.rows if row["near_cliff"]]
-        axes.plot([row[x] for row in cliff], [row[y] for row in cliff], **style.ring(2.4 * size))
+        axes.plot([row[x] for row in cliff], [row[y] for row in cliff], **style.ring(size + 7))
         if unsteady := [row for row in self.rows if row["overloaded"]]:
             axes.plot([row[x] for row in unsteady], [row[y] for row in unsteady], **_OVERLOADED)
 
@@ -46,6 +55,9 @@ def lines_of(series: Sequence[Series], needed: str) -> tuple[list[Line], list[tu
     lines = [
         Line(each.name, each.rows, look) for each, look in zip(shown, style.series_looks(shown), strict=True)
     ]
+    for at in reversed(range(len(lines))):
+        above = [other.covers + 1 for other in lines[at + 1 :] if _coincide(lines[at], other)]
+        lines[at] = replace(lines[at], covers=min(max(above, default=0), _MOST_COVERS))
     legend: list[tuple[Artist, str]] = [(style.key(**line.look), line.name) for line in lines if line.name]
     if any(any(line.values("near_cliff")) for line in lines):
         legend.append((style.key(**style.ring(12)), style.NEAR_CLIFF))
@@ -53,6 +65,16 @@ def lines_of(series: Sequence[Series], needed: str) -> tuple[list[Line], list[tu
         legend.append((style.key(**_OVERLOADED), "overloaded: no steady state"))
     lost = sum(len(each.rows) - len(each.valid) for each in series)
     return lines, legend, [cut, f"Points left out as failed or not valid: {lost}." * bool(lost)]
+
+
+def _coincide(one: Line, other: Line) -> bool:
+    others = {load_of(row): row for row in other.rows}
+    return any(
+        math.isclose(row[metric] or 0, others[load][metric] or 0, rel_tol=_SAME)
+        for row in one.rows
+        if (load := load_of(row)) in others
+        for metric in ("tokens_per_s_per_gpu", "p90_ttft_s")
+    )
 
 
 def _with_waits(row: Row) -> Row:

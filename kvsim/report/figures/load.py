@@ -2,19 +2,23 @@
 
 from collections.abc import Sequence
 
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from matplotlib.transforms import offset_copy
 
 from kvsim.report.figures.axes import linear_axis, load_axis, log_axis
-from kvsim.report.figures.lines import THROUGHPUT_AXIS, have_ranges, lines_of
+from kvsim.report.figures.lines import THROUGHPUT_AXIS, Line, have_ranges, lines_of
 from kvsim.report.figures.sheet import Grid, sheet
-from kvsim.report.figures.style import MUTED
+from kvsim.report.figures.style import MUTED, key
 from kvsim.report.series import Origin, Series
 from kvsim.simulation.uncertainty import COVERAGE
 from kvsim.studies.loads import loads_of
 
 _THROUGHPUT, _TTFT = "tokens_per_s_per_gpu", "p90_ttft_s"
-_MOST_BANDS = 4  # more would be a blur
+_MOST_BANDS = 6  # more would be a thicket
+_BAR_GAP_IN = 0.05
 
 
 def draw(series: Sequence[Series], origin: Origin) -> Figure:
@@ -22,7 +26,11 @@ def draw(series: Sequence[Series], origin: Origin) -> Figure:
     lines, legend, notes = lines_of(series, kind)
     has_bands = len(lines) <= _MOST_BANDS and have_ranges(lines, _THROUGHPUT, _TTFT)
     if has_bands:
-        legend.append((Patch(color=MUTED, alpha=0.2, linewidth=0), f"{COVERAGE:.0%} range"))
+        band, bar = (
+            Patch(color=MUTED, alpha=0.2, linewidth=0),
+            key(color=MUTED, marker="|", markersize=12, linewidth=0),
+        )
+        legend.append((band if len(lines) == 1 else bar, f"{COVERAGE:.0%} range"))
     figure, panels = sheet("Throughput and waiting, by load", origin, Grid(["", ""], 2, 3.0), legend, notes)
 
     def reach(metric: str) -> list[float]:
@@ -33,11 +41,25 @@ def draw(series: Sequence[Series], origin: Origin) -> Figure:
     log_axis(panels[1], "y", "p90 TTFT (s)", reach(_TTFT))
     for axes, metric in zip(panels, (_THROUGHPUT, _TTFT), strict=True):
         load_axis(axes, loads_of(row for line in lines for row in line.rows))
+        if has_bands:
+            _ranges(axes, lines, kind, metric)
         for line in lines:
-            if has_bands:
-                loads, lows, highs = map(line.values, (kind, f"{metric}_low", f"{metric}_high"))
-                axes.fill_between(
-                    loads, lows, highs, color=line.look["color"], alpha=0.2 / len(lines) ** 0.6, linewidth=0
-                )
             line.plot(axes, kind, metric)
     return figure
+
+
+def _ranges(axes: Axes, lines: Sequence[Line], kind: str, metric: str) -> None:
+    """A lone line gets a band. Several bands would blend, so several lines get bars, side by side at each load."""
+    for at, line in enumerate(lines):
+        ends = [line.values(name) for name in (kind, f"{metric}_low", f"{metric}_high")]
+        if len(lines) == 1:
+            axes.fill_between(*ends, color=line.look["color"], alpha=0.2, linewidth=0)
+        else:
+            aside = offset_copy(
+                axes.transData, axes.get_figure(root=True), (at - (len(lines) - 1) / 2) * _BAR_GAP_IN
+            )
+            bars = LineCollection(
+                [((x, low), (x, high)) for x, low, high in zip(*ends, strict=True)], transform=aside
+            )
+            bars.set(color=line.look["color"], alpha=0.55, linewidth=2, zorder=1.5)
+            axes.add_collection(bars, autolim=False)

@@ -10,7 +10,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from kvsim import __version__
-from kvsim.report.page import Block, Page, Section, Text, printable
+from kvsim.report.page import Block, Page, Section, Text, printable, unbroken
 from kvsim.util.files import write_atomically
 from kvsim.util.outputs import OutputFolder
 
@@ -65,6 +65,7 @@ def _templates() -> Environment:
         finalize=_printable_lines,
     )
     templates.tests["text"] = lambda block: isinstance(block, Text)
+    templates.filters["unbroken"] = unbroken
     templates.filters["sentences"] = re.compile(r"(?<=\.) ").split
     return templates
 

@@ -14,8 +14,8 @@ from kvsim.report.text.console import table
 from kvsim.simulation.metrics import METRICS
 from kvsim.simulation.uncertainty import COVERAGE
 from kvsim.studies.loads import loads_of
-from kvsim.studies.prices import SESSION_HOUR, THOUSAND_REQUESTS, cost_metric
-from kvsim.util.format import MISSING, dollars, setting, span
+from kvsim.studies.prices import SESSION_HOUR, THOUSAND_REQUESTS, cost_metric, unit_price
+from kvsim.util.format import MISSING, setting, span
 
 Rows = Sequence[Mapping[str, Any]]
 Write = Callable[[Any], str]
@@ -105,10 +105,10 @@ def load_columns(rows: Rows, sessions_header: str) -> list[Column]:
 def cost_columns(rows: Rows, spare: int = 0) -> list[Column]:
     """Of those that have a price. The cost that ranks the rows is the last to go."""
     ranked = cost_metric(rows)
-    headers = {SESSION_HOUR: "$ per\nsession-\nhour", THOUSAND_REQUESTS: "$ per\n1,000\nrequests"}
+    headers = {SESSION_HOUR: "$ per\nsession\nhour", THOUSAND_REQUESTS: "$ per\n1,000\nrequests"}
     spares = {"dollars_per_hour": spare + 1, **dict.fromkeys(headers, spare + 4), ranked: spare}
     return [
-        metric_column(rows, header, name, dollars, spares[name])
+        metric_column(rows, header, name, unit_price, spares[name])
         for name, header in {"dollars_per_hour": "$ per\nhour", **headers}.items()
         if any(row.get(name) is not None for row in rows)
     ]

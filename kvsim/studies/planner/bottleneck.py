@@ -7,13 +7,13 @@ from kvsim.studies.planner.estimate import prefill_s
 from kvsim.studies.planner.objective import Targets
 
 BOTTLENECKS = {
-    "pool": "the GPU pool, which is too small to keep the contexts",
-    "tier": "the offload tiers, which are too small to keep the contexts",
-    "router": "the router, which sends requests away from their cached context",
-    "link": "a link that moves KV, which is nearly full",
-    "front end": "the front end, which tokenizes the prompts",
-    "prefill": "the time that prefill takes",
-    "decode": "the time that decode takes",
+    "pool": "room for KV in the GPU pool",
+    "tier": "room for KV in the offload tiers",
+    "router": "routing that finds the cached context",
+    "link": "bandwidth on a link that moves KV",
+    "front end": "the front end's time to tokenize prompts",
+    "prefill": "GPU time for prefill",
+    "decode": "GPU time or slots for decode",
 }
 
 _MUCH_OF_PREFILL = 0.25

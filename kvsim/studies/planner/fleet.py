@@ -31,6 +31,8 @@ _IDLE_REQUESTS = (
 _PILOT_GPUS = 512  # for a fleet of over twice as many, candidates are compared at a share of the demand
 _NOTABLE_TIER_COST = 0.03  # of a fleet's
 _NOTABLE_MARGIN = 1.05
+_NEAR_COST = 1.25
+_COARSE_STRIDE, _FINE_STRIDE = 0.3, 0.04  # of a size: the first step from a guess by arithmetic, or by runs
 _RATIO_STEPS = (1.5, 2.5)
 # Past its edge a fleet's waits grow far faster than its load, so a miss stands for only this power of it in cost.
 _MISS_POWER = 0.15
@@ -48,6 +50,7 @@ class FleetSearch:
     prices: Prices
     evaluator: Evaluator
     runner: Runner
+    fresh_seeds: int = FRESH_SEEDS
     # By fleet and trial: 0 is the scenario's own seeds, then come the fresh seeds, and then the ensemble's members.
     probes: dict[tuple[Fleet, int], Probe] = field(default_factory=dict)
     job_keys: set[str] = field(default_factory=set)
@@ -61,9 +64,9 @@ class FleetSearch:
     points: dict[Fleet, Point | InputError] = field(default_factory=dict)
     _hard_trials: list[int] = field(default_factory=list)  # that have failed, the latest first
 
-    def at(self, demand: Demand) -> "FleetSearch":
+    def at(self, demand: Demand, fresh_seeds: int = FRESH_SEEDS) -> "FleetSearch":
         """The same candidates under another demand. Its runs count as this search's."""
-        parts = self.space, demand, self.targets, self.prices, self.evaluator, self.runner
+        parts = self.space, demand, self.targets, self.prices, self.evaluator, self.runner, fresh_seeds
         share = demand.amount / self.demand.amount
         guesses = {key: workers * share for key, workers in self._guesses.items()}
         return FleetSearch(*parts, job_keys=self.job_keys, layouts=self.layouts, _guesses=guesses)
@@ -79,7 +82,7 @@ class FleetSearch:
         if is_scalable and guess.gpus > 2 * _PILOT_GPUS:
             self.pilot = self.at(self.demand.scaled(_PILOT_GPUS / guess.gpus))
             found = self.pilot._explore()
-            self.explored = found and self._size(self._scaled_up(found), self.holds)
+            self.explored = found and self._size(self._scaled_up(found), self.holds, _FINE_STRIDE)
         else:
             self.explored = self._explore()
         if self.explored:
@@ -94,7 +97,14 @@ class FleetSearch:
             if self.cost(best) > _NOTABLE_MARGIN * self.cost(self.explored):
                 self._keep(self._descend(best, self.is_confirmed))
         for fleet in self._rivals(max(count + 1 - len(self.confirmed), 0)):
-            if sized := self._size(self._scaled_up(fleet), self.holds):
+            start = self._scaled_up(fleet)
+            if self.confirmed:
+                budget = _NEAR_COST * self.cost(self.confirmed[0])
+                near = self.affordable(fleet.candidate, fleet.role_gpus, budget)
+                if self.confirmed[1:] and not (near and self.holds(near)):
+                    continue  # one runner-up is worth its runs at any cost, and a second only if it is near
+                start = near or start
+            if sized := self._size(start, self.holds, _FINE_STRIDE):
                 self._confirm(sized)
 
     # What is known of one fleet.
@@ -141,15 +151,25 @@ class FleetSearch:
 
     def is_confirmed(self, fleet: Fleet) -> bool:
         """Whether it holds on every fresh seed, and by enough for the spread among them."""
-        trials = range(1, FRESH_SEEDS + 1)
-        if not (self.holds(fleet) and self._holds_in(fleet, trials, len(trials))):
+        if not self.holds(fleet):
             return False
-        logs = [math.log(max(self.shortfall(fleet, trial), 1e-9)) for trial in (0, *trials)]
-        return fmean(logs) + _DEVIATIONS * stdev(logs) <= 0
+        logs = [math.log(self.shortfall(fleet))]
+        for batch in self._batches(fleet, range(1, self.fresh_seeds + 1)):
+            if not all(self.holds(fleet, trial) for trial in batch):
+                return False
+            logs += [math.log(self.shortfall(fleet, trial)) for trial in batch]
+            # The bound is reached by degrees, since a spread from few runs can be too high by chance.
+            if fmean(logs) + _DEVIATIONS * (len(logs) - 1) / self.fresh_seeds * stdev(logs) > 0:
+                return False
+        return True
 
     def is_safe(self, fleet: Fleet) -> bool:
         """Whether it holds if the model errs as far as its ranges allow."""
-        return self._holds_in(fleet, self._member_trials, members_needed(self.evaluator.ensemble))
+        may_fail = self.evaluator.ensemble - members_needed(self.evaluator.ensemble)
+        for batch in self._batches(fleet, self._member_trials):
+            if (may_fail := may_fail - sum(not self.holds(fleet, trial) for trial in batch)) < 0:
+                return False
+        return True
 
     def ranged(self, fleet: Fleet) -> PointResult:
         self.start((fleet, trial) for trial in self._member_trials)
@@ -165,10 +185,10 @@ class FleetSearch:
 
     # Other sizes of a fleet.
 
-    def grown(self, fleet: Fleet, holds: Holds) -> Fleet | None:
+    def grown(self, fleet: Fleet, holds: Holds, stride: float = _FINE_STRIDE / 2) -> Fleet | None:
         """The least size from this one up that holds."""
         ladder, at = self._ladder_through(fleet)
-        return self._first(fleet.candidate, ladder, range(at, len(ladder)), at, 1 + at // 32, holds)
+        return self._first(fleet.candidate, ladder, range(at, len(ladder)), at, 1 + int(at * stride), holds)
 
     def resized(self, fleet: Fleet, factor: float) -> Fleet:
         counts = zip(fleet.workers, self.space.roles, strict=True)
@@ -196,7 +216,7 @@ class FleetSearch:
 
     def least_confirmed(self, fleet: Fleet) -> Fleet | None:
         """From a guess at the size."""
-        sized = self._size(fleet, self.holds)
+        sized = self._size(fleet, self.holds, _FINE_STRIDE)
         return sized and self._with_margin(sized)
 
     # Arithmetic.
@@ -387,15 +407,15 @@ class FleetSearch:
         roles = probe.point.deployed.deployment.roles
         return bool(in_flight < _IDLE_REQUESTS * min(roles[at].ranks for at in self._free_roles))
 
-    def _size(self, guess: Fleet, holds: Holds) -> Fleet | None:
+    def _size(self, guess: Fleet, holds: Holds, stride: float = _COARSE_STRIDE) -> Fleet | None:
         ladder, at = self._ladder_through(guess)
-        found = self._first(guess.candidate, ladder, range(len(ladder)), at, 1 + at // 4, holds)
+        found = self._first(guess.candidate, ladder, range(len(ladder)), at, 1 + int(at * stride), holds)
         return found and self._trimmed(found, holds)
 
     def _shrunk(self, fleet: Fleet, holds: Holds) -> Fleet:
         """The least size that holds, given that this one does."""
         ladder, at = self._ladder_through(fleet)
-        found = self._first(fleet.candidate, ladder, range(at + 1), at, 1 + at // 16, holds)
+        found = self._first(fleet.candidate, ladder, range(at + 1), at, 1 + int(at * _FINE_STRIDE), holds)
         return self._trimmed(found or fleet, holds)
 
     def _trimmed(self, fleet: Fleet, holds: Holds) -> Fleet:
@@ -404,7 +424,10 @@ class FleetSearch:
             own = fleet.workers
             ladder = [(*own[:role], count + 1, *own[role + 1 :]) for count in range(own[role])]
             top = len(ladder) - 1
-            fleet = self._first(fleet.candidate, ladder, range(top + 1), top, 1 + top // 16, holds) or fleet
+            fleet = (
+                self._first(fleet.candidate, ladder, range(top + 1), top, 1 + int(top * _FINE_STRIDE), holds)
+                or fleet
+            )
         return fleet
 
     def _with_margin(self, fleet: Fleet) -> Fleet | None:
@@ -465,18 +488,15 @@ class FleetSearch:
     def _member_trials(self) -> range:
         return range(FRESH_SEEDS + 1, FRESH_SEEDS + 1 + self.evaluator.ensemble)
 
-    def _holds_in(self, fleet: Fleet, trials: range, needed: int) -> bool:
+    def _batches(self, fleet: Fleet, trials: range) -> Iterator[list[int]]:
+        """Starts each and yields it. The trials that other fleets have failed come first."""
         waiting = list(dict.fromkeys([*filter(trials.__contains__, self._hard_trials), *trials]))
-        failed = 0
         for size in (*_SEED_BATCHES, len(trials)):
             batch, waiting = waiting[:size], waiting[size:]
-            self.start((fleet, trial) for trial in batch)
-            missed = [trial for trial in batch if not self.holds(fleet, trial)]
-            self._hard_trials[:0] = missed
-            failed += len(missed)
-            if failed > len(trials) - needed:
-                return False
-        return True
+            if batch:
+                self.start((fleet, trial) for trial in batch)
+                self._hard_trials[:0] = [trial for trial in batch if not self.holds(fleet, trial)]
+                yield batch
 
     def _jobs(self, point: Point, trial: int) -> Sequence[Job]:
         if trial > FRESH_SEEDS:

@@ -21,6 +21,8 @@ from kvsim.util.errors import InputError
 from kvsim.util.grouping import group
 
 FINALISTS = 3
+_DOUBLED_SEEDS = 3  # each of these runs costs two, and a larger fleet varies less
+_MODEL_ERROR = 0.08  # of a fleet's size: the first step towards one that allows for it
 _FRONTIER_SIZES = (0.8, 1.25, 1.6)  # of the answer's
 
 T = TypeVar("T")
@@ -34,6 +36,9 @@ class Miss:
     layout: str
     reason: str
     bottleneck: str | None  # None if it cannot run
+
+    def __str__(self) -> str:
+        return f"with {self.layout}, {self.reason}"
 
 
 @dataclass(eq=False)
@@ -223,12 +228,12 @@ def _explain(answers: Sequence[Answer]) -> None:
     search.start((each, 0) for each in sizes)
 
     def double() -> None:
-        twice = search.at(search.demand.scaled(2))
+        twice = search.at(search.demand.scaled(2), _DOUBLED_SEEDS)
         winner.doubled = _point(twice, twice.least_confirmed(search.resized(fleet, 2)))
 
     def allow_for_error() -> None:
         if search.evaluator.ensemble:
-            winner.safe = _point(search, search.grown(fleet, search.is_safe))
+            winner.safe = _point(search, search.grown(fleet, search.is_safe, _MODEL_ERROR))
         for each in sizes:
             search.probe(each)
         for answer in others:
@@ -327,10 +332,6 @@ def _probe_rows(search: FleetSearch) -> Iterator[tuple[object, Fleet, Row]]:
             yield probe.runs[0], fleet, probe.metrics | _describe(search, fleet, probe) | judged
 
 
-def _miss_text(miss: Miss | None) -> str | None:
-    return miss and f"with {miss.layout}, {miss.reason}"
-
-
 def _rows(record: DemandRecord) -> Iterator[Row]:
     runs = len({key for search in record.searches for key in search.job_keys})
     skipped = [f"{layout}: {reason}" for layout, reason in record.skipped.items()]
@@ -353,9 +354,9 @@ def _rows(record: DemandRecord) -> Iterator[Row]:
             row[f"{name}_gpus"] = deployment and deployment.gpus
             row[f"{name}_dollars_per_hour"] = point and search.prices.hourly(point)
         row |= {
-            "limit": _miss_text(answer.limit),
+            "limit": answer.limit and str(answer.limit),
             "limited_by": answer.limit and answer.limit.bottleneck,
-            "lacks": _miss_text(answer.lacks),
+            "lacks": answer.lacks and str(answer.lacks),
             # On the first row alone, so that a column's sum is the plan's.
             "skipped": skipped * is_first,
             "runs": runs * is_first,

@@ -7,10 +7,11 @@ from kvsim.simulation.point import Point
 from kvsim.studies.describe import hardware_text, layout_text, router_text, tiers_text
 from kvsim.studies.planner.bottleneck import BOTTLENECKS
 from kvsim.studies.planner.fleet import FRESH_SEEDS
+from kvsim.studies.prices import unit_price
 from kvsim.util.format import counted, dollars, times
 
 if TYPE_CHECKING:
-    from kvsim.studies.planner.fleet_plan import Answer, DemandRecord, Miss
+    from kvsim.studies.planner.fleet_plan import Answer, DemandRecord
 
 _CLEAR_RATIO = 1.05  # about what one seed more or less moves a fleet's size by
 
@@ -49,8 +50,8 @@ def _answer(answer: "Answer", is_one: bool) -> Iterator[str]:
     costs = search.prices.costs(answer.result)
     if costs["dollars_per_hour"] is not None:
         session = costs["dollars_per_session_hour"]
-        units = [f"{dollars(session)} for each session-hour"] * (session is not None)
-        units += [f"{dollars(costs['dollars_per_thousand_requests'])} for a thousand requests"]
+        units = [f"{unit_price(session)} for each session-hour"] * (session is not None)
+        units += [f"{unit_price(costs['dollars_per_thousand_requests'])} for a thousand requests"]
         yield f"That costs {dollars(costs['dollars_per_hour'])} an hour: {', or '.join(units)}."
     if answer.has_margin:
         yield f"The whole fleet was simulated, and also meets the targets on {FRESH_SEEDS} further random seeds."
@@ -64,15 +65,11 @@ def _answer(answer: "Answer", is_one: bool) -> Iterator[str]:
         yield "If steps are slower and pools smaller than modelled, no size of it meets the targets."
 
 
-def _short_of(miss: "Miss") -> str:
-    return f"with {miss.layout}, {miss.reason}"
-
-
 def _outlook(answer: "Answer") -> Iterator[str]:
     if answer.limit is None:
         yield "No smaller fleet of this layout was open to the search."
     elif answer.limit.bottleneck:
-        yield f"The limit is {BOTTLENECKS[answer.limit.bottleneck]}: {_short_of(answer.limit)}."
+        yield f"The limit is {BOTTLENECKS[answer.limit.bottleneck]}: {answer.limit}."
     twice = answer.search.demand.scaled(2)
     if answer.doubled:
         yield f"Twice the traffic, {twice}, takes {_sized(answer, answer.doubled)}."
@@ -94,10 +91,8 @@ def _runner_up(answer: "Answer", winner: "Answer", is_one: bool) -> Iterator[str
     elif ratio < _CLEAR_RATIO:
         yield f"{name} costs {'the same' if ratio < 1.005 else f'{times(ratio)} as much'}, which is too close to call."
     elif answer.lacks and answer.lacks.bottleneck:
-        yield (
-            f"{name} costs {times(ratio)} as much: for the answer's money it is short of {answer.lacks.bottleneck}, "
-            f"and {answer.lacks.reason}."
-        )
+        lacking = f"at the answer's cost it lacks {BOTTLENECKS[answer.lacks.bottleneck]}"
+        yield f"{name} costs {times(ratio)} as much: {lacking}, and {answer.lacks.reason}."
     else:
         yield f"{name} costs {times(ratio)} as much."
 
@@ -111,7 +106,7 @@ def _no_answer(answer: "Answer") -> Iterator[str]:
     if answer.limit is None:
         yield "Each layout is ruled out before any run."
         return
-    yield f"The closest miss: {_short_of(answer.limit)}."
+    yield f"The closest miss: {answer.limit}."
     if answer.limit.bottleneck:
         yield f"The limit is {BOTTLENECKS[answer.limit.bottleneck]}."
 

@@ -8,7 +8,8 @@ from kvsim.studies.grid import tier_name
 from kvsim.studies.loads import load_of
 from kvsim.studies.planner.bottleneck import BOTTLENECKS
 from kvsim.studies.planner.setup_search import Answer, SearchRecord
-from kvsim.util.format import dollars, dram, rate, times
+from kvsim.studies.prices import unit_price
+from kvsim.util.format import dram, rate, times
 
 _CLEAR_RATIO = 1.1  # about one step of the search
 
@@ -26,7 +27,7 @@ def verdict(searches: Sequence[SearchRecord], costs: Sequence[float | None], uni
         ratio = next_least / least
         doubt = ", which is too close to call" * (ratio < _CLEAR_RATIO)
         paragraphs.append(
-            f"The cheapest is {cheapest}, at {dollars(least)} for {unit}. "
+            f"The cheapest is {cheapest}, at {unit_price(least)} for {unit}. "
             f"The next, {runner_up}, costs {times(ratio)} as much{doubt}."
         )
     return paragraphs
