@@ -103,7 +103,7 @@ def test_a_total_size_given_with_auto_is_the_top_and_one_given_for_one_worker_is
     assert kvsim.plan(shared_toy, settings=settings, **ASKED).probes["host_bytes"].max() > 200e9
 
 
-def test_gpus_compete_by_price(cli, tmp_path):
+def test_gpus_compete_by_price():
     def winner(prices):
         return first(kvsim.plan(FIXED, rate=40, vary={"gpu": ["h100", "h200"]}, gpu_price=prices, ensemble=0))
 

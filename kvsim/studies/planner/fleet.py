@@ -31,6 +31,7 @@ _IDLE_REQUESTS = (
 _PILOT_GPUS = 512  # for a fleet of over twice as many, candidates are compared at a share of the demand
 _NOTABLE_TIER_COST = 0.03  # of a fleet's
 _NOTABLE_MARGIN = 1.05
+_PATIENCE = 3
 _NEAR_COST = 1.25
 _COARSE_STRIDE, _FINE_STRIDE = 0.3, 0.04  # of a size: the first step from a guess by arithmetic, or by runs
 _RATIO_STEPS = (1.5, 2.5)
@@ -159,7 +160,7 @@ class FleetSearch:
                 return False
             logs += [math.log(self.shortfall(fleet, trial)) for trial in batch]
             # The bound is reached by degrees, since a spread from few runs can be too high by chance.
-            if fmean(logs) + _DEVIATIONS * (len(logs) - 1) / self.fresh_seeds * stdev(logs) > 0:
+            if fmean(logs) + _DEVIATIONS * (len(logs) - 1) / FRESH_SEEDS * stdev(logs) > 0:
                 return False
         return True
 
@@ -188,7 +189,9 @@ class FleetSearch:
     def grown(self, fleet: Fleet, holds: Holds, stride: float = _FINE_STRIDE / 2) -> Fleet | None:
         """The least size from this one up that holds."""
         ladder, at = self._ladder_through(fleet)
-        return self._first(fleet.candidate, ladder, range(at, len(ladder)), at, 1 + int(at * stride), holds)
+        return self._first(
+            fleet.candidate, ladder, range(at, len(ladder)), at, 1 + int(at * stride), holds, _PATIENCE
+        )
 
     def resized(self, fleet: Fleet, factor: float) -> Fleet:
         counts = zip(fleet.workers, self.space.roles, strict=True)
@@ -388,12 +391,13 @@ class FleetSearch:
         start: int,
         stride: int,
         holds: Holds,
+        patience: int = 0,
     ) -> Fleet | None:
         def fleet(at: int) -> Fleet:
             return Fleet(candidate, ladder[at])
 
         found = first_holding(
-            lambda at: holds(fleet(at)), rungs, start, stride, lambda at: self._is_futile(fleet(at))
+            lambda at: holds(fleet(at)), rungs, start, stride, lambda at: self._is_futile(fleet(at)), patience
         )
         return None if found is None else fleet(found)
 

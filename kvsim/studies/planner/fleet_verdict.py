@@ -50,7 +50,7 @@ def _answer(answer: "Answer", is_one: bool) -> Iterator[str]:
     costs = search.prices.costs(answer.result)
     if costs["dollars_per_hour"] is not None:
         session = costs["dollars_per_session_hour"]
-        units = [f"{unit_price(session)} for each session-hour"] * (session is not None)
+        units = [] if session is None else [f"{unit_price(session)} for each session-hour"]
         units += [f"{unit_price(costs['dollars_per_thousand_requests'])} for a thousand requests"]
         yield f"That costs {dollars(costs['dollars_per_hour'])} an hour: {', or '.join(units)}."
     if answer.has_margin:

@@ -48,17 +48,20 @@ def first_holding(
     start: int,
     stride: int = 1,
     is_futile: Callable[[int], bool] = lambda _rung: False,
+    patience: int = 0,
 ) -> int | None:
     """The lowest rung that holds, or None, where rungs hold from an edge up and rung n is about n + 1 in size.
 
     The search walks from `start` in steps that double from `stride`, and then bisects. It gives up at a rung that
-    fails and `is_futile`, which is one whose failure no higher rung would cure.
+    fails and `is_futile`, which is one whose failure no higher rung would cure. Where noise has frayed the edge, a
+    long step may land on another failure, so the first `patience` steps up do not grow.
     """
     low, high = rungs[0] - 1, min(max(start, rungs[0]), rungs[-1])
     while not holds(high):
         if high == rungs[-1] or is_futile(high):
             return None
-        low, high, stride = high, min(high + stride, rungs[-1]), 2 * stride
+        low, high = high, min(high + stride, rungs[-1])
+        stride, patience = stride if patience > 0 else 2 * stride, patience - 1
     while low < rungs[0] < high:
         lower = max(high - stride, high // 2, rungs[0])
         low, high, stride = (low, lower, 2 * stride) if holds(lower) else (lower, high, stride)
