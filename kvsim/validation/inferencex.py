@@ -51,9 +51,14 @@ class _Habits(NamedTuple):
 
     decode_tokens_per_request: int = 0  # the step budget of a decode worker
     splits_layers_under_cp: bool = False
+    plain_decoders: bool = False  # they reuse no blocks, and their DP ranks take requests by load
 
 
-_HABITS = {"vllm": _Habits(decode_tokens_per_request=10), "sglang": _Habits(splits_layers_under_cp=True)}
+_HABITS = {
+    "vllm": _Habits(decode_tokens_per_request=10),
+    "sglang": _Habits(splits_layers_under_cp=True),
+    "trtllm": _Habits(plain_decoders=True),
+}
 
 
 def assume_recipe_settings(row: RowSettings, setup: Setup, layout: Scenario) -> None:
@@ -67,6 +72,11 @@ def assume_recipe_settings(row: RowSettings, setup: Setup, layout: Scenario) -> 
     if habits.decode_tokens_per_request and "decode.max_running" in values and follows_recipe(setup):
         budget = habits.decode_tokens_per_request * values["decode.max_running"]
         row.assume("decode.chunk_tokens", budget, "as in InferenceX's recipes")
+    if habits.plain_decoders and layout.decode:
+        if "decode.prefix_caching" not in values:
+            row.assume("decode.prefix_caching", False, "as in InferenceX's recipes")
+        if layout.decode.dp > 1 and "router.decode_policy" not in values:
+            row.assume("router.decode_policy", "least-loaded", "as in InferenceX's recipes")
     if (
         layout.model.family == "deepseek-v4"
         and release_switch(row, layout, "frees_window_in_prefill") is False

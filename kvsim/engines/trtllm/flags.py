@@ -26,7 +26,7 @@ from kvsim.engines.arguments import (
 from kvsim.engines.flags import LORA, EngineFlags, Stores, choose_draft
 from kvsim.engines.role import version_number
 from kvsim.util.errors import InputError
-from kvsim.util.fields import choice, fold, located, suggest
+from kvsim.util.fields import choice, fold, located, parse_boolean, suggest
 from kvsim.util.units import parse_number, parse_whole
 
 _CACHE = "kv_cache_config"
@@ -206,6 +206,11 @@ class TrtLlmFlags(EngineFlags):
         _read_checkpoints(cache, role, model, out)
         if has_dp and role != "decode":
             _read_rank_choice(flags.table("attention_dp_config"), out)
+        elif has_dp and server.variable("DYN_ENGINE_CONV_AFFINITY", parse_boolean):
+            if not flags.table("attention_dp_config").switch("kv_cache_routing_conversation_affinity"):
+                out.guess(
+                    "router.decode_policy", self.balancing_policy, "Dynamo leaves the rank to the engine"
+                )
         for name, features in _UNMODELLED_IN_TABLES.items():
             out.check(flags.table(name), features)
 
