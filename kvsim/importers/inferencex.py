@@ -4,6 +4,7 @@ An item's recipe gives the settings. Its labels are checked against the recipe, 
 """
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -105,7 +106,11 @@ class Master:
             return self.recipes
         here = self.path.absolute().parent
         roots = [*filter(None, [self.recipes]), here, *here.parents[:2]]
-        endings = (pointer.removeprefix("recipes/"), pointer, f"{folder}/{pointer}" if folder else pointer)
+        endings = (
+            re.sub(r"^(\S*/srt-slurm-)?recipes/", "", pointer),
+            pointer,
+            f"{folder}/{pointer}" if folder else pointer,
+        )
         paths = (root / inner / end for root in roots for inner in _RECIPE_FOLDERS for end in endings[::-1])
         return next((path for path in paths if os.path.isfile(path)), None)
 

@@ -54,7 +54,13 @@ def test_hits_end_on_the_token(partial, hit):
 
 @pytest.mark.parametrize(
     ("model", "tp"),
-    [("gpt-oss-120b", 1), ("qwen3.5-397b", 4), ("deepseek-v4-pro", 8), ("muse-spark-open", 8)],
+    [
+        ("gpt-oss-120b", 1),
+        ("qwen3.5-397b", 4),
+        ("deepseek-v4-pro", 8),
+        ("gemma-3-27b", 2),
+        ("llama-4-scout", 4),
+    ],
 )
 def test_windows_and_states_take_about_their_own_bytes(model, tp):
     scenario = resolve(LLAMA, settings={"model": model, "gpu": "b300", "serving.tp": tp})
@@ -71,7 +77,7 @@ def test_windows_and_states_take_about_their_own_bytes(model, tp):
             each.layers * cache.window_row_bytes(each, tp) for each in layers if each.window_tokens
         )
         assert sum(group.block_bytes / group.span_tokens for group in others) == pytest.approx(
-            window_bytes, rel=0.2
+            window_bytes, rel=0.04
         )
 
 

@@ -182,7 +182,8 @@ class TrtLlmFlags(EngineFlags):
         out.put(f"{role}.workers", server.workers)
         out.put(f"{role}.tp", 1 if has_dp else gpus)
         out.put(f"{role}.dp", gpus if has_dp else 1)
-        out.put(f"{role}.ep", flags.take("moe_expert_parallel_size", _parse_share) or max(expert_gpus, 1))
+        if (ep := flags.take("moe_expert_parallel_size", _parse_share) or expert_gpus) > 1:
+            out.put(f"{role}.ep", ep)
         out.put(f"{role}.max_running", flags.take("max_batch_size", parse_count))
         out.put("max_context_tokens", flags.take("max_seq_len", parse_count))
         if role != "decode":

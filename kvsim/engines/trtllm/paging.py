@@ -5,48 +5,65 @@ pool, so a window or a state is cut into as many of its blocks as come to the sa
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from kvsim.engines.memory import FP32_BYTES
 from kvsim.engines.role import RoleConfig
 from kvsim.spec import CacheGroup
 
 _STATE_BLOCKS = 8  # the more there are, the less a part-filled attention block wastes beside them
-_MOST_GROUPS = 4  # of one window, before its blocks are made shorter
+_MOST_GROUPS = 12  # of one window; each costs the simulator time
+_CLOSE, _TOLERABLE = 0.04, 0.15  # errors in a window's bytes
 
 
 def cache_groups(role: RoleConfig) -> tuple[CacheGroup, ...]:
-    cache, tp, block = role.cache, role.settings.tp, role.block_size
+    cache, tp, block, recurrent = role.cache, role.settings.tp, role.block_size, role.model.recurrent
     token_bytes = sum(cache.token_bytes(layers, tp) for layers in (*role.model.attention, *role.draft_layers))
     frees = role.rules.switches["frees_passed_windows"] or role.model.traits.is_compressed
-    # A window that would take under half a block is kept whole, with the attention KV.
     windows = _window_token_bytes(role)
-    whole = [tokens for tokens, size in windows.items() if not frees or 2 * size < token_bytes]
-    token_bytes += sum(windows.pop(tokens) for tokens in whole)
+    for tokens in sorted(windows, key=windows.__getitem__):
+        # Kept whole, with the attention KV, a window that no number of blocks fits has its true bytes.
+        if not frees or recurrent or _deal(windows[tokens] / token_bytes, block).error > _TOLERABLE:
+            token_bytes += windows.pop(tokens)
 
-    span, states = block * role.settings.dcp, 0
-    if recurrent := role.model.recurrent:
+    states = 0
+    if recurrent:
         state_bytes = recurrent.layers * cache.state_bytes(recurrent, tp)
-        if windows:
-            token_bytes += sum(windows.values())
-            windows = {}
         block *= max(round(state_bytes / _STATE_BLOCKS / (block * token_bytes)), 1)
-        span, states = block * role.settings.dcp, max(round(state_bytes / (block * token_bytes)), 1)
+        states = max(round(state_bytes / (block * token_bytes)), 1)
     block_bytes = round(block * token_bytes)
     role.derive("Block", f"{block_bytes:,} B", f"{block:,} tokens x {token_bytes:,.6g} B")
 
-    store_bytes = block_bytes * role.kv_shards
-    groups = [CacheGroup("full", span, block_bytes, store_bytes=store_bytes)]
-    groups += [CacheGroup("state", role.block_size, block_bytes, store_bytes=block_bytes * tp)] * states
+    full = CacheGroup(
+        "full", block * role.settings.dcp, block_bytes, store_bytes=block_bytes * role.kv_shards
+    )
+    groups = [
+        full,
+        *[CacheGroup("state", role.block_size, block_bytes, store_bytes=block_bytes * tp)] * states,
+    ]
+    chunks = {layers.window_tokens for layers in role.model.attention if layers.chunked}
     for tokens, size in windows.items():
-        share, cut = size / token_bytes, 1
-        while share / cut > _MOST_GROUPS and cut < span:
-            cut *= 2
-        is_cached = not role.encoder_replay
-        window = CacheGroup("window", span // cut, block_bytes, tokens, is_cached, store_bytes=store_bytes)
-        if any(each.chunked and each.window_tokens == tokens for each in role.model.attention):
-            window = replace(window, chunked=tokens % span == 0)
-        groups += [window] * max(round(share / cut), 1)
+        deal = _deal(size / token_bytes, block)
+        window = replace(full, kind="window", span_tokens=deal.span_tokens, window_tokens=tokens)
+        is_chunked = tokens in chunks and tokens % block == 0
+        groups += [replace(window, cached=not role.encoder_replay, chunked=is_chunked)] * deal.groups
     return tuple(groups)
+
+
+class _Deal(NamedTuple):
+    groups: int
+    span_tokens: int
+    error: float
+
+
+def _deal(share: float, block: int) -> _Deal:
+    """The fewest groups, of blocks that may be shorter, that take `share` times the bytes of attention KV."""
+    deals = [
+        _Deal(groups, block >> halvings, abs((groups << halvings) / share - 1))
+        for groups in range(1, _MOST_GROUPS + 1)
+        for halvings in range(block.bit_length())
+    ]
+    return min(deals, key=lambda deal: max(deal.error, _CLOSE))
 
 
 def _window_token_bytes(role: RoleConfig) -> dict[int, float]:
