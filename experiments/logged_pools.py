@@ -43,7 +43,7 @@ def logged_errors(path: Path) -> tuple[dict[str, float], dict[str, float], dict[
     """By row: the errors of the pools, those of the weights, and the refusals."""
     pools, weights, refused = {}, {}, {}
     for row in csv.DictReader(path.read_text().splitlines()):
-        name = f"{row['id']} {row['model']}"
+        name = f"{row['id']} {row['model']}, {row['engine']} {row['version']}"
         try:
             pools[name], weight_error = _errors(row, path.resolve().parent)
         except InputError as error:

@@ -172,7 +172,7 @@ class RoleSettings:
     memory_fraction: Fraction | None = None
     """Sizes the pool by arithmetic.
 
-    Default: vLLM 0.27: 0.92; 0.35: 1.0; SGLang: its own rule
+    Default: vLLM 0.19: 0.9; 0.27: 0.92; 0.35: 1.0; SGLang: its own rule
     vLLM: `--gpu-memory-utilization`
     SGLang: `--mem-fraction-static`
     """
@@ -190,6 +190,12 @@ class RoleSettings:
     """
     weights_per_gpu: Bytes | None = None
     """The logged weights, in place of the arithmetic's; without Engram tables."""
+    language_model_only: bool = False
+    """Whether the encoders of images and sound stay unloaded. With them, SGLang's default fraction is lower.
+
+    vLLM: `--language-model-only`
+    SGLang: `--language-model-only`
+    """
     reserve_graph_memory: bool = True
     """Whether CUDA graphs come off the pool.
 
@@ -281,6 +287,13 @@ class RoleSettings:
     Default: 0.27: `"all"`; 0.35: 0
     vLLM: `--prefix-cache-retention-interval`
     SGLang: -
+    """
+    whole_windows: bool | None = None
+    """Window layers keep the KV of every token, as the others do.
+
+    Default: [where the engine cannot free it](memory.md#window-layers)
+    vLLM: `--disable-hybrid-kv-cache-manager`
+    SGLang: `--disable-hybrid-swa-memory`
     """
     window_ratio: Number | None = None
     """Window slots for each token of the full pool.

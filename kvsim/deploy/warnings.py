@@ -189,6 +189,11 @@ def _cache_rules(role: RoleConfig) -> InertRules:
     yield "memory_fraction reserve_graph_memory weights_per_gpu", settings.kv_pool, "kv_pool fixes the pool"
     yield "engram", settings.kv_pool, "kv_pool fixes the pool; it changes only the DRAM that a node needs"
 
+    yield "language_model_only", not model.encoder_parameters, f"{model.name} has no encoder"
+    yield "language_model_only", settings.kv_pool, "kv_pool fixes the pool"
+    is_whole = model is not role.scenario.model
+    yield "whole_windows", not (role.window_tokens or is_whole), f"{model.name} has no window layers"
+    yield "window_ratio window_tails async_scheduling retention_interval", is_whole, "whole_windows is on"
     no_window, no_state = not role.window_tokens, not model.recurrent
     window_pool = "window_ratio window_tails"
     yield f"{window_pool} async_scheduling", no_window, f"{model.name} has no window layers"

@@ -73,6 +73,7 @@ class EngineProfile(ABC):
     aliases: ClassVar[tuple[str, ...]] = ()
     scheduler: ClassVar[type[PagedOptions] | type[RadixOptions]]  # the options of the kernel that runs it
     flags: ClassVar[EngineFlags | None] = None  # for `kvsim import`
+    rotary_value_bytes: ClassVar[int] = 4
     logs_pool_on_each_gpu: ClassVar[bool] = False  # or else once for each DP rank
 
     releases: ClassVar[
@@ -157,6 +158,10 @@ class EngineProfile(ABC):
     def default_block_size(self, role: RoleConfig) -> int: ...
 
     def default_decoder_replay(self, role: RoleConfig) -> bool:
+        return False
+
+    def defaults_to_whole_windows(self, role: RoleConfig) -> bool:
+        """For a model with plain window layers. It cannot read `role.model`, which follows from the answer."""
         return False
 
     def defaults_to_fp8_kv(self, role: RoleConfig) -> bool:

@@ -24,7 +24,6 @@ LORA = Refused("LoRA, which takes memory and splits the cache by adapter,")
 NO_GENERATION = Refused("a server that does not generate token by token", harmless="auto generate")
 QUEUE_CAP = Unmodelled("a cap on the queue")
 REDUNDANT_EXPERTS = Refused("the memory of redundant experts")
-WHOLE_WINDOWS = Refused("keeping window layers' KV whole")
 NO_GRAPHS = Unmodelled("the cost of decoding without CUDA graphs")
 REPLAYED_STATES = Refused("the memory of replayed states")
 

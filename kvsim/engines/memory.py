@@ -15,6 +15,7 @@ CONTEXT_BYTES = 0.55 * GIB  # CUDA's own, which is gone before an engine first l
 BF16_BYTES = 2
 FP32_BYTES = 4
 
+_MXFP4_HIDDEN_TILE = 256
 _NCCL_BYTES = 0.4 * GIB
 _FASTEST_PCIE_BYTES_PER_S = 128e9
 _GRAPH_LAYER_BYTES = 36 * MIB
@@ -110,6 +111,8 @@ def _resident_bytes(role: RoleConfig, stage: Stage) -> tuple[float, str]:
     experts = model.expert_bytes(precision) * stage.expert_share
     tables = (stage.number == 1) + stage.is_last - (model.tied_embeddings and share == 1)
     dense = (model.dense_bytes(precision) - 2 * table) * share + tables * table
+    if role.loads_encoders and stage.number == 1:
+        dense += model.encoder_parameters * BF16_BYTES
     if draft and stage.is_last:
         experts += draft.expert_parameters * BYTES_PER_PARAMETER[precision.draft_experts]
         dense += draft.dense_parameters * dense_width
@@ -121,17 +124,19 @@ def _resident_bytes(role: RoleConfig, stage: Stage) -> tuple[float, str]:
     if experts:
         padded = f" x {padding:.2f} for padding" if padding > 1 else ""
         parts.insert(0, f"experts {format_bytes(experts)}{padded} / {gpus}")
-    if copied:
-        parts.append(f"{format_bytes(copied)} that every GPU keeps")
-    return experts * padding / gpus + (dense - copied) / tp + copied, " + ".join(parts)
+    if kept := copied + model.rotary_values * role.engine.rotary_value_bytes:
+        parts.append(f"{format_bytes(kept)} that every GPU keeps")
+    return experts * padding / gpus + (dense - copied) / tp + kept, " + ".join(parts)
 
 
 def _expert_padding(role: RoleConfig) -> float:
     width = role.model.expert_width * role.parallelism.ep / role.parallelism.gpus_per_stage
     tile, padded = role.engine.expert_tiles(role)
-    if role.checkpoint.precision.experts != "mxfp4" or width % tile == 0:
+    if role.checkpoint.precision.experts != "mxfp4" or not width:
         return 1.0
-    return math.ceil(width / padded) * padded / width
+    hidden = role.model.hidden_size
+    slices = math.ceil(width / padded) * padded / width if width % tile else 1.0
+    return slices * math.ceil(hidden / _MXFP4_HIDDEN_TILE) * _MXFP4_HIDDEN_TILE / hidden
 
 
 def derive_replication(role: RoleConfig) -> None:
@@ -166,8 +171,12 @@ def workspace_bytes(role: RoleConfig) -> float:
     if model.experts:
         expert_values = model.experts * model.expert_layers * 3 * model.expert_width
         width = model.expert_parameters / expert_values if expert_values else model.hidden_size
-        token_bytes += model.experts_per_token * width * 2 * BF16_BYTES  # on the way in, and out
+        # Two buffers take turns: the first holds an expert's gate and input, and the second their product.
+        inner = model.expert_width * role.parallelism.ep / role.parallelism.gpus_per_stage
+        token_bytes += model.experts_per_token * (max(width, 2 * inner) + max(width, inner)) * BF16_BYTES
     token_bytes += model.hidden_size * model.traits.workspace_bytes
+    if settings.pp > 1:  # the hidden state and the residual, as they arrive and as they leave
+        token_bytes += 4 * model.hidden_size * BF16_BYTES
     if settings.dcp > 1:
         heads = layers.heads * settings.dcp / settings.tp
         token_bytes += heads * (layers.latent_dim or layers.head_dim) * _DCP_QUERY_BYTES

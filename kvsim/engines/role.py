@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # KV moves from prefill to decode as it is, so the decode role takes these from the prefill role.
-SHARED_FORMAT_KEYS = ("block_size", "kv_dtype", "kv_layout", "index_dtype")
+SHARED_FORMAT_KEYS = ("block_size", "kv_dtype", "kv_layout", "index_dtype", "whole_windows")
 
 
 def version_number(version: str) -> tuple[int, ...]:
@@ -58,9 +58,25 @@ class RoleConfig:
     checkpoint: Checkpoint
     log: DeployLog
 
-    @property
+    @cached_property
     def model(self) -> Model:
-        return self.scenario.model
+        """As the cache sees it: under `whole_windows`, window layers are like the others."""
+        model = self.scenario.model
+        if not any(layers.window_tokens for layers in model.attention):
+            return model
+        if model.traits.is_compressed:
+            if self.settings.whole_windows:
+                reason = f"keeping the windows of {model.name} whole is not modelled; leave it out"
+                raise self.refusal("whole_windows", reason, "not_modelled")
+            return model
+        if not self.fill("whole_windows", self.engine.defaults_to_whole_windows(self)):
+            return model
+        whole = (replace(each, window_tokens=0, compression=1, chunked=False) for each in model.attention)
+        return replace(model, attention=tuple(whole))
+
+    @property
+    def loads_encoders(self) -> bool:
+        return bool(self.model.encoder_parameters) and not self.settings.language_model_only
 
     @property
     def gpu(self) -> Gpu:
@@ -90,7 +106,11 @@ class RoleConfig:
     @property
     def draft_layers(self) -> tuple[Attention, ...]:
         draft = self.checkpoint.draft
-        return (draft.attention,) if draft and draft.attention else ()
+        if not (draft and draft.attention):
+            return ()
+        if self.model is not self.scenario.model:
+            return (replace(draft.attention, window_tokens=0, compression=1, chunked=False),)
+        return (draft.attention,)
 
     @property
     def max_context_tokens(self) -> int:

@@ -49,7 +49,7 @@ VALUES = {
     **{f"role.{name}_ratio": (0.2, 0.3) for name in ("window", "state")},
     **{f"role.{name}": (64, 128) for name in ("window_tails", "state_slots", "state_track_interval")},
     "role.state_replay_tokens": (8, 16),
-    "role.lazy_state_buffer": FLAG,
+    **{f"role.{name}": FLAG for name in ("lazy_state_buffer", "language_model_only", "whole_windows")},
     "role.kv_dtype": ("fp8", "bf16"),
     "role.kv_layout": ("plain", "packed"),
     "role.index_dtype": ("fp8", "fp4"),

@@ -278,10 +278,58 @@ def test_pools_from_the_memory_fraction_are_near_the_logged_ones():
 
 def test_pools_and_weights_of_ordinary_models_are_near_the_logged_ones(data):
     pools, weights, refused = logged_errors(data / "pools" / "pools.csv")
-    assert len(pools) >= 40
-    assert all("not modelled" in reason for reason in refused.values())
+    assert len(pools) == 43 and not refused
+    assert max(abs(error) for name, error in pools.items() if "unstated" not in name) < 0.1
     for errors, most in ((pools, 0.03), (weights, 0.02)):
         assert sorted(map(abs, errors.values()))[len(errors) * 3 // 4] < most
+
+
+@pytest.mark.parametrize(
+    ("model", "precision", "tp", "logged_gib"),
+    [
+        ("gemma-3-4b", "bf16", 1, 8.58),
+        ("gemma-3-12b", "bf16", 1, 23.31),
+        ("gemma-3-27b", "bf16", 1, 51.45),
+        ("mistral-small-3.1-24b", "int8", 1, 24.07),
+        ("llama-4-scout", "bf16", 4, 53.12),
+        ("llama-3.1-8b", "int4", 1, 5.38),
+        ("gpt-oss-20b", "mxfp4", 2, 7.01),
+    ],
+)
+def test_weights_with_encoders_tables_and_padding_are_those_that_vllm_logged(
+    model, precision, tp, logged_gib
+):
+    result = deploy(resolve({"model": model, "gpu": "h100", "precision": precision, "serving": {"tp": tp}}))
+    assert figure(result, "Weights on each GPU") == pytest.approx(logged_gib, rel=0.02)
+
+
+def test_an_encoder_takes_memory_unless_it_is_left_out():
+    whole, text = (
+        deployed("qwen3-vl-8b", "h100", "sglang 1.0", tp=1, language_model_only=x) for x in (False, True)
+    )
+    saved_gib = figure(whole, "Weights on each GPU") - figure(text, "Weights on each GPU")
+    assert saved_gib == pytest.approx(1.07, abs=0.02)
+    assert 0.85 < whole.assumed["serving.memory_fraction"] / text.assumed["serving.memory_fraction"] < 0.95
+
+
+@pytest.mark.parametrize(
+    ("model", "gpu", "engine", "host", "is_whole"),
+    [
+        ("gpt-oss-120b", "h200", "vllm 0.35", {"backend": "lmcache", "scope": "rank"}, True),
+        ("gpt-oss-120b", "h200", "vllm 0.35", {"backend": "lmcache"}, False),
+        ("gpt-oss-120b", "h200", "vllm 0.19", {"backend": "offloading"}, True),
+        ("gpt-oss-120b", "h200", "vllm 0.19", None, False),
+        ("gemma-3-27b", "h200", "sglang 1.0", None, True),
+        ("gemma-3-27b", "b200", "sglang 1.0", None, False),
+    ],
+)
+def test_windows_are_whole_where_the_engine_cannot_free_them(model, gpu, engine, host, is_whole):
+    host = host and host | {"size": "2TB"}
+    role = deployed(model, gpu, engine, host=host).deployment.serving
+    assert (len(role.groups) == 1) == is_whole
+    other = deployed(model, gpu, engine, host=host, whole_windows=not is_whole).deployment.serving
+    assert (other.context_tokens > role.context_tokens) == is_whole
+    assert other.costs == role.costs
 
 
 @pytest.mark.parametrize(

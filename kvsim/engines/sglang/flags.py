@@ -16,7 +16,6 @@ from kvsim.engines.flags import (
     REDUNDANT_EXPERTS,
     REPLAYED_STATES,
     WEIGHTS_IN_DRAM,
-    WHOLE_WINDOWS,
     EngineFlags,
     Stores,
     choose_draft,
@@ -103,7 +102,6 @@ _UNMODELLED = {
     "strip-thinking-cache": Refused("leaving reasoning tokens out of the cache"),
 }
 _UNMODELLED_WITH_WINDOWS = {
-    "disable-hybrid-swa-memory": WHOLE_WINDOWS,
     "hybrid-kvcache-ratio": Refused("this way of sizing the window pool"),
 }
 _UNMODELLED_WITH_CACHED_STATES = {
@@ -168,6 +166,10 @@ class SglangFlags(EngineFlags):
         elif role == "decode":
             out.put("decode.prefix_caching", flags.switch("disaggregation-decode-enable-radix-cache"))
         flags.take("disaggregation-mode")
+        if model.encoder_parameters:
+            out.put(f"{role}.language_model_only", flags.switch("language-model-only language-only"))
+        if any(layers.window_tokens for layers in model.attention):
+            out.put(f"{role}.whole_windows", flags.switch("disable-hybrid-swa-memory"))
         _windows_and_tables(server, role, out)
         _cache_format(server, role, out)
         if role != "decode" and not flags.switch("disable-radix-cache"):

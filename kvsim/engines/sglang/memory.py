@@ -30,6 +30,7 @@ _REPACKING_BYTES, _REPACKING_SHARE = 3.25 * GIB, 0.08
 # The fused expert exchange of DP attention on Blackwell, for the model families that have one.
 _EXCHANGE_BYTES = {"deepseek-v4.1": 12 * GIB}
 _AITER_SHARE = 0.85
+_USUAL_ENCODER_PARAMETERS = 12 * 24 * 1024**2  # of a ViT-L, which SGLang measures an encoder against
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,11 @@ def _default_fraction(role: RoleConfig) -> float:
         reserve += 1536 if is_mla else 8 * sizes
     if memory > 60 * GIB:
         reserve = max(reserve, 10_240)
-    return round(max(1 - reserve * MIB / memory, 0.0), 3)
+    fraction = round(max(1 - reserve * MIB / memory, 0.0), 3)
+    if not role.loads_encoders or role.name == "decode":
+        return fraction
+    size = role.model.encoder_parameters / _USUAL_ENCODER_PARAMETERS
+    return round(fraction * 0.95 * min(max(1.1 - 0.1 * size, 0.8), 1.05), 3)
 
 
 def _graph_batch(role: RoleConfig) -> int:

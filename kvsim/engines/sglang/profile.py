@@ -97,6 +97,11 @@ class Sglang(EngineProfile):
     def default_block_size(self, role: RoleConfig) -> int:
         return sparse_block_size(role.model) or 1
 
+    def defaults_to_whole_windows(self, role: RoleConfig) -> bool:
+        """Gemma 3 has a window pool from 1.0 on, but not under FlashAttention 3, which is the default on Hopper."""
+        lacks_pool = role.gpu.family == "hopper" or not role.rules.since("1.0")
+        return role.scenario.model.family == "gemma-3" and lacks_pool
+
     def defaults_to_fp8_kv(self, role: RoleConfig) -> bool:
         model = role.model
         return model.traits.is_compressed or (model.has_sparse_latent and role.gpu.family == "blackwell")

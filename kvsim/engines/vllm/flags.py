@@ -26,7 +26,6 @@ from kvsim.engines.flags import (
     REDUNDANT_EXPERTS,
     REPLAYED_STATES,
     WEIGHTS_IN_DRAM,
-    WHOLE_WINDOWS,
     EngineFlags,
     Stores,
     choose_draft,
@@ -111,7 +110,6 @@ _UNMODELLED = {
     "watermark": Refused("a share of blocks that is kept free"),
 }
 _UNMODELLED_WITH_WINDOWS = {
-    "disable-hybrid-kv-cache-manager": WHOLE_WINDOWS,
     "disable-sliding-window": Refused("attention without its window"),
 }
 _UNMODELLED_WITH_CACHED_STATES = {
@@ -160,6 +158,10 @@ class VllmFlags(EngineFlags):
         out.copy(flags, role, _SAME_MEANING)
         for key, name in _SWITCHES.items():
             out.put(f"{role}.{key}", flags.switch(name))
+        if model.encoder_parameters:
+            out.put(f"{role}.language_model_only", flags.switch("language-model-only"))
+        if any(layers.window_tokens for layers in model.attention):
+            out.put(f"{role}.whole_windows", flags.switch("disable-hybrid-kv-cache-manager"))
         if flags.switch("enable-expert-parallel"):
             out.put(f"{role}.ep", out.settings.get(f"{role}.tp", 1) * out.settings.get(f"{role}.dp", 1))
         out.put(f"{role}.max_running", flags.take("max-num-seqs", parse_count))
@@ -271,6 +273,10 @@ class VllmFlags(EngineFlags):
 
     def read_log(self, figures: Mapping[str, str], role: str, out: Translation) -> None:
         out.put("engine_version", figures.get("version"))
+        if (
+            out.settings.get(f"{role}.pp", 1) > 1
+        ):  # the bytes are of one stage, which need not be the tightest
+            out.put(f"{role}.kv_pool", super().logged_pool(figures))
 
 
 def _parse_scaled(value: object) -> int:

@@ -28,7 +28,8 @@ _PLAIN_SAMPLER_BYTES = 6  # the logit and one FP32 copy
 _MLA_CONTEXT_TOKENS = 65_536  # that one pass projects up to whole heads
 _INDEX_KEYS_PER_TOKEN = 40  # of the context limit, in the indexer's gather buffer
 _INDEX_LOGIT_BYTES = 512 * MIB
-_GRAPHS_FROM, _DENSE_GRAPHS_FROM, _MEASURES_FROM = (0, 21), (0, 29), (0, 34)
+_GRAPHS_FROM, _EARLY_RUNNER_FROM, _DENSE_GRAPHS_FROM = (0, 21), (0, 23), (0, 29)
+_ONE_COMMUNICATOR_FROM, _MEASURES_FROM = (0, 27), (0, 34)
 
 
 def allowance(role: RoleConfig) -> Allowance:
@@ -37,23 +38,27 @@ def allowance(role: RoleConfig) -> Allowance:
     measures = version >= _MEASURES_FROM
     fraction = role.fill("memory_fraction", 1.0 if measures else 0.92 if version >= (0, 20) else 0.9)
     # Dense models were the first on the second model runner, which at first profiled no graphs and no top-p.
-    is_early_runner = version >= _GRAPHS_FROM and not (role.model.experts or role.model.recurrent)
+    is_early_runner = version >= _EARLY_RUNNER_FROM and not (role.model.experts or role.model.recurrent)
     is_early_runner &= version < _DENSE_GRAPHS_FROM
     logits = min(role.max_running, role.chunk_tokens) * role.model.vocabulary
     sampler = logits * (_PLAIN_SAMPLER_BYTES if is_early_runner else _SAMPLER_BYTES)
     hidden = role.chunk_tokens * role.model.hidden_size * BF16_BYTES
     peak = hidden + max(activation_bytes(role), sampler) + workspace_bytes(role) + _attention_bytes(role)
-    overheads = {
-        "libraries": _RUNTIME_BYTES + link_bytes(role, _NVLINK_BYTES),
-        "activations": peak,
-    }
+    # The first communicator is made before vLLM looks, and so is outside the fraction. Gathering the logits used to
+    # make a second, and on AMD GPUs still does. Logs from Blackwell, where FlashInfer runs, still show as much.
+    has_second = (
+        version < _ONE_COMMUNICATOR_FROM or vendor_of(gpu.family) == "amd" or gpu.family == "blackwell"
+    )
+    links = link_bytes(role, _NVLINK_BYTES)
+    inside = links if has_second else link_bytes(role, 0)
+    overheads = {"libraries": _RUNTIME_BYTES + inside, "activations": peak}
     graphs = graph_bytes(role)
     if role.settings.reserve_graph_memory and version >= _GRAPHS_FROM and not is_early_runner:
         overheads["CUDA graphs"], graphs = graphs, 0
     if not measures:
         return Allowance(fraction, gpu.memory, overheads, CONTEXT_BYTES + graphs)
     margin = max((3 if vendor_of(gpu.family) == "amd" else 1) * GIB, 0.75 * peak)
-    if (lacking := CONTEXT_BYTES + margin - (1 - fraction) * gpu.memory) > 0:
+    if (lacking := CONTEXT_BYTES + links - inside + margin - (1 - fraction) * gpu.memory) > 0:
         overheads["margin"] = lacking
         if fraction < 1:
             highest = fraction - lacking / gpu.memory

@@ -38,6 +38,7 @@ class Vllm(EngineProfile):
     title = "vLLM"
     scheduler = PagedOptions
     flags = VllmFlags()
+    rotary_value_bytes = 2
 
     releases: ClassVar = {
         "0.27": date(2026, 8, 11),
@@ -100,6 +101,16 @@ class Vllm(EngineProfile):
     def default_decoder_replay(self, role: RoleConfig) -> bool:
         """One flag turns on both replays."""
         return role.encoder_replay
+
+    def defaults_to_whole_windows(self, role: RoleConfig) -> bool:
+        """vLLM turns its hybrid cache manager off for a connector, or a drafter, that cannot work with it."""
+        scenario, host = role.scenario, role.scenario.host
+        if role.checkpoint.draft and role.rules.switches["drop_last_block"]:
+            if any(layers.chunked for layers in scenario.model.attention):
+                return True
+        if role.version < (0, 23):
+            return host.has_tier or scenario.decode is not None
+        return host.has_tier and host.backend == "lmcache" and host.scope == "rank"
 
     def default_kv_layout(self, role: RoleConfig) -> KvLayout:
         if prefers_fp4_rows(role):
