@@ -133,6 +133,12 @@ def figure_ranges(metrics: Metrics, members: Sequence[Metrics], padding: Padding
         values = [member[name] or 0.0 for member in members if member[name] is not None or name in _RATES]
         if values and (value := metrics[name]) is not None:
             pad = padding.get(padding_key(name, metrics), padding.get(_PADDED_LIKE.get(name, name), 0.0))
+            if (
+                name in _RATES
+                and metrics["rate"]
+                and not any(run["overloaded"] for run in (metrics, *members))
+            ):
+                pad = 0.0  # the throughput is the load's own
             if name in SHARES:
                 ranges[name] = _share_range(value, values, pad, metrics["theoretical_hit"] or 1.0)
             else:

@@ -59,6 +59,7 @@ def hit_curve(
     columns |= {
         "block_size": trace.block_size,
         "stand_in": trace.stand_in,
+        "workload": trace._kind,
         "order": order,
         "concurrency": lanes,
     }

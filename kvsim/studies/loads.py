@@ -9,6 +9,12 @@ from kvsim.util.grouping import group
 
 _RATE_UNITS = {"sessions": "sessions/s", "open-loop": "requests/s"}
 _UNKNOWN_UNIT = "arrivals/s"
+_SINGULAR = {
+    "sessions": "session",
+    "sessions/s": "session/s",
+    "requests/s": "request/s",
+    _UNKNOWN_UNIT: "arrival/s",
+}
 
 
 @dataclass(frozen=True, order=True)
@@ -55,7 +61,7 @@ def at_loads(loads: Sequence[LoadLevel]) -> str:
         if alike[0].kind == "timestamps":
             return "at the trace's own pace"
         figures, unit = listed([load.figure for load in alike]), shared_unit(alike)
-        return f"at {figures} {'session' if (figures, unit) == ('1', 'sessions') else unit}"
+        return f"at {figures} {_SINGULAR.get(unit, unit) if figures == '1' else unit}"
 
     return listed([phrase(alike) for alike in group(loads, lambda load: load.kind).values()])
 

@@ -30,7 +30,7 @@ def trace_demand(trace: Trace) -> dict[str, Any]:
     demand["requests_per_arrival"] = len(trace) / len(arrivals_s)
     if not has_one_clock(trace):
         return demand
-    span_s = float(np.ptp(start_s))
+    span_s = float(np.ptp(arrivals_s))  # a few long sessions can go on far past the last arrival
     demand["rate"] = len(arrivals_s) / span_s
     if span_s >= 2 * _HOUR_S:
         demand["peak_rate"] = _most_within(np.sort(arrivals_s), _HOUR_S) / _HOUR_S
@@ -48,7 +48,10 @@ def trace_demand(trace: Trace) -> dict[str, Any]:
         until_s = np.where(is_last, from_s + stays_s, np.minimum(from_s + stays_s, np.roll(from_s, -1)))
         from_s, until_s = np.sort(from_s), np.sort(until_s)
         live = np.searchsorted(from_s, from_s, "right") - np.searchsorted(until_s, from_s + 1e-6, "right")
-        demand["mean_live_sessions"] = float(stays_s.sum() / (until_s[-1] - from_s[0]))
+        last_s = arrivals_s.max()
+        demand["mean_live_sessions"] = float(
+            (np.minimum(until_s, last_s) - np.minimum(from_s, last_s)).sum() / span_s
+        )
         demand["peak_live_sessions"] = int(live.max())
     return demand
 

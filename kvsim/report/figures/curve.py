@@ -24,7 +24,7 @@ def draw(table: pl.DataFrame) -> Figure:
     ceiling: dict[str, Any] = {"color": style.MUTED, "linestyle": "--", "linewidth": 1}
     legend: list[tuple[Artist, str]] = [(style.key(**look), _POLICIES[name]) for name, look in looks.items()]
     legend.append((style.key(**ceiling), f"infinite cache: {percent(first['ceiling_hit_rate'])}"))
-    workload = "stand-in" if first["stand_in"] else "real"
+    workload = first.get("workload") or ("stand-in" if first["stand_in"] else "real")
     origin = Origin(
         "Requests are served one at a time"
         + (f", from {first['concurrency']:,} interleaved sessions" if first.get("concurrency") else ""),

@@ -40,4 +40,6 @@ def print_curve(console: Console, rows: list[dict[str, Any]]) -> None:
         )
     if first["stand_in"]:
         console.print("The workload is a stand-in, generated from statistics.")
+    if first["workload"] == "synthetic":
+        console.print("The workload is synthetic.")
     console.print(CAVEAT)
