@@ -85,6 +85,7 @@ class TopSettings:
     Default: the model's
     vLLM: `--max-model-len`
     SGLang: `--context-length`
+    TensorRT-LLM: `max_seq_len`
     """
     name: Label = "scenario"
     description: Label = ""
@@ -123,12 +124,14 @@ class RoleSettings:
 
     vLLM: `--tensor-parallel-size`
     SGLang: `--tp-size` / `dp`
+    TensorRT-LLM: `--tp_size`; 1 with `enable_attention_dp`
     """
     dp: _Ranks = 1
     """DP-attention ranks.
 
     vLLM: `--data-parallel-size`
     SGLang: `--dp-size` with `--enable-dp-attention`
+    TensorRT-LLM: `--tp_size` with `enable_attention_dp`
     """
     dcp: _Ranks = 1
     """Stripes attention KV over GPUs that would hold copies.
@@ -141,6 +144,7 @@ class RoleSettings:
 
     vLLM: `--enable-expert-parallel` (`tp` x `dp`)
     SGLang: `--expert-parallel-size`
+    TensorRT-LLM: `--ep_size`
     """
     prefill_cp: _Ranks = 1
     """A rank's GPUs share out the tokens of each chunk.
@@ -159,6 +163,7 @@ class RoleSettings:
 
     vLLM: `--pipeline-parallel-size`
     SGLang: `--pp-size`
+    TensorRT-LLM: `--pp_size`
     """
     attention_kernel: str | None = None
     moe_kernel: str | None = None
@@ -175,6 +180,7 @@ class RoleSettings:
     Default: vLLM 0.19: 0.9; 0.27: 0.92; 0.35: 1.0; SGLang: its own rule
     vLLM: `--gpu-memory-utilization`
     SGLang: `--mem-fraction-static`
+    TensorRT-LLM: `free_gpu_memory_fraction`, 0.9 by default, [of what is left](trtllm.md#memory)
     """
     kv_pool: Annotated[PoolSize, PoolSize.parse] | None = None
     """The pool itself: `"45.2GiB"` on each GPU, `"2285 blocks"`, `"250000 tokens"` of context, or `"21564193
@@ -187,6 +193,7 @@ class RoleSettings:
     """A cap on the pool.
 
     SGLang: `--max-total-tokens`
+    TensorRT-LLM: `max_tokens`
     """
     weights_per_gpu: Bytes | None = None
     """The logged weights, in place of the arithmetic's; without Engram tables."""
@@ -216,6 +223,7 @@ class RoleSettings:
         SGLang on Blackwell
     vLLM: `--kv-cache-dtype`
     SGLang: `--kv-cache-dtype`
+    TensorRT-LLM: `dtype` in `kv_cache_config`
     """
     kv_layout: KvLayout | None = None
     """The FP8 rows of sparse latent attention: [see below](memory.md#row-layouts).
@@ -236,6 +244,7 @@ class RoleSettings:
 
     vLLM: `--mamba-ssm-cache-dtype`
     SGLang: `--mamba-ssm-dtype`
+    TensorRT-LLM: `mamba_ssm_cache_dtype`
     """
 
     # Cache
@@ -245,6 +254,7 @@ class RoleSettings:
     Default: true; false for an SGLang decoder
     vLLM: `--no-enable-prefix-caching`
     SGLang: `--disable-radix-cache`, `--disaggregation-decode-enable-radix-cache`
+    TensorRT-LLM: `enable_block_reuse`
     """
     eviction: _Eviction | None = None
     """What leaves the GPU pool first: `lru`, `lfu`, `slru`, `arc`, `fifo`, `priority`, `optimal`, or
@@ -267,6 +277,7 @@ class RoleSettings:
     Default: vLLM 0.27: 16; 0.35: 64; SGLang: 1; more for sparse attention
     vLLM: `--block-size`
     SGLang: `--page-size`
+    TensorRT-LLM: `tokens_per_block`, 32 by default
     """
     partial_reuse: bool | None = None
     """Whether a hit goes on into a block that only starts alike, and so is exact to the token.
@@ -363,6 +374,7 @@ class RoleSettings:
         0.5 with drafts: 48)
     vLLM: `--max-num-active-seqs`, else `--max-num-seqs`
     SGLang: `--max-running-requests` / `dp`
+    TensorRT-LLM: `max_batch_size`, 2,048 by default
     """
     chunk_tokens: Count | None = None
     """Tokens in a step.
@@ -371,6 +383,7 @@ class RoleSettings:
         SGLang divides by `dp`
     vLLM: `--max-num-batched-tokens`
     SGLang: `--chunked-prefill-size` / `dp`
+    TensorRT-LLM: `max_num_tokens`, 8,192 by default
     """
     chunked_prefill: bool | None = None
     """Whether a prompt can take several steps. If not, one above `chunk_tokens` is rejected.
@@ -446,6 +459,7 @@ class HostSettings:
 
     vLLM: `simple-cpu`, `mooncake`, `lmcache`, `offloading`
     SGLang: `hicache`, or `mooncake` behind it
+    TensorRT-LLM: `host-cache`
     """
     size: Bytes | None = None
     """The DRAM of all lending GPUs together.
@@ -457,6 +471,7 @@ class HostSettings:
 
     vLLM: `cpu_bytes_to_use_per_rank`, Mooncake's `global_segment_size`
     SGLang: `--hicache-size`
+    TensorRT-LLM: `host_cache_size`
     """
     ratio: Number | None = None
     """Or a multiple of the GPU pools.
@@ -655,6 +670,7 @@ class SpeculationSettings:
 
     vLLM: `num_speculative_tokens`
     SGLang: `--speculative-num-draft-tokens` - 1
+    TensorRT-LLM: `max_draft_len`
     """
     acceptance_length: Number | None = None
     """Tokens that a step emits, from 1 to `draft_tokens` + 1.
@@ -662,6 +678,7 @@ class SpeculationSettings:
     Default: the catalog's
     vLLM: `synthetic_acceptance_length`
     SGLang: `SGLANG_SIMULATE_ACC_LEN`
+    TensorRT-LLM: `TLLM_SPEC_DECODE_FORCE_NUM_ACCEPTED_TOKENS` + 1
     """
     method: str | None = None
     """One of the model's drafters (`kvsim list`). A model with none gets a one-layer `eagle3`.
@@ -669,6 +686,7 @@ class SpeculationSettings:
     Default: its first
     vLLM: `method`
     SGLang: `--speculative-algorithm`
+    TensorRT-LLM: `decoding_type`
     """
     thinking: bool = True
     """Which of the catalog's acceptance lengths applies."""
