@@ -305,6 +305,7 @@ class RoleSettings:
     Default: [where the engine cannot free it](memory.md#window-layers)
     vLLM: `--disable-hybrid-kv-cache-manager`
     SGLang: `--disable-hybrid-swa-memory`
+    TensorRT-LLM: the V1 cache manager, without `max_attention_window`
     """
     window_ratio: Number | None = None
     """Window slots for each token of the full pool.

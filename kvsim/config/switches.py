@@ -65,8 +65,3 @@ class Switches:
     """Admission counts all of the output, not at most 4,096 tokens."""
     index_keys_in_every_layer: bool | None = None
     """Layers that share an indexer get room for keys all the same."""
-
-    # TensorRT-LLM
-    frees_passed_windows: bool | None = None
-    """Window layers let go of the KV behind their window, as under the V2 cache manager or with
-    `max_attention_window`."""

@@ -92,18 +92,18 @@ def test_forced_acceptance_counts_the_drafts_alone():
 
 
 @pytest.mark.parametrize(
-    ("cache", "ratio", "frees"),
+    ("cache", "ratio", "whole"),
     [
         ("dtype: fp8", 1, None),
         ("host_cache_size: 0", None, None),
         ("enable_block_reuse: false", None, None),
-        ("use_kv_cache_manager_v2: false", None, False),
+        ("use_kv_cache_manager_v2: false", None, True),
         ("use_kv_cache_manager_v2: false\n  max_attention_window: [128, 131072]", None, None),
     ],
 )
-def test_the_v2_manager_brings_a_host_cache_and_frees_windows(cache, ratio, frees):
+def test_the_v2_manager_brings_a_host_cache_and_frees_windows(cache, ratio, whole):
     scenario = with_yaml(f"kv_cache_config:\n  {cache}", "trtllm-serve openai/gpt-oss-120b")
-    assert_has(scenario, {"host.ratio": ratio, "switches.frees_passed_windows": frees})
+    assert_has(scenario, {"host.ratio": ratio, "serving.whole_windows": whole})
 
 
 def test_the_disaggregated_servers_config_gives_roles_workers_and_routers():

@@ -268,8 +268,9 @@ class TrtLlmFlags(EngineFlags):
             raise InputError(
                 f"{cache.place}.max_attention_window: a window of your own is not modelled; remove it"
             )
-        if any(own) and not model.traits.is_compressed and (frees := is_v2 or bool(windows & own)) != has_v2:
-            out.put("switches.frees_passed_windows", frees)
+        is_whole = not (is_v2 or windows & own)
+        if any(own) and not model.traits.is_compressed and role != "decode" and is_whole == has_v2:
+            out.put(f"{role}.whole_windows", is_whole)
         reuses = role != "decode" and out.settings.get(f"{role}.prefix_caching", True)
         if is_v2 and reuses and "host_cache_size" not in cache:
             out.put("host.backend", "host-cache")

@@ -19,11 +19,10 @@ _CLOSE, _TOLERABLE = 0.04, 0.15  # errors in a window's bytes
 def cache_groups(role: RoleConfig) -> tuple[CacheGroup, ...]:
     cache, tp, block, recurrent = role.cache, role.settings.tp, role.block_size, role.model.recurrent
     token_bytes = sum(cache.token_bytes(layers, tp) for layers in (*role.model.attention, *role.draft_layers))
-    frees = role.rules.switches["frees_passed_windows"] or role.model.traits.is_compressed
     windows = _window_token_bytes(role)
     for tokens in sorted(windows, key=windows.__getitem__):
         # Kept whole, with the attention KV, a window that no number of blocks fits has its true bytes.
-        if not frees or recurrent or _deal(windows[tokens] / token_bytes, block).error > _TOLERABLE:
+        if recurrent or _deal(windows[tokens] / token_bytes, block).error > _TOLERABLE:
             token_bytes += windows.pop(tokens)
 
     states = 0

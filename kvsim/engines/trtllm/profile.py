@@ -37,7 +37,7 @@ class TrtLlm(EngineProfile):
         "1.3": date(2026, 6, 1),
     }
     first_release_with: ClassVar = {"deepseek-v4": "1.3", "deepseek-v4.1": "1.3"}
-    switches: ClassVar = {"frees_passed_windows": Switch(True, "1.3"), "retires_old_states": Switch(False)}
+    switches: ClassVar = {"retires_old_states": Switch(False)}
 
     own_keys = (
         "chunked_prefill",
@@ -62,6 +62,10 @@ class TrtLlm(EngineProfile):
     def default_block_size(self, role: RoleConfig) -> int:
         return 128 if role.model.traits.is_compressed else sparse_block_size(role.model) or 32
 
+    def defaults_to_whole_windows(self, role: RoleConfig) -> bool:
+        """The V2 cache manager is the first to free them unasked."""
+        return not role.rules.since("1.3")
+
     def prefill_interval(self, role: RoleConfig) -> int:
         if role.settings.prefill_interval:
             role.log.warn_inert(f"{role.name}.prefill_interval", f"{self.title} has none")
@@ -85,7 +89,4 @@ class TrtLlm(EngineProfile):
             raise role.refusal("chunk_tokens", reason)
 
     def inert_switches(self, roles: Sequence[RoleConfig]) -> InertRules:
-        model = roles[0].model
-        yield "frees_passed_windows", not roles[0].window_tokens, f"{model.name} has no window layers"
-        yield "frees_passed_windows", model.traits.is_compressed, f"{model.name} always frees them"
-        yield "retires_old_states", not model.recurrent, NO_STATES
+        yield "retires_old_states", not roles[0].model.recurrent, NO_STATES
