@@ -30,6 +30,15 @@ PRESET_POINTS = {
     "deepseek-v4.1-flash-gb300-pd": 128,
 }
 
+# Points that evict, each with its settings and the tables that get a policy.
+POLICY_POINTS = {
+    "gpu pool": (PEER_PRESET, 24, {"host.size": 0}, ("serving",)),
+    "host pool": (PEER_PRESET, 64, {}, ("serving", "host")),
+    "store": (PEER_PRESET, 64, {"host.backend": "offloading"}, ("host",)),
+    "states": ("kimi-k3-b300", 64, {}, ("serving", "host")),
+    "radix tree": ("deepseek-v4-b200", 32, {}, ("serving", "host")),
+}
+
 
 def _job(scenario: Scenario, trace: Trace | None) -> Job:
     return Job(
@@ -43,6 +52,12 @@ def preset_job(
     if preset == PEER_PRESET:
         settings = PEER_SETTINGS | (settings or {})
     return _job(resolve(preset, concurrency=concurrency, settings=settings), trace)
+
+
+def policy_job(point: str, **rule: Any) -> Job:
+    preset, concurrency, settings, tables = POLICY_POINTS[point]
+    settings = settings | {f"{table}.{key}": value for table in tables for key, value in rule.items()}
+    return preset_job(preset, concurrency, settings=settings)
 
 
 def measured_job(point_id: str) -> Job:

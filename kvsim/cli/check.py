@@ -35,6 +35,7 @@ def check(
         str | None, typer.Option(metavar="PATH", help="Where the trace is now, if it moved.")
     ] = None,
     settings: options.SetOption = None,
+    plugin: options.PluginOption = None,
     as_json: options.JsonOption = False,
     threads: options.ThreadsOption = None,
 ) -> None:

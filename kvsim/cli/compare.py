@@ -37,6 +37,7 @@ def compare(
     scenario: ScenarioOption = None,
     trace: options.TraceOption = None,
     settings: options.SetOption = None,
+    plugin: options.PluginOption = None,
     seeds: SeedsOption = None,
     ensemble: options.EnsembleOption = None,
     out: Annotated[
@@ -78,6 +79,7 @@ def calibrate(
     scenario: ScenarioOption = None,
     trace: options.TraceOption = None,
     settings: options.SetOption = None,
+    plugin: options.PluginOption = None,
     seeds: SeedsOption = None,
     overwrite: options.OverwriteOption = False,
     as_json: options.JsonOption = False,

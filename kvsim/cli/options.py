@@ -8,6 +8,17 @@ import typer
 
 from kvsim.util.errors import InputError
 
+
+def _load_plugins(paths: list[str] | None) -> list[str] | None:
+    """As the option is parsed, so a command need not read it."""
+    if paths:
+        from kvsim.config.policies import load_plugin
+
+        for path in paths:
+            load_plugin(path)
+    return paths
+
+
 ScenarioArgument = Annotated[
     str, typer.Argument(metavar="SCENARIO", help="A TOML file, or a preset from `kvsim list`.")
 ]
@@ -31,6 +42,14 @@ ThreadsOption = Annotated[
 SetOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in `host.size=1.5TB`. Repeatable."),
+]
+PluginOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="FILE",
+        callback=_load_plugins,
+        help="A Python file with eviction policies of your own. Repeatable.",
+    ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 SkipBadOption = Annotated[

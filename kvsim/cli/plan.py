@@ -32,6 +32,7 @@ def plan(
     ] = None,
     trace: options.TraceOption = None,
     settings: options.SetOption = None,
+    plugin: options.PluginOption = None,
     vary: Annotated[
         list[str] | None,
         typer.Option(

@@ -22,6 +22,7 @@ def run(
         ),
     ] = None,
     settings: options.SetOption = None,
+    plugin: options.PluginOption = None,
     seeds: options.SeedsOption = 1,
     ensemble: options.EnsembleOption = None,
     requests: Annotated[

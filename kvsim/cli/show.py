@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from kvsim.cli.options import JsonOption, ScenarioArgument, SetOption, parse_settings
+from kvsim.cli.options import JsonOption, PluginOption, ScenarioArgument, SetOption, parse_settings
 
 
 def show(
@@ -13,6 +13,7 @@ def show(
         int | None, typer.Option(metavar="N", help="The point to show. Default: the scenario's first.")
     ] = None,
     settings: SetOption = None,
+    plugin: PluginOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show the resolved settings, where each came from, and the memory arithmetic."""

@@ -25,6 +25,7 @@ def sweep(
         ),
     ] = None,
     settings: options.SetOption = None,
+    plugin: options.PluginOption = None,
     vary: options.VaryOption = None,
     gpu_price: options.GpuPriceOption = None,
     dram_price: options.DramPriceOption = None,

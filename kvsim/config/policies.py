@@ -12,7 +12,8 @@ import inspect
 import os
 import runpy
 import traceback
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, TypeGuard, get_args
 
@@ -110,6 +111,15 @@ def parse_eviction(value: object) -> EvictionName | UserPolicy:
     raise expected(
         f"one of {', '.join((*BUILT_IN, *_defined))}, or a policy that --plugin FILE defines", value
     )
+
+
+def short_names(policies: Sequence[str]) -> list[str]:
+    """Plain values of `eviction` with no digests, where the names alone tell them from each other and the built-in."""
+    names = {text: text.partition("@")[0] for text in policies}
+    counts = Counter(names.values())
+    return [
+        text if counts[names[text]] > 1 or fold(names[text]) in BUILT_IN else names[text] for text in policies
+    ]
 
 
 def load_plugin(path: str | os.PathLike[str]) -> None:

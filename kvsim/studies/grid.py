@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kvsim.config.policies import short_names
 from kvsim.config.scenario import Scenario
 from kvsim.config.schema import SIZE_FORMS
 from kvsim.config.workload import parse_rate
@@ -160,6 +161,8 @@ def combinations(axes: Mapping[str, list[Any]]) -> list[tuple[Settings, Settings
     for key, values in axes.items():
         with located("--vary"):
             plain = [plain_setting(key, value) for value in values]
+        if key.endswith(".eviction"):
+            plain = short_names(plain)
         # Two models or GPUs can differ and share a name.
         identities = map(repr, values if key in ("model", "gpu") else plain)
         choices.append(dict(zip(identities, zip(values, plain, strict=True), strict=True)).values())

@@ -6,7 +6,7 @@ from dataclasses import replace
 from kvsim.config.scenario import Scenario
 from kvsim.engines.log import DeployLog
 from kvsim.engines.role import RoleConfig
-from kvsim.spec import Deployment, Eviction, EvictionName, RadixOptions, Role, Tier, UserPolicy
+from kvsim.spec import Deployment, Eviction, EvictionName, PagedOptions, RadixOptions, Role, Tier, UserPolicy
 from kvsim.tiers.topology import host_pool_of, store_of
 
 _KEYS = ("eviction", "ttl", "after_ttl")
@@ -72,6 +72,14 @@ def _role_with_eviction(role: Role, config: RoleConfig) -> Role:
         return role
     eviction = level_eviction(scenario, log, config.name, f"{engine.title}'s GPU pool", engine.evictions)
     role = replace(role, eviction=eviction)
+    follows_cursor = isinstance(role.engine, PagedOptions) and not role.engine.lazy_scans_from_front
+    if follows_cursor and role.host and role.host.policy == "lazy" and eviction != Eviction():
+        raise config.refusal(
+            "eviction" if config.settings.eviction else "ttl",
+            "this release's lazy tier follows a cursor through the LRU queue, and would miss what another order "
+            "puts behind it; set switches.lazy_scans_from_front = true",
+            "not_modelled",
+        )
     is_tree = isinstance(role.engine, RadixOptions)
     if role.host and (pool := host_pool_of(scenario)):
         # One tree spans the GPU and the host, and the engine has one policy for both.

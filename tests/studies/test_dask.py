@@ -81,3 +81,20 @@ def test_a_scheduler_that_does_not_answer_exits_2(shared_toy, cli, monkeypatch):
         printed = cli("sweep", shared_toy, "--scheduler", f"tcp://127.0.0.1:{closed.getsockname()[1]}")
     assert printed.code == 2
     assert "cannot connect" in printed.err
+
+
+def test_a_users_policy_runs_on_workers_that_cannot_import_it(cluster, toy):
+    scope = {"__name__": "notebook", "BONUS_S": 30.0}
+    exec(
+        "def mine(now_s, created_s, hits, start_token, end_token, hint): return now_s + BONUS_S * hits", scope
+    )
+    exec("def broken(now_s, created_s, hits, start_token, end_token, hint): return now_s / 0", scope)
+    grid = {
+        "concurrency": 12,
+        "vary": {"serving.eviction": ["lru", scope["mine"], scope["broken"]]},
+        "ensemble": 0,
+    }
+    there, here = kvsim.sweep(toy, scheduler=cluster[0], **grid).table, kvsim.sweep(toy, **grid).table
+    assert there.equals(here)
+    assert there["gpu_hit"][0] != there["gpu_hit"][1]
+    assert "ZeroDivisionError" in there["error"][2]
