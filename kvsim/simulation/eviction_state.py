@@ -38,6 +38,7 @@ _RULES = {
     "optimal": (Rule.NEXT_USE, ("hint",)),
 }
 """For each name, its rule and the parameters that it reads."""
+_ENGINE_ORDERS = ("lfu", "slru", "fifo", "priority")  # under which a tree does not refresh waiting prefixes
 _MOST_HITS = 2**30
 _GHOST_NAMESPACES = 2**28  # between a cache's namespace and that of each of its lists of ghosts
 _TRACKED_CHUNKS = 64_000  # by a store threshold
@@ -165,6 +166,8 @@ def eviction_members(
             builder.add_paged(role, rank_id)
         else:
             tree_policies += builder.add_tree(role)
+            if role.eviction.policy in _ENGINE_ORDERS:
+                members["radix_rules"][rank.role].refreshes_waiting = False
         follows = isinstance(role.engine, PagedOptions) and role.engine.store_continues_hit
         for tier in deployment.tiers if role.uses_store else ():
             builder.add_store(role, tier, members["tiers"][tier_id].store, follows)

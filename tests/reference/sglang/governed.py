@@ -1,6 +1,7 @@
 """A radix tree whose leaves go in a policy's order."""
 
 import math
+from dataclasses import replace
 from itertools import count
 
 from kvsim.spec import Eviction
@@ -90,6 +91,8 @@ class GovernedTree(Tree):
 def govern(world, rank):
     """Put an SGLang rank's tree and stores under their policies."""
     rank.tree = tree = GovernedTree(rank.role, world)
+    if rank.role.eviction.policy in ("lfu", "slru", "fifo", "priority"):
+        rank.options = replace(rank.options, refreshes_waiting=False)
     reach = {FULL: 0, WINDOW: math.ceil(tree.window / tree.page) + 1, STATE: 1}
 
     def place(key):
