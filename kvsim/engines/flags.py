@@ -32,18 +32,19 @@ Features = Mapping[str, Unmodelled]
 
 
 class Stores(Protocol):
-    """Reads the settings of a store that several engines can use into one role's tier."""
+    """Reads the settings of the stores and disks behind an engine into one role's tier."""
 
-    def check_client(self, client: Options) -> None:
+    def check_connector(self, connector: Options) -> None:
         """Refuse or warn of what a connector's own table asks for and kvsim does not model."""
 
-    def read_mooncake(
-        self, config_variable: str, sharers: int, client: Options | None = None, size_variable: str = ""
-    ) -> None:
-        """`sharers` are the GPUs among which the engine divides one segment.
+    def read_offloading(self, connector: Options, rank_bytes: int | None) -> None:
+        """vLLM's OffloadingConnector, with the DRAM that each rank was given."""
 
-        Its size comes from `client`, else from the file that `config_variable` names, else from `size_variable`.
-        """
+    def read_mooncake(self, connector: Options) -> None:
+        """Mooncake behind a connector, where each GPU lends a segment."""
+
+    def read_hicache_storage(self, backend: str) -> None:
+        """The level behind HiCache's host pool."""
 
     def read_lmcache_server(self) -> None:
         """LMCache as a server of its own, which workers share."""
@@ -115,7 +116,7 @@ class EngineFlags(ABC):
 
     @abstractmethod
     def read_tier(self, server: Server, role: str, rank_gpus: int, stores: Stores, tier: Translation) -> None:
-        """The keys of [host], or none if the role has no tier."""
+        """The keys of [host] and [disk], or none if the role has no tier."""
 
     @abstractmethod
     def read_drafting(self, server: Server, model: Model, out: Translation) -> None:

@@ -299,13 +299,17 @@ def _end_of(statements: list[Statement], start: int, closer: str) -> int:
     raise InputError(f"line {line}: has no `{closer}` to close it; is the script cut short?")
 
 
+_CUMULATIVE_FLAGS = ("l2-adapter",)  # each use adds one
+
+
 def parse_flags(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     """The flags, of which a repeated one keeps its last value, and the words before the first."""
     values: dict[str, list[str]] = {}
     current = leading = list[str]()
     for word in _without_secrets(words):
         if flag := _FLAG.fullmatch(word):
-            current = values[flag[1]] = [] if flag[2] is None else [flag[2]]
+            earlier = values.get(flag[1], []) if flag[1] in _CUMULATIVE_FLAGS else []
+            current = values[flag[1]] = earlier if flag[2] is None else [*earlier, flag[2]]
         else:
             current.append(word)
     return {

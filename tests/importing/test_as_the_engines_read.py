@@ -172,8 +172,8 @@ def test_the_offloading_connector_keeps_one_latent_copy_only_where_it_can(model,
             "vllm serve deepseek-ai/DeepSeek-V4-Flash -tp 8 --disable-hybrid-kv-cache-manager",
             "whole is not modelled",
         ),
-        (f"{SGLANG} --radix-eviction-policy lfu", "other than LRU"),
-        (f"LMCACHE_LOCAL_DISK=file:///x {QWEN} {IN_PROCESS}", "a disk tier is not modelled"),
+        (f"{SGLANG} --radix-eviction-policy tlru", "this eviction policy"),
+        (f"LMCACHE_REMOTE_URL=redis://cache:6379 {QWEN} {IN_PROCESS}", "other than a file system"),
     ],
 )
 def test_what_changes_memory_and_is_not_modelled_is_refused(text, message):

@@ -152,7 +152,7 @@ def test_checkpoint_names(checkpoint, model, precision):
         (f"{VLLM} \\\n -sc '{{", "line 2: a ' is not closed"),
         (f"{VLLM}\n{VLLM} --block-size 32", "lines 1 and 2 start servers with different flags"),
         (f"{SGLANG} --disaggregation-mode decode", "needs its prefill and its decode commands"),
-        (f"{SGLANG} --enable-hicache --hicache-storage-backend hf3fs", "hf3fs is not modelled"),
+        (f"{SGLANG} --enable-hicache --hicache-storage-backend eic", "eic is not modelled"),
     ],
 )
 def test_refusals(text, message):
@@ -193,7 +193,6 @@ DISK_CLIENT = (
         (f"{HYBRID} --hybrid-cache-checkpoints-level 1", "keeping states"),
         (f"{HYBRID} --mamba-max-states-per-path 16", "states of a path"),
         (f"{HYBRID} --enable-linear-replayssm", "replayed states"),
-        (DISK_CLIENT, "disk tier"),
     ],
 )
 def test_what_changes_memory_or_caching_and_is_not_modelled_is_refused(text, feature):

@@ -75,8 +75,7 @@ _UNMODELLED = {
     "encoder-only": NO_GENERATION,
     "ep-num-redundant-experts": REDUNDANT_EXPERTS,
     "hicache-host-memory-fraction": Refused("a tier sized by the host's free memory (use hicache-size)"),
-    "hicache-host-memory-mode": Refused("host memory as a mere buffer", harmless="cache"),
-    "hicache-storage-prefetch-policy": Unmodelled("giving up on a fetch", harmless="wait_complete timeout"),
+    "hicache-host-memory-mode": Refused("this use of host memory", harmless="cache buffer_only"),
     "is-embedding": NO_GENERATION,
     "kt-weight-path": WEIGHTS_IN_DRAM,
     "lora-paths": LORA,
@@ -92,7 +91,8 @@ _UNMODELLED = {
     "prefill-max-requests": Unmodelled("a cap on a prefill batch's requests"),
     "prefill-only-disable-kv-cache": NO_GENERATION,
     "radix-cache-backend": _OTHER_CACHE,
-    "radix-eviction-policy": Refused("eviction other than LRU", harmless="lru"),
+    "radix-eviction-policy": Refused("this eviction policy", harmless="lru lfu slru priority"),
+    "radix-eviction-policy-config": Unmodelled("changing the eviction policy's parameters"),
     "retraction-policy": Unmodelled("another order of retraction", harmless="length"),
     "schedule-conservativeness": Unmodelled("another reserve for outputs", harmless="1 1.0"),
     "schedule-policy": Unmodelled("this queue order", harmless="fcfs lpm shortest-prefill-first"),
@@ -159,6 +159,8 @@ class SglangFlags(EngineFlags):
         for key, name in shared.items():
             if total := flags.take(name, parse_count):
                 out.put(f"{role}.{key}", max(total // ranks, 1))
+        if str(flags.peek("radix-eviction-policy")).lower() in ("lfu", "slru", "priority"):
+            out.copy(flags, role, {"eviction": "radix-eviction-policy"})
         if flags.peek("schedule-policy") in _QUEUES:
             out.copy(flags, role, {"queue": "schedule-policy"})
         if flags.switch("disable-radix-cache"):
@@ -187,18 +189,16 @@ class SglangFlags(EngineFlags):
         if not flags.switch("enable-hierarchical-cache enable-hicache"):
             return
         storage = flags.take("hicache-storage-backend")
-        if storage not in (None, "mooncake"):
-            raise InputError(f"HiCache's storage backend {storage} is not modelled; kvsim has mooncake")
-        tier.put("host.backend", storage or "hicache")
+        has_store = storage == "mooncake"
+        tier.put("host.backend", "mooncake" if has_store else "hicache")
         tier.copy(flags, "host", {"policy": "hicache-write-policy"})
-        level = "host.local_" if storage else "host."
+        level = "host.local_" if has_store else "host."
         tier.put(f"{level}ratio", flags.take("hicache-ratio", parse_number))
         tier.put(f"{level}size_per_rank", round(flags.take("hicache-size", parse_number, 0) * 1e9) or None)
         if storage:
-            client = flags.table("hicache-storage-backend-extra-config")
-            stores.read_mooncake(
-                "SGLANG_HICACHE_MOONCAKE_CONFIG_PATH", rank_gpus, client, "MOONCAKE_GLOBAL_SEGMENT_SIZE"
-            )
+            stores.read_hicache_storage(storage)
+        elif flags.peek("hicache-host-memory-mode") == "buffer_only":
+            raise InputError("hicache-host-memory-mode: a mere buffer needs hicache-storage-backend; add one")
 
     def read_drafting(self, server: Server, model: Model, out: Translation) -> None:
         flags = server.flags

@@ -186,7 +186,7 @@ class VllmFlags(EngineFlags):
         flags = server.flags
         connectors = list(_connectors(flags.table("kv-transfer-config")))
         for _, extra in connectors:
-            stores.check_client(extra)
+            stores.check_connector(extra)
         if role == "serving" and any(name not in _BACKENDS for name, _ in connectors):
             tier.warn(
                 "a P/D connector is set, but no worker is marked as prefill or decode (kv_role kv_producer or"
@@ -210,13 +210,13 @@ class VllmFlags(EngineFlags):
             tier.put("host.size_per_rank", extra.take("cpu_bytes_to_use_per_rank", parse_whole, shared_bytes))
             tier.put("host.policy", "lazy" if extra.switch("lazy_offload") else "eager")
         elif backend == "offloading":
-            tier.put("host.size_per_rank", rank_bytes and rank_bytes // rank_gpus)
-            tier.copy(extra, "host", {"chunk_tokens": "block_size"})
-            prompt_only = extra.switch("offload_prompt_only")
-            tier.put("host.stores_output", None if prompt_only is None else not prompt_only)
+            stores.read_offloading(extra, rank_bytes)
         elif backend == "mooncake":
             tier.put("host.decode_lookup", extra.switch("enable_lookup") is not False)
-            stores.read_mooncake("MOONCAKE_CONFIG_PATH", sharers=1)
+            stores.read_mooncake(extra)
+            is_selective = server.variable("VLLM_MOONCAKE_STORE_SELECTIVE_LEASE", parse_boolean)
+            if is_selective:
+                tier.warn("VLLM_MOONCAKE_STORE_SELECTIVE_LEASE: leasing only the hit is not modelled")
         if offloaders and offloaders[0][0] == "LMCacheConnectorV1":
             stores.read_lmcache_in_process(extra)
         elif backend == "lmcache":
