@@ -13,7 +13,6 @@ BASELINES = ("gpu", "recompute")
 RATES = ("throughput", "input_throughput")
 # A tier's gain is taken from the first of these that an experiment reports.
 _GAIN_METRICS = ("speedup", *RATES, "duration", "mean_latency", "mean_ttft")
-_DISK = "a disk tier"
 
 
 def replay(name: str) -> pl.DataFrame:
@@ -22,7 +21,7 @@ def replay(name: str) -> pl.DataFrame:
     for (variant,), published in (
         pl.read_csv(MEASURED).filter(experiment=name).group_by("variant", maintain_order=True)
     ):
-        whole = None if variant in study.variants else study.left_out.get(variant, _DISK)
+        whole = None if variant in study.variants else study.left_out[variant]
         reasons = {load: whole or study.left_out.get(f"{variant} {load}") for load in published["load"]}
         values = {load: _value(load) for load, reason in reasons.items() if not reason}
         found = {}

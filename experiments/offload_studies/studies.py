@@ -35,7 +35,7 @@ class Study:
     variants: Mapping[str, Scenario]
     """The settings of each variant that can be replayed."""
     left_out: Mapping[str, str] = field(default_factory=dict)
-    """The reason, by variant or by `variant load`. Any other variant has a disk."""
+    """The reason, by variant or by `variant load`."""
 
 
 def _vllm(model: str, **serving: Any) -> Scenario:
@@ -48,6 +48,11 @@ def _sglang(model: str, gpu: str, **serving: Any) -> Scenario:
 
 def _tier(backend: str, **settings: Any) -> Scenario:
     return {"host": {"backend": backend, **settings}}
+
+
+def _shared_files(**disk: Any) -> Scenario:
+    """llm-d's file-system back end, which has no cache in DRAM."""
+    return {**_tier("offloading", size=0, chunk_tokens=256), "disk": {"device": "shared-fs", **disk}}
 
 
 def lone_prompt(scenario: Scenario, lengths: Sequence[float]) -> Figures:
@@ -71,12 +76,14 @@ def batch_with_hits(scenario: Scenario, shares: Sequence[float]) -> Figures:
 def returning_users(scenario: Scenario, counts: Sequence[float], most_qps: float = float("inf")) -> Figures:
     """The throughput of three cycles through the users, before the load runs out.
 
-    Prompts that were tokenized during the slow first cycle leave in a burst, so the next three do not count.
+    The counts rise on one server, so each finds the users of the smaller ones cached. Prompts that were tokenized
+    during the slow first cycle leave in a burst, so the next three do not count.
     """
-    tokens = 16_000
-    for users in map(int, counts):
+    tokens, earlier = 16_000, list[Request]()
+    for users in sorted(map(int, counts)):
         cycles = [Request([(user, tokens)]) for _ in range(8) for user in range(users)]
-        ends_s = play(scenario, cycles, min(users, 80))["end_s"].sort()
+        ends_s = play(scenario, earlier + cycles, min(users, 80))["end_s"].sort().tail(len(cycles))
+        earlier += cycles[: 2 * users]
         qps = 3 * users / (ends_s[7 * users - 1] - ends_s[4 * users - 1])
         yield users, {"throughput": (tokens + 1) * min(qps, most_qps)}
 
@@ -148,6 +155,10 @@ _GPT_OSS = _vllm("gpt-oss-120b", tp=4, memory_fraction=0.9)
 _AMPLE_DRAM = _tier("offloading", size="2TB")
 _LLM_D = {"router.policy": "cache-aware"}
 _HICACHE = _tier("hicache", ratio=2)
+_WHOLE_WINDOWS = {"serving.whole_windows": True}
+_LLM_D_HICACHE = {f"dram{gb}": _tier("hicache", size_per_rank=f"{gb}GB") for gb in (200, 64)}
+_LLM_D_LMCACHE = _tier("lmcache", size_per_rank="20GiB", scope="rank")
+_A100_STORE = _tier("mooncake", size="80GiB", local_ratio=2, prefetch="wait_complete")
 
 STUDIES = {
     "vllm_ttft": Study(
@@ -158,23 +169,39 @@ STUDIES = {
         batch_with_hits,
         {"dram": _AMPLE_DRAM},
     ),
-    "fs_ttft": Study(_LLAMA_70B, lone_prompt, {"gpu": NO_TIER, "dram": _AMPLE_DRAM}),
+    "fs_ttft": Study(
+        _LLAMA_70B, lone_prompt, {"gpu": NO_TIER, "dram": _AMPLE_DRAM, "storage": _shared_files()}
+    ),
     "fs_users": Study(
-        _LLAMA_70B, returning_users, {"gpu": NO_TIER, "dram": _AMPLE_DRAM}, {"dram users=90": _UNKNOWN_DRAM}
+        _LLAMA_70B,
+        returning_users,
+        {"gpu": NO_TIER, "dram": _AMPLE_DRAM, "storage": _shared_files()},
+        {"dram users=90": _UNKNOWN_DRAM},
     ),
     "fs_mixed": Study(
         {**_vllm("llama-3.1-8b", memory_fraction=0.9, workers=2), **_LLM_D},
         mixed_groups,
-        {"gpu": NO_TIER},
+        {"gpu": NO_TIER, "storage": _shared_files(read_bandwidth="10GB/s", write_bandwidth="10GB/s")},
         {"dram": _UNKNOWN_DRAM},
     ),
     "hma_batch": Study(
-        _GPT_OSS, long_batch, {"dram": _AMPLE_DRAM}, {"dram-no-hma": "vLLM without its hybrid allocator"}
+        {**_GPT_OSS, **_UNTOKENIZED},
+        long_batch,
+        {
+            "dram": _AMPLE_DRAM,
+            "storage": _shared_files(),
+            "dram-no-hma": {**_AMPLE_DRAM, **_WHOLE_WINDOWS},
+            "storage-no-hma": {**_shared_files(), **_WHOLE_WINDOWS},
+        },
     ),
     "hma_users": Study(
         _GPT_OSS,
         partial(returning_users, most_qps=80),
-        {"gpu": NO_TIER, "dram": _AMPLE_DRAM},
+        {
+            "gpu": NO_TIER,
+            "dram": _AMPLE_DRAM,
+            "dram+storage": {**_tier("offloading", size="500GB"), "disk.device": "shared-fs"},
+        },
         {"dram users=850": _UNKNOWN_DRAM},
     ),
     "lmcache": Study(
@@ -190,7 +217,11 @@ STUDIES = {
     "llmd_sglang": Study(
         {"extends": SCENARIOS / "llmd_sglang.toml"},
         rising_rate,
-        {"gpu": NO_TIER} | {f"dram{gb}": _tier("hicache", size_per_rank=f"{gb}GB") for gb in (200, 64)},
+        {"gpu": NO_TIER, **_LLM_D_HICACHE}
+        | {
+            f"{name}+lustre": {**tier, "disk": {"device": "shared-fs", "size": "9000GiB"}}
+            for name, tier in _LLM_D_HICACHE.items()
+        },
     ),
     "llmd_gptoss": Study(
         {"extends": SCENARIOS / "llmd_gptoss.toml"},
@@ -200,7 +231,10 @@ STUDIES = {
     "llmd_lustre": Study(
         {**_vllm("llama-3.3-70b", workers=4, tp=4, kv_pool="172288 tokens"), **_LLM_D, "precision": "bf16"},
         long_prefixes,
-        {"dram": _tier("lmcache", size_per_rank="20GiB")},
+        {
+            "dram": _LLM_D_LMCACHE,
+            "dram+lustre": {**_LLM_D_LMCACHE, "disk": {"device": "shared-fs", "size": "1120GiB"}},
+        },
     ),
     "hicache_h800": Study(
         _sglang("qwen3-235b", "h800", tp=8, block_size=64),
@@ -208,19 +242,31 @@ STUDIES = {
         {
             "gpu": NO_TIER,
             "dram": _tier("hicache", size_per_rank="30GB"),
-            "dram+mooncake": _tier("mooncake", size="760GiB", local_ratio=2),
+            "dram+mooncake": _tier("mooncake", size="760GiB", local_ratio=2, prefetch="timeout"),
         },
     ),
     "hicache_a10": Study(
         _sglang("qwen3-14b", "a10", tp=2, block_size=64, chunk_tokens=2_048, kv_pool="60000 tokens"),
         partial(multi_turn, clients=20, count=10, tokens=2_048, output_tokens=16, barrier=False),
-        {"gpu": NO_TIER, "dram": _HICACHE, "dram+mooncake": _tier("mooncake", size="150GiB", local_ratio=2)},
+        {
+            "gpu": NO_TIER,
+            "dram": _HICACHE,
+            "dram+mooncake": _tier("mooncake", size="150GiB", local_ratio=2, prefetch="wait_complete"),
+        },
         {"dram+mooncake-preloaded": "a store that another run has filled"},
     ),
     # The source divides the TTFTs of its nine rounds by the ten that it asked for.
     "hicache_a100": Study(
         _sglang("qwen3-8b", "a100-40gb", block_size=64, chunk_tokens=4_096, kv_pool="128000 tokens"),
         partial(multi_turn, clients=20, count=9, tokens=4_096, first_round=0, ttft_share=0.9),
-        {"gpu": NO_TIER, "dram": _HICACHE, "dram+mooncake": _tier("mooncake", size="80GiB", local_ratio=2)},
+        {
+            "gpu": NO_TIER,
+            "dram": _HICACHE,
+            "dram+mooncake": _A100_STORE,
+            "dram+mooncake+nvme": {
+                **_A100_STORE,
+                "disk": {"device": "nvme-pcie4", "count": 5, "read_bandwidth": "27GB/s"},
+            },
+        },
     ),
 }
