@@ -40,12 +40,10 @@ def cache_groups(role: RoleConfig) -> tuple[CacheGroup, ...]:
         full,
         *[CacheGroup("state", role.block_size, block_bytes, store_bytes=block_bytes * tp)] * states,
     ]
-    chunks = {layers.window_tokens for layers in role.model.attention if layers.chunked}
     for tokens, size in windows.items():
         deal = _deal(size / token_bytes, block)
         window = replace(full, kind="window", span_tokens=deal.span_tokens, window_tokens=tokens)
-        is_chunked = tokens in chunks and tokens % block == 0
-        groups += [replace(window, cached=not role.encoder_replay, chunked=is_chunked)] * deal.groups
+        groups += [replace(window, cached=not role.encoder_replay)] * deal.groups
     return tuple(groups)
 
 
