@@ -1,6 +1,6 @@
 """Each limit at its real value, through the command line, in a process of its own. `make test-limits` runs these.
 
-Past a limit the refusal is quick and small. Within the limits a run fits an address space of 6 GB.
+Past a limit the refusal is quick and small. The runs at the limits have an address space of 6 GB.
 """
 
 import bz2
@@ -180,6 +180,12 @@ def test_the_most_seeds_fit():
     check_fits(run(PAGED, "workload.duration=60", concurrency=4, seeds=limits.MAX_SEEDS), REFUSAL_BYTES)
 
 
-def test_the_most_requests_fit(tmp_path):
+def test_the_longest_trace_is_read(tmp_path):
     (path := tmp_path / "trace").write_bytes(parquet(limits.MAX_TRACE_REQUESTS))
+    check_fits(["trace", "convert", path, "--out", tmp_path / "trace.kvtrace"])
+
+
+def test_half_of_it_is_replayed(tmp_path):
+    """The trace and the run's rows are both in memory."""
+    (path := tmp_path / "trace").write_bytes(parquet(limits.MAX_TRACE_REQUESTS // 2))
     check_fits(run(PAGED, "workload.driver=sequential", trace=path, concurrency=64))

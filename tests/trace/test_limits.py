@@ -1,13 +1,16 @@
 """Past a limit the refusal is clear, and comes within a cap on memory and on CPU time."""
 
 import gzip
+import io
 import json
 import subprocess
 import sys
+import zipfile
 
 import pytest
 import zstandard
 
+import kvsim
 from kvsim.util import limits
 from tests.trace.samples import call, row, session
 
@@ -97,3 +100,16 @@ def refusals(tmp_path_factory, examples):
 @pytest.mark.parametrize("name", CASES)
 def test_the_refusal(refusals, name):
     assert name in refusals[name] and CASES[name][2] in refusals[name]
+
+
+def test_the_members_of_an_archive_count_together(load, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_DECOMPRESSED_BYTES", 25 * len(LINE))
+    for method in (zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2):
+        with zipfile.ZipFile(packed := io.BytesIO(), "w", method) as archive:
+            for at in range(2):
+                archive.writestr(f"{at}.jsonl.gz", gzip.compress(LINE * 10))
+        assert len(load(packed.getvalue())) == 20
+        with zipfile.ZipFile(packed, "a", method) as archive:
+            archive.writestr("2.jsonl.gz", gzip.compress(LINE * 10))
+        with pytest.raises(kvsim.InputError, match="unpacks to more than the limit"):
+            load(packed.getvalue())

@@ -144,7 +144,8 @@ def lane_members(
     arrival_us = np.empty(0, np.int64) if arrival_us is None else arrival_us
     taken, tree_streams = len(first_session), np.diff(schedule["driver_first_stream"])
     lanes = taken + len(arrival_us)
-    likely_cursors = max(_ROOMY_CURSORS, 8 * taken * math.ceil(tree_streams.mean()))
+    mean_cursors = taken * math.ceil(tree_streams.mean())
+    likely_cursors = max(_ROOMY_CURSORS, min(8 * mean_cursors, 2 * _ROOMY_CURSORS + mean_cursors))
 
     def members(scale: int) -> dict[str, Any]:
         cursors = min(scale * likely_cursors, 4 * lanes * int(tree_streams.max()))
