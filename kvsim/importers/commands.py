@@ -103,7 +103,7 @@ def has_server(text: str) -> bool:
 
 def read_commands(scripts: Sequence[Script], selector: str = "") -> Launch:
     """Of the files or containers of one run. `selector` names the one whose servers count."""
-    budget, programs = Budget(), []
+    budget, programs = Budget(), list[_Program]()
     for script in scripts:
         if script.copies:
             with located(script.name) if script.name else nullcontext():
@@ -274,7 +274,7 @@ def _roles_by_address(programs: list[_Program]) -> dict[tuple[str, str], str]:
             if word.startswith("-"):
                 role, word = flag.groups("") if (flag := _PORT_FLAG.fullmatch(word)) else ("", "")
             if role and (address := re.fullmatch(r"(?:\w+://)?(?:([\w.-]+):)?(\d+)/?", word)):
-                roles[address.groups("")] = role
+                roles[address[1] or "", address[2]] = role
     return roles
 
 

@@ -52,7 +52,7 @@ def docker_verb(words: Sequence[str]) -> tuple[str, int] | None:
 
 def read_run(arguments: Sequence[str], files: Files) -> Run:
     """From the words after `docker run`."""
-    rest, entry_point, variables = list(reversed(arguments)), [], {}
+    rest, entry_point, variables = list(reversed(arguments)), list[str](), dict[str, str]()
     while rest:
         word = rest.pop()
         # A variable that is not known here stands for options, if an image follows.

@@ -157,7 +157,7 @@ def once_per_trace(derive: Callable[Concatenate[Trace, P], T]) -> Callable[Conca
     @functools.wraps(derive)
     def derived(trace: Trace, /, *arguments: P.args, **keywords: P.kwargs) -> T:
         with _lock:
-            lock, results = _memos[trace] = _memos.pop(trace, None) or (threading.RLock(), {})
+            lock, results = _memos[trace] = _memos.pop(trace, (threading.RLock(), {}))
             for oldest in list(_memos)[:-_MEMOISED_TRACES]:
                 del _memos[oldest]
         key = (derive, arguments, tuple(keywords.items()))

@@ -33,5 +33,6 @@ def test_small_first_tables_change_nothing(monkeypatch, burst):
 )
 def test_a_run_past_a_limit_is_refused(monkeypatch, burst, limit, message):
     monkeypatch.setattr(limits, limit, 5000)
+    monkeypatch.setattr("kvsim.simulation.room._MOST_FIRST_ROWS", 500)
     with pytest.raises(kvsim.InputError, match=message):
         kvsim.run(PRESET, trace=burst, settings=BURST, ensemble=0)

@@ -6,6 +6,7 @@ from kvsim.trace.columns import in_order_of_appearance, run_heads, run_starts
 from kvsim.trace.formats.base import Arranged, Columns, Format, file_and_line, into_sessions, no_prompts, take
 from kvsim.trace.io.context import ReadContext
 from kvsim.trace.io.token_batch import Field
+from kvsim_kernels.jit import Floats
 
 _KEYS = (
     "session_id", "round_index", "model", "input_tokens_total", "prefix_tokens", "output_tokens", "timing_events",
@@ -19,12 +20,12 @@ def _read(records: Field, context: ReadContext) -> Columns:
     """A call starts with the last input that it waited for, and ends with its last output."""
     events, counts = records["timing_events"].items()
     row, time_ms = np.repeat(np.arange(len(records)), counts), events["timestamp"].instants(1000)
-    asked_ms, first_ms, last_ms = np.full((3, len(records)), np.nan)
+    asked_ms, first_ms, last_ms = (np.full(len(records), np.nan) for _ in range(3))
     inputs, outputs = (events["event_type"].is_among(kinds) for kinds in (_TO_MODEL, _FROM_MODEL))
     np.fmax.at(asked_ms, row[inputs], time_ms[inputs])
     np.fmin.at(first_ms, row[outputs], time_ms[outputs])
     np.fmax.at(last_ms, row[outputs], time_ms[outputs])
-    start_ms = np.where(np.isnan(asked_ms), first_ms, asked_ms)
+    start_ms: Floats = np.where(np.isnan(asked_ms), first_ms, asked_ms)
     return {
         **file_and_line(records),
         **no_prompts(len(records)),
