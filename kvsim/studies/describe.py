@@ -42,8 +42,10 @@ def router_text(point: Point) -> str:
 
 def tiers_text(point: Point) -> str:
     """Nothing if there are none."""
-    size = point.labels()["host_bytes"]
-    return f"{dram(size)} of DRAM under {BACKENDS[point.scenario.host.backend].title}" if size else ""
+    size, disk = point.labels()["host_bytes"], point.deployed.disk
+    levels = [f"{dram(size)} of DRAM"] * bool(size)
+    levels += [f"{dram(disk.size_bytes)} of {disk.device.name} disk"] if disk else []
+    return f"{' and '.join(levels)} under {BACKENDS[point.scenario.host.backend].title}" if levels else ""
 
 
 def engine_text(point: Point) -> str:

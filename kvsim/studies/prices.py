@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from kvsim.catalog.disk import Device
 from kvsim.catalog.gpu import Gpu
 from kvsim.simulation.point import Point
 from kvsim.studies.evaluate import PointResult
@@ -13,6 +14,7 @@ from kvsim.util.format import dollars, number
 from kvsim.util.units import parse_number
 
 DRAM_DOLLARS_PER_TB_HOUR = 0.30  # an assumption: about $10 a GB, written off over four years
+_WRITE_OFF_HOURS = 4 * 365.25 * 24
 SESSION_HOUR, THOUSAND_REQUESTS = "dollars_per_session_hour", "dollars_per_thousand_requests"
 COST_UNITS = {SESSION_HOUR: "a session-hour", THOUSAND_REQUESTS: "a thousand requests"}
 
@@ -46,9 +48,15 @@ class Prices:
     def of_dram(self) -> float:
         return DRAM_DOLLARS_PER_TB_HOUR if self.dram_tb_hour is None else self.dram_tb_hour
 
+    def of_disk(self, device: Device) -> float:
+        return device.dollars_per_tb / _WRITE_OFF_HOURS if self.disk_tb_hour is None else self.disk_tb_hour
+
     def of_tiers(self, point: Point) -> float:
         """For an hour, as are all prices."""
-        return point.deployed.host_bytes / 1e12 * self.of_dram
+        hourly, level = point.deployed.host_bytes / 1e12 * self.of_dram, point.deployed.disk
+        if level and level.tier.disk:
+            hourly += level.tier.disk.installed_bytes / 1e12 * self.of_disk(level.device)
+        return hourly
 
     def hourly(self, point: Point) -> float | None:
         price = self.of_gpu(point.scenario.gpu)
@@ -84,6 +92,10 @@ class Prices:
             assumed = "an assumption: $10 a GB, written off over four years; change it with --dram-price"
             source = assumed if self.dram_tb_hour is None else "given with --dram-price"
             rows.append(("one TB of DRAM", dollars(self.of_dram), source))
+        for device in (point.deployed.disk.device for point in points if point.deployed.disk):
+            bought = f"${device.dollars_per_tb:,g} in the catalog, written off over four years; change it with --disk-price"
+            source = bought if self.disk_tb_hour is None else "given with --disk-price"
+            rows.append((f"one TB of {device.name}", dollars(self.of_disk(device)), source))
         return list(dict.fromkeys(rows))
 
 

@@ -220,3 +220,26 @@ def test_out_holds_the_scenario_and_a_command_that_gives_the_same_and_resumes(to
 def test_bad_input_exits_2(shared_toy, cli, args, words):
     printed = cli(args[0], shared_toy, *args[1:])
     assert (printed.code, words in printed.err) == (2, True)
+
+
+def test_dram_and_disk_are_traded_by_their_prices(shared_toy):
+    settings = (
+        WORKERS | ONE_ROUTER | {"host.backend": "lmcache", "disk.device": "nvme-pcie5", "disk.count": 4}
+    )
+    options = ASKED | {
+        "p90_ttft": "2s",
+        "settings": settings,
+        "vary": {"host.size_per_rank": [0, "2GB", "40GB"]},
+    }
+    on_disk = first(kvsim.plan(shared_toy, dram_price=100, **options))
+    in_dram = first(kvsim.plan(shared_toy, disk_price=100, **options))
+    assert (on_disk["disk_hit"] > 0, in_dram["disk_bytes"]) == (True, 0)
+    assert on_disk["host_bytes"] < in_dram["host_bytes"]
+    tiers = on_disk["host_bytes"] / 1e12 * 100 + on_disk["disk_bytes"] / 1e12 * 365 / (4 * 8766)
+    assert on_disk["dollars_per_hour"] == pytest.approx(1.17 * on_disk["gpus"] + tiers)
+
+
+def test_a_slow_link_is_named_as_the_limit(shared_toy):
+    settings = WORKERS | ONE_ROUTER | {"host.bandwidth": "200MB/s"}
+    plan = kvsim.plan(shared_toy, settings=settings, vary={"host.size_per_rank": "40GB"}, **ASKED)
+    assert "link" in plan.probes["limited_by"]

@@ -123,6 +123,7 @@ def fleet_columns(rows: Rows, plan: FleetRecord) -> list[Column]:
             Column("router", [row["router"] for row in rows], is_label=True),
             metric_column(rows, "GPUs", "gpus"),
             metric_column(rows, "DRAM,\nin all", "host_bytes", spare=1),
+            metric_column(rows, "disk,\nin all", "disk_bytes", dram, spare=1),
             *_latency_columns(rows),
             *cost_columns(rows),
         ]

@@ -30,7 +30,7 @@ def bottleneck(result: PointResult, targets: Targets) -> str:
         metrics["other_rank_miss_tokens"],
     )
     if max(lost, astray) >= _MUCH_OF_PREFILL * max(metrics["computed_tokens"], 1):
-        return "router" if astray > lost else "tier" if metrics["host_bytes"] else "pool"
+        return "router" if astray > lost else "tier" if metrics["host_bytes"] or deployment.tiers else "pool"
     role, requests_per_s = deployment.serving, metrics["requests_per_s"] or 0
     context, costs = metrics["mean_input_tokens"], role.costs
     new = context * (1 - metrics["prefill_avoided"])

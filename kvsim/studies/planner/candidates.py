@@ -17,13 +17,16 @@ from kvsim.studies.workloads import Workloads
 from kvsim.util.errors import InputError, located
 from kvsim.util.format import counted, rate
 from kvsim.util.limits import MAX_RANKS
+from kvsim.util.units import Size, parse_bytes
 
 MOST_WORKERS = 1024  # of one role, as the scenario's keys allow
-SIZE_KEYS = (*HOST_SIZE_FORMS, "disk.size", "disk.count")
+_DISK_KEYS = ("disk.size", "disk.count")
+SIZE_KEYS = (*HOST_SIZE_FORMS, *_DISK_KEYS)
 """Under `--vary` these list what the search chooses from."""
 _DEGREES = {"tp": (1, 2, 4, 8, 16), "dp": (1, 2, 4, 8, 16, 32), "pp": (1, 2, 4)}
 _WIDEST_STAGE = 32  # GPUs
 _TIER_SHARES = (0, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
+_MOST_DEVICES = 4  # of one scope, unless the scenario says how many it has
 _NODE_DRAM_SHARE = 0.8  # the rest is for the system and the engine
 _DRAM_PER_GPU_MEMORY = 1.5  # where the catalog does not know the node's
 
@@ -132,7 +135,7 @@ class Space:
     roles: tuple[RoleSpace, ...]
     routers: Sequence[Changes]
     drams: Sequence[Changes]  # from the smallest
-    disks: Sequence[Changes] = ((),)
+    disks: Sequence[Changes]
     is_split: bool = False  # the scenario has [serving], and this is its P/D counterpart
     skipped: dict[str, str] = field(default_factory=dict)  # by layout, with the reason
 
@@ -233,8 +236,8 @@ def spaces_of(
     roles = tuple(_role_space(scenario, role) for role in scenario.roles)
     is_routed = not scenario.auto_keys or any(key.startswith("router.") for key in scenario.settings)
     routers = [()] if is_routed else ROUTERS
-    drams = _dram_choices(scenario, sizes)
-    space = Space(scenario, name, source, varied, options, workloads, roles, routers, drams)
+    tiers = _dram_choices(scenario, sizes), _disk_choices(scenario, sizes)
+    space = Space(scenario, name, source, varied, options, workloads, roles, routers, *tiers)
     yield space
     if scenario.decode:
         return
@@ -268,20 +271,43 @@ def _role_space(scenario: Scenario, name: str) -> RoleSpace:
 
 
 def _dram_choices(scenario: Scenario, sizes: Mapping[str, Sequence[Any]]) -> list[Changes]:
-    if listed := [key for key in HOST_SIZE_FORMS if key in sizes]:
-        if listed[1:]:
-            raise InputError(f"--vary: {' and '.join(listed)} are forms of one size; keep one")
-        return _listed_sizes(listed[0], sizes[listed[0]])
+    if listed := _listed_sizes(HOST_SIZE_FORMS, sizes):
+        return listed
     if not scenario.host.has_tier:
         return [()]
     key, top = scenario.host_size_key, scenario.settings.get(scenario.host_size_key)
     if key == "host.backend" or (key == "host.size" and _is_for_other_workers(scenario, key)):
         gpu = scenario.gpu
         node_share = (gpu.node_dram or 0) * _NODE_DRAM_SHARE / gpu.gpus_per_node
-        key, top = "host.size_per_rank", (node_share or _DRAM_PER_GPU_MEMORY * gpu.memory) // 8e9 * 8e9
+        key, top = "host.size_per_rank", int((node_share or _DRAM_PER_GPU_MEMORY * gpu.memory) // 8e9 * 8e9)
     assert top
-    whole = float if key == "host.ratio" else int
-    return [(("host.size", 0),), *(((key, whole(top * share)),) for share in _TIER_SHARES[1:])]
+    shares = (top * share if key == "host.ratio" else _share(top, share) for share in _TIER_SHARES[1:])
+    return [(("host.size", 0),), *(((key, size),) for size in shares)]
+
+
+def _disk_choices(scenario: Scenario, sizes: Mapping[str, Sequence[Any]]) -> list[Changes]:
+    if listed := _listed_sizes(_DISK_KEYS, sizes):
+        return listed
+    disk = scenario.disk
+    if not disk.has_tier:
+        return [()]
+    choices: list[Changes]
+    if disk.size and disk.count:  # the devices are paid for, however much of them is used
+        choices = [(("disk.size", disk.size),)]
+    elif disk.size:
+        choices = [(("disk.size", _share(disk.size, share)),) for share in _TIER_SHARES[1:]]
+    else:
+        most = disk.count or _MOST_DEVICES
+        counts = sorted({most, *(2**power for power in range(most.bit_length()))})
+        choices = [(("disk.count", count),) for count in counts]
+    return [(("disk.size", 0),), *choices]
+
+
+def _share(size_bytes: int, share: float) -> int | str:
+    """In the unit of the whole, where that is exact."""
+    size = Size(int(size_bytes * share), getattr(size_bytes, "prefix", ""))
+    text = size.text.replace(" ", "").replace(",", "")
+    return text if size >= 10**6 and parse_bytes(text) == size else int(size)
 
 
 def _is_for_other_workers(scenario: Scenario, key: str) -> bool:
@@ -290,7 +316,11 @@ def _is_for_other_workers(scenario: Scenario, key: str) -> bool:
     return bool(opened) and scenario.origins[key].order < min(opened)
 
 
-def _listed_sizes(key: str, values: Sequence[Any]) -> list[Changes]:
+def _listed_sizes(forms: Sequence[str], sizes: Mapping[str, Sequence[Any]]) -> list[Changes]:
+    """What `--vary` gives for one tier, from the smallest."""
+    keys = [key for key in forms if key in sizes]
+    if keys[1:]:
+        raise InputError(f"--vary: {' and '.join(keys)} both size one tier; keep one")
     with located("--vary"):
-        by_size = {plain_setting(key, value): value for value in values}
-    return [((key, by_size[size]),) for size in sorted(by_size)]
+        by_size = {plain_setting(key, value): ((key, value),) for key in keys for value in sizes[key]}
+    return [by_size[size] for size in sorted(by_size)]

@@ -113,7 +113,7 @@ def _no_answer(answer: "Answer") -> Iterator[str]:
 
 def _untried(record: "DemandRecord") -> Iterator[str]:
     spaces = [search.space for search in record.searches]
-    if all(space.drams == [()] for space in spaces):
+    if all(space.scenario.host.backend == "none" for space in spaces):
         yield "No DRAM tier was tried: to search its size, set host.backend."
     if all(len(space.roles) == 1 and space.roles[0].workers is None for space in spaces):
         yield "Separate prefill and decode workers were not tried: add --pd."
