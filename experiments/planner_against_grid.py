@@ -3,17 +3,21 @@
 python -m experiments.planner_against_grid [SPACE ...]
 """
 
+import math
 import sys
 import warnings
 from dataclasses import dataclass, field
+from statistics import fmean, stdev
 from typing import Any
 
 import polars as pl
 
 import kvsim
 from kvsim.studies.planner.candidates import ROUTERS
+from kvsim.studies.planner.fleet import DEVIATIONS, FRESH_SEEDS
 
 MOST_GPUS = 64
+SEED = 42
 
 
 @dataclass(frozen=True)
@@ -85,33 +89,53 @@ def grids(space: SearchSpace) -> list[tuple[dict[str, Any], dict[str, Any]]]:
     ]
 
 
-def grid_table(space: SearchSpace) -> pl.DataFrame:
-    """The fleets that can run."""
-    tables = []
-    for settings, vary in grids(space):
-        try:
-            table = kvsim.sweep(space.scenario, settings=settings, vary=vary, ensemble=0).table
-        except kvsim.InputError:  # the model does not fit
-            continue
-        held = pl.col("valid") & (pl.max_horizontal("p90_ttft_s", "p90_wait_s") <= space.ttft_s)
-        held &= (pl.col("p90_interactivity") >= space.interactivity) & ~pl.col("overloaded").fill_null(False)
-        tables.append(table.filter(pl.col("error").is_null()).select("gpus", "dollars_per_hour", holds=held))
-    return pl.concat(tables)
+def shortfalls(space: SearchSpace, settings: dict[str, Any], vary: dict[str, Any]) -> list[dict[str, Any]]:
+    """For each point that can run, its settings, its cost, and the factor by which it is off its worst target."""
+    try:
+        table = kvsim.sweep(space.scenario, settings=settings, vary=vary, ensemble=0).table
+    except kvsim.InputError:  # the model does not fit
+        return []
+    wait = pl.max_horizontal("p90_ttft_s", "p90_wait_s") / space.ttft_s
+    off = pl.max_horizontal(wait, space.interactivity / pl.col("p90_interactivity"))
+    is_steady = pl.col("valid") & ~pl.col("overloaded").fill_null(False)
+    table = table.filter(pl.col("error").is_null()).with_columns(
+        off=pl.when(is_steady).then(off).otherwise(math.inf)
+    )
+    return [
+        {
+            "settings": settings | {key: row[key] for key in vary},
+            "cost": row["dollars_per_hour"],
+            "off": row["off"],
+        }
+        for row in table.rows(named=True)
+    ]
+
+
+def has_margin(space: SearchSpace, settings: dict[str, Any]) -> bool:
+    """By the plan's own rule, on the plan's own seeds."""
+    seeds = {"workload.seed": range(SEED, SEED + 1 + FRESH_SEEDS)}
+    logs = [math.log(row["off"]) for row in shortfalls(space, settings, seeds)]
+    return max(logs) <= 0 and fmean(logs) + DEVIATIONS * stdev(logs) <= 0
 
 
 def main(names: list[str]) -> None:
     warnings.simplefilter("ignore", kvsim.KvsimWarning)
-    print("| Space | The plan's fleet | $ an hour | The grid's best | Over it | Runs | The grid's | Share |")
-    print("|---|---|---|---|---|---|---|---|")
+    print(
+        "| Space | The plan | The grid, with the margin | The grid, on one seed | The plan's runs | The grid's |"
+    )
+    print("|---|---|---|---|---|---|")
     for name in names or SPACES:
         space = SPACES[name]
         targets: dict[str, Any] = {"p90_ttft": space.ttft_s, "p90_interactivity": space.interactivity}
         row = kvsim.plan(space.scenario, vary=space.vary, ensemble=0, **targets).table.row(0, named=True)
-        grid = grid_table(space)
-        cost, best = row["dollars_per_hour"], grid.filter("holds")["dollars_per_hour"].sort()[0]
+        grid = [point for settings, vary in grids(space) for point in shortfalls(space, settings, vary)]
+        holding = sorted((point for point in grid if point["off"] <= 1), key=lambda point: point["cost"])
+        best = next(point for point in holding if has_margin(space, point["settings"]))
+        cost, runs = row["dollars_per_hour"], row["runs"]
+        costs = [f"${each['cost']:.2f} ({cost / each['cost'] - 1:+.1%})" for each in (best, holding[0])]
         print(
-            f"| `{name}` | {row['layout']} | {cost:.2f} | {best:.2f} | {cost / best - 1:.1%} "
-            f"| {row['runs']} | {len(grid):,} | {row['runs'] / len(grid):.1%} |",
+            f"| `{name}` | {row['layout']}, ${cost:.2f} | {' | '.join(costs)} "
+            f"| {runs} ({runs / len(grid):.1%}) | {len(grid):,} |",
             flush=True,
         )
 

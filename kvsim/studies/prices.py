@@ -93,7 +93,7 @@ class Prices:
             source = assumed if self.dram_tb_hour is None else "given with --dram-price"
             rows.append(("one TB of DRAM", dollars(self.of_dram), source))
         for device in (point.deployed.disk.device for point in points if point.deployed.disk):
-            bought = f"${device.dollars_per_tb:,g} in the catalog, written off over four years; change it with --disk-price"
+            bought = f"${device.dollars_per_tb:,g} to buy, written off over four years; change it with --disk-price"
             source = bought if self.disk_tb_hour is None else "given with --disk-price"
             rows.append((f"one TB of {device.name}", dollars(self.of_disk(device)), source))
         return list(dict.fromkeys(rows))

@@ -24,7 +24,7 @@ from kvsim.util.errors import InputError
 
 FRESH_SEEDS = 7
 _SEED_BATCHES = (1, 2, 4)  # a fleet that fails mostly does so early, and the rest can run side by side
-_DEVIATIONS = 2.5  # of 8 runs: by Student's t, a further run lies below this bound 97.5% of the time
+DEVIATIONS = 2.0  # of 8 runs: by Student's t, a further run lies below this bound 95% of the time
 _IDLE_REQUESTS = (
     0.1  # in flight on each rank. A fleet that misses its targets like this gains nothing by growing
 )
@@ -160,7 +160,7 @@ class FleetSearch:
                 return False
             logs += [math.log(self.shortfall(fleet, trial)) for trial in batch]
             # The bound is reached by degrees, since a spread from few runs can be too high by chance.
-            if fmean(logs) + _DEVIATIONS * (len(logs) - 1) / FRESH_SEEDS * stdev(logs) > 0:
+            if fmean(logs) + DEVIATIONS * (len(logs) - 1) / FRESH_SEEDS * stdev(logs) > 0:
                 return False
         return True
 

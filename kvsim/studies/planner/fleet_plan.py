@@ -11,6 +11,7 @@ from kvsim.simulation.point import Point
 from kvsim.studies.describe import layout_text, router_text
 from kvsim.studies.evaluate import Evaluator, PointResult, describe_error, raise_if_all_failed
 from kvsim.studies.execute import map_on_threads
+from kvsim.studies.grid import setup_name
 from kvsim.studies.planner.bottleneck import bottleneck
 from kvsim.studies.planner.candidates import CONCURRENCY, RATE, Demand, Fleet, Space
 from kvsim.studies.planner.fleet import FRESH_SEEDS, FleetSearch
@@ -69,14 +70,18 @@ class DemandRecord:
     @property
     def skipped(self) -> dict[str, str]:
         """Each layout that was ruled out unsimulated, with the reason."""
-        is_one = len({search.space.setup for search in self.searches}) == 1
         return {
-            f"{search.space.setup} " * (not is_one) + layout: reason
+            f"{self.label(search.space)} {layout}".strip(): reason
             for search in self.searches
             for layout, reason in search.space.skipped.items()
             # P/D repeats most of what [serving] has said.
             if not (search.space.is_split and self._is_said(search.space, layout.partition(" ")[2]))
         }
+
+    def label(self, space: Space) -> str:
+        """What tells its set-up from the others, if there are any."""
+        is_one_scenario = len({search.space.name for search in self.searches}) == 1
+        return setup_name(space.name, space.varied, is_one_scenario=is_one_scenario)
 
     def _is_said(self, split: Space, layout: str) -> bool:
         spaces = (search.space for search in self.searches)

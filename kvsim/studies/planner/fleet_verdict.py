@@ -19,17 +19,17 @@ _CLEAR_RATIO = 1.05  # about what one seed more or less moves a fleet's size by
 def verdict(record: "DemandRecord") -> list[str]:
     """Paragraphs: the answer, what limits it and what growth takes, the runners-up, and what was not tried."""
     winner, *others = record.answers
-    is_one = len({search.space.setup for search in record.searches}) == 1
-    paragraphs = [_answer(winner, is_one), _outlook(winner)] if winner.result else []
-    paragraphs += [(text for each in others if each.result for text in _runner_up(each, winner, is_one))]
+    paragraphs = [_answer(winner, record), _outlook(winner)] if winner.result else []
+    paragraphs += [(text for each in others if each.result for text in _runner_up(each, winner, record))]
     paragraphs += [_no_answer(each) for each in record.answers if not each.result]
     paragraphs += [_untried(record)]
     return [text for sentences in paragraphs if (text := " ".join(sentences))]
 
 
-def _name(answer: "Answer", is_one: bool) -> str:
+def _name(answer: "Answer", record: "DemandRecord") -> str:
     assert answer.result
-    return layout_text(answer.result.point) + f" of {answer.search.space.setup}" * (not is_one)
+    setup = record.label(answer.search.space)
+    return layout_text(answer.result.point) + f" ({setup})" * bool(setup)
 
 
 def _fitted(point: Point) -> str:
@@ -43,10 +43,10 @@ def _sized(answer: "Answer", point: Point) -> str:
     return f"{layout_text(point)} ({counted(point.deployed.deployment.gpus, 'GPU')}{cost})"
 
 
-def _answer(answer: "Answer", is_one: bool) -> Iterator[str]:
+def _answer(answer: "Answer", record: "DemandRecord") -> Iterator[str]:
     assert answer.result
     search, point = answer.search, answer.result.point
-    yield f"For {search.demand}, plan on {hardware_text(point)}: {_name(answer, is_one)}{_fitted(point)}."
+    yield f"For {search.demand}, plan on {hardware_text(point)}: {_name(answer, record)}{_fitted(point)}."
     costs = search.prices.costs(answer.result)
     if costs["dollars_per_hour"] is not None:
         session = costs["dollars_per_session_hour"]
@@ -77,12 +77,12 @@ def _outlook(answer: "Answer") -> Iterator[str]:
         yield f"No size of it that was open to the search serves twice the traffic, {twice}."
 
 
-def _runner_up(answer: "Answer", winner: "Answer", is_one: bool) -> Iterator[str]:
+def _runner_up(answer: "Answer", winner: "Answer", record: "DemandRecord") -> Iterator[str]:
     assert answer.result
     assert winner.result
     point = answer.result.point
     router = router_text(point)
-    name = _name(answer, is_one) + f" behind {router}" * (
+    name = _name(answer, record) + f" behind {router}" * (
         router not in ("", router_text(winner.result.point))
     )
     ratio = answer.cost / winner.cost if winner.cost else 1.0
