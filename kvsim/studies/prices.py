@@ -89,7 +89,7 @@ class Prices:
                     (f"one {gpu.name} GPU", dollars(price), "given with --gpu-price" if is_given else owned)
                 )
         if any(point.deployed.host_bytes for point in points):
-            assumed = "an assumption: $10 a GB, written off over four years; change it with --dram-price"
+            assumed = "an assumed $10 a GB, written off over four years; change it with --dram-price"
             source = assumed if self.dram_tb_hour is None else "given with --dram-price"
             rows.append(("one TB of DRAM", dollars(self.of_dram), source))
         for device in (point.deployed.disk.device for point in points if point.deployed.disk):

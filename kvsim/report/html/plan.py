@@ -133,7 +133,7 @@ def _fleet_page(plan: FleetRecord) -> Page:
         Chart(
             "frontier",
             "Each mark is a whole fleet that the search simulated, and those in the shaded part miss the target. "
-            "The best few are sized to hold on other random seeds too, so they may lie a little inside the target.",
+            "The best few must hold on other random seeds too, which a cheaper one that holds here does not.",
             (tried, finalists, plan.targets, origin),
             None if tried else "a fleet that ran",
         ),

@@ -155,7 +155,11 @@ def print_frontiers(console: Console, plan: FleetRecord) -> None:
 
 
 def outcome_column(rows: Rows) -> Column:
-    return Column("short of", [row["limited_by"] or MISSING for row in rows], spare=1)
+    return Column(
+        "short of",
+        [row["limited_by"] or ("margin" if row["is_cheaper"] else MISSING) for row in rows],
+        spare=1,
+    )
 
 
 def skipped_layouts(plan: FleetRecord) -> dict[str, str]:
@@ -167,7 +171,7 @@ def _print_skipped(console: Console, plan: FleetRecord) -> None:
         return
     console.print("Skipped without a run", style="bold")
     for layout, reason in list(skipped.items())[:_MOST_SKIPPED]:
-        console.print(f"{layout}: {reason}")
+        console.print(f"{layout}: {reason if len(skipped) <= 2 else reason.partition(': ')[0]}")
     if (more := len(skipped) - _MOST_SKIPPED) > 0:
         console.print(f"And {more} more, which --json and the report of --out list.")
     console.print()

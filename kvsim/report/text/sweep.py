@@ -83,7 +83,7 @@ def _figure_columns(rows: Rows) -> list[Column]:
         columns += range_columns(rows, "throughput_gain", "{:.2f}".format, spare=2)
     gpus_differ = len({row["gpus"] for row in rows} - {None}) > 1
     return [
-        metric_column(rows, "GPUs", "gpus", spare=1 if gpus_differ else 3),
+        metric_column(rows, "GPUs", "gpus", spare=1),
         *columns,
         metric_column(rows, "tok/s\nper GPU", "tokens_per_s_per_gpu", spare=1 if gpus_differ else 4),
         metric_column(rows, "output\ntok/s", "output_tokens_per_s", spare=5),

@@ -94,9 +94,11 @@ class FleetSearch:
         assert self.explored
         if self.confirmed and not self.pilot:
             # In a small fleet one more worker can cost more than another candidate would.
-            best = self.confirmed[0]
-            if self.cost(best) > _NOTABLE_MARGIN * self.cost(self.explored):
-                self._keep(self._descend(best, self.is_confirmed))
+            if self.cost(self.confirmed[0]) > _NOTABLE_MARGIN * self.cost(self.explored):
+                holding = sorted(
+                    (each for each, trial in self.probes if not trial and self.holds(each)), key=self.cost
+                )
+                self._keep(self._descend(next(filter(self.is_confirmed, holding)), self.is_confirmed))
         for fleet in self._rivals(max(count + 1 - len(self.confirmed), 0)):
             start = self._scaled_up(fleet)
             if self.confirmed:
@@ -107,6 +109,9 @@ class FleetSearch:
                 start = near or start
             if sized := self._size(start, self.holds, _FINE_STRIDE):
                 self._confirm(sized)
+        if self.confirmed:  # the workers that were added for a margin may have made some of a tier needless
+            best = self.confirmed[0]
+            self._keep(self._challenge(best, dict.fromkeys(self._other_tiers(best)), self.is_confirmed))
 
     # What is known of one fleet.
 
@@ -346,8 +351,9 @@ class FleetSearch:
     def _other_layouts(self, best: Fleet) -> Iterator[tuple[Candidate, Weights]]:
         own = best.candidate
         has_dear_tiers = self.cost(best) > (1 + _NOTABLE_TIER_COST) * best.gpus * self._gpu_price
-        # A layout with a larger pool may do without the tiers that this one needs.
-        for base in (own, replace(own, dram=0, disk=0))[: 1 + has_dear_tiers]:
+        # Another layout may need the tiers that this one does without, or do without those that this one needs.
+        bases = [own, replace(self._generous(own.layouts), router=own.router)]
+        for base in bases + [replace(own, dram=0, disk=0)] * has_dear_tiers:
             for role, layouts in enumerate(self.layouts):
                 for layout in layouts:
                     if layout != own.layouts[role]:

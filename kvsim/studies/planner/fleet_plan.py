@@ -121,9 +121,13 @@ class FleetRecord:
         return list(distinct.values())
 
     def tried(self, record: DemandRecord) -> list[Row]:
-        """The valid runs at a demand on the scenario's own seeds, from the cheapest, each with its `candidate`."""
+        """The valid runs at a demand on the scenario's own seeds, from the cheapest, with their `candidate`.
+
+        One that `is_cheaper` than the answer and meets the targets has failed on other seeds.
+        """
         rows = {
-            id(run): row | {"candidate": (at, fleet.candidate)}
+            id(run): row
+            | {"candidate": (at, fleet.candidate), "is_cheaper": search.cost(fleet) < record.answers[0].cost}
             for at, search in enumerate(record.searches)
             for run, fleet, row in _probe_rows(search)
         }
