@@ -77,7 +77,7 @@ class Catalog(Generic[Entry]):
         except InputError as error:
             hint = self._same_model(text)
             raise InputError(
-                f"{text!r} is not in the catalog, and {error}{f'; {hint}' if hint else ''}"
+                f"{text!r} is not in the catalog or on disk, and {error}{f'; {hint}' if hint else ''}"
             ) from None
         return self._from_file(config, repository["name"])
 

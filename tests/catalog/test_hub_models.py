@@ -100,6 +100,15 @@ def test_a_model_is_fetched_with_its_format_and_then_works_offline(hub, tmp_path
     assert "its config is not cached" in hub.find("acme/small-fp8", HF_HUB_OFFLINE="1")[0]
 
 
+def test_the_cache_serves_when_the_hub_is_down(hub):
+    assert hub.find("acme/plain", "acme/small-fp8") == ["bf16", "fp8"]
+    hub.shutdown()
+    hub.server_close()
+    *known, unknown = hub.find("acme/plain", "acme/small-fp8", "acme/other")
+    assert known == ["bf16", "fp8"]
+    assert "cannot be reached" in unknown
+
+
 def test_each_failure_names_its_cure_and_known_names_stay_local(hub, tmp_path):
     (tmp_path / "checkpoints").mkdir()
     answers = {

@@ -30,3 +30,11 @@ def test_llama_4_has_three_chunked_groups_that_keep_every_block():
     ).deployment.serving
     assert [group.chunked for group in serving.groups] == [False, True, True, True]
     assert serving.engine.retention_interval is None
+
+
+@pytest.mark.parametrize("pool_blocks", [2000, 150])
+def test_jumps_across_chunks_equal_single_steps(pool_blocks):
+    serving = role(pool_blocks, {"retention_interval": None}, groups=(FULL, CHUNKED, CHUNKED))
+    lines = [line(fresh(3 + at), at + 1, 400, 700 * at) for at in range(8)]
+    jumped, stepped = (serve(deployment(serving), lines, True, jumps=each) for each in (True, False))
+    assert jumped.tolist() == stepped.tolist()

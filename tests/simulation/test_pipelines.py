@@ -1,5 +1,6 @@
 """Pipeline parallelism: its times against a pipeline run stage by stage, and its memory."""
 
+import math
 import random
 from dataclasses import replace
 
@@ -69,10 +70,10 @@ def test_a_lone_request_takes_what_it_takes_stage_by_stage(stages, blocks):
     assert ours == pytest.approx(staged, rel=1e-6)
 
 
-@pytest.mark.parametrize("stages", [2, 4])
+@pytest.mark.parametrize("stages", [2, 4, 8])
 def test_one_step_in_flight_stays_near_the_stages(stages):
     found = abs(np.array([errors(stages, load, tokens) for load in LOADS for tokens in (0, 4096)]))
-    assert found.mean() < 0.11
+    assert found.mean() < 0.04 + 0.03 * math.log2(stages)
     assert found.max() < 0.3
 
 
@@ -108,3 +109,12 @@ def test_a_pipeline_prefills_long_prompts_faster_and_decodes_no_faster():
     flat, staged = metrics(1), metrics(2)
     assert 0.5 < staged["mean_ttft_s"] / flat["mean_ttft_s"] < 0.7
     assert 1 < staged["mean_itl_s"] / flat["mean_itl_s"] < 1.05
+
+
+@pytest.mark.parametrize("dp", [1, 2])
+def test_jumps_through_a_pipeline_equal_single_steps(dp):
+    serving = role(10**5, dp=dp, costs=replace(COSTS, stages=3, micro_batch_tokens=256), chunk_tokens=1024)
+    draw = random.Random(1)
+    lines = [line(fresh(draw.randint(1, 200)), 3, draw.randint(1, 300), 90 * at) for at in range(40)]
+    jumped, stepped = (serve(deployment(serving), lines, True, jumps=each) for each in (True, False))
+    assert jumped.tolist() == stepped.tolist()
