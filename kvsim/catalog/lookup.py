@@ -83,7 +83,8 @@ class Catalog(Generic[Entry]):
 
     def _suggest(self, text: str) -> str:
         if self.kind is not Model:
-            return f"describe it in a file or a table, or {suggest(text, self.names)}"
+            cure = suggest(text, self.names, "`kvsim list` shows the catalog.")
+            return f"{cure} Any other GPU needs a file or a table"
         if hint := self._same_model(text):
             return hint
         series = _WORDS.findall(text.lower())[:1]

@@ -202,6 +202,8 @@ def translate_labels(launch: Launch, model: Model, gpu: Gpu, out: Translation) -
     for role, layout in labels.layout.items():
         for name, count in layout.items():
             out.put(f"{role}.{name}", count)
+        if model.encoder_parameters:
+            out.guess(f"{role}.language_model_only", True, "the benchmark sends only text")
     if labels.drafting != "none":
         _guess_drafts(launch, model, out)
     if labels.offloading == "none":

@@ -19,7 +19,7 @@ _RATE = "workload.rate"
 # These hold only for the system that they were given for, which a later source may change.
 _FIGURES = tuple(f"{role}.{name}" for role in ROLES for name in ("kv_pool", "weights_per_gpu", "state_slots"))
 _LAYOUT = ("tp", "dp", "pp", "prefill_cp", "engram")
-_ROW_FORMAT = ("kv_dtype", "kv_layout", "index_dtype")
+_ROW_FORMAT = ("kv_dtype", "kv_layout", "index_dtype", "whole_windows")
 # What changes the memory that one unit of a pool stands for.
 _UNIT_KEYS = {
     "bytes": (),

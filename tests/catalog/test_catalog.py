@@ -284,6 +284,11 @@ def test_a_format_that_the_gpu_lacks_saves_reads_but_no_arithmetic():
     assert gains("h20", "nvfp4")[1] == pytest.approx(1, abs=0.1)
 
 
+def test_sparse_latent_attention_needs_a_gpu_that_has_its_kernel():
+    with pytest.raises(InputError, match="no kernel for the sparse attention"):
+        deploy(resolve({"model": "deepseek-v3.2", "gpu": "a100", "serving": {"tp": 8, "pp": 2}}))
+
+
 def test_drafting_without_a_known_acceptance_length_says_what_to_measure():
     with pytest.raises(InputError, match=r"set speculation\.acceptance_length.* vLLM's log.* accept len"):
         deploy(resolve({"model": "qwen3-8b", "gpu": "h100", "speculation": {"draft_tokens": 3}}))

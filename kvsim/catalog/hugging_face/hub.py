@@ -1,7 +1,7 @@
 """A model's config from the Hugging Face Hub. huggingface_hub keeps it, and serves that copy when offline."""
 
 import re
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from kvsim.util.errors import InputError
@@ -10,17 +10,29 @@ REPOSITORY = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w.-]
 QUANTISATION_FILE = "hf_quant_config.json"
 
 
+def _is_offline(repository: str) -> bool:
+    """Asks once, where a download would retry for half a minute."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+    try:
+        get_hf_file_metadata(hf_hub_url(repository, "config.json"))
+    except Exception as error:
+        return not isinstance(error, errors.HfHubHTTPError | errors.HFValidationError)
+    return False
+
+
 @cache
 def fetch_config(repository: str, revision: str | None) -> Path:
     """The cached config.json, with the quantiser's file beside it if the repository has one."""
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
+    download = partial(hf_hub_download, repository, local_files_only=_is_offline(repository))
     try:
-        config = Path(hf_hub_download(repository, "config.json", revision=revision))
+        config = Path(download("config.json", revision=revision))
         commit = config.parent.name
         if try_to_load_from_cache(repository, QUANTISATION_FILE, revision=commit) is None:
             try:
-                hf_hub_download(repository, QUANTISATION_FILE, revision=commit)
+                download(QUANTISATION_FILE, revision=commit)
             except errors.LocalEntryNotFoundError:
                 # Offline, a cache that another program filled does not say whether there is such a file.
                 if (

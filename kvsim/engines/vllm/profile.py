@@ -143,6 +143,9 @@ class Vllm(EngineProfile):
         return memory.size_pools(role, budget_bytes)
 
     def check(self, role: RoleConfig) -> None:
+        if role.model.has_sparse_latent and role.gpu.family in ("ampere", "ada"):
+            reason = f"vLLM has no kernel for the sparse attention of {role.model.name} on {role.gpu.name}"
+            raise role.scenario.refusal("gpu", f"{reason}; use a Hopper or a later GPU")
         chunk, drafts = role.chunk_tokens, role.checkpoint.draft_tokens
         if chunk < drafts + 1:
             reason = f"{chunk} is less than the {drafts} + 1 tokens that one request verifies; raise it"
