@@ -62,7 +62,7 @@ class Plan(Reportable):
     def scenario(self) -> dict[str, Any] | None:
         """The cheapest answer as a scenario that `run` and `sweep` take, or None if nothing meets the targets."""
         best = self._record.best
-        return best and best.point.scenario.to_data()
+        return best.point.scenario.to_data() if best else None
 
     def _inputs(self) -> Sequence[str]:
         return self._asked.files

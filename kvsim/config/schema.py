@@ -118,7 +118,8 @@ class RoleSettings:
 
     # Layout
     workers: _Ranks = 1
-    """Independent copies behind the router."""
+    """Independent copies behind the router. This, `tp`, `dp` and `pp` can be `"auto"`, for
+    [`kvsim plan`](../guides/planning.md) to choose."""
     tp: _Ranks = 1
     """GPUs of one rank, in each stage.
 

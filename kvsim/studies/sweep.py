@@ -29,7 +29,8 @@ class StudyRecord:
         self.varied_keys = tuple(cells[0].varied)
         self.prices = prices
         rows = [_row(*pair, prices) for pair in zip(cells, outcomes, strict=True)]
-        names = dict.fromkeys(max(rows, key=len))
+        fullest = max(rows, key=len)
+        names = dict.fromkeys(fullest)
         self.rows: list[dict[str, Any]] = [names | row for row in rows]
 
     @cached_property

@@ -90,6 +90,13 @@ class Subjects:
         )
         return kvsim.plan(scenarios, p90_ttft="2s", p90_interactivity=5, concurrency=[1, 2, 4, 8, 16, 32])
 
+    def fleet(self):
+        scenarios = [self.scenario(name, serving={"workers": "auto"}) for name in ODD_NAMES[::2]]
+        return kvsim.plan(scenarios, concurrency=32, vary=toys.SIZES, ensemble=0)
+
+    def hopeless_fleet(self):
+        return kvsim.plan(self.scenario(serving={"workers": "auto"}), p90_ttft="90ms", concurrency=4)
+
     def hopeless_plan(self):
         return kvsim.plan(self.scenario(), p90_ttft="1ms", concurrency=[2, 4])
 

@@ -27,6 +27,8 @@ FIGURES = {
     "one_token_replies": ("token_sources",),
     "plan": ("search", "cost"),
     "hopeless_plan": ("search",),
+    "fleet": ("frontier", "cost"),
+    "hopeless_fleet": ("frontier",),
     "comparison": ("accuracy",),
 }
 
@@ -141,6 +143,22 @@ def test_measurements_go_across_and_predictions_up(subjects):
 def test_a_plan_rings_its_answer(subjects):
     plan = subjects.get("plan")
     assert plan.figure("search").axes[0].lines[-1].get_xdata() == [plan.table["concurrency"][0]]
+
+
+def test_a_fleets_frontier_rings_its_answer(subjects):
+    plan = subjects.get("fleet")
+    ringed = plan.figure("frontier").axes[0].lines[-1].get_xydata()[0]
+    assert tuple(ringed) == pytest.approx(
+        plan.table.select("dollars_per_hour", "p90_ttft_s").row(0), rel=0.05
+    )
+
+
+def test_lines_that_coincide_are_wider_the_lower_they_lie(subjects):
+    lines = [
+        each for each in subjects.get("tiers").figure("load").axes[0].lines if "DRAM" in each.get_label()
+    ]
+    assert len({each.get_ydata()[0] for each in lines}) == 1
+    assert lines[0].get_linewidth() > lines[1].get_linewidth() > lines[2].get_linewidth()
 
 
 def test_broken_points_are_named_and_not_drawn(subjects):

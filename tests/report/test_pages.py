@@ -1,4 +1,6 @@
 import base64
+import re
+import shlex
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -77,6 +79,47 @@ def test_a_sweep_writes_one_page_that_needs_nothing_else(subjects, tmp_path):
     assert left == {f"{name}.{suffix}" for name in names for suffix in ("png", "svg")}
 
 
+@pytest.mark.parametrize("verb", [["sweep"], ["plan"], ["plan", "--set", "serving.workers=auto"]])
+def test_a_page_says_what_ran_at_what_price_and_its_command_makes_it_again(subjects, cli, tmp_path, verb):
+    scenario = subjects.folder / "my toy's.toml"
+    scenario.write_text(toys.SCENARIO)
+    args = [
+        *verb,
+        scenario,
+        "--concurrency",
+        16,
+        "--vary",
+        "host.size=0,160GiB",
+        "--gpu-price",
+        3,
+        "--ensemble",
+        0,
+    ]
+    assert cli(*args, "--out", tmp_path / "one").code == 0
+    text = read(tmp_path / "one" / "report.html").text
+    for part in (
+        "minimax-m2.5",
+        "8 h100 GPUs",
+        "vLLM 0.",
+        "1 x TP8",
+        "sessions.jsonl",
+        "160 GiB",
+        "$3.00",
+        "$24.05",
+    ):
+        assert part in text
+    command = re.search(r"again: kvsim (.*? --ensemble 0)", text)[1]
+    assert cli(*shlex.split(command), "--json").out == cli(*args, "--json").out
+
+
+def test_total_dram_is_told_from_the_setting(subjects):
+    scenario = subjects.scenario(engine="sglang", host={"backend": "mooncake"}, serving={"kv_pool": "20GB"})
+    study = kvsim.sweep(scenario, concurrency=2, vary={"host.size": ["0.5TB", "1TB"]}, ensemble=0)
+    header, row = Document(study._repr_html_()).rows[:2]
+    assert row[header.index("host.size")] == "0.5 TB"
+    assert row[header.index("DRAM, in all")] == f"{study.table['host_bytes'][0] / 1e12:.4g} TB" != "0.5 TB"
+
+
 def test_compare_writes_its_page(subjects, tmp_path):
     scores = subjects.get("comparison").scores.filter(group="all", metric="total_tokens_per_s")
     kvsim.compare(subjects.folder / "points.csv", scenario=subjects.scenario(), out=tmp_path)
@@ -101,7 +144,7 @@ def test_a_page_has_every_warning_that_the_sweep_gave(subjects):
     assert not [warning.message for warning in given if str(warning.message) not in text]
 
 
-@pytest.mark.parametrize("name", ["odd_names", "plan", "comparison"])
+@pytest.mark.parametrize("name", ["odd_names", "plan", "fleet", "comparison"])
 def test_names_stay_text(subjects, tmp_path, name):
     subject = subjects.get(name)
     subject.report(tmp_path / "page.html")

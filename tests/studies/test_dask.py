@@ -59,6 +59,13 @@ def test_a_cluster_gives_the_same_results_and_gets_the_trace_once(cluster, toy, 
     assert all(executed > 0 and "kvsim" not in str(plugins) for executed, plugins in states.values())
 
 
+def test_a_plan_runs_on_a_cluster(cluster, toy, jobs_run):
+    asked = {"settings": {"serving.workers": "auto", "host.size": 0}, "concurrency": 16, "ensemble": 0}
+    remote = kvsim.plan(toy, scheduler=cluster[0], **asked)
+    assert not jobs_run
+    assert remote.table.equals(kvsim.plan(toy, **asked).table)
+
+
 def test_a_worker_with_another_build_is_refused(cluster, shared_toy, monkeypatch):
     monkeypatch.setattr(_dask, "code_digest", lambda: "another build")
     with pytest.raises(kvsim.InputError, match="another build of kvsim"):

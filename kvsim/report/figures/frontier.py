@@ -30,7 +30,9 @@ def draw(
     if finalists:
         tried = [row for row in tried if row[x] <= _FARTHEST * max(each[x] for _, each in finalists)]
     # Smaller marks lie on larger ones, so that none hides another.
-    looks = [style.look(at) | {"linestyle": "none", "markersize": 7 + at / 2} for at in range(len(finalists))]
+    looks: list[dict[str, Any]] = [
+        style.look(at) | {"linestyle": "none", "markersize": 7 + at / 2} for at in range(len(finalists))
+    ]
     legend: list[tuple[Artist, str]] = [
         *((style.key(**look), name) for look, (name, _) in zip(looks, finalists, strict=True)),
         *[(style.key(**ANSWER), "the answer")] * bool(finalists),

@@ -34,11 +34,11 @@ class Line:
     def plot(self, axes: Axes, x: str, y: str) -> None:
         # Among many points, markers would hide the line.
         size = (5 if len(self.rows) <= 20 else 2.5) + 2.4 * self.covers
-        widths = {"markersize": size, "linewidth": 1.6 + 1.5 * self.covers}
-        # Dashes keep their length, however wide the line.
-        dashes = {"linestyle": (0, (6 / widths["linewidth"], 3 / widths["linewidth"]))}
-        look = self.look | (dashes if self.look.get("linestyle") == "--" else {})
-        axes.plot(self.values(x), self.values(y), label=self.name, **widths, **look)
+        width = 1.6 + 1.5 * self.covers
+        look = self.look | {"markersize": size, "linewidth": width}
+        if look.get("linestyle") == "--":
+            look["linestyle"] = (0, (6 / width, 3 / width))  # so that dashes keep their length
+        axes.plot(self.values(x), self.values(y), label=self.name, **look)
         cliff = [row for row in self.rows if row["near_cliff"]]
         axes.plot([row[x] for row in cliff], [row[y] for row in cliff], **style.ring(size + 7))
         if unsteady := [row for row in self.rows if row["overloaded"]]:

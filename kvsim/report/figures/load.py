@@ -53,7 +53,7 @@ def _ranges(axes: Axes, lines: Sequence[Line], kind: str, metric: str) -> None:
     for at, line in enumerate(lines):
         ends = [line.values(name) for name in (kind, f"{metric}_low", f"{metric}_high")]
         if len(lines) == 1:
-            axes.fill_between(*ends, color=line.look["color"], alpha=0.2, linewidth=0)
+            axes.fill_between(ends[0], ends[1], ends[2], color=line.look["color"], alpha=0.2, linewidth=0)
         else:
             aside = offset_copy(
                 axes.transData, axes.get_figure(root=True), (at - (len(lines) - 1) / 2) * _BAR_GAP_IN

@@ -149,7 +149,7 @@ class Space:
 
     def settings(self, fleet: Fleet, demand: Demand) -> dict[str, Any]:
         """All that `--set` needs to make this fleet from the source."""
-        candidate, chosen = fleet.candidate, {}
+        candidate, chosen = fleet.candidate, dict[str, Any]()
         for role, layout, workers in zip(self.roles, candidate.layouts, fleet.workers, strict=True):
             own = self._role_settings(role, layout, workers)
             if self.is_split:

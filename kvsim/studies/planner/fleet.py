@@ -234,7 +234,7 @@ class FleetSearch:
         space, traffic = self.space, None
         errors: list[InputError] = []
         for index, role in enumerate(space.roles):
-            ranks = {}
+            ranks: dict[Layout, tuple[bool, int, int]] = {}
             for layout in role.layouts:
                 if ranks and "tp" in role.open_keys and layout.tp > space.scenario.gpu.scale_up_gpus:
                     continue  # TP over the network is a last resort

@@ -212,7 +212,7 @@ def _decide(record: DemandRecord, errors: dict[FleetSearch, BaseException | None
     answers = [
         Answer(search, fleet, has_margin=bool(search.confirmed))
         for search in found
-        for fleet in search.confirmed or [search.explored]
+        for fleet in search.confirmed or filter(None, [search.explored])
     ]
     answers.sort(key=lambda answer: (not answer.has_margin, answer.cost))
     if answers:
@@ -258,7 +258,7 @@ def _result(search: FleetSearch, fleet: Fleet) -> PointResult:
 
 
 def _point(search: FleetSearch, fleet: Fleet | None) -> Point | None:
-    return fleet and _result(search, fleet).point
+    return _result(search, fleet).point if fleet else None
 
 
 def _any_point(search: FleetSearch) -> Point | None:

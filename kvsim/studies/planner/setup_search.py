@@ -224,7 +224,7 @@ class Planner:
         sizes = sizes[sizes.index(enough) :: -1] if enough in sizes else [enough]
         return sizes[last_holding(lambda at: holds(rung, sizes[at]), range(len(sizes)), 0, len(sizes)) or 0]
 
-    def _safe_answer(self, edge: int, size: Size) -> tuple[Amount, Size]:
+    def _safe_answer(self, edge: int, size: Size) -> tuple[int | None, Size]:
         """The greatest load that holds if the cliff comes early: with the edge's tier, or the largest if that helps."""
         safe = last_holding(lambda rung: self._is_safe(rung, size), range(edge + 1), edge, 2, look_ahead=0)
         if safe == edge or not self.ensemble or not self._holds(edge, self.largest):
