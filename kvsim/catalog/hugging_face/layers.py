@@ -422,7 +422,10 @@ def _merge(layers: list[Attention]) -> tuple[Attention, ...]:
     for layer in layers:
         counts = sets.setdefault(replace(layer, shares_kv=0, indexers=0), Counter())
         counts.update(layers=1, shares_kv=layer.shares_kv, indexers=layer.indexers)
-    return tuple(replace(shape, **counts) for shape, counts in sets.items())
+    return tuple(
+        replace(shape, layers=counts["layers"], shares_kv=counts["shares_kv"], indexers=counts["indexers"])
+        for shape, counts in sets.items()
+    )
 
 
 def _count_expert_layers(config: Config, depth: int) -> int:
