@@ -178,7 +178,7 @@ class Case:
         if not self.count("cpu_blocks"):
             return None
         token_s = self.number("load_e_ms") / 1000
-        link = Link(1 / token_s if token_s else math.inf, self.number("load_d_ms") / 1000)
+        link = Link(1 / token_s if token_s else math.inf, 0.0, math.inf, self.number("load_d_ms") / 1000)
         policy: Any = self.text("offload")
         return HostTier(policy, link, self._usable("cpu_blocks"), self._eviction())
 

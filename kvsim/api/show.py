@@ -71,12 +71,14 @@ def show(
             for memory, role in zip(deployed.roles, deployed.deployment.roles, strict=True)
         ],
         host_bytes=deployed.host_bytes,
+        disk_bytes=deployed.disk_bytes,
         distinct_tokens=distinct_tokens,
         arithmetic=[asdict(step) for step in sorted(steps, key=lambda step: sections.index(step.section))],
         estimated=[
             *(key for key, origin in point.origins.items() if origin.is_estimate),
             *(f"model.{key}" for key in point.model.estimated),
             *(f"gpu.{key}" for key in point.gpu.estimated),
+            *(f"disk.{key}" for key in (deployed.disk.device.estimated if deployed.disk else ())),
         ],
         warnings=list(deployed.warnings),
     )
@@ -131,16 +133,22 @@ def _distinct_tokens(deployed: ResolvedDeployment) -> tuple[int, str]:
         tokens, working = max(tokens, memory.host_tokens), "the larger of the GPU pool and its host mirror"
     tokens *= ranks
     working += f", x {ranks} ranks" if ranks > 1 else ""
-    if store:
+    if store and not store.disk:
         stores = store.count_stores(role.workers, ranks)
         if stores * deployed.store_tokens > tokens:
             tokens, working = stores * deployed.store_tokens, "the store, which mirrors the pools above it"
+    if deployed.disk and deployed.disk.tokens > tokens:
+        tokens, working = deployed.disk.tokens, "the disk, which mirrors the levels above it"
     return tokens, working + ("; checkpoints take some of it" if len(role.groups) > 1 else "")
 
 
 def _dram_steps(point: Scenario, deployed: ResolvedDeployment) -> Iterator[Derivation]:
     if deployed.host_bytes:
         yield Derivation("total", "DRAM for KV", format_bytes(deployed.host_bytes), "on all nodes")
+    if deployed.disk:
+        device, size_bytes = deployed.disk.device, deployed.disk.size_bytes
+        rating = f"rated for {device.drive_writes_per_day:g} drive writes a day"
+        yield Derivation("total", "Disk for KV", format_bytes(size_bytes), rating)
     for role in deployed.roles:
         label = "DRAM for each node" if role.name == "serving" else f"DRAM for each {role.name} node"
         present = f"of {format_bytes(point.gpu.node_dram)}" if point.gpu.node_dram else ""

@@ -1,4 +1,4 @@
-"""What both schedulers' caches need of the core's initial state: pools, namespaces, links and tiers."""
+"""What both schedulers' caches need of the core's initial state: pools, namespaces and tiers."""
 
 import math
 from typing import Any
@@ -6,29 +6,32 @@ from typing import Any
 import numpy as np
 
 from kvsim import spec
+from kvsim.simulation.link_state import LinkBuilder, Place, stored_bytes
 from kvsim.simulation.timing_state import picoseconds
 from kvsim_kernels.jit import Table
+from kvsim_kernels.sim.cache.backlog import Backlog, Hold
 from kvsim_kernels.sim.cache.extents import NO_NAMESPACE, Extent, ExtentAllocator, Pool
 from kvsim_kernels.sim.cache.stores import Store
 from kvsim_kernels.sim.cache.tiers import Tier
-from kvsim_kernels.sim.links import Link
-from kvsim_kernels.sim.lists import NIL
-from kvsim_kernels.sim.state import PS_PER_S
+from kvsim_kernels.sim.lists import NIL, FreeList
+from kvsim_kernels.sim.state import NEVER
 
 
 def _holder(tier: spec.Tier, role: spec.Role, role_id: int, rank: int) -> tuple[int, ...]:
     """Equal for the ranks that share a store. `rank` counts within its role."""
     worker = rank // role.ranks_per_worker
-    holders = {"rank": rank, "worker": worker, "node": worker // tier.workers_per_node}
+    node = rank // role.node.ranks if tier.disk else worker // tier.workers_per_node
+    holders = {"rank": rank, "worker": worker, "node": node}
     return () if tier.scope == "cluster" else (role_id, holders[tier.scope])
 
 
 class CacheBuilder:
-    """Numbers the pools, namespaces, links, stores and tiers. Row 0 of each table stands for none."""
+    """Numbers the pools, namespaces, backlogs, stores and tiers. Row 0 of each table stands for none."""
 
     def __init__(self) -> None:
-        self._pools, self._links, self._stores, self._tiers = [Pool()], [Link()], [Store()], [Tier()]
-        self._store_ids: dict[tuple[int, ...], int] = {}
+        self.links = LinkBuilder()
+        self._pools, self._backlogs, self._stores, self._tiers = [Pool()], [Backlog()], [Store()], [Tier()]
+        self._store_fields: dict[tuple[int, ...], dict[str, int]] = {}  # of the tiers that lead to each store
         self._next_namespace = NO_NAMESPACE + 1
 
     def add_pool(self, blocks: int) -> int:
@@ -41,24 +44,56 @@ class CacheBuilder:
         self._next_namespace += len(role.groups) + 1
         return first
 
-    def add_link(self, link: spec.Link | None) -> int:
-        if link is None:
-            return NIL
-        self._links.append(Link(byte_ps=PS_PER_S / link.bytes_per_s, latency_ps=picoseconds(link.latency_s)))
-        return len(self._links) - 1
+    def add_backlog(self, capacity: int = 0) -> int:
+        self._backlogs.append(Backlog(capacity=capacity))
+        return len(self._backlogs) - 1
 
-    def add_tiers(self, deployment: spec.Deployment, role_id: int, rank: int, first_group: int) -> int:
-        """Chain the tiers of one of a role's ranks, and return the nearest."""
-        role, below = deployment.roles[role_id], NIL
-        for level, tier in reversed(list(enumerate(deployment.tiers if role.uses_store else ()))):
-            key = (level, *_holder(tier, role, role_id, rank))
-            if key not in self._store_ids:
-                # If the role's first two ranks have a store each, all do.
-                shared = role.ranks > 1 and _holder(tier, role, role_id, 0) == _holder(tier, role, role_id, 1)
-                self._store_ids[key] = self._add_store(tier, role, first_group, shared)
-            self._tiers.append(Tier(store=self._store_ids[key], link=self.add_link(tier.link), below=below))
-            below = len(self._tiers) - 1
-        return below
+    def add_tiers(self, tiers: tuple[spec.Tier, ...], place: Place, first_group: int) -> int:
+        """Chain the tiers of one rank, and return the nearest."""
+        role = place.role
+        if not (role.uses_store and tiers):
+            return NIL
+        first_id, source = len(self._tiers), NIL
+        is_paged = isinstance(role.engine, spec.PagedOptions)
+        if not is_paged:
+            source = self.add_backlog(
+                sum(group.host_blocks * stored_bytes(role, group) for group in role.groups)
+            )
+        for level, tier in enumerate(tiers):
+            fields, disk = self._way_to_store(level, tier, place, first_group), tier.disk
+            self._tiers.append(
+                Tier(
+                    **fields,
+                    below=first_id + level + 1 if level + 1 < len(tiers) else NIL,
+                    read_route=self.links.add_tier_route(place, tier, level == 0, writes=False),
+                    write_route=self.links.add_tier_route(place, tier, level == 0, writes=True),
+                    source=source,
+                    delay_ps=picoseconds(disk.write_delay_s) if disk else 0,
+                    queue_bytes=(disk and disk.queue_bytes) or NEVER,
+                    is_disk=disk is not None,
+                    staged=bool(disk and disk.staged),
+                    promotes=bool(disk and disk.promotes),
+                    # A paged connector has renewed the whole prompt in its first store when it admitted it.
+                    write_renews=tier.write_renews and (level > 0 or not is_paged),
+                    evicts=tier.evicts,
+                )
+            )
+            source = fields["lending"]
+        return first_id
+
+    def _way_to_store(self, level: int, tier: spec.Tier, place: Place, first_group: int) -> dict[str, int]:
+        role, role_id, _ = place
+        key = (level, *_holder(tier, *place))
+        if key not in self._store_fields:
+            # If the role's first two ranks have a store each, all do.
+            shared = role.ranks > 1 and _holder(tier, role, role_id, 0) == _holder(tier, role, role_id, 1)
+            self._store_fields[key] = {
+                "store": self._add_store(tier, role, first_group, shared),
+                "first_mark_namespace": self.add_namespaces(role),
+                "writing": self.add_backlog(),
+                "lending": self.add_backlog(),
+            }
+        return self._store_fields[key]
 
     def _add_store(self, tier: spec.Tier, role: spec.Role, first_group: int, shared: bool) -> int:
         high_bytes = tier.capacity_bytes * tier.high_watermark
@@ -86,7 +121,10 @@ class CacheBuilder:
             "extents": Table(Extent, 8 * buckets),
             "buckets": np.zeros(buckets, np.int32),
             "pools": Table.of(Pool, self._pools),
-            "links": Table.of(Link, self._links),
+            **self.links.members(),
+            "backlogs": Table.of(Backlog, self._backlogs),
+            "holds": Table(Hold, 2 * buckets),
+            "free_holds": FreeList(),
             "stores": Table.of(Store, self._stores),
             "tiers": Table.of(Tier, self._tiers),
         }

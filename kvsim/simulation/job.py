@@ -18,6 +18,8 @@ from kvsim_kernels.sim.state import PS_PER_S, Status
 
 OnProgress = Callable[[float], None]
 
+_SATURATED = 0.95  # of the time
+
 # Past both of these, throughput is so far below the hardware's that it looks like a mistake.
 _THRASHING_WAIT_S = 300
 _THRASHING_SHARE = 0.5  # of the prompt tokens
@@ -80,9 +82,10 @@ class Job:
                 f"{metrics['unfinished']:,} requests never finished, and the TTFT leaves them out. With their "
                 f"waits, its p90 is at least {metrics['p90_wait_s']:,.0f} s, not {metrics['p90_ttft_s']:.3g} s."
             )
-        for tier, name in (("host", "host tier"), ("store", "store")):
+        for tier, name in (("host", "host tier"), ("store", "store"), ("disk", "disk")):
             if metrics[f"{tier}_written_bytes"] and not metrics[f"{tier}_read_bytes"]:
                 warnings[tier] = f"the {name} is written and never read, so it buys nothing at this load."
+        warnings |= _describe_disk(self.deployment, metrics)
         samples = outcome.timeline
         timeline = {"time_s": (samples["time_ps"] / PS_PER_S - outcome.window_s[0]).tolist()}
         timeline |= {name: samples[name].tolist() for name in samples.dtype.names or () if name != "time_ps"}
@@ -120,6 +123,29 @@ class Job:
             f"{metrics['rejected']:,} of {total:,} requests were rejected{validity}. The first was {name}: its "
             f"{row['prompt_tokens']:,} prompt and {row['output_tokens']:,} output tokens {reason}."
         )
+
+
+def _describe_disk(deployment: Deployment, metrics: Metrics) -> dict[str, str]:
+    tier, warnings = deployment.tiers[-1] if deployment.tiers else None, {}
+    if not (tier and tier.disk):
+        return {}
+    wear, rating = metrics["drive_writes_per_day"], tier.disk.rated_writes_per_day
+    if wear and wear > rating:
+        warnings["wear"] = (
+            f"the disk takes {wear:,.3g} drive writes a day at this load, and is rated for {rating:g}, so it would "
+            f"wear out {wear / rating:,.3g} times as fast. Spread the writes over more capacity, or write less."
+        )
+    if metrics["disk_write_busy"] > _SATURATED:
+        warnings["disk_behind"] = (
+            "the disk cannot keep up with its writes, so their backlog pins the memory above it, and some KV is "
+            "never stored. Raise disk.count or disk.write_bandwidth."
+        )
+    elif metrics["disk_dropped_bytes"] and not tier.evicts:
+        warnings["disk_full"] = (
+            "the disk has filled up, and its back end never evicts from it, so it takes nothing new. "
+            'Set disk.eviction = "lru" if you clean it from outside, or raise disk.size.'
+        )
+    return warnings
 
 
 def _shorter_corpus(limit_tokens: int) -> str:

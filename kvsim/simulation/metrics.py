@@ -105,6 +105,16 @@ CAUSES = (
 )
 
 
+LINKS = {
+    "gpu_link_busy": "GPU to host",
+    "dram_busy": "DRAM",
+    "network_busy": "network",
+    "disk_read_busy": "disk reads",
+    "disk_write_busy": "disk writes",
+}
+"""The metric of each kind of link, with its name in a sentence."""
+
+
 class Sample:
     """What the formulas read: one run, and what several of them share."""
 
@@ -141,6 +151,9 @@ class Sample:
             "ttft_s": _statistics((first - sent) / PS_PER_S),
             "itl_s": itl_s,
             "latency_s": _statistics(latency_s),
+            "load_wait_s": _statistics(
+                rows["load_wait_ps"][counted & (rows["host_hit_tokens"] > 0)] / PS_PER_S
+            ),
             "interactivity": _inverted(itl_s),
             "e2e_interactivity": _inverted(_statistics(latency_s / output)),
         }
@@ -220,6 +233,10 @@ def _is_overloaded(run: Sample) -> bool | None:
     )
 
 
+def _busy(link: str, meaning: str) -> Metric:
+    return Metric(f"{link}_busy", SHARE, meaning, lambda run: run.outcome.busy[f"{link}_busy"])
+
+
 def _is_valid(run: Sample) -> bool:
     rejected_share = _ratio(run.rejected, run.rejected + len(run.source))
     return rejected_share is not None and rejected_share <= MOST_REJECTED
@@ -290,8 +307,14 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
         Metric(
             "host_hit",
             SHARE,
-            "The share of `prompt_tokens` loaded from the host tier, or from a store such as Mooncake",
+            "The share of `prompt_tokens` loaded from the host tier, from a store such as Mooncake, or from a disk",
             lambda run: _ratio(run.host_hit_tokens, run.prompt_tokens),
+        ),
+        Metric(
+            "disk_hit",
+            SHARE,
+            "The share of `prompt_tokens` read from a disk. It is a part of `host_hit`",
+            lambda run: _ratio(run.tokens("disk_hit_tokens"), run.prompt_tokens),
         ),
         Metric(
             "prefill_avoided",
@@ -312,6 +335,12 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
         ),
         Metric("gpu_hit_tokens", TOKENS, "The tokens behind `gpu_hit`", lambda run: run.gpu_hit_tokens),
         Metric("host_hit_tokens", TOKENS, "The tokens behind `host_hit`", lambda run: run.host_hit_tokens),
+        Metric(
+            "disk_hit_tokens",
+            TOKENS,
+            "The tokens behind `disk_hit`",
+            lambda run: run.tokens("disk_hit_tokens"),
+        ),
         Metric(
             "computed_tokens",
             TOKENS,
@@ -408,12 +437,38 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
     "Memory and links": (
         Metric("gpus", SETTING, "The deployment's GPUs"),
         Metric("host_bytes", BYTES, "All the DRAM that holds KV"),
+        Metric("disk_bytes", BYTES, "All the disk that holds KV"),
         _of_outcome("peak_kv_usage", SHARE, "The most of any rank's GPU pool that running requests held"),
         _of_outcome("host_written_bytes", BYTES, "To a rank's own tier: SimpleCPUOffload or HiCache"),
         _of_outcome("host_read_bytes", BYTES, "From a rank's own tier"),
         _of_outcome("store_written_bytes", BYTES, "To Mooncake, LMCache or the OffloadingConnector"),
         _of_outcome("store_read_bytes", BYTES, "From those stores"),
+        _of_outcome("disk_written_bytes", BYTES, "To a disk"),
+        _of_outcome("disk_read_bytes", BYTES, "From a disk"),
+        _of_outcome(
+            "disk_dropped_bytes", BYTES, "Offered to a disk that was full, or too far behind, to take them"
+        ),
+        Metric(
+            "drive_writes_per_day",
+            RATIO,
+            "How often a day at this load would write the disk's whole capacity: `disk.size`, or that of `disk.count` "
+            "devices. Null with no disk",
+            lambda run: _ratio(
+                run.outcome.disk_written_bytes * 86_400, run.outcome.totals_s * run.outcome.drive_bytes
+            ),
+        ),
         _of_outcome("transferred_bytes", BYTES, "From prefill to decode"),
+        *_distribution(
+            "load_wait_s", SECONDS, "The {} wait that its load added, of a request with a host hit"
+        ),
+        _busy(
+            "gpu_link",
+            "The share of the time for which the busiest link between a GPU and its host carried KV",
+        ),
+        _busy("dram", "The same for a node's DRAM"),
+        _busy("network", "The same for a GPU's NIC"),
+        _busy("disk_read", "The same for a disk's reads"),
+        _busy("disk_write", "The same for a disk's writes"),
         Metric(
             "writes_per_read",
             RATIO,

@@ -157,6 +157,7 @@ def paged_members(deployment: Deployment, caches: CacheBuilder, slots: int) -> d
         "paged_schedulers": Table.of(state.Scheduler, schedulers),
         "copy_sources": Table(state.BlockTable, len(schedulers)),
         "copying": Table(LinkedList, len(schedulers)),
+        "late": Table(LinkedList, len(schedulers)),
         "finishing": Table(LinkedList, len(schedulers)),
         "paged_requests": Table(state.PagedRequest, slots),
         "host_hits": Table(state.BlockTable, slots),

@@ -86,6 +86,7 @@ class Point:
             "host_bytes": Size(
                 self.deployed.host_bytes, getattr(host.size or host.size_per_rank, "prefix", "")
             ),
+            "disk_bytes": Size(self.deployed.disk_bytes, getattr(self.scenario.disk.size, "prefix", "")),
             "trace": trace.name,
             "workload": trace._kind,
             "driver": self.jobs[0].driver,

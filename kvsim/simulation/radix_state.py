@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from kvsim.simulation.timing_state import picoseconds
 from kvsim.spec import Deployment, RadixOptions, Role
 from kvsim_kernels.jit import Table, assign
 from kvsim_kernels.sim.cache.heap import Entry, Heap
 from kvsim_kernels.sim.lists import FreeList
 from kvsim_kernels.sim.radix import state
 from kvsim_kernels.sim.radix.state import FULL, KINDS, SLAB_NODES, STATE, WINDOW, QueuePolicy, WritePolicy
-from kvsim_kernels.sim.state import GroupKind
+from kvsim_kernels.sim.state import NEVER, PS_PER_S, GroupKind
 
 _STATE_KERNEL_TOKENS = 64
 _LONGEST_STRIDE = 256
@@ -86,6 +87,12 @@ def _rules(role: Role, only_decodes: bool) -> state.Rules:
         looks_up_when_spent=options.looks_up_when_spent,
         delayer=options.prefill_delayer,
         delayer_watermark=options.delayer_low_watermark,
+        fetch_timeout_ps=picoseconds(options.fetch_timeout_s)
+        if options.fetch_timeout_s < math.inf
+        else NEVER,
+        fetch_timeout_token_ps=options.fetch_timeout_token_s * PS_PER_S,
+        fetch_retries=options.fetch_retries,
+        host_only_stages=options.host_only_stages,
     )
 
 

@@ -37,6 +37,7 @@ def request_table(job: Job, outcome: Outcome, load: Load) -> pl.DataFrame:
         pl.Series("counted", is_counted(rows)),
         (column("sent_ps") / PS_PER_S - outcome.window_s[0]).alias("sent_s"),
         between("sent_ps", "admitted_ps").alias("queue_s"),
+        if_done(column("load_wait_ps") / PS_PER_S).alias("load_wait_s"),
         between("sent_ps", "first_token_ps").alias("ttft_s"),
         pl.when(column("output_tokens") > 1)
         .then(between("first_token_ps", "finish_ps") / (column("output_tokens") - 1))
@@ -46,6 +47,7 @@ def request_table(job: Job, outcome: Outcome, load: Load) -> pl.DataFrame:
         "output_tokens",
         if_done(column("gpu_hit_tokens")),
         if_done(column("host_hit_tokens")),
+        if_done(column("disk_hit_tokens")),
         if_done(column("prompt_tokens") - column("gpu_hit_tokens") - column("host_hit_tokens")).alias(
             "computed_tokens"
         ),

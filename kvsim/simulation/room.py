@@ -47,7 +47,8 @@ class Room:
             return replace(self, slots=min(slots, limits.MAX_REQUESTS_IN_FLIGHT + 1))
         if s.driver_loop.cursors > len(s.driver_cursors):
             return replace(self, driver=_GROWTH * self.driver)
-        if s.extent_allocator.used >= len(s.extents) or s.free_history.used >= len(s.history):
+        is_full = s.extent_allocator.used >= len(s.extents) or s.free_holds.used >= len(s.holds)
+        if is_full or s.free_history.used >= len(s.history):
             return replace(self, buckets=buckets)
         return Room(2 * self.slots, buckets, 2 * self.driver)
 

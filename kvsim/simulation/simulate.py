@@ -36,7 +36,13 @@ class Outcome:
     host_written_bytes: int
     store_read_bytes: int
     store_written_bytes: int
+    disk_read_bytes: int
+    disk_written_bytes: int
+    disk_dropped_bytes: int  # that the disk had no room for
     transferred_bytes: int
+    drive_bytes: int  # over which the disk's writes spread; 0 with no disk
+    totals_s: float  # the time that those totals cover
+    busy: dict[str, float]  # the share of it for which the busiest link of each kind carried anything
     peak_kv_usage: float
     timeline: NDArray[Any]  # `Sample` records
     row_terms: NDArray[np.float64] | None  # picoseconds by row, before and after the first token, and `Term`
@@ -99,13 +105,16 @@ def _drain(s: Sim, load: Load, on_progress: Callable[[float], None] | None) -> N
     s.window_totals.array[:] = totals
 
 
-def _outcome(s: Sim) -> Outcome:
+def _outcome(s: Sim, deployment: Deployment) -> Outcome:
     before, after = s.window_totals.array
     rows = s.run.rows
     return Outcome(
         rows=s.rows.array[:rows],
         window_s=(min(driver_window_ps(s)[0], s.run.now_ps) / PS_PER_S, s.run.now_ps / PS_PER_S),
         **{name: int(after[name] - before[name]) for name in after.dtype.names if name.endswith("_bytes")},
+        drive_bytes=sum(tier.disk.installed_bytes for tier in deployment.tiers if tier.disk),
+        totals_s=int(after["time_ps"] - before["time_ps"]) / PS_PER_S,
+        busy={name: float(after[name]) for name in after.dtype.names if name.endswith("_busy")},
         peak_kv_usage=float(s.ranks.array["peak_usage"].max()),
         timeline=s.samples.array[: s.sampler.count],
         row_terms=s.row_terms.reshape(-1, 2, TERMS)[:rows] if len(s.row_terms) else None,
@@ -137,5 +146,5 @@ def simulate(
         except PolicyFailed:
             raise failure_of(deployment, s) from None
         else:
-            return _outcome(s)
+            return _outcome(s, deployment)
         del s  # before the next is made

@@ -6,6 +6,7 @@ import numpy as np
 
 from kvsim.simulation.cache_state import CacheBuilder
 from kvsim.simulation.eviction_state import eviction_members
+from kvsim.simulation.link_state import Place, stored_bytes
 from kvsim.simulation.paged_state import paged_members
 from kvsim.simulation.radix_state import radix_members
 from kvsim.simulation.room import Room, first_rows
@@ -51,7 +52,7 @@ def _groups(role: Role) -> list[state.Group]:
                 cached=cached,
                 copies=group.copies,
                 block_bytes=group.block_bytes,
-                store_bytes=max(1, group.store_bytes or group.block_bytes * role.gpus_per_rank),
+                store_bytes=stored_bytes(role, group),
             )
         )
     return records
@@ -109,6 +110,20 @@ def _router(role: Role) -> routers.Router:
     )
 
 
+def _rank(
+    deployment: Deployment, caches: CacheBuilder, place: Place, worker: int, first_group: int
+) -> state.Rank:
+    return state.Rank(
+        worker=worker,
+        role=place.role_id,
+        first_tier=caches.add_tiers(deployment.tiers, place, first_group),
+        host_read_route=caches.links.add_host_route(place, writes=False),
+        host_write_route=caches.links.add_host_route(place, writes=True),
+        transfer_route=caches.links.add_transfer_route(place, deployment.transfer),
+        unwritten=caches.add_backlog(),
+    )
+
+
 def _cluster(deployment: Deployment, caches: CacheBuilder) -> dict[str, Any]:
     """Roles, their workers and ranks, and each rank's links and tiers."""
     roles: list[state.Role] = []
@@ -121,13 +136,7 @@ def _cluster(deployment: Deployment, caches: CacheBuilder) -> dict[str, Any]:
         for worker in range(role.workers):
             workers.append(state.Worker(role=role_id, first_rank=len(ranks), ranks=role.ranks_per_worker))
             ranks += [
-                state.Rank(
-                    worker=len(workers) - 1,
-                    role=role_id,
-                    first_tier=caches.add_tiers(deployment, role_id, rank, len(groups)),
-                    host_link=caches.add_link(role.host.link if role.host else None),
-                    transfer_link=caches.add_link(deployment.transfer),
-                )
+                _rank(deployment, caches, Place(role, role_id, rank), len(workers) - 1, len(groups))
                 for rank in range(worker * role.ranks_per_worker, (worker + 1) * role.ranks_per_worker)
             ]
         groups += _groups(role)

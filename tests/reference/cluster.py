@@ -6,11 +6,12 @@ from enum import IntEnum
 from itertools import count
 
 from tests.reference.governed import govern, has_policies, store_class
+from tests.reference.links import Wiring, free_links
 from tests.reference.policy import World
 from tests.reference.router import Router
 from tests.reference.scheduler import Scheduler
 from tests.reference.store import Connector
-from tests.reference.timing import StepClock, copy_ps, ps
+from tests.reference.timing import StepClock, ps
 
 MAX_EVENTS = 200_000  # on a tight pool the engine can spin for ever
 
@@ -21,15 +22,17 @@ class Turn(IntEnum):
     STEP_END = 0
     TRANSFER_END = 1
     HAND_OVER = 2
-    ARRIVAL = 3
-    WAKE = 4
-    STEP_START = 5
+    READ_END = 3
+    ARRIVAL = 4
+    WAKE = 5
+    STEP_START = 6
 
 
 class Worker:
-    def __init__(self, cluster, role):
+    def __init__(self, cluster, role, number):
         self.cluster, self.role = cluster, role
-        self.ranks = [Scheduler(cluster.deployment, role) for _ in range(role.ranks_per_worker)]
+        numbers = range(number * role.ranks_per_worker, (number + 1) * role.ranks_per_worker)
+        self.ranks = [Scheduler(cluster.deployment, role, Wiring(cluster, role, each)) for each in numbers]
         self.clock = StepClock(role.costs, cluster.deployment.draft_tokens)
         self.steps = 0  # since it was last idle
         self.awake = self.busy = False
@@ -65,7 +68,7 @@ class Worker:
                     cluster.post(cluster.now_ps, Turn.HAND_OVER, cluster.transfer, request)
                 else:
                     cluster.post(request.ready_ps, Turn.WAKE, self.wake)
-        if any(rank.batch or rank.preempted or rank.tier.stores for rank in self.ranks):
+        if any(rank.batch or rank.preempted or rank.tier.has_due_stores() for rank in self.ranks):
             duration_ps = self.clock.step_ps(cluster.now_ps, self.ranks)
             cluster.post(cluster.now_ps + duration_ps, Turn.STEP_END, self.end_step)
             self.busy = True
@@ -92,26 +95,38 @@ class Cluster:
         self.deployment, self.now_ps = deployment, 0
         self.events, self.sequence = [], count()
         self.worker_of, self.routers, self.stores = {}, [], {}
-        self.transfer_free_ps = {}  # for each rank
+        self.link_free_ps = free_links()
         self.front_ends = [[0] * role.workers * role.front_end_processes for role in deployment.roles]
         self.unsent = iter(())
         for role in deployment.roles:
-            workers = [Worker(self, role) for _ in range(role.workers)]
+            workers = [Worker(self, role, number) for number in range(role.workers)]
             ranks = {rank: worker for worker in workers for rank in worker.ranks}
             self.worker_of |= ranks
             self.routers.append(Router(deployment, role, list(ranks)))
-            for rank, worker in ranks.items() if role.uses_store else ():
-                stores = [
-                    self.store_of(tier, rank, worker, workers.index(worker)) for tier in deployment.tiers
+            chains = [
+                [self.store_of(tier, rank, worker, workers.index(worker)) for tier in deployment.tiers]
+                for rank, worker in (ranks.items() if role.uses_store else ())
+            ]
+            for rank, stores in zip(ranks, chains, strict=False):
+                private = [
+                    store
+                    for at, store in enumerate(stores)
+                    if not chains[1:] or chains[0][at] is not chains[1][at]
                 ]
-                rank.tier = rank.cache.tier = Connector(rank.cache, stores, self)
+                rank.tier = rank.cache.tier = Connector(rank.cache, stores, private, rank.wiring)
 
     def store_of(self, tier, rank, worker, worker_number):
-        node = (worker.role is self.deployment.decode, worker_number // tier.workers_per_node)
+        node = (
+            rank.wiring.node if tier.disk else (rank.wiring.decodes, worker_number // tier.workers_per_node)
+        )
         owner = {"rank": rank, "worker": worker, "node": node, "cluster": self}[tier.scope]
         return self.stores.setdefault(
             (id(tier), owner), store_class(tier)(tier, worker.role.groups[0].span_tokens)
         )
+
+    def wake_at(self, time_ps, tier):
+        worker = next(worker for rank, worker in self.worker_of.items() if rank.tier is tier)
+        self.post(time_ps, Turn.WAKE, worker.wake)
 
     def post(self, time_ps, turn, action, *arguments):
         heapq.heappush(self.events, (time_ps, turn, next(self.sequence), action, arguments))
@@ -166,12 +181,11 @@ class Cluster:
 
     def transfer(self, request):
         """The decoder has its blocks. The copy queues on the links of both ranks."""
-        link, ends = self.deployment.transfer, (request.prefill_phase.rank, request.rank)
-        for rank, role in zip(ends, self.deployment.roles, strict=True):
-            start_ps = max(self.transfer_free_ps.get(rank, 0), self.now_ps)
-            size_bytes = request.load_bytes * self.deployment.decode.gpus_per_rank / role.gpus_per_rank
-            self.transfer_free_ps[rank] = start_ps + copy_ps(link, size_bytes)
-        end_ps = max(self.transfer_free_ps[rank] for rank in ends) + ps(link.latency_s)
+        size_bytes = request.load_bytes * self.deployment.decode.gpus_per_rank
+        ends = (request.prefill_phase.rank.wiring, request.rank.wiring)
+        end_ps = (
+            max(each.transfer.send(size_bytes / each.gpus) for each in ends) + ends[1].transfer.latency_ps
+        )
         self.post(end_ps, Turn.TRANSFER_END, self.end_transfer, request)
 
     def end_transfer(self, request):

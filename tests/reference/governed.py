@@ -1,7 +1,6 @@
 """Pools and stores under a policy, and the scheduler's two calls to them: at an arrival and at an admission."""
 
 from collections import Counter
-from itertools import groupby
 from math import ceil
 
 from kvsim.spec import Eviction
@@ -145,24 +144,18 @@ class GovernedStore(Store):
             queue.marks |= queue.shielded
             queue.shielded = {}
 
-    def write(self, keys, size_bytes, now_ps, offered_by=None):
-        written = 0
-        self.offers.update(() if offered_by else keys)
-        while keys:
-            is_wanted, run = next((wanted, list(run)) for wanted, run in groupby(keys, self.wants))
-            if is_wanted:
-                self.recall(run)
-                self.make_room(len(run) * size_bytes, now_ps)
-                run = run[: int(self.high_bytes - self.used_bytes) // size_bytes]
-                if not run:
-                    break
-                self.entries |= {key: History(now_ps) for key in run}
-                for key in self.in_order(run):
-                    self.queue.add(key, now_ps, offered_by if self.is_adaptive else None)
-                self.used_bytes += len(run) * size_bytes
-                written += len(run)
-            keys = keys[len(run) :]
-        return written
+    def count_offers(self, keys):
+        self.offers.update(keys)
+
+    def insert(self, run, size_bytes, now_ps, offered_by=None):
+        self.recall(run)
+        self.make_room(len(run) * size_bytes, now_ps)
+        run = run[: int(self.high_bytes - self.used_bytes) // size_bytes]
+        self.entries |= {key: History(now_ps) for key in run}
+        for key in self.in_order(run):
+            self.queue.add(key, now_ps, offered_by if self.is_adaptive else None)
+        self.used_bytes += len(run) * size_bytes
+        return run
 
     def count_hits(self, request, gpu_hit, host_hit):
         loads = host_hit > 0 and self.follows_requests
@@ -227,7 +220,7 @@ def govern(world, rank):
     if host != Eviction() and not cache.is_exclusive:
         caches.append(below := GovernedPool(world, rank.tier.pool, cache.groups, is_gpu=False))
         rank.tier.pool.cached = below.queue(host, role.host.blocks, None)
-    for store in rank.tier.chain if role.uses_store else ():
+    for store in rank.tier.stores if role.uses_store else ():
         if isinstance(store, GovernedStore):
             full = cache.groups[0]
             place = lambda key: place_of(cache.groups, key)  # noqa: E731

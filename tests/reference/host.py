@@ -1,10 +1,12 @@
-"""The SimpleCPUOffload tier: a second pool, filled eagerly or lazily. Stores end with the step."""
+"""The SimpleCPUOffload tier: a second pool, filled eagerly or lazily. Stores end with a step."""
 
+from collections import Counter, namedtuple
 from itertools import dropwhile, islice
 
 from tests.reference.attention import ceil_div
 from tests.reference.pool import Pool, present
-from tests.reference.timing import copy_ps, ps
+
+Batch = namedtuple("Batch", "end_ps stores finished")
 
 
 class NoTier:
@@ -12,11 +14,14 @@ class NoTier:
 
     connected = False
     private_pools = ()  # what it holds for this rank alone
-    stores = ()
     blocked_s = 0.0  # the copies that the step under way waits for
 
     def lookup(self, request, base):
         """The hit that follows `base` tokens on the GPU."""
+
+    def ready_ps(self, request, base, hit):
+        """Until when it has to wait in the queue for `hit`."""
+        return 0
 
     def admit(self, request, base, hit):
         """The request starts to run, or to load `hit`."""
@@ -36,6 +41,12 @@ class NoTier:
     def start_stores(self, batch):
         pass
 
+    def has_due_stores(self):
+        return False
+
+    def end_prefill(self, running):
+        """A step with prefill in it has ended."""
+
     def end_stores(self):
         pass
 
@@ -49,12 +60,14 @@ class NoTier:
 class Host(NoTier):
     connected = True
 
-    def __init__(self, cache):
+    def __init__(self, cache, wiring):
         self.cache, self.gpu, self.options = cache, cache.pool, cache.options
+        self.wiring, self.clock = wiring, wiring.clock
         self.pool = Pool(cache.role.host.blocks)
         self.private_pools = [self.pool]
         self.offers = {}  # the host blocks that each request's latest lookup pinned
-        self.link_free_ps = 0
+        self.unsent_bytes = 0
+        self.late = []  # the stores of earlier steps that the link has yet to carry
         self.stores = {}  # the host block for each GPU block that this step copies
 
     def let_go(self, blocks):
@@ -72,11 +85,10 @@ class Host(NoTier):
             self.end_load(request)
 
     def start_loads(self, requests, now_ps):
-        link = self.cache.role.host.link
-        size_bytes = sum(request.load_bytes for request in requests)
-        self.link_free_ps = max(self.link_free_ps, now_ps) + ps(link.latency_s) + copy_ps(link, size_bytes)
+        route = self.wiring.host_in
+        end_ps = route.send(sum(request.load_bytes for request in requests))
         for request in requests:
-            request.ready_ps = self.link_free_ps
+            request.ready_ps = end_ps + route.latency_ps
 
     def end_load(self, request):
         self.let_go(self.offers.pop(request, []))
@@ -86,22 +98,40 @@ class Host(NoTier):
 
     def reserve(self, blocks):
         self.gpu.pin(blocks)
+        self.unsent_bytes += sum(self.cache.groups[block.keys[0].group].block_bytes for block in blocks)
         return dict(zip(blocks, self.pool.take(len(blocks)), strict=True))
 
-    def end_stores(self, expendable=False):
-        for source, target in self.stores.items():
+    def send(self):
+        if self.unsent_bytes:
+            self.clock.wake_at(self.wiring.host_out.send(self.unsent_bytes), self)
+            self.unsent_bytes = 0
+
+    def has_due_stores(self):
+        return bool(self.stores or (self.late and self.late[0].end_ps <= self.clock.now_ps))
+
+    def end_stores(self, expendable=False, quick=(), finished=()):
+        """Returns those of the finished requests whose last copy has ended."""
+        slow = {source: target for source, target in self.stores.items() if source not in quick}
+        end_ps, stores, self.stores = self.wiring.host_out.end_ps, self.stores, {}
+        if end_ps > self.clock.now_ps and (slow or finished):
+            self.late.append(Batch(end_ps, slow, finished))
+            stores, finished = {source: stores[source] for source in stores if source in quick}, ()
+        due = [batch for batch in self.late if batch.end_ps <= self.clock.now_ps]
+        del self.late[: len(due)]
+        stores = {source: target for batch in due for source, target in batch.stores.items()} | stores
+        for source, target in stores.items():
             for key in source.keys if self.options.host_stores_last_step else source.keys[:1]:
                 self.pool.add_key(target, key)
-        self.pool.release(self.stores.values())
-        self.gpu.release(self.stores, expendable)
-        self.stores = {}
+        self.pool.release(stores.values())
+        self.gpu.release(stores, expendable)
+        return [*(request for batch in due for request in batch.finished), *finished]
 
 
 class LazyHost(Host):
     """Copies the blocks that are next in line for GPU eviction."""
 
-    def __init__(self, cache):
-        super().__init__(cache)
+    def __init__(self, cache, wiring):
+        super().__init__(cache, wiring)
         self.depth = 2 * sum(map(self.blocks_a_step, cache.groups))
         self.cursor = None
 
@@ -126,6 +156,7 @@ class LazyHost(Host):
             if self.lacks(block):
                 chosen.append(block)
         self.stores = self.reserve(chosen)
+        self.send()
 
     def end_stores(self):
         super().end_stores(expendable=self.options.lazy_scans_from_front)
@@ -138,13 +169,20 @@ class EagerHost(Host):
     # then copies whatever that block holds by now, a step early. The kernels have no block numbers, and do not.
     follows_block_numbers = True
 
-    def __init__(self, cache):
-        super().__init__(cache)
+    def __init__(self, cache, wiring):
+        super().__init__(cache, wiring)
         self.seen = {}  # each request's tables as they were first filled; it may have let blocks go since
         self.scanned = {}  # how far along each of them the copying has got
         self.last_stores = {}  # of requests that have just finished; they go with the next step's
-        self.storing = {}  # requests with a copy in `stores`, in order
-        self.storing_next = {}  # and in `last_stores`
+        self.storing = set()  # requests with a copy in `stores`
+        self.finished, self.finished_next = (
+            [],
+            [],
+        )  # whose prefix is refreshed once those, or `last_stores`, have ended
+        self.output_bytes = Counter()  # of each request, which take their time on the link when it ends
+        self.quick = (
+            set()
+        )  # the blocks in `stores` that only a decoding request uses, which end with the step
 
     def admit(self, request, base, hit):
         if self.options.host_refresh_on_hit and base:
@@ -158,7 +196,13 @@ class EagerHost(Host):
         self.let_go(blocks)
 
     def wants(self, block):
-        return self.lacks(block) and block not in self.stores and block not in self.last_stores
+        return self.lacks(block) and not self.is_copying(block)
+
+    def is_copying(self, block):
+        return any(
+            block in stores
+            for stores in (self.stores, self.last_stores, *(each.stores for each in self.late))
+        )
 
     def scan(self, request, tables):
         """The blocks to copy from those that earlier steps computed, as far as the host has room."""
@@ -183,9 +227,17 @@ class EagerHost(Host):
         return chosen
 
     def store(self, request, blocks):
+        unsent_bytes, generated = self.unsent_bytes, request.length - request.prompt
         self.stores |= self.reserve(blocks)
         if blocks:
-            self.storing[request] = None
+            self.storing.add(request)
+        if request.decoding and generated > 1:
+            self.output_bytes[request] += self.unsent_bytes - unsent_bytes
+            self.unsent_bytes = unsent_bytes
+            if generated + int(request.carry + self.clock.deployment.acceptance_length) < request.output:
+                self.quick.update(
+                    block for block in blocks if len(block.keys) == 1 and not block.keys[0].group
+                )
 
     def start_stores(self, batch):
         if self.options.host_stores_last_step:
@@ -200,36 +252,38 @@ class EagerHost(Host):
                 blocks += table.blocks[len(blocks) :]
             self.store(request, self.scan(request, tables))
         self.stores |= self.last_stores
-        self.storing |= self.storing_next
-        self.last_stores, self.storing_next = {}, {}
+        self.finished += self.finished_next
+        self.last_stores, self.finished_next = {}, []
+        self.send()
 
     def forget(self, request):
         self.seen.pop(request, None)
         self.scanned.pop(request, None)
 
     def finish(self, request):
+        blocks = []
+        self.unsent_bytes += self.output_bytes.pop(request, 0)
         if self.options.host_stores_last_step:
             blocks = self.scan(request, [table.blocks for table in request.tables])
             full, tail = request.tables[0], self.cache.prompt_tail(request)
             partial = self.options.match_unit and tail % full.span
             if partial and len(blocks) < self.pool.free and not self.pool.find(full.key(tail)):
                 block = full.blocks[tail // full.span]
-                if block not in (*blocks, *self.stores, *self.last_stores):
+                if block not in blocks and not self.is_copying(block):
                     blocks.append(block)
             self.last_stores |= self.reserve(blocks)
-            if blocks:
-                self.storing_next[request] = None
         self.forget(request)
-        if request not in self.storing:
-            self.settle(request)
+        if not self.options.host_refresh_on_hit:
+            return
+        if blocks:
+            self.finished_next.append(request)
+        elif request in self.storing or self.late:
+            self.finished.append(request)
+        else:
+            self.refresh(request, request.length)
 
     def end_stores(self):
-        super().end_stores()
-        stored, self.storing = self.storing, {}
-        for request in stored:
-            self.settle(request)
-
-    def settle(self, request):
         """Once a finished request has no copy left, its whole prefix becomes the newest on the host."""
-        if self.options.host_refresh_on_hit and request.finish_ps and request not in self.storing_next:
+        for request in super().end_stores(quick=self.quick, finished=self.finished):
             self.refresh(request, request.length)
+        self.storing, self.finished, self.quick = set(), [], set()

@@ -32,6 +32,8 @@ class Request:
     carry: float = 0.0
     loading: bool = False
     load_bytes: int = 0
+    deferred_ps: int = 0  # it waits in the queue until then, for a disk or a latency
+    written_ps: int = 0  # when its latest write to a store ends
     ready_ps: float = math.inf  # when the load ends
     loaded: bool = False  # the load has ended, but its blocks have no keys yet
 

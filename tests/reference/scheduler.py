@@ -7,16 +7,19 @@ from tests.reference.attention import ceil_div, floor_to, idle
 from tests.reference.cache import Cache
 from tests.reference.capacity import blocks_to_completion, common_tokens
 from tests.reference.host import EagerHost, LazyHost, NoTier
+from tests.reference.links import Hold, pinned
 
-TIERS = {"eager": EagerHost, "lazy": LazyHost, "write_back": lambda cache: NoTier()}
+TIERS = {"eager": EagerHost, "lazy": LazyHost, "write_back": lambda cache, wiring: NoTier()}
 
 
 class Scheduler:
-    def __init__(self, deployment, role):
+    def __init__(self, deployment, role, wiring):
+        self.wiring, self.clock = wiring, wiring.clock
+        self.unwritten = []  # holds of the blocks of finished requests
         self.role, self.options = role, role.engine
         self.drafts, self.acceptance = deployment.draft_tokens, deployment.acceptance_length
         self.cache = Cache(deployment, role)
-        self.tier = self.cache.tier = TIERS[role.host.policy](self.cache) if role.host else NoTier()
+        self.tier = self.cache.tier = TIERS[role.host.policy](self.cache, wiring) if role.host else NoTier()
         self.disaggregated = deployment.decode is not None
         self.only_decodes = role is deployment.decode
         self.waiting, self.waiting_for_kv, self.running = deque(), [], []
@@ -62,10 +65,13 @@ class Scheduler:
             self.tier.start_loads(loads, now_ps)
         self.tier.start_stores(self.batch)
         self.cache.new_states = []
-        moved_bytes = max(self.cache.pool.read_bytes, self.cache.pool.written_bytes)
-        if moved_bytes and not all(request.counts_as_decode for request in self.batch):
-            link = self.role.host.link
-            self.tier.blocked_s = link.latency_s + moved_bytes / link.bytes_per_s
+        if not all(request.counts_as_decode for request in self.batch):
+            moves = {
+                self.wiring.host_in: self.cache.pool.read_bytes,
+                self.wiring.host_out: self.cache.pool.written_bytes,
+            }
+            ends_ps = [route.send(size_bytes) for route, size_bytes in moves.items() if size_bytes]
+            self.tier.blocked_s += (max(ends_ps, default=now_ps) - now_ps) / 10**12
 
     def continue_running(self):
         for request in list(self.running):
@@ -134,7 +140,13 @@ class Scheduler:
                     return
                 if self.options.defers_shared_prefix and self.reach(request) < request.length - 1:
                     continue
-            if not (self.resume(request) if request in self.waiting_for_kv else self.admit_new(request)):
+                if request.deferred_ps > self.clock.now_ps or self.defers_load(
+                    request, hits := self.lookup(request)
+                ):
+                    continue
+            if not (
+                self.resume(request) if request in self.waiting_for_kv else self.admit_new(request, *hits)
+            ):
                 return
 
     def reach(self, request):
@@ -176,8 +188,23 @@ class Scheduler:
         self.waiting_for_kv.remove(request)
         return True
 
-    def admit_new(self, request):
-        gpu, host = self.lookup(request)
+    def defers_load(self, request, hits):
+        gpu, host = hits
+        ready_ps = self.tier.ready_ps(request, gpu.tokens, host)
+        whole = gpu.blocks[0][: gpu.tokens // request.tables[0].span]
+        if (
+            self.cache.is_exclusive
+            and whole
+            and whole[-1] in self.cache.pool.host
+            and not request.deferred_ps
+        ):
+            ready_ps = self.clock.now_ps + self.wiring.host_in.latency_ps
+        if ready_ps > self.clock.now_ps:
+            request.deferred_ps = ready_ps
+            self.clock.wake_at(ready_ps, self.tier)
+        return ready_ps > self.clock.now_ps
+
+    def admit_new(self, request, gpu, host):
         request.fork, request.gpu_hit = gpu.fork, gpu.tokens
         reached = gpu.tokens + host.tokens
         first = max(0, reached - self.options.replay_tokens)
@@ -194,12 +221,22 @@ class Scheduler:
         )
         on_gpu = (len(gpu.blocks[0]) - on_host) * request.tables[0].span if on_host else gpu.tokens + copied
         self.first_computed[request] = max(reached, gpu.fork)
-        if not (self.park(request, gpu, reached) if parks else self.start(request, gpu, reached, first)):
+        held = pinned(self.unwritten, self.clock.now_ps)
+        if not (
+            self.park(request, gpu, reached, held)
+            if parks
+            else self.start(request, gpu, reached, first, held)
+        ):
+            if held:
+                self.clock.wake_at(
+                    min(h.end_ps for h in self.unwritten if h.end_ps > self.clock.now_ps), self.tier
+                )
             if parks or not (self.defers and first < request.length - 1):
                 self.tier.refuse(request)
             return False
         self.tier.admit(request, floor_to(gpu.tokens, self.cache.whole), host)
         request.hits = request.hits or (on_gpu, reached + copied - on_gpu)
+        request.deferred_ps = 0
         self.waiting.remove(request)
         return True
 
@@ -223,17 +260,17 @@ class Scheduler:
             return cache.miss._replace(fork=gpu.fork), cache.miss
         return gpu, host
 
-    def fits(self, request, hit, reached):
-        return self.cache.still_needs(request, hit, reached) <= self.cache.pool.free
+    def fits(self, request, hit, reached, held):
+        return self.cache.still_needs(request, hit, reached) + held <= self.cache.pool.free
 
-    def start(self, request, hit, reached, first):
+    def start(self, request, hit, reached, first, held=0):
         """Run a first chunk from `first`, with the cache in place up to `reached`."""
         if self.defers and first < request.length - 1:
             return False
         tokens = self.next_chunk(request, first)
-        if not tokens or not self.fits(request, hit, reached):
+        if not tokens or not self.fits(request, hit, reached, held):
             return False
-        if not self.cache.allocate(request, hit, reached, max(0, first + tokens - reached)):
+        if not self.cache.allocate(request, hit, reached, max(0, first + tokens - reached), held):
             return False
         request.computed = first
         request.prefilling |= first + tokens < request.length
@@ -241,7 +278,7 @@ class Scheduler:
         self.book(request, tokens)
         return True
 
-    def park(self, request, hit, reached):
+    def park(self, request, hit, reached, held):
         """Take blocks for a host load, leaving room for the prefills under way to finish."""
         cache = self.cache
         first_decode = (1 + 2 * self.drafts) * bool(self.drafts and self.options.keeps_aligned_end)
@@ -249,7 +286,9 @@ class Scheduler:
         for other in (*self.waiting_for_kv, *self.running):
             if other.prefilling:
                 reserved += cache.still_needs(other, cache.miss, other.computed, first_decode)
-        if not self.fits(request, hit, reached) or not cache.allocate(request, hit, reached, 0, reserved):
+        if not self.fits(request, hit, reached, held) or not cache.allocate(
+            request, hit, reached, 0, reserved + held
+        ):
             return False
         request.computed, request.loading, request.prefilling = reached, True, True
         request.ready_ps = math.inf
@@ -260,6 +299,8 @@ class Scheduler:
     def end_step(self, now_ps):
         """Sample, finish, then end the loads and this step's stores. Returns the finished requests."""
         finished = []
+        if not all(request.counts_as_decode for request in self.batch):
+            self.tier.end_prefill(self.running)
         for request, tokens in self.batch.items():
             request.computed += tokens
             request.prefilling = request.computed < request.length
@@ -298,9 +339,15 @@ class Scheduler:
             self.cache.release_passed(request, request.computed)
         self.tier.finish(request)
         if not request.decode_phase:
-            self.cache.release(request, finished=True)
+            self.release(request)
+
+    def release(self, request):
+        free = self.cache.pool.free
+        self.cache.release(request, finished=True)
+        if request.written_ps > self.clock.now_ps and self.cache.pool.free > free:
+            self.unwritten.append(Hold(self.cache.pool.free - free, request.written_ps))
 
     def hand_over(self, request):
         """The decoder has read this prefill phase's blocks."""
-        self.cache.release(request, finished=True)
+        self.release(request)
         self.empty = False

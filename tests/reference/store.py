@@ -5,8 +5,9 @@ from collections import defaultdict, namedtuple
 from itertools import count, groupby, pairwise
 
 from tests.reference.attention import floor_to
+from tests.reference.chain import Chain, View
 from tests.reference.host import NoTier
-from tests.reference.timing import copy_ps, ps
+from tests.reference.timing import ps
 
 # Entries sort in the order of their eviction.
 Entry = namedtuple("Entry", "lease_end_ps was_read sequence size_bytes")
@@ -21,6 +22,8 @@ class Store:
         self.high_bytes = settings.capacity_bytes * settings.high_watermark
         self.low_bytes = self.high_bytes * (1 - settings.eviction_ratio)
         self.used_bytes = 0
+        self.hidden = {}  # for each key, the holds of the writes that have to end before it can be read
+        self.writing, self.lending = [], []  # the holds of transfers into it, and of those to and from below
 
     def find(self, key):
         return self.entries.get(key)
@@ -45,41 +48,45 @@ class Store:
     def offer(self, request, keys):
         """Only a store threshold and ARC care."""
 
-    def write(self, keys, size_bytes, now_ps, offered_by=None):
-        """Each run of missing blocks is one put, for which room is made at once. Returns the blocks written."""
-        written = 0
-        while keys:
-            is_there, run = next(
-                (there, list(run)) for there, run in groupby(keys, self.entries.__contains__)
-            )
-            if not is_there:
-                self.make_room(len(run) * size_bytes, now_ps)
-                run = run[: int(self.high_bytes - self.used_bytes) // size_bytes]
-                if not run:
-                    break
-                for key in self.in_order(run):
-                    self.entries[key] = Entry(now_ps, False, next(self.sequence), size_bytes)
-                self.used_bytes += len(run) * size_bytes
-                written += len(run)
-            keys = keys[len(run) :]
-        return written
+    def count_offers(self, keys):
+        """As `offer`, for blocks that come alone."""
+
+    def wants(self, key):
+        return key not in self.entries
+
+    def insert(self, run, size_bytes, now_ps, offered_by=None):
+        """Make room for a run of missing blocks at once, and return as many of them as then fit."""
+        self.make_room(len(run) * size_bytes, now_ps)
+        run = run[: int(self.high_bytes - self.used_bytes) // size_bytes]
+        for key in self.in_order(run):
+            self.entries[key] = Entry(now_ps, False, next(self.sequence), size_bytes)
+        self.used_bytes += len(run) * size_bytes
+        return run
 
 
 class Connector(NoTier):
-    """It writes to all its stores, and reads from the one with the longest hit."""
-
     connected = True
 
-    def __init__(self, cache, stores, clock):
-        self.cache, self.options, self.chain, self.clock = cache, cache.options, stores, clock
-        self.private_pools = [store for store in stores if store.settings.scope == "rank"]
+    def __init__(self, cache, stores, private, wiring):
+        self.cache, self.options, self.stores, self.clock = cache, cache.options, stores, wiring.clock
+        self.chain, self.store = Chain(stores, wiring, renews_first=False), stores[0]
+        self.private_pools = [View([store], self.clock) for store in private]
         self.stores_output = any(store.settings.stores_output for store in stores)
-        self.link_free_ps = dict.fromkeys(stores, 0)
+        self.below = self.chain.lower[0] if self.chain.lower else None
         # For each request:
-        self.source = {}  # the store of its latest hit
-        self.hit_end, self.touches_from, self.written = {}, {}, {}  # tokens, while it is admitted
+        self.hit_end, self.touches_from, self.written, self.offered = (
+            {},
+            {},
+            {},
+            {},
+        )  # tokens, while it is admitted
         self.first_chunk = {}  # which is cached before the connector hears of the admission
-        self.retried = set()
+        self.stagings = defaultdict(list)  # their ranges of tokens, since it was last admitted
+        self.reads_below, self.retried, self.writers = set(), set(), set()
+
+    def size_of(self, number):
+        group = self.cache.groups[number]
+        return group.block_bytes, group.store_bytes
 
     def batches(self, request, keys):
         """A connector is handed the blocks of one segment at a time."""
@@ -92,21 +99,78 @@ class Connector(NoTier):
         ends = range(floor_to(start, store.chunk) + table.span, floor_to(end, store.chunk) + 1, table.span)
         return store.in_order(self.batches(request, map(table.key, ends)))
 
-    def hit_end_in(self, store, request, base):
-        start = floor_to(base, store.chunk) * self.options.store_continues_hit
-        return start + self.cache.lookup(request, store, start, request.length - 1).tokens
-
     def lookup(self, request, base):
-        ends = {store: self.hit_end_in(store, request, base) for store in self.chain}
-        self.source[request] = max(ends, key=ends.get)
-        return self.cache.miss._replace(tokens=max(0, max(ends.values()) - base))
+        below, stagings, limit = self.below, self.stagings[request], request.length - 1
+        first = floor_to(base, self.store.chunk)
+        looks_twice = below and below.staged and not self.options.store_copies_in_step
+        start = first if self.options.store_continues_hit or looks_twice else 0
+        end = near = start + self.cache.lookup(request, self.chain.near, start, limit).tokens
+        self.reads_below.discard(request)
+        is_staged = below and not below.promotes and stagings and stagings[-1].start <= base
+        if is_staged:
+            limit = min(limit, stagings[-1].stop)
+        elif below and below.staged:
+            blocks = self.chain.room(self.chain.first) // self.size_of(0)[1]
+            limit = min(limit, first + blocks * request.tables[0].span) * (len(stagings) < 2)
+        if below and limit > start:
+            end = max(near, start + self.cache.lookup(request, self.chain.whole, start, limit).tokens)
+        if end > near and not is_staged:
+            self.reads_below.add(request)
+        return self.cache.miss._replace(tokens=max(0, end - base))
+
+    def gather(self, request, base, end):
+        base, (full, *others) = floor_to(base, self.store.chunk), request.tables
+        for keys in self.attention_batches(self.store, request, base, end) if self.below.promotes else ():
+            self.store.touch(keys, self.clock.now_ps)
+        needs = [(full, range(base + full.span, end + 1, full.span)), (full, [end] * bool(end % full.span))]
+        for table in (table for table in others if table.group.cached):
+            ends = [end]
+            if table.group.kind == "window":
+                first = max(base // table.span, table.first_needed(end))
+                drafts_on = self.options.drop_last_block
+                ends = range((first + 1) * table.span, end + drafts_on * table.span + 1, table.span)
+            needs.append((table, ends))
+        for table, ends in needs:
+            for keys in self.batches(request, map(table.key, ends)):
+                self.chain.gather(keys, self.size_of(table.number))
+
+    def latency_ps(self, request):
+        return self.chain.latency_ps(self.chain.levels if request in self.reads_below else [self.chain.first])
+
+    def ready_ps(self, request, base, hit):
+        now_ps = self.clock.now_ps
+        if hit.tokens and self.options.store_copies_in_step:
+            return now_ps + self.latency_ps(request) * (not request.deferred_ps)
+        if not (hit.tokens and request in self.reads_below and self.below.staged):
+            return now_ps
+        self.gather(request, base, base + hit.tokens)
+        self.stagings[request].append(range(base, base + hit.tokens))
+        end_ps = self.chain.send_gathered(blocking=False)[0]
+        return max(now_ps + 1, end_ps + self.chain.latency_ps(self.chain.lower))
+
+    def load(self, request, base, end):
+        now_ps, blocking, size_bytes = (
+            self.clock.now_ps,
+            self.options.store_copies_in_step,
+            request.load_bytes,
+        )
+        ends_ps = []
+        if request in self.reads_below:
+            self.gather(request, base, end)
+            end_ps, below_bytes = self.chain.send_gathered(blocking)
+            ends_ps, size_bytes = [end_ps], size_bytes - below_bytes * (not self.below.staged)
+        ends_ps.append(self.chain.read(size_bytes, self.size_of(0), blocking))
+        if blocking:
+            self.blocked_s += sum(end_ps - now_ps for end_ps in ends_ps) / 10**12
+        else:
+            request.ready_ps = max(ends_ps) + self.latency_ps(request)
 
     def refuse(self, request):
         if self.options.store_skips_retried and request.prompt == request.length:
-            for store in self.chain:
+            for store in self.stores:
                 table = request.tables[0]
                 keys = map(table.key, range(table.span, store.chunk + 1, table.span))
-                if store.chunk <= request.prompt and all(map(store.find, keys)):
+                if store.chunk <= request.prompt and all(map(View([store], self.clock).find, keys)):
                     self.retried.add(request)
 
     def checkpoint_batches(self, request, start):
@@ -122,47 +186,34 @@ class Connector(NoTier):
             yield from self.batches(request, keys)[:-1]
 
     def touch(self, request):
-        for store in self.chain:
-            attention = self.attention_batches(store, request, self.touches_from[request], request.prompt)
-            if self.options.store_continues_hit:
-                batches = [*self.checkpoint_batches(request, self.hit_end[request]), *attention]
-            else:
-                batches = [*attention, *self.checkpoint_batches(request, 0)]
-            for keys in batches:
-                store.touch(keys, self.clock.now_ps)
+        attention = self.attention_batches(self.store, request, self.touches_from[request], request.prompt)
+        if self.options.store_continues_hit:
+            batches = [*self.checkpoint_batches(request, self.hit_end[request]), *attention]
+        else:
+            batches = [*attention, *self.checkpoint_batches(request, 0)]
+        for keys in batches:
+            self.store.touch(keys, self.clock.now_ps)
 
     def admit(self, request, base, hit):
         skips_head = self.options.store_continues_hit and hit.tokens > 0
         self.hit_end[request] = base + hit.tokens if hit.tokens else request.gpu_hit
-        self.touches_from[request] = base * skips_head
+        self.touches_from[request], self.offered[request] = base * skips_head, 0
         self.written[request] = math.inf if request in self.retried else (base + hit.tokens) * skips_head
         self.retried.discard(request)
-        if hit.tokens and self.options.store_copies_in_step:
-            link = self.source[request].settings.link
-            self.blocked_s += link.latency_s + request.load_bytes / link.bytes_per_s
-        is_adaptive = self.options.store_continues_hit and self.chain[0].settings.eviction.policy == "arc"
+        self.stagings.pop(request, None)
+        is_adaptive = self.options.store_continues_hit and self.store.settings.eviction.policy == "arc"
         if self.options.store_renews_at_admission and not is_adaptive:
             self.touch(request)
+        if hit.tokens:
+            self.load(request, base, base + hit.tokens)
         if request in self.first_chunk:
             self.cached(request, *self.first_chunk.pop(request))
 
-    def start_loads(self, requests, now_ps):
-        for request in requests:
-            store = self.source[request]
-            link = store.settings.link
-            self.link_free_ps[store] = max(self.link_free_ps[store], now_ps) + copy_ps(
-                link, request.load_bytes
-            )
-            request.ready_ps = self.link_free_ps[store] + ps(link.latency_s)
+    def write(self, request, keys, offered_by=None):
+        if keys and self.chain.write(keys, self.size_of(keys[0].group), offered_by):
+            self.writers.add(request)
 
-    def write(self, store, request, keys, offered_by=None):
-        if keys:
-            group = self.cache.groups[keys[0].group]
-            blocks = store.write(keys, group.store_bytes, self.clock.now_ps, offered_by)
-            if self.options.store_copies_in_step and not request.decoding and store is self.chain[0]:
-                self.blocked_s += blocks * group.block_bytes / store.settings.link.bytes_per_s
-
-    def write_checkpoints(self, store, request, keys):
+    def write_checkpoints(self, request, keys):
         """Adjoining window blocks that are kept for the same position go together, and any other block alone."""
         for number, ours in groupby(keys, lambda key: key.group):
             group = self.cache.groups[number]
@@ -173,30 +224,50 @@ class Connector(NoTier):
                     position = stride and request.tables[number].kept_for(key.end // stride - 1)
                     runs[key.end - place * stride, position].append(key)
                 for run in runs.values():
-                    self.write(store, request, run)
+                    self.write(request, run)
+
+    def write_offered(self, request):
+        start, end = self.written[request], self.offered[request]
+        if end > start:
+            batches = self.attention_batches(self.store, request, start, end)
+            self.store.offer(
+                request, sorted((key for keys in batches for key in keys), key=lambda key: key.end)
+            )
+            for keys in batches:
+                self.write(request, keys, request)
+            self.written[request] = end
 
     def cached(self, request, tokens, new_keys):
         if request not in self.written:
             self.first_chunk[request] = (tokens, new_keys)
             return
-        start, span = self.written[request], request.tables[0].span
-        partial = [
-            key for key in new_keys if not key.group and key.end % span and self.cache.alignment < span
-        ]
-        for store in self.chain if start < math.inf else ():
-            known = request.length if self.stores_output else request.prompt
-            end = min(tokens, known - self.options.lookahead_tokens)
-            self.write_checkpoints(store, request, partial)
-            batches = self.attention_batches(store, request, start, end)
-            store.offer(request, sorted((key for keys in batches for key in keys), key=lambda key: key.end))
-            for keys in batches:
-                self.write(store, request, keys, request)
-            self.write_checkpoints(store, request, [key for key in new_keys if key.group])
-            self.written[request] = max(self.written[request], end)
+        known, span = request.length if self.stores_output else request.prompt, request.tables[0].span
+        self.offered[request] = max(self.offered[request], min(tokens, known - self.options.lookahead_tokens))
+        if self.written[request] < math.inf and not request.decoding:
+            is_fine = self.cache.alignment < span
+            self.write_checkpoints(
+                request, [key for key in new_keys if not key.group and key.end % span and is_fine]
+            )
+            self.write_offered(request)
+            self.write_checkpoints(request, [key for key in new_keys if key.group])
+
+    def start_stores(self, batch):
+        if all(request.counts_as_decode for request in batch):
+            self.chain.send_writes(self.clock.now_ps)
+        elif self.options.store_copies_in_step and not self.chain.first.disk:
+            self.blocked_s += self.chain.first.writes.send_blocking() / 10**12
+
+    def end_prefill(self, running):
+        self.chain.send_writes(self.clock.now_ps)
+        for request in self.writers.intersection(running):
+            self.writers.remove(request)
+            request.written_ps = self.chain.first.writes.end_ps
 
     def forget(self, request):
         del self.written[request]
 
     def finish(self, request):
+        self.write_offered(request)
+        self.end_prefill([request])
         if self.options.store_renews_at_finish:
             self.touch(request)

@@ -1,12 +1,13 @@
 """The kernels against the reference model, and their invariants, on random streams and settings."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvsim.spec import Link, Router, Tier
+from kvsim.spec import Disk, Link, Node, Router, Tier
 from kvsim_kernels.sim.radix.state import KINDS, STATE
 from kvsim_kernels.sim.state import Status
 from tests.reference import segment_ends
@@ -52,6 +53,10 @@ def random_role(draw):
         states=has_state and (draw.randint(4, 14), draw.randint(1, 10)),
         policy=draw.choice(["write_through", "write_through_selective", "write_back", "write_back"]),
         link=LINK.bytes_per_s,
+        node=draw.choice([Node(), Node(2, 1e5)]),
+        fetch_timeout_s=draw.choice([math.inf, 0.0, 0.01, 0.2]),
+        fetch_timeout_token_s=draw.choice([0.0, 1e-5]),
+        fetch_retries=draw.choice([0, 8]),
         encoder_replay=0 < window < 100 and draw.random() < 0.3,
         workers=draw.choice([1, 1, 2]),
         max_running=draw.choice([1, 3, 64]),
@@ -82,18 +87,36 @@ def random_role(draw):
 def random_tier(draw):
     """With the watermark, eviction ratio and lease of Mooncake, of LMCache, or in between."""
     rules = draw.choice([(0.9, 0.05, 10.0, False), (0.8, 0.2, 0.0, True), (0.9, 0.05, 0.02, False)])
-    link = draw.choice([LINK, Link(2e4, 1e-3)])
-    return Tier("cluster", draw.choice([10**12, 2000, 5000, 12_000]), link, 0, *rules)
+    link = draw.choice([LINK, Link(2e4, 1e-3), Link(2e3, 0.0, 1e3)])
+    options = {name: draw.random() < 0.5 for name in ("remote", "write_renews")}
+    return Tier("cluster", draw.choice([10**12, 2000, 5000, 12_000]), link, 0, *rules, **options)
+
+
+def random_tiers(draw):
+    """A store, a disk, or one above the other."""
+    link = draw.choice([LINK, Link(5e3, 1e-3, 1e3)])
+    devices = Disk(
+        "cluster", link, staged=False, promotes=draw.random() < 0.5, write_delay_s=draw.choice([0, 0.1])
+    )
+    store, disk = random_tier(draw), replace(random_tier(draw), lease_s=0.0, disk=devices)
+    return draw.choice([(store,), (disk,), (replace(store, capacity_bytes=1500), disk)])
+
+
+def with_links(draw, serving):
+    """The host's link may be slow, or far."""
+    link = draw.choice([Link(1e5), Link(1e5), LINK, Link(1e5, 0.0, 2e3)])
+    return replace(serving, host=serving.host and replace(serving.host, link=link))
 
 
 def random_deployment(draw):
-    drafts, serving = draw.choice([0, 0, 3]), random_role(draw)
+    drafts, serving = draw.choice([0, 0, 3]), with_links(draw, random_role(draw))
     setup = deployment(serving, draft_tokens=drafts, acceptance_length=2.75 if drafts else 1.0)
     if serving.host and draw.random() < 0.4:
-        serving = replace(serving, uses_store=True)
-        setup = replace(
-            setup, serving=serving, tiers=tuple(random_tier(draw) for _ in range(draw.choice([1, 1, 2])))
+        only_stages = serving.host.policy == "write_through" and draw.random() < 0.3
+        serving = replace(
+            serving, uses_store=True, engine=replace(serving.engine, host_only_stages=only_stages)
         )
+        setup = replace(setup, serving=serving, tiers=random_tiers(draw))
     if draw.random() < 0.3:
         decode = replace(serving, host=None, uses_store=False, prefix_caching=draw.random() < 0.5)
         setup = replace(setup, decode=decode, transfer=LINK)
@@ -106,9 +129,8 @@ def random_cluster(draw):
     costs = replace(COSTS, decode_context_s=1e-8)
     router = Router(draw.choice(["round-robin", "kv-cost", "least-loaded"]))
     serving = replace(setup.serving, costs=costs, router=router)
-    store = Tier("cluster", draw.randint(500, 20_000), LINK, 0, 0.9, 0.1, draw.choice([0, 1]))
     decode = setup.decode and replace(setup.decode, costs=costs)
-    return replace(setup, serving=serving, decode=decode, tiers=(store,))
+    return replace(setup, serving=serving, decode=decode)
 
 
 def tightened(draw, roomy, page):
@@ -184,7 +206,12 @@ def test_invariants_and_jumps_equal_single_steps(draw):
     assert jumped.rows.tolist() == stepped.rows.tolist()
     rows = jumped.rows[jumped.rows["status"] != Status.OVER_POOL] if is_tight else jumped.rows
     assert (rows["status"] == Status.DONE).all()
-    shares = [rows[name] for name in rows.dtype.names if name.endswith(("_hit_tokens", "_misses"))]
+    shares = [
+        rows[name]
+        for name in rows.dtype.names
+        if name.endswith(("gpu_hit_tokens", "host_hit_tokens", "_misses"))
+    ]
+    assert (rows["disk_hit_tokens"] <= rows["host_hit_tokens"]).all()
     assert np.min(shares, initial=0) == 0
     assert (sum(shares) == rows["prompt_tokens"]).all()
     assert (rows["gpu_hit_tokens"] + rows["host_hit_tokens"] < rows["prompt_tokens"]).all()
@@ -196,13 +223,13 @@ def test_invariants_and_jumps_equal_single_steps(draw):
 @settings(max_examples=60)
 @given(st.randoms(use_true_random=True))
 def test_a_tier_that_adds_no_hit_changes_nothing(draw):
-    """One that holds nothing, above; or a slower copy, below."""
+    """One that holds nothing, below."""
     serving, tier, lines = replace(random_role(draw), uses_store=True), random_tier(draw), stream(draw)
-    chains = [(tier,), (replace(tier, capacity_bytes=0), tier), (tier, replace(tier, link=Link(10.0, 1.0)))]
-    alone, *chained = (
+    chains = [(tier,), (tier, replace(tier, capacity_bytes=0))]
+    alone, chained = (
         outcome(deployment(serving, tiers=tiers), lines, True).rows.tolist() for tiers in chains
     )
-    assert chained == [alone, alone]
+    assert chained == alone
 
 
 def test_splitting_a_node_that_spans_two_chains_keeps_both_findable():

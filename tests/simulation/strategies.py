@@ -10,8 +10,10 @@ from experiments.engine_cases import version_switches
 from kvsim.spec import (
     CacheGroup,
     Deployment,
+    Disk,
     HostTier,
     Link,
+    Node,
     PagedOptions,
     Parallelism,
     Role,
@@ -40,6 +42,7 @@ COSTS = StepCosts(
     front_end_s=1e-3,
     front_end_token_s=1e-6,
 )
+SLOW_LINK = Link(1e6, 2e-3, write_bytes_per_s=5e4)  # writes fall behind
 REFERENCE_ROUTERS = ("round-robin", "least-loaded", "least-tokens", "kv-cost", "vllm-internal")
 ALL_ROUTERS = (*REFERENCE_ROUTERS, "random", "consistent-hash", "cache-aware")
 
@@ -136,7 +139,8 @@ def roles(draw, kind, tiers, drafts):
         chunk_tokens=chunk,
         prefill_interval=draw(one_of(0, 0, 0, 3)),
         front_end_processes=draw(one_of(1, 2)),
-        host=tier and HostTier(tier, LINK, int(pool_blocks * draw(one_of(3, 0.6, 1.2)))),
+        host=tier
+        and HostTier(tier, draw(one_of(LINK, LINK, SLOW_LINK)), int(pool_blocks * draw(one_of(3, 0.6, 1.2)))),
     )
 
 
@@ -164,6 +168,7 @@ def spread(draw, role, routers):
             workers=draw(one_of(2, 1, 3)), dp=draw(one_of(2, 1, 3)), tp=draw(one_of(1, 4)), pp=stages
         ),
         plans_ahead=draw(one_of(True, True, False)),
+        node=draw(one_of(Node(), Node(2, 2e7), Node(4, 1e6))),
         router=router,
     )
 
@@ -192,7 +197,8 @@ def stores(draw, role):
         scope=draw(one_of("cluster", "rank", "worker", "node")),
         workers_per_node=2,
         capacity_bytes=int(role.engine.pool_blocks * draw(one_of(1, 0.5, 2, 5))) * BLOCK_BYTES,
-        link=draw(one_of(LINK, Link(2e6, 4e-3))),
+        link=draw(one_of(LINK, Link(2e6, 4e-3), SLOW_LINK)),
+        remote=draw(st.booleans()),
         chunk_tokens=role.groups[0].span_tokens * draw(one_of(0, 4)),
         high_watermark=watermark,
         eviction_ratio=ratio,
@@ -208,6 +214,44 @@ def with_stores(draw, kind, routers=REFERENCE_ROUTERS, levels=1):
     role = deployment.serving
     tiers = tuple(draw(stores(role)) for _ in range(levels))
     return replace(deployment, serving=replace(role, uses_store=True), tiers=tiers)
+
+
+@st.composite
+def disks(draw, above):
+    """With the rules of the back ends, and mixtures of them."""
+    scope = draw(one_of("node", "cluster"))
+    disk = Disk(
+        scope,
+        draw(one_of(Link(5e6, 1e-4), Link(2e5, 1e-3, 1e5), Link(1e6, 0.0, 1e4))),
+        staged=draw(one_of(True, True, False)),
+        promotes=draw(st.booleans()),
+        write_delay_s=draw(one_of(0.0, 0.0, 0.2)),
+        queue_bytes=draw(one_of(0, 0, 12 * BLOCK_BYTES)),
+    )
+    return replace(
+        above,
+        scope=draw(one_of(scope, scope, "rank")),
+        capacity_bytes=above.capacity_bytes * draw(one_of(20, 3, 1)),
+        lease_s=0.0,
+        remote=scope == "cluster",
+        write_renews=draw(st.booleans()),
+        evicts=draw(one_of(True, True, False)),
+        disk=disk,
+    )
+
+
+@st.composite
+def with_disks(draw, kind, routers=REFERENCE_ROUTERS):
+    """Under a store in DRAM, or alone. The GPU pool is tight, so that the tiers are read."""
+    deployment = draw(with_stores(kind, routers))
+    role, (store,) = deployment.serving, deployment.tiers
+    store = replace(store, capacity_bytes=store.capacity_bytes // draw(one_of(1, 2)))
+    disk, continues = draw(disks(store)), draw(st.booleans())
+    in_step = kind != "state" and not continues and draw(one_of(False, False, True))
+    engine = replace(role.engine, store_continues_hit=continues, store_copies_in_step=in_step)
+    alone = replace(disk, disk=replace(disk.disk, staged=False))
+    tiers = draw(one_of((store, disk), (store, disk), (store, disk), (alone,)))
+    return replace(deployment, serving=replace(role, engine=engine), tiers=tiers)
 
 
 @st.composite

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.reference import run_reference
 from tests.reference.host import EagerHost
-from tests.simulation.strategies import clusters, disaggregated, ranks, streams, with_stores
+from tests.simulation.strategies import clusters, disaggregated, ranks, streams, with_disks, with_stores
 from tests.simulation.support import BLOCK, serve
 
 FIELDS = ["gpu_hit_tokens", "host_hit_tokens", "first_token_ps", "finish_ps", "preemptions"]
@@ -21,6 +21,9 @@ DEPLOYMENTS = {
     "stores-states": with_stores("state"),
     "two-tiers": with_stores("full", levels=2),
     "two-tiers-windows": with_stores("window", levels=2),
+    "disks": with_disks("full"),
+    "disks-windows": with_disks("window"),
+    "disks-states": with_disks("state"),
     "disaggregated": disaggregated("full"),
     "disaggregated-windows": disaggregated("window"),
     "disaggregated-states": disaggregated("state"),

@@ -17,6 +17,7 @@ from tests.simulation.strategies import (
     one_of,
     ranks,
     streams,
+    with_disks,
     with_stores,
 )
 from tests.simulation.support import BLOCK, CAUSES, serve
@@ -24,6 +25,7 @@ from tests.simulation.support import BLOCK, CAUSES, serve
 TOPOLOGIES = {
     "cluster": lambda kind: clusters(kind, ALL_ROUTERS),
     "stores": lambda kind: with_stores(kind, ALL_ROUTERS),
+    "disks": lambda kind: with_disks(kind, ALL_ROUTERS),
     "disaggregated": lambda kind: disaggregated(kind, ALL_ROUTERS),
 }
 KINDS = one_of("full", "window", "state")
@@ -42,6 +44,7 @@ def check_tokens(rows, shared_tokens):
     hits = rows["gpu_hit_tokens"] + rows["host_hit_tokens"]
     assert all((rows[name] >= 0).all() for name in ("gpu_hit_tokens", "host_hit_tokens", *CAUSES))
     assert (hits + sum(rows[cause] for cause in CAUSES) == rows["prompt_tokens"]).all()
+    assert ((rows["disk_hit_tokens"] >= 0) & (rows["disk_hit_tokens"] <= rows["host_hit_tokens"])).all()
     assert (hits < rows["prompt_tokens"]).all()
     assert (hits <= shared_tokens).all()
     assert not rows["recomputed_tokens"][rows["preemptions"] == 0].any()
@@ -64,7 +67,7 @@ def check_times(rows, deployment):
 
 
 def check_pools(outcome, deployment):
-    for name in ("kv_usage", "host_usage", "store_usage"):
+    for name in ("kv_usage", "host_usage", "store_usage", "disk_usage"):
         assert ((outcome.timeline[name] >= 0) & (outcome.timeline[name] <= 1)).all()
     assert 0 <= outcome.peak_kv_usage <= 1
     engines, pools = outcome.state.paged_schedulers.array, outcome.state.pools.array
@@ -72,9 +75,13 @@ def check_pools(outcome, deployment):
         assert pool["free"] == pool["capacity"], "blocks are still pinned"
     stores = outcome.state.stores.array
     assert (stores["used_bytes"] <= stores["capacity_bytes"]).all()
-    read_bytes = outcome.host_read_bytes + outcome.store_read_bytes
+    read_bytes = outcome.host_read_bytes + outcome.store_read_bytes + outcome.disk_read_bytes
     assert read_bytes > 0 or not outcome.rows["host_hit_tokens"].any()
-    assert outcome.host_written_bytes + outcome.store_written_bytes > 0 or read_bytes == 0
+    assert (
+        outcome.host_written_bytes + outcome.store_written_bytes + outcome.disk_written_bytes > 0
+        or read_bytes == 0
+    )
+    assert outcome.disk_read_bytes > 0 or not outcome.rows["disk_hit_tokens"].any()
     assert outcome.transferred_bytes == 0 or deployment.decode
 
 

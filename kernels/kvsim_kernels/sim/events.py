@@ -15,9 +15,10 @@ class Kind(IntEnum):
     STEP_END = 0  # the subject is a worker
     TRANSFER_END = 1  # a decode phase
     HAND_OVER = 2  # a phase that has become ready for its transfer
-    ARRIVAL = 3  # a request, out of the front end
-    WAKE = 4  # a worker
-    STEP_START = 5  # a worker
+    READ_END = 3  # a rank, whose reader fetches from the tiers
+    ARRIVAL = 4  # a request, out of the front end
+    WAKE = 5  # a worker
+    STEP_START = 6  # a worker
 
 
 @kernel

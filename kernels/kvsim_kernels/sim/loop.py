@@ -3,12 +3,13 @@
 from enum import IntEnum
 
 from kvsim_kernels.jit import entry, kernel
-from kvsim_kernels.sim import disagg, engines, events, workers
+from kvsim_kernels.sim import disagg, engines, events, links, workers
 from kvsim_kernels.sim.cache.foresight import note_send
 from kvsim_kernels.sim.drivers.driver import driver_fire, driver_next_ps, driver_window_ps
 from kvsim_kernels.sim.events import Kind
 from kvsim_kernels.sim.history import Topic, begin_play, prefetch_history, remembered_prefix
 from kvsim_kernels.sim.paths import lay_path
+from kvsim_kernels.sim.radix.fetch import end_read
 from kvsim_kernels.sim.requests import close, new_request, pass_front_end
 from kvsim_kernels.sim.routers import Routing, route
 from kvsim_kernels.sim.state import HORIZON_PS, NEVER, Status
@@ -40,6 +41,7 @@ def _send(s: Sim) -> None:
         begin_play(s, s.lanes[send.lane], send.play)
     if not send.warmup and not s.run.measuring:
         s.run.measuring = True
+        links.restart_busy_times(s)
         measure(s, s.window_totals[0], s.run.now_ps)
         for rank in range(len(s.ranks)):
             s.ranks[rank].peak_usage = 0.0
@@ -93,6 +95,8 @@ def _handle(s: Sim, kind: int) -> None:
         _arrive(s, subject)
     elif kind == Kind.WAKE:
         workers.wake(s, subject)
+    elif kind == Kind.READ_END:
+        end_read(s, subject)
     elif kind == Kind.HAND_OVER:
         disagg.hand_over(s, subject)
     else:

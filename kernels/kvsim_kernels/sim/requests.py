@@ -92,7 +92,7 @@ def new_request(s: Server, row: int, ticket: int, conversation: int) -> int:
     request.conversation, request.lane = conversation, s.rows[row].lane
     request.prompt, request.output = s.rows[row].prompt_tokens, s.rows[row].output_tokens
     request.computed = request.generated = request.carry = request.scheduled = request.redo_until = 0
-    request.transfer_bytes = request.routed_prefill = request.elsewhere = 0
+    request.transfer_bytes = request.routed_prefill = request.elsewhere = request.disk_tokens = 0
     request.decoding = request.admitted = request.handed_over = request.holds_binding = False
     request.peer, request.ready_ps, request.rank = NIL, NEVER, -1
     return slot
@@ -154,6 +154,15 @@ def record_admission(s: Server, slot: int, gpu_hit: int, host_hit: int, attentio
     row.evicted_misses = reachable - elsewhere
     row.rounding_misses = seen - reachable
     row.new_misses = request.prompt - seen
+
+
+@kernel
+def record_disk_hit(s: Server, slot: int) -> None:
+    """Of the hit that `record_admission` has just recorded, the part that was read from a disk for this request."""
+    request = s.requests[slot]
+    row = s.rows[request.row]
+    if row.admitted_ps == s.run.now_ps and s.roles[s.ranks[request.rank].role].kind != RoleKind.DECODE:
+        row.disk_hit_tokens = min(request.disk_tokens, row.host_hit_tokens)
 
 
 @kernel

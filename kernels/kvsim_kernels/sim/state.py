@@ -45,6 +45,7 @@ class RequestRecord(Record):
     admitted_ps: int
     first_token_ps: int
     finish_ps: int
+    load_wait_ps: int  # for its hit to come from a host pool, a store or a disk
     source: Int32
     lane: Int32
     play: Int32
@@ -53,6 +54,7 @@ class RequestRecord(Record):
     output_tokens: Int32
     gpu_hit_tokens: Int32
     host_hit_tokens: Int32
+    disk_hit_tokens: Int32  # of those
     new_misses: Int32  # no earlier request had computed them
     rounding_misses: Int32  # past the last position at which a hit can end
     checkpoint_misses: Int32  # attention KV was there, but no window or state to resume from
@@ -84,6 +86,7 @@ class Request(Linked):
     depth: int  # segments in its path
     redo_until: int  # tokens that it had computed before a preemption
     ready_ps: int  # when the load or transfer that it waits for ends
+    disk_tokens: int  # that have been read from a disk for it
     peer: int  # its other phase
     handed_over: bool  # P/D: this phase is ready for the transfer
     transfer_bytes: int  # P/D, in a decode phase: what it lacks, on one GPU
@@ -139,8 +142,13 @@ class Rank(Record):
     worker: int
     role: int
     first_tier: int  # the nearest tier below its own pools; NIL if it uses none
-    host_link: int  # to its own host pool
-    transfer_link: int  # P/D
+    host_read_route: int  # from its own host pool
+    host_write_route: int
+    transfer_route: int  # P/D
+    unwritten: int  # the backlog of GPU memory that finished requests pin until their writes end
+    copies_end_ps: (
+        int  # of those that the step being planned has started, if the scheduler has to see that end
+    )
     peak_usage: float
     # The step under way.
     prefill_tokens: int
@@ -175,6 +183,7 @@ class Worker(Record):
     started_ps: int
     steps: int  # in the jump under way
     first_step_ps: int
+    stalled_ps: int  # the part of that step for which it only waits for copies that overlap it
     growth_ps: int  # each step of the jump takes this much longer than the one before
 
 
@@ -199,6 +208,10 @@ class Globals(Record):
     transferred_bytes: int
     store_read_bytes: int
     store_written_bytes: int
+    disk_read_bytes: int
+    disk_written_bytes: int
+    disk_dropped_bytes: int  # that a disk had no room for
+    busy_since_ps: int  # the links' busy times count from here
     # Counts of work that do not depend on the machine.
     event_count: int
     extent_operations: int

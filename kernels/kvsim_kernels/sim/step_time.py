@@ -160,11 +160,14 @@ def time_steps(s: Timing, worker_id: int, steps: int) -> None:
         gpu_ps = float(step_ps + round(costs.prefill_step + costs.shared_prefill_token * prefill_tokens))
         step_ps = round(math.sqrt(gpu_ps * gpu_ps + costs.launch * costs.launch))
         gpu_share = gpu_ps / max(step_ps, 1)
-    worker.first_step_ps = max(step_ps, stall_ps, 1)
+    worker.first_step_ps, worker.stalled_ps = max(step_ps, stall_ps, 1), max(0, stall_ps - step_ps)
     if prefill_tokens > 0 and costs.stages > 1:
         pipelined_ps = _pipelined_ps(s, worker_id, step_ps, prefill_tokens, decodes)
         pipeline_share = pipelined_ps / max(step_ps, 1)
-        worker.first_step_ps = max(pipelined_ps, stall_ps, 1)
+        worker.first_step_ps, worker.stalled_ps = (
+            max(pipelined_ps, stall_ps, 1),
+            max(0, stall_ps - pipelined_ps),
+        )
         s.pipelines[worker_id].end_ps = s.run.now_ps + worker.first_step_ps
     if prefill_tokens + stall_ps + slowest.blocked_ps == 0:
         worker.growth_ps = costs.decode_growth * _batch(costs, slowest)

@@ -3,7 +3,7 @@
 from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim import engines, lists
 from kvsim_kernels.sim.engines import Engines
-from kvsim_kernels.sim.events import Kind, post
+from kvsim_kernels.sim.events import Kind, post, wake_at
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.step_time import (
     clear_step,
@@ -92,6 +92,10 @@ def start_step(s: Engines, worker_id: int) -> None:
         _post_end(s, worker_id)
     else:
         worker.step = 0
+    for rank in range(worker.first_rank, worker.first_rank + worker.ranks):
+        if s.ranks[rank].copies_end_ps > s.run.now_ps + worker.first_step_ps * worker.busy:
+            wake_at(s, worker_id, s.ranks[rank].copies_end_ps)
+        s.ranks[rank].copies_end_ps = 0
     if s.inboxes[worker_id].head != NIL:
         _open_inbox(s, worker_id)
         wake(s, worker_id)

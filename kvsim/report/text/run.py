@@ -10,16 +10,17 @@ from kvsim.config.scenario import Scenario
 from kvsim.engines import ENGINES
 from kvsim.report.text.console import table
 from kvsim.report.text.notes import CLIFF, COLLAPSE, basis_notes
-from kvsim.simulation.metrics import CAUSES, METRICS, Cause
+from kvsim.simulation.metrics import CAUSES, LINKS, METRICS, Cause
 from kvsim.simulation.uncertainty import COVERAGE, may_collapse
 from kvsim.studies.evaluate import PointResult
 from kvsim.studies.loads import load_of
-from kvsim.util.format import MISSING, compact, count, counted, percent, seconds, span
+from kvsim.util.format import MISSING, compact, count, counted, number, percent, seconds, span
 from kvsim.util.units import format_bytes
 
 _FIGURES = {
     "gpu_hit": "GPU hit",
     "host_hit": "Host hit",
+    "disk_hit": "  from disk",
     "prefill_avoided": "Prefill avoided",
     "theoretical_hit": "  with an infinite cache",
     "requests_per_s": "Requests/s",
@@ -66,7 +67,10 @@ def _title(metrics: Mapping[str, Any]) -> str:
     load = "open loop" if metrics["concurrency"] is None else f"concurrency {metrics['concurrency']}"
     if metrics["rate"]:
         load = str(load_of(metrics))
-    tier = f"{format_bytes(metrics['host_bytes'])} of DRAM" if metrics["host_bytes"] else "no host tier"
+    sizes = {"DRAM": metrics["host_bytes"], "disk": metrics["disk_bytes"]}
+    tier = (
+        ", ".join(f"{format_bytes(size)} of {name}" for name, size in sizes.items() if size) or "no host tier"
+    )
     return f"{metrics['scenario']}: {load}, {counted(metrics['gpus'], 'GPU')}, {tier}"
 
 
@@ -91,7 +95,9 @@ def _figures(metrics: Mapping[str, Any]) -> Table:
     has_spread, has_ranges = metrics["seeds"] > 1, bool(metrics["ensemble"])
     figures = table("", "Predicted", *["Seeds' spread"] * has_spread, *[f"{COVERAGE:.0%} range"] * has_ranges)
     for name, label in _FIGURES.items():
-        if name == "host_hit" and not metrics["host_bytes"]:
+        if not metrics["disk_bytes"] and (
+            name == "disk_hit" or (name == "host_hit" and not metrics["host_bytes"])
+        ):
             continue
         write, spread = METRICS[name].unit.write, metrics.get(f"{name}_std")
         figures.add_row(
@@ -128,9 +134,16 @@ def advice(cause: Cause, scenario: Scenario) -> str:
 def _traffic(metrics: Mapping[str, Any]) -> list[str]:
     lines = [
         f"{name}: {format_bytes(written)} written, {format_bytes(metrics[f'{tier}_read_bytes'])} read back."
-        for tier, name in (("host", "Host tier"), ("store", "Store"))
+        for tier, name in (("host", "Host tier"), ("store", "Store"), ("disk", "Disk"))
         if (written := metrics[f"{tier}_written_bytes"])
     ]
+    if metrics["disk_written_bytes"]:
+        lines[-1] += f" That is {number(metrics['drive_writes_per_day'])} drive writes a day."
+    if metrics["mean_load_wait_s"]:
+        mean, p90 = seconds(metrics["mean_load_wait_s"]), seconds(metrics["p90_load_wait_s"])
+        lines.append(f"A load made its request wait {mean} on average, and {p90} at p90.")
+    if busy := [f"{name} {percent(metrics[metric])}" for metric, name in LINKS.items() if metrics[metric]]:
+        lines.append(f"Busiest links: {', '.join(busy)}.")
     if metrics["transferred_bytes"]:
         lines.append(f"Prefill to decode: {format_bytes(metrics['transferred_bytes'])} transferred.")
     if metrics["recomputed_tokens"]:

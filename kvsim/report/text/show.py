@@ -7,7 +7,13 @@ from kvsim.report.text.console import console, table
 from kvsim.report.text.notes import TIMINGS
 from kvsim.util.format import setting
 
-_HEADINGS = {"serving": "Memory", "prefill": "Prefill memory", "decode": "Decode memory", "host": "Store"}
+_HEADINGS = {
+    "serving": "Memory",
+    "prefill": "Prefill memory",
+    "decode": "Decode memory",
+    "host": "Store",
+    "disk": "Disk",
+}
 
 
 def render(shown: Mapping[str, Any]) -> str:

@@ -7,6 +7,7 @@ from itertools import chain, count, cycle
 
 from tests.reference.cluster import Turn
 from tests.reference.governed import has_policies, store_class
+from tests.reference.links import Wiring, free_links
 from tests.reference.policy import World
 from tests.reference.sglang.decoder import Decoder
 from tests.reference.sglang.fetcher import Fetcher
@@ -16,13 +17,14 @@ from tests.reference.timing import copy_ps, ps
 
 
 class Worker:
-    def __init__(self, cluster, role):
+    def __init__(self, cluster, role, number):
         self.cluster, self.role = cluster, role
         self.only_decodes = role is cluster.deployment.decode
         kind = Decoder if self.only_decodes else Rank
-        self.ranks = [kind(cluster.deployment, role, cluster) for _ in range(role.ranks_per_worker)]
+        numbers = range(number * role.ranks_per_worker, (number + 1) * role.ranks_per_worker)
+        self.ranks = [kind(cluster.deployment, role, Wiring(cluster, role, each)) for each in numbers]
         for rank in self.ranks:
-            rank.worker, rank.transfer_free_ps = self, 0
+            rank.worker = self
             if role.uses_store:
                 rank.fetcher = rank.tree.fetcher = Fetcher(rank, cluster.stores)
         self.recent_batches = deque(maxlen=16)
@@ -64,16 +66,16 @@ class Worker:
             self.delayed = self.delayed + 1 if holds else 0
             for rank in self.ranks:
                 rank.plan_prefill(self.steps, admits=not holds)
+                rank.send_copies(blocking=True)
 
-    def own_ps(self, rank, decodes, written):
-        costs, host = self.role.costs, self.role.host
+    def own_ps(self, rank, decodes):
+        costs = self.role.costs
         own_ps = sum(rank.batch.values()) * ps(costs.prefill_token_s)
         if decodes and not rank.batch:
             rank.plan_decode()
+            rank.send_copies(blocking=True)
             own_ps = len(rank.decoding()) * ps(costs.decode_request_s)
-        if host and host.policy == "write_back":
-            own_ps += copy_ps(host.link, (rank.tree.written - written) * rank.page)
-        return own_ps
+        return own_ps + rank.blocked_ps
 
     def start_step(self):
         self.plan_step()
@@ -84,21 +86,22 @@ class Worker:
         for rank in self.ranks:
             if rank.governor:
                 rank.governor.review()
-        written = [rank.tree.written for rank in self.ranks]
         for rank in self.ranks:
             if self.only_decodes:
                 rank.receive()
-            elif rank.fetcher:
-                rank.fetcher.poll()
+            else:
+                rank.poll()
         if not self.only_decodes:
             self.plan_prefill()
         batch = max(len(rank.batch) for rank in self.ranks)
         if not batch and not any(rank.decoding() for rank in self.ranks):
             self.awake = False
+            for rank in self.ranks:
+                rank.blocked_ps = 0
             return
         self.busy = True
         decodes = not (batch and self.cluster.deployment.draft_tokens)
-        own_ps = max(map(self.own_ps, self.ranks, [decodes] * len(written), written))
+        own_ps = max(self.own_ps(rank, decodes) for rank in self.ranks)
         step_ps = max(ps(self.role.costs.step_s) + own_ps, *(rank.stall_ps for rank in self.ranks))
         has_work = batch or any(rank.decoding() for rank in self.ranks)
         self.cluster.post(step_ps if has_work else 0, Turn.STEP_END, self.end_step, batch, decodes)
@@ -120,9 +123,9 @@ class Cluster:
         self.stores = [
             store_class(tier)(tier, deployment.serving.groups[0].span_tokens) for tier in deployment.tiers
         ]
-        self.events, self.sequence = [], count()
+        self.events, self.sequence, self.link_free_ps = [], count(), free_links()
         self.ranks = [
-            [rank for _ in range(role.workers) for rank in Worker(self, role).ranks]
+            [rank for number in range(role.workers) for rank in Worker(self, role, number).ranks]
             for role in deployment.roles
         ]
         self.turns = list(map(cycle, self.ranks))
@@ -170,9 +173,8 @@ class Cluster:
         chunks = len(range(sum(prefill.hits), prefill.prompt, chunk))
         start_ps = prefill.admitted_ps + (self.now_ps - prefill.admitted_ps) // chunks
         delay_ps = int(max(durations_ps) * min(1.0, chunk / prefill.prompt))
-        for rank, duration_ps in zip((prefill.rank, request.rank), durations_ps, strict=True):
-            rank.transfer_free_ps = max(rank.transfer_free_ps, start_ps) + duration_ps
-            delay_ps = max(delay_ps, rank.transfer_free_ps - self.now_ps)
+        for wiring in (prefill.rank.wiring, request.rank.wiring):
+            delay_ps = max(delay_ps, wiring.transfer.send(size_bytes / wiring.gpus, start_ps) - self.now_ps)
         self.post(delay_ps + ps(link.latency_s), Turn.TRANSFER_END, self.end_transfer, prefill, request)
 
     def end_transfer(self, prefill, request):

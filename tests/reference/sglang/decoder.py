@@ -5,8 +5,8 @@ from tests.reference.sglang.tree import FULL, STATE, WINDOW
 
 
 class Decoder(Rank):
-    def __init__(self, deployment, role, clock):
-        super().__init__(deployment, role, clock)
+    def __init__(self, deployment, role, wiring):
+        super().__init__(deployment, role, wiring)
         self.reserve, self.received = 512, []
 
     def requeue(self, request):

@@ -5,8 +5,9 @@ from bisect import bisect_left
 from collections import namedtuple
 from dataclasses import dataclass
 
+from tests.reference import links
+from tests.reference.cluster import Turn
 from tests.reference.sglang.tree import FULL, KINDS, STATE, WINDOW, Tree
-from tests.reference.timing import copy_ps, ps
 
 Page = namedtuple("Page", "end prefix segment")
 
@@ -27,8 +28,14 @@ class Hold:
 class Rank:
     governor = None  # of its caches, if any has a policy
 
-    def __init__(self, deployment, role, clock):
-        self.clock, self.fetcher = clock, None
+    def __init__(self, deployment, role, wiring):
+        self.wiring, self.clock, self.fetcher = wiring, wiring.clock, None
+        self.aside, self.has_waited = (
+            [],
+            set(),
+        )  # requests that wait for a fetch or a latency, and have for the latter
+        self.unwritten = []  # holds of the tokens of finished requests
+        self.sent = self.blocked_ps = self.unpinned_ps = 0
         self.hands_over = role is deployment.serving and deployment.decode is not None
         self.role, self.options, self.tree = role, role.engine, Tree(role)
         self.acceptance = deployment.acceptance_length if deployment.draft_tokens else 1
@@ -100,8 +107,65 @@ class Rank:
             hold.retired = max(hold.retired, self.locked_end(request), self.down(position - self.lag))
             self.recount(request)
 
+    def locked_pages(self):
+        return sum(node.size(FULL) for node in self.tree.nodes() if self.tree.locked(node, FULL))
+
+    def send_copies(self, blocking):
+        pages, self.sent = self.tree.written - self.sent, self.tree.written
+        if pages:
+            end_ps = self.wiring.host_out.send(pages * self.page)
+            self.blocked_ps += (end_ps - self.clock.now_ps) * blocking
+            if self.fetcher:
+                self.fetcher.chain.send_writes(end_ps)
+
+    def step_aside(self, request, ready_ps):
+        request.ready_ps = ready_ps
+        self.waiting.remove(request)
+        self.aside.append(request)
+
+    def come_back(self, request):
+        if self.fetcher and request in self.fetcher.in_flight:
+            self.fetcher.receive(request)
+        earlier = [at + 1 for at, other in enumerate(self.waiting) if other.number < request.number]
+        self.aside.remove(request)
+        self.waiting.insert(max(earlier, default=0), request)
+        self.stalled = False
+
+    def poll(self):
+        fetcher, now_ps = self.fetcher, self.clock.now_ps
+        if 0 < self.unpinned_ps <= now_ps:
+            self.unpinned_ps, self.stalled = 0, False
+        while fetcher and fetcher.arrivals:
+            fetcher.start(fetcher.arrivals.pop(0))
+        for request in list(self.aside):
+            if (
+                request.ready_ps if request.ready_ps < math.inf else fetcher.in_flight[request].deadline_ps
+            ) <= now_ps:
+                self.come_back(request)
+        if fetcher:
+            fetcher.retry()
+            if not self.waiting and not self.chunked() and len(self.holds) < self.role.max_running:
+                fetcher.start_timeouts()
+
+    def waits_for_latency(self, request):
+        latency_ps = self.wiring.host_in.latency_ps
+        if not latency_ps or request in self.has_waited:
+            return False
+        best = self.match(request)[0]
+        if any(self.tree.missing(best, kind) for kind in KINDS):
+            self.has_waited.add(request)
+            self.step_aside(request, self.clock.now_ps + latency_ps)
+            self.clock.post(latency_ps, Turn.WAKE, self.worker.wake)
+        return request in self.has_waited
+
     def release(self, request):
+        locked, route = self.locked_pages(), self.wiring.host_out
         del self.holds[request], self.tree.own[request], self.tree.locks[request]
+        if route.end_ps > self.clock.now_ps:
+            unsent = (route.end_ps - self.clock.now_ps) // round(10**12 * next(iter(route.hops.values()))[0])
+            self.unwritten.append(
+                links.Hold(min((locked - self.locked_pages()) * self.page, unsent), route.end_ps)
+            )
         self.stalled = False
 
     def narrow_lock(self, request):
@@ -155,6 +219,7 @@ class Rank:
             if len(self.tree.size) == 1 and prompt_end < self.locked_end(request):
                 self.tree.mark_prompt(self.tree.descend(self.pages(request, prompt_end)))
         self.tree.write_through(queued)
+        self.send_copies(blocking=False)
 
     def order_queue(self, step):
         if self.options.queue == "fcfs":
@@ -197,9 +262,16 @@ class Rank:
             self.budget -= self.up(tokens) + replay
 
     def has_room(self, request, best):
+        now_ps, room = self.clock.now_ps, self.available(FULL) - self.reserved()
+        held = links.pinned(self.unwritten, now_ps)
         need = self.reserved_length(request) - self.locked_end(request) + (len(self.batch) + 1) * self.page
-        if need >= self.available(FULL) - self.reserved():
+        if (held or self.holds) and need >= room - held:
+            if held and (need < room or not self.holds):
+                self.unpinned_ps = min(hold.end_ps for hold in self.unwritten if hold.end_ps > now_ps)
+                self.clock.post(self.unpinned_ps - now_ps, Turn.WAKE, self.worker.wake)
             return False
+        if not self.holds:
+            return True
         if self.has_state and self.available(STATE) < self.options.request_states + len(
             self.tree.missing(best, STATE)
         ):
@@ -221,7 +293,7 @@ class Rank:
         budget = self.budget - min(self.replay, best.end * self.page)
         is_whole = self.up(request.length - best.end * self.page) <= budget
         fits = is_whole or (not self.chunked() and budget >= self.page)
-        fits = fits and (not self.holds or self.has_room(request, best))
+        fits = fits and self.has_room(request, best)
         if not (fits and commit):
             del tree.locks[request]
             return fits
@@ -229,12 +301,12 @@ class Rank:
         read = tree.read
         if best is not on_gpu and tree.load_back(best):
             tree.lock(request, best)
-            link = self.role.host.link
-            self.stall_ps = max(self.stall_ps, ps(link.latency_s)) + copy_ps(
-                link, (tree.read - read) * self.page
-            )
+            self.stall_ps = self.wiring.host_in.send((tree.read - read) * self.page) - self.clock.now_ps
         else:
             host_hit = 0
+        self.has_waited.discard(request)
+        if self.fetcher:
+            self.fetcher.retry_steps.pop(request, None)
         request.computed = hit = self.locked_end(request)
         request.admitted_ps = request.admitted_ps if request.hits else self.clock.now_ps
         if self.governor:
@@ -252,9 +324,15 @@ class Rank:
         return self.waiting and len(self.holds) < self.role.max_running
 
     def admit_first(self, commit):
-        while self.has_slot() and self.fetcher and self.fetcher.start(self.waiting[0]):
-            pass
-        return self.has_slot() and self.admit(self.waiting[0], commit)
+        while len(self.holds) < self.role.max_running:
+            if self.fetcher:
+                self.fetcher.start_timeouts()
+            if not self.waiting:
+                break
+            request = self.waiting[0]
+            if not ((self.fetcher and self.fetcher.start(request)) or self.waits_for_latency(request)):
+                return self.admit(request, commit)
+        return False
 
     def open_batch(self, step):
         self.wanted = 0
@@ -384,5 +462,5 @@ class Rank:
                 self.checkpoint(request, finished=False)
                 if is_done:
                     self.clock.prefilled(request)
-        self.batch, self.stall_ps = {}, 0
+        self.batch, self.stall_ps, self.blocked_ps = {}, 0, 0
         assert all(self.tree.free(kind) >= 0 for kind in KINDS if kind in self.tree.size)

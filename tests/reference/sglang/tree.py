@@ -65,7 +65,8 @@ class Tree:
         return self.size[kind] - cached - sum(own.get(kind, 0) for own in self.own.values())
 
     def host_free(self, kind):
-        return self.host_size[kind] - sum(node.size(kind) for node in self.nodes() if kind in node.host)
+        held = sum(node.size(kind) for node in self.nodes() if kind in node.host)
+        return self.host_size[kind] - held - (self.fetcher.reserved(kind) if self.fetcher else 0)
 
     def available(self, kind):
         idle = [node for node in self.nodes() if kind in node.gpu and not self.locked(node, kind)]
@@ -222,6 +223,8 @@ class Tree:
         return parts
 
     def copy(self, parts):
+        if self.fetcher and not self.fetcher.has_room(sum(node.size(kind) for node, kind in parts)):
+            return False
         for kind in self.host_size:
             if not self.make_host_room(kind, sum(node.size(kind) for node, of in parts if of == kind)):
                 return False
@@ -264,7 +267,7 @@ class Tree:
                 self.end_round()
                 copied = self.copy(self.uncopied(node))
             self.note_duplicate(node)
-        if FULL not in node.host:
+        if FULL not in node.host or self.options.host_only_stages:
             self.delete(node)
             return
         self.leaving.append(node)

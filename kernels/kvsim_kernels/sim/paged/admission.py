@@ -5,7 +5,7 @@ from enum import IntEnum
 from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim import links, lists
 from kvsim_kernels.sim.arithmetic import ceil_div
-from kvsim_kernels.sim.cache import tiers
+from kvsim_kernels.sim.cache.backlog import next_end_ps, pinned
 from kvsim_kernels.sim.cache.extents import last_cached
 from kvsim_kernels.sim.cache.pool import Order
 from kvsim_kernels.sim.events import wake_at
@@ -13,13 +13,14 @@ from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paged.block_tables import point_extent
 from kvsim_kernels.sim.paged.blocks import allocate_slots, blocks_needed, first_needed, release_passed
 from kvsim_kernels.sim.paged.capacity import pending_from, promised_blocks
-from kvsim_kernels.sim.paged.connector import open_request, record_refusal, store_hit
+from kvsim_kernels.sim.paged.connector import open_request, record_refusal
 from kvsim_kernels.sim.paged.exclusive import onboard
 from kvsim_kernels.sim.paged.growth import checkpoint_inside, chunk_end
 from kvsim_kernels.sim.paged.hashes import cache_blocks
 from kvsim_kernels.sim.paged.host import pin_host_hit, refresh_host, release_host_hit
+from kvsim_kernels.sim.paged.loads import defers_load, start_load, store_hit
 from kvsim_kernels.sim.paged.lookup import joint_hit, partial_hit, pin_hit, window_hit
-from kvsim_kernels.sim.paged.state import HostMode, PagedState, block_table
+from kvsim_kernels.sim.paged.state import HostMode, PagedState, await_time, block_table
 from kvsim_kernels.sim.requests import add_decode, add_prefill, await_transfer, num_tokens, record_admission
 from kvsim_kernels.sim.state import NEVER, GroupKind, RoleKind
 
@@ -63,7 +64,7 @@ def _look_up(s: PagedState, slot: int, limit: int) -> tuple[int, int, int]:
     gpu, attention = joint_hit(
         s, rank.role, s.paged_schedulers[request.rank].gpu_namespace, slot, 0, limit, rules.alignment
     )
-    paged.fork, paged.hit_tier = attention if attention > gpu else 0, rank.first_tier
+    paged.fork, paged.reads_below = attention if attention > gpu else 0, False
     local = gpu
     if (
         rules.host_continues_attention_hit
@@ -188,7 +189,7 @@ def _missing_bytes(s: PagedState, slot: int, total: int, transfer: bool) -> int:
 
 
 @kernel
-def _wait_for_kv(s: PagedState, slot: int, total: int) -> None:
+def _wait_for_kv(s: PagedState, slot: int, local: int, total: int) -> None:
     """Take blocks for a load or a transfer, and wait for it with no share of the token budget."""
     request = s.requests[slot]
     rank = s.ranks[request.rank]
@@ -201,9 +202,9 @@ def _wait_for_kv(s: PagedState, slot: int, total: int) -> None:
         await_transfer(s, slot, size_bytes)
     elif s.paged_rules[rank.role].host_mode != HostMode.NONE:
         rank.host_read += size_bytes
-        links.add_to_batch(s.links[rank.host_link], size_bytes)
+        links.add_to_batch(s.routes[rank.host_read_route], size_bytes, 0)
     else:
-        request.ready_ps = tiers.read(s, s.paged_requests[slot].hit_tier, rank, size_bytes, False)
+        request.ready_ps = start_load(s, slot, local, total, size_bytes)
         wake_at(s, rank.worker, request.ready_ps)
 
 
@@ -236,6 +237,8 @@ def admit(s: PagedState, slot: int, budget: int, throttled: bool) -> int:
     request, paged = s.requests[slot], s.paged_requests[slot]
     rank, scheduler = s.ranks[request.rank], s.paged_schedulers[request.rank]
     role, rules, pool = s.roles[rank.role], s.paged_rules[rank.role], s.pools[scheduler.gpu_pool]
+    if paged.deferred_ps > s.run.now_ps:
+        return Refusal.DEFERRED.value
     limit = num_tokens(request) - 1
     if rules.caches_after_prefill:
         pending = pending_from(s, slot)
@@ -243,6 +246,8 @@ def admit(s: PagedState, slot: int, budget: int, throttled: bool) -> int:
             return Refusal.DEFERRED.value
         limit = min(limit, pending)
     local, total, attention = _look_up(s, slot, limit)
+    if (rank.first_tier != NIL or rules.exclusive_host) and defers_load(s, slot, local, total):
+        return Refusal.DEFERRED.value
     start = end = total
     checkpoint = reserved = spare = copied = 0
     waits_for_kv = total > local and not rules.store_copies_in_step
@@ -263,10 +268,14 @@ def admit(s: PagedState, slot: int, budget: int, throttled: bool) -> int:
     blocks = max(whole, blocks_needed(s, slot, max(end, total), spare, checkpoint, False) + reserved)
     if rules.reserves_output:
         blocks = max(blocks, promised_blocks(s, slot))
+    unwritten = pinned(s, s.backlogs[rank.unwritten])
+    blocks += unwritten
     # Counting the hit's free blocks can be spared where even a hit of nothing but free blocks would fit.
     bound = ceil_div(local, s.groups[role.first_group].span) + rules.decode_slack
     if blocks + bound > pool.free and blocks + _pin_gpu_hit(s, slot, local, total, True) > pool.free:
         record_refusal(s, slot)
+        if unwritten > 0:
+            await_time(s, request.rank, next_end_ps(s, s.backlogs[rank.unwritten]))
         return Refusal.NO_BLOCKS.value
 
     lists.remove(s.requests, s.waiting[request.rank], slot)
@@ -279,15 +288,16 @@ def admit(s: PagedState, slot: int, budget: int, throttled: bool) -> int:
             gpu = max(0, ceil_div(local, s.groups[role.first_group].span) - moved)
             gpu *= s.groups[role.first_group].span
     record_admission(s, slot, gpu, total + copied - gpu, attention, granule)
+    paged.deferred_ps = paged.stagings = 0
     paged.newest_state, paged.first_computed = 0, max(total, attention)
     refresh_host(s, request.rank, slot, local - local % rules.scheduler_block)
     if rank.first_tier != NIL:
         open_request(s, slot, local, total)
     if waits_for_kv:
-        _wait_for_kv(s, slot, total)
+        _wait_for_kv(s, slot, local, total)
         return 0
     if total > local:
-        tiers.read(s, paged.hit_tier, rank, _missing_bytes(s, slot, total, False), True)
+        start_load(s, slot, local, total, _missing_bytes(s, slot, total, False))
     release_host_hit(s, request.rank, s.host_hits[slot])
     request.computed = total
     _run(s, slot, start, end, checkpoint)

@@ -1,45 +1,20 @@
-"""What a request's connector asks of the tiers: its hit, and which blocks it touches and writes.
+"""Which blocks a request's connector touches and writes in the tiers. `loads.py` has what it reads.
 
 Mooncake and LMCache look a prompt up from its first token. The OffloadingConnector goes on from the GPU hit, and
 a request that loads anything leaves that head alone: it is neither renewed nor written again. LMCache inside
 the engine's process loads before the forward pass and stores after it, while the whole batch waits.
+
+A prefill's writes start when its step ends. What a request caches while it decodes is written when it ends, which keeps
+jumps exact; no other request can hit that, so its windows and states are left out.
 """
 
 from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim import links
 from kvsim_kernels.sim.cache import tiers
 from kvsim_kernels.sim.lists import NIL
-from kvsim_kernels.sim.paged.lookup import joint_hit
 from kvsim_kernels.sim.paged.state import PagedState
 from kvsim_kernels.sim.paths import ENDLESS, segment, segment_start
 from kvsim_kernels.sim.state import GroupKind, Rank
-
-
-@kernel
-def store_hit(s: PagedState, slot: int, base: int, limit: int) -> tuple[int, int]:
-    """As `joint_hit`, over all tiers, for a request whose GPU hit ends at `base`. Sets the request's `hit_tier`."""
-    rank = s.ranks[s.requests[slot].rank]
-    rules, tier_id = s.paged_rules[rank.role], rank.first_tier
-    longest = longest_attention = 0
-    while tier_id != NIL:
-        store = tiers.store_of(s, tier_id)
-        alignment = rules.alignment if store.chunk <= rules.scheduler_block else store.chunk
-        start = base - base % store.chunk if rules.store_continues_hit else 0
-        hit, attention = joint_hit(s, rank.role, store.first_namespace, slot, start, limit, alignment)
-        if hit > longest:
-            longest, s.paged_requests[slot].hit_tier = hit, tier_id
-        longest_attention = max(longest_attention, attention)
-        tier_id = s.tiers[tier_id].below
-    return longest, longest_attention
-
-
-@kernel
-def wait_for_copies(s: PagedState, rank: Rank) -> None:
-    """Make the step that has been planned wait for its reads and writes."""
-    tier_id = rank.first_tier
-    while tier_id != NIL:
-        links.block_on_batch(tiers.link_of(s, tier_id), rank)
-        tier_id = s.tiers[tier_id].below
 
 
 @kernel
@@ -51,7 +26,7 @@ def record_refusal(s: PagedState, slot: int) -> None:
     while tier_id != NIL and request.generated == 0:
         store = tiers.store_of(s, tier_id)
         blocks = store.chunk // s.groups[store.first_group].span
-        if request.prompt >= store.chunk and tiers.match(s, tier_id, slot, 0, blocks) == blocks:
+        if request.prompt >= store.chunk and tiers.match(s, tier_id, False, slot, 0, blocks) == blocks:
             s.paged_requests[slot].skips_store = True
         tier_id = s.tiers[tier_id].below
 
@@ -90,20 +65,20 @@ def open_request(s: PagedState, slot: int, local: int, total: int) -> None:
     skips_head = rules.store_continues_hit and total > local
     paged.hit_end, paged.store_from = total, local * skips_head
     paged.store_written = ENDLESS if paged.skips_store else total * skips_head
-    paged.skips_store = False
+    paged.skips_store, paged.store_offered = False, 0
     if rules.store_renews_at_admission:
         renew(s, slot)
 
 
 @kernel
-def _charge_write(s: PagedState, slot: int, group_id: int, written_bytes: int) -> None:
-    """Charge the step with what a prefill has just written to the nearest tier, if its connector makes it wait."""
-    request = s.requests[slot]
-    rank = s.ranks[request.rank]
-    if s.paged_rules[rank.role].store_copies_in_step and not request.decoding:
-        group = s.groups[s.roles[rank.role].first_group + group_id]
-        size_bytes = written_bytes // group.store_bytes * group.block_bytes
-        links.add_to_batch(tiers.link_of(s, rank.first_tier), size_bytes)
+def _write_offered(s: PagedState, slot: int) -> None:
+    paged = s.paged_requests[slot]
+    if paged.store_offered > paged.store_written:
+        tier_id = s.ranks[s.requests[slot].rank].first_tier
+        before_bytes = s.tiers[tier_id].written_bytes
+        tiers.write_path(s, tier_id, slot, paged.store_written, paged.store_offered)
+        paged.store_written = paged.store_offered
+        paged.is_writing |= s.tiers[tier_id].written_bytes > before_bytes
 
 
 @kernel
@@ -111,20 +86,54 @@ def write_attention(s: PagedState, slot: int, tokens: int) -> None:
     """Write the attention blocks that are full at `tokens`, from where the request left off."""
     request, paged = s.requests[slot], s.paged_requests[slot]
     rank = s.ranks[request.rank]
+    if rank.first_tier == NIL:
+        return
     if not s.paged_rules[rank.role].stores_output:
         tokens = min(tokens, request.prompt - s.roles[rank.role].lookahead)
-    if rank.first_tier != NIL and tokens > paged.store_written:
-        _charge_write(s, slot, 0, tiers.write_path(s, rank.first_tier, slot, paged.store_written, tokens))
-        paged.store_written = tokens
+    paged.store_offered = max(paged.store_offered, tokens)
+    if not request.decoding:
+        _write_offered(s, slot)
 
 
 @kernel
 def write_side_blocks(s: PagedState, slot: int, namespace: int, key: int, start: int, end: int) -> None:
     """Write newly cached blocks of a GPU namespace other than that of whole attention blocks."""
-    rank_id = s.requests[slot].rank
-    rank = s.ranks[rank_id]
-    writes = rank.first_tier != NIL and s.paged_requests[slot].store_written < ENDLESS
+    request, paged = s.requests[slot], s.paged_requests[slot]
+    rank = s.ranks[request.rank]
+    writes = rank.first_tier != NIL and paged.store_written < ENDLESS and not request.decoding
     if writes and (key >= 0 or s.paged_rules[rank.role].stores_output):
-        group_id = namespace - s.paged_schedulers[rank_id].gpu_namespace
-        written_bytes = tiers.write(s, rank.first_tier, group_id, key, start, end)
-        _charge_write(s, slot, group_id % s.roles[rank.role].groups, written_bytes)
+        before_bytes = s.tiers[rank.first_tier].written_bytes
+        tiers.write(
+            s, rank.first_tier, namespace - s.paged_schedulers[request.rank].gpu_namespace, key, start, end
+        )
+        paged.is_writing |= s.tiers[rank.first_tier].written_bytes > before_bytes
+
+
+@kernel
+def plan_writes(s: PagedState, rank: Rank) -> None:
+    """Make the planned step wait for its writes, if the connector does. With no prefill they start now."""
+    tier = s.tiers[rank.first_tier]
+    if rank.prefill_tokens == 0:
+        tiers.send_writes(s, rank.first_tier, s.run.now_ps)
+    elif s.paged_rules[rank.role].store_copies_in_step and not tier.is_disk:
+        links.send_blocking(s, s.routes[tier.write_route], rank)
+
+
+@kernel
+def note_writes(s: PagedState, slot: int) -> None:
+    """The rank has just started its writes, which may include this request's."""
+    paged = s.paged_requests[slot]
+    if paged.is_writing:
+        tier = s.tiers[s.ranks[s.requests[slot].rank].first_tier]
+        paged.is_writing, paged.written_ps = False, s.routes[tier.write_route].end_ps
+
+
+@kernel
+def close_request(s: PagedState, slot: int) -> None:
+    """A request has sampled its last token."""
+    rank = s.ranks[s.requests[slot].rank]
+    _write_offered(s, slot)
+    tiers.send_writes(s, rank.first_tier, s.run.now_ps)
+    note_writes(s, slot)
+    if s.paged_rules[rank.role].store_renews_at_finish:
+        renew(s, slot)

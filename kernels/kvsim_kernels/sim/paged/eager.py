@@ -6,7 +6,14 @@ from kvsim_kernels.sim.cache.pool import allocate, free
 from kvsim_kernels.sim.lists import NIL, LinkedList
 from kvsim_kernels.sim.paged.block_tables import piece_at
 from kvsim_kernels.sim.paged.hashes import prompt_checkpoint
-from kvsim_kernels.sim.paged.host import add_copy, copy_block, host_gap, refresh_host, start_copy
+from kvsim_kernels.sim.paged.host import (
+    add_copy,
+    charge_output,
+    copy_block,
+    host_gap,
+    refresh_host,
+    start_copy,
+)
 from kvsim_kernels.sim.paged.state import BlockTable, PagedState, block_table
 from kvsim_kernels.sim.paths import copy_path, segment, segment_before
 from kvsim_kernels.sim.requests import new_request, num_tokens
@@ -158,11 +165,13 @@ def copy_at_finish(s: PagedState, slot: int) -> None:
     rank = request.rank
     scheduler, rules = s.paged_schedulers[rank], s.paged_rules[s.ranks[rank].role]
     copy_deferred(s, slot)
+    charge_output(s, slot)
     left = False
     if rules.host_stores_last_step:
         left = copy_computed(s, slot, s.finishing[rank], True)
         left |= _copy_prompt_tail(s, slot)
-    if rules.host_refresh_on_hit and (left or s.paged_requests[slot].copies_step == scheduler.passes):
+    is_copying = left or s.paged_requests[slot].copies_step == scheduler.passes or s.late[rank].head != NIL
+    if rules.host_refresh_on_hit and is_copying:
         remains = new_request(s, request.row, request.ticket, request.conversation)
         copy_path(s, slot, remains)
         s.requests[remains].generated = request.generated

@@ -13,7 +13,7 @@ from kvsim_kernels.sim.paged.state import PagedState, block_table
 
 @kernel
 def _offload(s: PagedState, rank_id: int, blocks: int) -> None:
-    """Move cached blocks to the host until `blocks` are empty on the GPU. Mirrors `WindowBlockManager::getFreeBlock`."""
+    """Move cached blocks down until `blocks` are empty on the GPU. Mirrors `WindowBlockManager::getFreeBlock`."""
     rank, scheduler = s.ranks[rank_id], s.paged_schedulers[rank_id]
     role, gpu, host = s.roles[rank.role], s.pools[scheduler.gpu_pool], s.pools[scheduler.host_pool]
     while gpu.uncached_free < blocks:
@@ -76,7 +76,16 @@ def wait_for_moves(s: PagedState, rank_id: int, read_bytes: int, written_bytes: 
     Mirrors `KVCacheTransferManager::syncTransfers`. The block or two that a decode step moves take no time.
     """
     rank = s.ranks[rank_id]
-    if rank.prefill_tokens > 0 and read_bytes + written_bytes > 0:
-        link = s.links[rank.host_link]
-        links.block_step(link, rank, max(read_bytes, written_bytes))
-        rank.blocked_ps += link.latency_ps
+    if rank.prefill_tokens == 0:
+        return
+    end_ps = s.run.now_ps
+    for writes in range(2):
+        route = s.routes[rank.host_write_route if writes else rank.host_read_route]
+        links.add_to_batch(route, written_bytes if writes else read_bytes, 0)
+        end_ps = max(end_ps, links.send(s, route)) if route.gpu_bytes > 0 else end_ps
+    rank.blocked_ps += end_ps - s.run.now_ps
+    slot = s.running[rank_id].tail if read_bytes > 0 else NIL
+    while slot != NIL and s.rows[s.requests[slot].row].admitted_ps == s.run.now_ps:
+        row = s.rows[s.requests[slot].row]
+        row.load_wait_ps += (end_ps - s.run.now_ps) * (row.host_hit_tokens > 0)
+        slot = s.requests[slot].previous

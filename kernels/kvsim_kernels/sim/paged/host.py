@@ -1,12 +1,15 @@
 """A rank's own host pool, as in vLLM's SimpleCPUOffload: what its eager and lazy modes share.
 
-A copy to the host takes no time, but ends only with a step. Until then the source stays pinned, and the target
-cannot be hit. Both are then released in the order in which they were copied: ascending from a block table, and in
-eviction order from the free queue.
+The copies that a step starts cross the link as one batch, and end with the first step by whose end it has passed.
+Until then the source stays pinned, and the target cannot be hit, so a backlog leaves no room to admit requests.
+Both are then released in the order in which they were copied: ascending from a block table, and in eviction order
+from the free queue.
+
+An eager copy of output takes its time on the link when its request ends, which keeps jumps exact.
 """
 
 from kvsim_kernels.jit import kernel
-from kvsim_kernels.sim import lists
+from kvsim_kernels.sim import links, lists
 from kvsim_kernels.sim.cache.extents import add_alias, first_missing, first_present, index, new_extent
 from kvsim_kernels.sim.cache.pool import Order, allocate, open_front, pin, split_range, unpin, unpin_run
 from kvsim_kernels.sim.lists import NIL, LinkedList
@@ -143,13 +146,71 @@ def end_loads(s: PagedState, rank: int) -> None:
 
 
 @kernel
+def set_aside(s: PagedState, slot: int, written_before: int) -> None:
+    """Keep what a decoding request has just begun to copy off the link, until `charge_output`."""
+    rank = s.requests[slot].rank
+    s.paged_requests[slot].output_bytes += s.ranks[rank].host_written - written_before
+    s.paged_schedulers[rank].sent_bytes += s.ranks[rank].host_written - written_before
+
+
+@kernel
+def charge_output(s: PagedState, slot: int) -> None:
+    s.paged_schedulers[s.requests[slot].rank].sent_bytes -= s.paged_requests[slot].output_bytes
+
+
+@kernel
+def send_copies(s: PagedState, rank_id: int) -> None:
+    rank, scheduler = s.ranks[rank_id], s.paged_schedulers[rank_id]
+    if rank.host_written > scheduler.sent_bytes:
+        links.add_to_batch(s.routes[rank.host_write_route], rank.host_written - scheduler.sent_bytes, 0)
+        scheduler.sent_bytes, rank.copies_end_ps = (
+            rank.host_written,
+            links.send(s, s.routes[rank.host_write_route]),
+        )
+        scheduler.awaits_ps = max(scheduler.awaits_ps, rank.copies_end_ps)
+
+
+@kernel
+def has_due_copies(s: PagedState, rank: int) -> bool:
+    """Whether a step that ended now would end any copy, or find that it is late."""
+    late = s.late[rank].head
+    return s.copying[rank].head != NIL or (late != NIL and s.copies[late].end_ps <= s.run.now_ps)
+
+
+@kernel
+def _sort_copies(s: PagedState, rank: int) -> bool:
+    """Leave in `copying` those that have ended, the oldest first. True if that is all of this step's.
+
+    One whose source is not pinned is of output, and ends with its step.
+    """
+    copies, late = s.copying[rank], s.late[rank]
+    end_ps = s.routes[s.ranks[rank].host_write_route].end_ps
+    copy_id = copies.head if end_ps > s.run.now_ps else NIL
+    while copy_id != NIL:
+        copy, following = s.copies[copy_id], s.copies[copy_id].next
+        if copy.source != NIL or copy.slot != NIL:
+            copy.end_ps = end_ps
+            lists.remove(s.copies, copies, copy_id)
+            lists.push_back(s.copies, late, copy_id)
+        copy_id = following
+    previous = NIL
+    while late.head != NIL and s.copies[late.head].end_ps <= s.run.now_ps:
+        copy_id = late.head
+        lists.remove(s.copies, late, copy_id)
+        lists.insert_after(s.copies, copies, previous, copy_id)
+        previous = copy_id
+    return end_ps <= s.run.now_ps
+
+
+@kernel
 def end_copies(s: PagedState, rank: int) -> None:
     """Mirrors `SimpleCPUOffloadScheduler._process_store_completion`."""
     copies, scheduler, rules = s.copying[rank], s.paged_schedulers[rank], s.paged_rules[s.ranks[rank].role]
-    if copies.head == NIL:
+    if not has_due_copies(s, rank):
         return
+    cursor_follows, scheduler.cursor_copied = _sort_copies(s, rank) and scheduler.cursor_copied, False
     to_front = rules.host_mode == HostMode.LAZY and rules.lazy_scans_from_front
-    if to_front:
+    if to_front and copies.head != NIL:
         open_front(s, scheduler.gpu_pool)
     copy_id = copies.head
     while copy_id != NIL:
@@ -164,5 +225,5 @@ def end_copies(s: PagedState, rank: int) -> None:
             free_request(s, slot)
         lists.remove(s.copies, copies, copy_id)
         lists.free_row(s.copies, s.free_copies, copy_id)
-    if scheduler.cursor_copied:
-        s.pools[scheduler.gpu_pool].cursor, scheduler.cursor_copied = s.pools[scheduler.gpu_pool].tail, False
+    if cursor_follows:
+        s.pools[scheduler.gpu_pool].cursor = s.pools[scheduler.gpu_pool].tail

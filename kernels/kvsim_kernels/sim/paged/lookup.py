@@ -1,4 +1,4 @@
-"""The longest prefix from which a request can resume, in any one cache: the GPU pool, the host pool or a store.
+"""The longest prefix from which a request can resume, in any one cache: the GPU pool, the host pool or the tiers.
 
 It is the longest run of attention blocks, cut back to the last position at which every window group has its
 window and every state group its state. If there is none the hit is empty, however much attention KV is there.
@@ -7,6 +7,7 @@ window and every state group its state. If there is none the hit is empty, howev
 from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim.cache import tiers
 from kvsim_kernels.sim.cache.extents import cached_run, last_cached
+from kvsim_kernels.sim.cache.tiers import last_readable, readable_run
 from kvsim_kernels.sim.history import Topic, remembered_prefix
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paged.block_tables import pin_point, pin_range
@@ -32,17 +33,17 @@ def window_hit(
     """
     span = group.span
     if rules.chunked and hit > base:  # the start of a chunk needs nothing
-        found = span * cached_run(
+        found = span * readable_run(
             s, namespace, span, slot, max(base, hit - hit % group.window) // span, hit // span
         )
         return max(found - found % alignment, base)
     while hit > base:
         end = hit // span + rules.shift
         start = max(base // span, end - rules.need)
-        missing = cached_run(s, namespace, span, slot, start, end)
+        missing = readable_run(s, namespace, span, slot, start, end)
         if missing == end:
             break
-        hit = (last_cached(s, namespace, span, slot, base // span, missing) - rules.shift) * span
+        hit = (last_readable(s, namespace, span, slot, base // span, missing) - rules.shift) * span
         hit -= hit % alignment
     return max(hit, base)
 
@@ -51,7 +52,7 @@ def window_hit(
 def _state_hit(s: PagedState, namespace: int, slot: int, base: int, hit: int, alignment: int) -> int:
     """Mirrors `MambaManager.find_longest_cache_hit`."""
     while hit > base:
-        found = last_cached(s, namespace, 1, slot, base, hit)
+        found = last_readable(s, namespace, 1, slot, base, hit)
         hit = found - found % alignment
         if hit == found:
             break
@@ -64,9 +65,9 @@ def _attention_hit(
 ) -> int:
     """Mirrors `FullAttentionManager.find_longest_cache_hit`."""
     span = s.groups[s.roles[role].first_group].span
-    hit = span * cached_run(s, namespace, span, slot, base // span, limit // span)
+    hit = span * readable_run(s, namespace, span, slot, base // span, limit // span)
     if alignment < span:
-        hit = last_cached(s, namespace + s.roles[role].groups, 1, slot, hit, min(hit + span - 1, limit))
+        hit = last_readable(s, namespace + s.roles[role].groups, 1, slot, hit, min(hit + span - 1, limit))
     return hit
 
 
@@ -175,6 +176,6 @@ def cached_prefix(s: PagedState, rank: int, slot: int) -> tuple[int, int]:
         tier_id = s.ranks[rank].first_tier
         while tier_id != NIL:
             if not tiers.store_of(s, tier_id).shared:
-                host = max(host, tiers.match(s, tier_id, slot, gpu, blocks))
+                host = max(host, tiers.match(s, tier_id, False, slot, gpu, blocks))
             tier_id = s.tiers[tier_id].below
     return gpu * span, (host - gpu) * span

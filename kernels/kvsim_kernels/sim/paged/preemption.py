@@ -52,11 +52,15 @@ def _reject_first(s: PagedState, rank: int) -> None:
 
 
 @kernel
-def _holds_finished_prefills(s: PagedState, rank: int) -> bool:
-    """Their transfers will free blocks."""
+def _awaits_transfers(s: PagedState, rank: int) -> bool:
+    """Those that free blocks when they end, such as a finished prefill's, or that a waiting request needs."""
     return (
-        s.ranks[rank].active_requests
-        > s.waiting[rank].count + s.waiting_for_kv[rank].count + s.running[rank].count
+        s.paged_schedulers[rank].awaits_ps > s.run.now_ps
+        or s.late[rank].head != NIL
+        or (
+            s.ranks[rank].active_requests
+            > s.waiting[rank].count + s.waiting_for_kv[rank].count + s.running[rank].count
+        )
     )
 
 
@@ -65,7 +69,7 @@ def preempt_last(s: PagedState, rank: int) -> int:
     """Preempt the running request that was admitted last, and return its slot."""
     slot, scheduler = s.running[rank].tail, s.paged_schedulers[rank]
     _preempt(s, s.running[rank])
-    if s.running[rank].count == 0 and not _holds_finished_prefills(s, rank):
+    if s.running[rank].count == 0 and not _awaits_transfers(s, rank):
         scheduler.stalls += 1
         if scheduler.stalls > MAX_STALLS:
             _reject_first(s, rank)
@@ -79,7 +83,7 @@ def break_deadlock(s: PagedState, rank: int) -> bool:
     slot = waiting_for_kv.head
     while slot != NIL and not s.paged_requests[slot].loading:
         slot = s.requests[slot].next
-    if slot != NIL or waiting_for_kv.count + s.waiting[rank].count == 0 or _holds_finished_prefills(s, rank):
+    if slot != NIL or waiting_for_kv.count + s.waiting[rank].count == 0 or _awaits_transfers(s, rank):
         return False
     if waiting_for_kv.count > 0:
         _preempt(s, waiting_for_kv)

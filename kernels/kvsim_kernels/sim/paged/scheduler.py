@@ -7,6 +7,8 @@ step requests sample and finish, and its copies end.
 from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim import links, lists
 from kvsim_kernels.sim.arithmetic import ceil_div
+from kvsim_kernels.sim.cache import tiers
+from kvsim_kernels.sim.cache.backlog import add_hold
 from kvsim_kernels.sim.cache.pool import Order
 from kvsim_kernels.sim.cache.review import reorders
 from kvsim_kernels.sim.events import wake_at
@@ -16,12 +18,12 @@ from kvsim_kernels.sim.paged import lazy
 from kvsim_kernels.sim.paged.admission import Refusal, admit, resume
 from kvsim_kernels.sim.paged.block_tables import release_below
 from kvsim_kernels.sim.paged.blocks import release_all, release_passed
-from kvsim_kernels.sim.paged.connector import renew, wait_for_copies
+from kvsim_kernels.sim.paged.connector import close_request, note_writes, plan_writes
 from kvsim_kernels.sim.paged.eager import copy_at_finish, copy_computed, copy_states
 from kvsim_kernels.sim.paged.exclusive import wait_for_moves
 from kvsim_kernels.sim.paged.growth import chunk_end, extend, grow
 from kvsim_kernels.sim.paged.hashes import cache_blocks
-from kvsim_kernels.sim.paged.host import end_copies, end_loads
+from kvsim_kernels.sim.paged.host import end_copies, end_loads, has_due_copies, send_copies, set_aside
 from kvsim_kernels.sim.paged.lookup import rank_topic
 from kvsim_kernels.sim.paged.preemption import break_deadlock, preempt_last
 from kvsim_kernels.sim.paged.state import HostMode, PagedState
@@ -41,8 +43,10 @@ from kvsim_kernels.sim.step_time import MAX_JUMP
 
 @kernel
 def accept(s: PagedState, slot: int) -> None:
-    s.paged_requests[slot].loading = s.paged_requests[slot].skips_store = False
-    s.paged_requests[slot].copies_step = -1
+    paged = s.paged_requests[slot]
+    paged.loading = paged.skips_store = paged.is_writing = False
+    paged.deferred_ps = paged.stagings = paged.written_ps = paged.output_bytes = 0
+    paged.copies_step = -1
 
 
 @kernel
@@ -158,13 +162,21 @@ def _plan_waiting(s: PagedState, rank_id: int, budget: int, cap: int, throttled:
 def _start_loads(s: PagedState, rank_id: int) -> None:
     """The loads from the host pool that one step starts go over the link as one batch."""
     rank = s.ranks[rank_id]
-    ready_ps = links.queue_batch(s.links[rank.host_link], s.run.now_ps)
+    ready_ps = links.send(s, s.routes[rank.host_read_route]) + s.routes[rank.host_read_route].latency_ps
     wake_at(s, rank.worker, ready_ps)
     slot = s.waiting_for_kv[rank_id].head
     while slot != NIL:
         if s.requests[slot].ready_ps == NEVER and s.host_hits[slot].head != NIL:
             s.requests[slot].ready_ps = ready_ps
+            s.rows[s.requests[slot].row].load_wait_ps += ready_ps - s.run.now_ps
         slot = s.requests[slot].next
+
+
+@kernel
+def _set_output_aside(s: PagedState, slot: int, written_before: int) -> None:
+    """A request's first decode step still copies its prompt."""
+    if s.requests[slot].decoding and s.requests[slot].generated > 1:
+        set_aside(s, slot, written_before)
 
 
 @kernel
@@ -173,7 +185,9 @@ def _start_copies(s: PagedState, rank: int, running: int, changed: int) -> None:
     role, copying, finishing = s.roles[s.ranks[rank].role], s.copying[rank], s.finishing[rank]
     if s.paged_rules[s.ranks[rank].role].state_span > 0:
         for place in range(changed):
+            written = s.ranks[rank].host_written
             copy_states(s, s.changed[place])
+            _set_output_aside(s, s.changed[place], written)
         slot = s.waiting_for_kv[rank].head
         while slot != NIL:
             copy_states(s, slot)
@@ -183,8 +197,10 @@ def _start_copies(s: PagedState, rank: int, running: int, changed: int) -> None:
         request = s.requests[slot]
         outlasts = request.decoding and request.generated + accepted(role, request, 1) < request.output
         private = request.generated > 1 and outlasts
+        written = s.ranks[rank].host_written
         if copy_computed(s, slot, copying, not private):
             s.paged_requests[slot].copies_step = s.paged_schedulers[rank].passes
+        _set_output_aside(s, slot, written)
     if finishing.head != NIL:
         while finishing.head != NIL:
             copy_id = finishing.head
@@ -236,7 +252,7 @@ def _plan(s: PagedState, rank_id: int) -> int:
     queued = s.waiting[rank_id].count + s.waiting_for_kv[rank_id].count
     was_empty, scheduler.empty = scheduler.empty, queued + s.running[rank_id].count == 0
     if was_empty and scheduler.empty:
-        return 0  # one step follows the last request, and ends its copies
+        return int(has_due_copies(s, rank_id))  # one step follows the last request, and one each late batch
     scheduler.passes += 1
     scheduler.first_insert_order, scheduler.frees_blocks = s.extent_allocator.insertions + 1, False
     end_loads(s, rank_id)
@@ -254,10 +270,10 @@ def _plan(s: PagedState, rank_id: int) -> int:
     if s.copy_sources[rank_id].head != NIL:
         release_below(s, s.pools[scheduler.gpu_pool], s.copy_sources[rank_id], ENDLESS, Order.HEAD_FIRST)
         scheduler.frees_blocks = True
-    if s.links[rank.host_link].batch_bytes > 0:
+    if s.routes[rank.host_read_route].gpu_bytes > 0:
         _start_loads(s, rank_id)
-    if rules.store_copies_in_step:
-        wait_for_copies(s, rank)
+    if rank.first_tier != NIL:
+        plan_writes(s, rank)
     if rules.exclusive_host:
         wait_for_moves(s, rank_id, rank.host_read - read_bytes, rank.host_written - written_bytes)
     steady = not preempted and changed == running and rank.prefill_tokens == 0
@@ -265,8 +281,10 @@ def _plan(s: PagedState, rank_id: int) -> int:
         _start_copies(s, rank_id, running, changed)
     elif rules.host_mode == HostMode.LAZY:
         steady = lazy.scan(s, rank_id) and steady
+    if rules.host_mode != HostMode.NONE:
+        send_copies(s, rank_id)
     if rank.prefill_tokens + rank.decodes == 0:
-        return int(preempted or s.copying[rank_id].head != NIL or break_deadlock(s, rank_id))
+        return int(preempted or has_due_copies(s, rank_id) or break_deadlock(s, rank_id))
     if not steady or (scheduler.frees_blocks and queued > 0):
         return 1
     steps = _jump_length(s, rank_id, to_finish, to_change)
@@ -292,6 +310,7 @@ def _catch_up(s: PagedState, slot: int, since: int, pinned: bool) -> None:
     request, paged = s.requests[slot], s.paged_requests[slot]
     role_id = s.ranks[request.rank].role
     target, request.computed = request.computed, since
+    written = s.ranks[request.rank].host_written
     while request.computed < target:
         request.computed = min(target, max(request.computed + 1, paged.careful_at))
         grow(s, slot, 1 + s.roles[role_id].drafts, 0, Order.HEAD_FIRST)  # the jump's length ensured room
@@ -299,6 +318,7 @@ def _catch_up(s: PagedState, slot: int, since: int, pinned: bool) -> None:
             copy_states(s, slot)
             if copy_computed(s, slot, s.copying[request.rank], pinned):
                 paged.copies_step = s.paged_schedulers[request.rank].passes
+    set_aside(s, slot, written)
 
 
 @kernel
@@ -322,6 +342,17 @@ def _settle(s: PagedState, rank_id: int, steps: int, last: bool) -> None:
 
 
 @kernel
+def _release(s: PagedState, slot: int) -> None:
+    """A finished request's blocks cannot be given to another before its writes to the tiers have ended."""
+    rank_id, written_ps = s.requests[slot].rank, s.paged_requests[slot].written_ps
+    pool = s.pools[s.paged_schedulers[rank_id].gpu_pool]
+    free = pool.free
+    release_all(s, slot, True)
+    if written_ps > s.run.now_ps and pool.free > free:
+        add_hold(s, s.backlogs[s.ranks[rank_id].unwritten], written_ps, pool.free - free, NIL)
+
+
+@kernel
 def _finish(s: PagedState, slot: int) -> None:
     """Mirrors `Scheduler._free_request`."""
     request = s.requests[slot]
@@ -334,10 +365,10 @@ def _finish(s: PagedState, slot: int) -> None:
         release_passed(s, slot, request.computed, Order.TAIL_FIRST)
     if s.paged_rules[role_id].host_mode == HostMode.EAGER:
         copy_at_finish(s, slot)
-    if s.ranks[request.rank].first_tier != NIL and s.paged_rules[role_id].store_renews_at_finish:
-        renew(s, slot)
+    if s.ranks[request.rank].first_tier != NIL:
+        close_request(s, slot)
     if s.roles[role_id].kind != RoleKind.PREFILL:
-        release_all(s, slot, True)
+        _release(s, slot)
     finish(s, slot)
 
 
@@ -345,6 +376,12 @@ def _finish(s: PagedState, slot: int) -> None:
 def _sample(s: PagedState, rank_id: int) -> None:
     rank = s.ranks[rank_id]
     slot = s.running[rank_id].head
+    if rank.first_tier != NIL and rank.prefill_tokens > 0:
+        tiers.send_writes(s, rank.first_tier, s.run.now_ps)
+        while slot != NIL:
+            note_writes(s, slot)
+            slot = s.requests[slot].next
+        slot = s.running[rank_id].head
     while slot != NIL:
         request, following = s.requests[slot], s.requests[slot].next
         if request.scheduled > 0:
@@ -384,7 +421,7 @@ def complete(s: PagedState, worker_id: int, steps: int) -> None:
 
 @kernel
 def release_prefill(s: PagedState, slot: int) -> None:
-    release_all(s, slot, True)
+    _release(s, slot)
     s.paged_schedulers[s.requests[slot].rank].empty = False  # so that a lazy scan sees those blocks
 
 

@@ -7,6 +7,7 @@ cached under the hash of a token inside them.
 from enum import IntEnum
 
 from kvsim_kernels.jit import Int32, Ints, Record, Table, kernel
+from kvsim_kernels.sim.events import wake_at
 from kvsim_kernels.sim.lists import FreeList, Linked, LinkedList
 from kvsim_kernels.sim.requests import Server
 
@@ -109,9 +110,17 @@ class PagedRequest(Record):
     first_computed: int  # where the first block starts that no cache had at its admission
     in_flight: int  # asynchronous scheduling: tokens of the chunk that the scheduler has not seen end
     hit_end: int
-    hit_tier: int  # the tier that serves what the GPU lacks of its hit
+    reads_below: bool  # its hit needs more than the first tier
+    deferred_ps: int  # it waits in the queue until then, for a disk or a latency; 0 if it has not had to
+    stagings: int  # since it was last admitted; the latest was of the tokens between the next two
+    staged_from: int
+    staged_to: int
     store_from: int  # it touches the tiers' blocks from here on
     store_written: int  # and has written them up to here; ENDLESS if it writes none
+    store_offered: int  # its attention blocks up to here are written when it ends, if they are not yet
+    is_writing: bool  # to the tiers, in the step under way
+    written_ps: int  # when its latest write to them ends
+    output_bytes: int  # of its copies to the host that take their time on the link when it ends
     skips_store: bool  # it will write none once it is admitted
     host_reserved: int  # host blocks that stand for output which is yet to be copied
     copies_step: int  # the last step in which it started a copy to the host
@@ -124,6 +133,7 @@ class Copy(Linked):
     source: Int32  # the GPU extent that stays pinned meanwhile, if one has to
     target: Int32
     slot: Int32
+    end_ps: int  # once it has outlasted its step
 
 
 class Scheduler(Record):
@@ -142,14 +152,17 @@ class Scheduler(Record):
     scanned_ps: int  # the time of the last lazy scan
     scans: int  # and how many there were at that time
     cursor_copied: bool
+    sent_bytes: int  # of `host_written`, what has been put on the link or set aside
+    awaits_ps: int  # the latest time for which it has asked to be woken
 
 
 class PagedState(Server):
     paged_rules: Table[Rules]  # for each role
     group_rules: Table[GroupRules]  # for each group
-    paged_schedulers: Table[Scheduler]  # for each rank, as are the next three
+    paged_schedulers: Table[Scheduler]  # for each rank, as are the next four
     copy_sources: Table[BlockTable]  # partial blocks, which are released once the step is planned
     copying: Table[LinkedList]  # they end with the step under way
+    late: Table[LinkedList]  # or else with the step in which the link has carried them
     finishing: Table[LinkedList]  # of finished requests: they end with the next step
     paged_requests: Table[PagedRequest]  # for each request, as is the next
     host_hits: Table[BlockTable]  # pinned host blocks, group after group
@@ -164,3 +177,10 @@ class PagedState(Server):
 @kernel
 def block_table(s: PagedState, slot: int, group: int) -> BlockTable:
     return s.block_tables[slot * s.run.max_groups + group]
+
+
+@kernel
+def await_time(s: PagedState, rank: int, time_ps: int) -> None:
+    """Something that a request waits for ends at `time_ps`, so until then an idle rank is not deadlocked."""
+    s.paged_schedulers[rank].awaits_ps = max(s.paged_schedulers[rank].awaits_ps, time_ps)
+    wake_at(s, s.ranks[rank].worker, time_ps)

@@ -3,10 +3,12 @@
 from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim import links, lists
 from kvsim_kernels.sim.arithmetic import round_down, round_up
+from kvsim_kernels.sim.cache.backlog import next_end_ps, pinned
+from kvsim_kernels.sim.events import wake_at
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.radix import evict, fetch, load, match, nodes, ordering, requests
 from kvsim_kernels.sim.radix.state import FULL, STATE, WINDOW, RadixState
-from kvsim_kernels.sim.requests import add_prefill, num_tokens, record_admission
+from kvsim_kernels.sim.requests import add_prefill, num_tokens, record_admission, record_disk_hit
 
 
 @kernel
@@ -24,9 +26,14 @@ def _holders(s: RadixState, rank: int) -> int:
 
 
 @kernel
+def has_free_slot(s: RadixState, rank: int) -> bool:
+    return _holders(s, rank) < s.roles[s.ranks[rank].role].max_running
+
+
+@kernel
 def _has_slot(s: RadixState, rank: int) -> bool:
     """For a request that waits."""
-    return s.waiting[rank].count > 0 and _holders(s, rank) < s.roles[s.ranks[rank].role].max_running
+    return s.waiting[rank].count > 0 and has_free_slot(s, rank)
 
 
 @kernel
@@ -88,15 +95,23 @@ def _has_room(s: RadixState, slot: int, best: int) -> bool:
     rank = request.rank
     scheduler = s.radix_schedulers[rank]
     rules = nodes.rules_of(s, rank)
-    if _holders(s, rank) == 0:
+    backlog = s.backlogs[s.ranks[rank].unwritten]
+    unwritten = pinned(s, backlog)
+    if _holders(s, rank) == 0 and unwritten == 0:
         return True
     need = (
         requests.reserved_length(s, slot)
         - s.nodes[s.radix_requests[slot].last_node].end
         + (scheduler.batch + 1) * rules.page
     )
-    if need >= nodes.available(s, rank, FULL) - scheduler.reserved:
+    room = nodes.available(s, rank, FULL) - scheduler.reserved
+    if need >= room - unwritten:
+        if unwritten > 0 and (need < room or _holders(s, rank) == 0):
+            scheduler.unpinned_ps = next_end_ps(s, backlog)
+            wake_at(s, s.ranks[rank].worker, scheduler.unpinned_ps)
         return False
+    if _holders(s, rank) == 0:
+        return True
     if nodes.available(s, rank, STATE) < rules.request_states + load.missing(s, rank, best, STATE):
         return False
     window = nodes.pool_of(s, rank, WINDOW)
@@ -126,9 +141,13 @@ def _take_hit(s: RadixState, slot: int, best: int, length: int) -> None:
             host_hit = copied
             nodes.move_lock(s, slot, best)
             rank.host_read += size_bytes
-            links.overlap_with_step(s.links[rank.host_link], rank, size_bytes)
+            links.add_to_batch(s.routes[rank.host_read_route], size_bytes, 0)
+            links.send_overlapped(s, s.routes[rank.host_read_route], rank)
+            radix.is_loading = True
     hit = s.nodes[radix.last_node].end
     record_admission(s, slot, hit - host_hit, host_hit, length, rules.page)
+    record_disk_hit(s, slot)
+    radix.has_waited, radix.retry_step = False, 0
     requests.start_request(s, slot)
     if rules.keeps_forks and length > s.nodes[best].end:
         radix.fork = length - length % rules.state_grid
@@ -167,8 +186,11 @@ def _admit_waiting(s: RadixState, rank: int, commit: bool) -> bool:
     """Admit from the front of the queue until a request does not fit. Returns whether the first did."""
     scheduler = s.radix_schedulers[rank]
     admitted = False
-    while scheduler.chunk_left > 0 and _has_slot(s, rank):
-        if fetch.start_fetch(s, s.waiting[rank].head):
+    while scheduler.chunk_left > 0 and has_free_slot(s, rank):
+        fetch.reach(s, rank)
+        if s.waiting[rank].count == 0:
+            break
+        if fetch.start_fetch(s, s.waiting[rank].head) or fetch.waits_for_latency(s, s.waiting[rank].head):
             continue
         if not _admit(s, s.waiting[rank].head, commit):
             break

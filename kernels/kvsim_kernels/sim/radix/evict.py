@@ -51,7 +51,7 @@ def _evict_leaf(s: RadixState, rank: int, index: int) -> None:
             end_round(s, rank)
             copied = host.copy(s, rank, index)
         nodes.list_duplicate(s, rank, index)
-    if not component.on_host:
+    if not component.on_host or nodes.rules_of(s, rank).host_only_stages:
         _delete_subtree(s, rank, index)
         return
     node.leaving = True

@@ -1,10 +1,14 @@
 """HiCache: copies from the GPU to the host pools, and eviction from those.
 
-A copy is planned node by node and then committed, all or nothing. It takes effect at once.
+A copy is planned node by node and then committed, all or nothing. Its GPU pages stay pinned until it has
+crossed the link, so nothing needs it before then. Under write-back the step waits for that. A host pool that is
+full of pages which are still on their way to the tiers takes no more.
 """
 
 from kvsim_kernels.jit import kernel
+from kvsim_kernels.sim import links
 from kvsim_kernels.sim.cache import tiers
+from kvsim_kernels.sim.cache.backlog import pinned
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.radix import nodes
 from kvsim_kernels.sim.radix.state import FULL, KINDS, STATE, WINDOW, RadixState
@@ -109,8 +113,22 @@ def _write_to_tiers(s: RadixState, rank: int, index: int, kind: int) -> None:
 
 
 @kernel
+def _has_unpinned_room(s: RadixState, rank: int) -> bool:
+    tier_id = s.ranks[rank].first_tier
+    backlog = s.backlogs[s.tiers[tier_id].source]
+    size_bytes = pinned(s, backlog)
+    if size_bytes == 0:
+        return True
+    for kind in range(KINDS):
+        pool = nodes.pool_of(s, rank, kind)
+        pages = pool.planned if kind == STATE else pool.planned // nodes.rules_of(s, rank).page
+        size_bytes += pages * s.groups[s.roles[s.ranks[rank].role].first_group + pool.group].store_bytes
+    return size_bytes <= backlog.capacity
+
+
+@kernel
 def _commit(s: RadixState, rank: int) -> bool:
-    fits = True
+    fits = _has_unpinned_room(s, rank)
     for kind in range(KINDS):
         pool = nodes.pool_of(s, rank, kind)
         fits = fits and (pool.host_free >= pool.planned or make_host_room(s, rank, kind, pool.planned))
@@ -126,9 +144,24 @@ def _commit(s: RadixState, rank: int) -> bool:
             s.components[item].on_host = True
             s.nodes[node].copy_round = s.radix_shared.copy_round
             s.ranks[rank].host_written += int(size * pool.unit_bytes)
+            links.add_to_batch(s.routes[s.ranks[rank].host_write_route], int(size * pool.unit_bytes), 0)
             _write_to_tiers(s, rank, node, item % KINDS)
     s.radix_shared.planned = 0
     return fits
+
+
+@kernel
+def send_copies(s: RadixState, rank_id: int, blocking: bool) -> None:
+    """Start the copies that have been committed, and their writes to the tiers."""
+    rank = s.ranks[rank_id]
+    route = s.routes[rank.host_write_route]
+    if route.gpu_bytes == 0:
+        return
+    if blocking:
+        rank.blocked_ps += links.send(s, route) - s.run.now_ps
+    else:
+        links.send(s, route)
+    tiers.send_writes(s, rank.first_tier, route.end_ps)
 
 
 @kernel
@@ -170,3 +203,4 @@ def write_through(s: RadixState, rank: int, node: int) -> None:
             for place in range(first - 1, count - 1, -1):
                 if _parent_is_copied(s, s.path_nodes[place]):
                     copy(s, rank, s.path_nodes[place])
+    send_copies(s, rank, False)

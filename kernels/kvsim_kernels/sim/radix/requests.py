@@ -1,7 +1,9 @@
 """The pages that a running request holds outside the tree, and those that admission has reserved for it."""
 
 from kvsim_kernels.jit import kernel
+from kvsim_kernels.sim import links
 from kvsim_kernels.sim.arithmetic import round_down, round_up
+from kvsim_kernels.sim.cache.backlog import add_hold
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.radix import evict, nodes
 from kvsim_kernels.sim.radix.state import FULL, STATE, WINDOW, RadixState
@@ -79,13 +81,18 @@ def retire(s: RadixState, request: int, position: int) -> None:
 
 @kernel
 def release(s: RadixState, request: int) -> None:
-    """Free what a request holds outside the tree, and lift its lock."""
-    radix = s.radix_requests[request]
+    """Free what a request holds outside the tree, and lift its lock. Pages on their way to the host stay pinned."""
+    radix, rank = s.radix_requests[request], s.ranks[s.requests[request].rank]
+    pool, route = nodes.pool_of(s, s.requests[request].rank, FULL), s.routes[rank.host_write_route]
+    locked = pool.locked
     free_own(s, request, FULL, radix.allocated - s.nodes[radix.last_node].end)
     free_own(s, request, WINDOW, max(0, radix.allocated - own_window_start(s, request)))
     free_own(s, request, STATE, nodes.rules_of(s, s.requests[request].rank).request_states)
     reserve(s, request, 0)
     nodes.move_lock(s, request, NIL)
+    if route.end_ps > s.run.now_ps:
+        unsent = int(links.backlog_bytes(s, route) / pool.unit_bytes)
+        add_hold(s, s.backlogs[rank.unwritten], route.end_ps, min(locked - pool.locked, unsent), NIL)
     s.radix_schedulers[s.requests[request].rank].stalled = False
 
 

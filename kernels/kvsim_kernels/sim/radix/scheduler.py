@@ -1,7 +1,7 @@
 """The radix scheduler as the event loop sees it. Prefill comes first: a rank that can prefill does not decode."""
 
 from kvsim_kernels.jit import kernel
-from kvsim_kernels.sim import links, lists
+from kvsim_kernels.sim import lists
 from kvsim_kernels.sim.arithmetic import round_up
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.radix import (
@@ -9,6 +9,7 @@ from kvsim_kernels.sim.radix import (
     chain_index,
     decoding,
     fetch,
+    host,
     insert,
     nodes,
     receiving,
@@ -22,7 +23,6 @@ from kvsim_kernels.sim.radix.state import (
     STATE,
     WINDOW,
     RadixState,
-    WritePolicy,
 )
 from kvsim_kernels.sim.requests import end_prefill, finish, num_tokens
 from kvsim_kernels.sim.state import RoleKind
@@ -33,8 +33,10 @@ _MOST_DELAYED_STEPS = 29
 
 @kernel
 def accept(s: RadixState, slot: int) -> None:
-    s.radix_requests[slot].matched = -1
-    s.radix_requests[slot].fetches = 0
+    radix = s.radix_requests[slot]
+    radix.matched = -1
+    radix.fetches = radix.retries = radix.retry_step = 0
+    radix.has_waited = radix.is_loading = False
     scheduler = s.radix_schedulers[s.requests[slot].rank]
     scheduler.arrivals += 1
     scheduler.stalled = False
@@ -103,11 +105,15 @@ def _delays(s: RadixState, worker_id: int) -> bool:
 
 
 @kernel
-def _charge_write_back(s: RadixState, rank: int, written_before: int) -> None:
-    """Under write-back, a step waits for the copies of the pages that it reuses."""
-    if nodes.rules_of(s, rank).write_policy == WritePolicy.BACK:
-        size_bytes = s.ranks[rank].host_written - written_before
-        links.block_step(s.links[s.ranks[rank].host_link], s.ranks[rank], size_bytes)
+def _poll(s: RadixState, rank: int) -> None:
+    """Take note of the transfers that have ended."""
+    scheduler = s.radix_schedulers[rank]
+    if 0 < scheduler.unpinned_ps <= s.run.now_ps:
+        scheduler.unpinned_ps, scheduler.stalled = 0, False
+    if s.ranks[rank].first_tier != NIL or s.waiting_for_kv[rank].count > 0:
+        fetch.poll(s, rank)
+        if s.waiting[rank].count == 0 and scheduler.chunked == NIL and admission.has_free_slot(s, rank):
+            fetch.reach(s, rank)
 
 
 @kernel
@@ -118,8 +124,7 @@ def _plan_prefill(s: RadixState, worker_id: int) -> bool:
     decodes = 0
     for rank in range(worker.first_rank, worker.first_rank + worker.ranks):
         decodes += s.radix_schedulers[rank].decodes
-        if s.ranks[rank].first_tier != NIL:
-            fetch.poll(s, rank)
+        _poll(s, rank)
     if decodes == 0:  # steps with nothing in them take no time
         pace.interval_left = 0
     pace.delaying = False
@@ -129,9 +134,8 @@ def _plan_prefill(s: RadixState, worker_id: int) -> bool:
     batch = 0
     for rank in range(worker.first_rank, worker.first_rank + worker.ranks):
         if admission.has_prefill_work(s, rank):
-            written = s.ranks[rank].host_written
             batch = max(batch, admission.form_batch(s, rank, not pace.delaying))
-            _charge_write_back(s, rank, written)
+            host.send_copies(s, rank, True)
     if batch:
         s.recent_batches[worker_id * RECENT_BATCHES + pace.batches % RECENT_BATCHES] = batch
         pace.batches += 1
@@ -153,19 +157,22 @@ def schedule(s: RadixState, worker_id: int) -> int:
     for rank in range(worker.first_rank, worker.first_rank + worker.ranks):
         if role.kind == RoleKind.DECODE:
             receiving.admit(s, rank)
+            host.send_copies(s, rank, False)
         scheduler = s.radix_schedulers[rank]
         if scheduler.decodes and s.ranks[rank].prefill_tokens == 0:
             busy = True
             if decoding.is_due(s, rank):
-                written, decodes = s.ranks[rank].host_written, scheduler.decodes
+                decodes = scheduler.decodes
                 decoding.pass_milestones(s, rank)
-                _charge_write_back(s, rank, written)
+                host.send_copies(s, rank, True)
                 changed |= s.ranks[rank].blocked_ps > 0 or pace.delaying or scheduler.decodes < decodes
             steps = min(steps, decoding.plan(s, rank))
         changed |= pace.delaying and scheduler.chunked != NIL
         if admission.has_prefill_work(s, rank):
             held = pace.interval_left or (_MOST_DELAYED_STEPS - pace.delayed_steps if pace.delaying else 1)
             steps = min(steps, held)
+        if scheduler.retry_step > 0:
+            steps = min(steps, max(1, scheduler.retry_step - pace.steps))
     if not busy:
         return 0
     return 1 if prefills or changed else steps
@@ -178,6 +185,9 @@ def _end_chunks(s: RadixState, rank: int) -> None:
         request = s.requests[slot]
         following = request.next
         request.computed += request.scheduled
+        if s.radix_requests[slot].is_loading:
+            s.radix_requests[slot].is_loading = False
+            s.rows[request.row].load_wait_ps += s.workers[s.ranks[rank].worker].stalled_ps
         if request.computed == num_tokens(request):
             lists.remove(s.requests, s.running[rank], slot)
             end_prefill(s, slot)

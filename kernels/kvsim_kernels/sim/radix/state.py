@@ -141,6 +141,10 @@ class Rules(Record):
     looks_up_when_spent: bool
     delayer: bool
     delayer_watermark: float
+    fetch_timeout_ps: int  # NEVER if a fetch is never stopped
+    fetch_timeout_token_ps: float
+    fetch_retries: int
+    host_only_stages: bool
 
 
 class RadixRequest(Record):
@@ -155,8 +159,19 @@ class RadixRequest(Record):
     reserved: int  # tokens that admission keeps for it, beyond `allocated`
     matched: int  # its hit at the latest lookup; -1 before the first
     priority: int  # the least goes first
-    fetch_tokens: int
-    fetches: int  # attempts so far
+    fetches: int  # attempts so far, without the retries
+    retries: int
+    retry_step: int  # of its worker, at which it asks again; 0 if it does not
+    asked_tokens: int  # by its fetch under way; 0 if it waits aside only for a latency
+    fetch_low: int  # the page from which that fetch makes the hit longer
+    fetch_anchor: int  # and the one from which it reads full KV
+    fetch_high: int
+    fetched: int
+    deadline_ps: int
+    latency_ps: int
+    aside_ps: int  # since when it has waited outside the queue
+    has_waited: bool  # for the latency of the host's link
+    is_loading: bool  # from the host, in the step under way
     synced_step: int  # the rank's decode step at which the request's own counts were last brought up to date
     decoded_from: int  # the position that its first decode step wrote
     due: int  # the position at which it next gives up window KV and takes pages
@@ -172,7 +187,15 @@ class Scheduler(Record):
     decode_context_ps: int
     decode_steps: int
     arrivals: int  # at the back of the waiting queue, and not yet looked up in the tiers
-    fetching_tokens: int
+    fetching_tokens: int  # that the fetches under way asked for
+    retry_step: int  # the first of its waiting requests'; 0 if there is none
+    reader_busy: bool
+    reading: int  # the request whose pages the reader reads; NIL if that has given up
+    read_to: int  # the page at which they end
+    read_from_disk: int  # tokens
+    read_end_ps: int
+    reads_last: bool
+    unpinned_ps: int  # admission failed for pages that are pinned until then; 0 if not
     sending: int  # P/D: prefilled requests whose KV is still on its way
     stalled: bool  # admission failed, and nothing has happened since that could change the answer
     short_of_window: bool  # and that was why
