@@ -8,7 +8,7 @@ from kvsim.config.scenario import Scenario
 from kvsim.deploy.deploy import ResolvedDeployment, deploy
 from kvsim.engines.log import Derivation
 from kvsim.scenario.keys import sections
-from kvsim.scenario.resolve import concurrencies, resolve
+from kvsim.scenario.resolve import concurrencies, rates, resolve
 from kvsim.scenario.sources import Source
 from kvsim.spec import PagedOptions, Role
 from kvsim.util.errors import warn
@@ -45,13 +45,14 @@ def show(
     scenario: Source,
     *,
     concurrency: int | None = None,
+    rate: float | str | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Describe one point without running it: what `kvsim show --json` prints.
 
-    `scenario` is a preset, a file or a dict. Without `concurrency`, the point is the scenario's first.
+    `scenario` is a preset, a file or a dict. Without `concurrency` or `rate`, the point is the scenario's first.
     """
-    point = resolve(scenario, concurrency=concurrency, settings=settings)
+    point = resolve(scenario, concurrency=concurrency, rate=rate, settings=settings)
     deployed = deploy(point)
     warn(*deployed.warnings)
     distinct_tokens, working = _distinct_tokens(deployed)
@@ -63,6 +64,8 @@ def show(
         description=point.description,
         concurrency=point.concurrency,
         concurrencies=list(concurrencies(scenario, settings)),
+        rate=point.rate,
+        rates=list(rates(scenario, settings)),
         gpus=deployed.deployment.gpus,
         timing=deployed.timing_basis,
         settings=_settings(point, deployed),

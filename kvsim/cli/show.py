@@ -12,6 +12,7 @@ def show(
     concurrency: Annotated[
         int | None, typer.Option(metavar="N", help="The point to show. Default: the scenario's first.")
     ] = None,
+    rate: Annotated[str | None, typer.Option(metavar="N", help="In place of a concurrency.")] = None,
     settings: SetOption = None,
     plugin: PluginOption = None,
     as_json: JsonOption = False,
@@ -20,5 +21,5 @@ def show(
     from kvsim.api import show as _show
     from kvsim.util.fields import to_json
 
-    shown = _show.show(scenario, concurrency=concurrency, settings=parse_settings(settings))
+    shown = _show.show(scenario, concurrency=concurrency, rate=rate, settings=parse_settings(settings))
     print(to_json(shown) if as_json else shown)

@@ -155,6 +155,4 @@ def test_whole_scenarios_compare_by_throughput_per_gpu(shared_toy):
     assert said.startswith("toy leads split in throughput per GPU at 2 sessions.")
     assert "as much, at a p90 TTFT of" in said
     assert "toy and same are level" in kvsim.sweep(shared_toy, variant("same")).verdict
-    assert (
-        "share no concurrency" in kvsim.sweep(shared_toy, variant("far", workload={"concurrency": 4})).verdict
-    )
+    assert "share no load" in kvsim.sweep(shared_toy, variant("far", workload={"concurrency": 4})).verdict

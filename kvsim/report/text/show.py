@@ -26,11 +26,10 @@ def render(shown: Mapping[str, Any]) -> str:
 
 def parts_of(shown: Mapping[str, Any]) -> list[Any]:
     parts: list[Any] = [": ".join(filter(None, (shown["name"], shown["description"])))]
-    if len(listed := shown["concurrencies"]) > 1:
-        others = ", ".join(map(str, listed))
-        parts.append(
-            f"At concurrency {shown['concurrency']}. Its points are {others}; --concurrency picks one."
-        )
+    kind, listed = ("rate", shown["rates"]) if shown["rate"] else ("concurrency", shown["concurrencies"])
+    if len(listed) > 1:
+        others = ", ".join(f"{each:g}" for each in listed)
+        parts.append(f"At {kind} {shown[kind]:g}. Its points are {others}; --{kind} picks one.")
     parts += ["", _settings_table(shown)]
     for section in dict.fromkeys(step["section"] for step in shown["arithmetic"]):
         arithmetic = table(_HEADINGS.get(section, f"All {shown['gpus']} GPUs"), "", "", text_columns=3)

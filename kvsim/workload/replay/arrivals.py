@@ -83,7 +83,7 @@ def arrival_random(seed: int) -> np.random.Generator:
 def arrival_times_s(count: int, length_s: float, cv: float, random: np.random.Generator) -> Floats:
     """Gaps are gamma-distributed, and scaled so that exactly `count` arrive: Poisson arrivals if `cv` is 1."""
     if not cv:
-        return np.arange(count) * (length_s / max(count, 1))
+        return np.linspace(0, length_s, count, endpoint=False, dtype=np.float64)
     # A very bursty draw can underflow to nothing but zeros.
     ends = np.cumsum(random.gamma(cv**-2, size=count + 1) + np.finfo(float).tiny)
     return ends[:-1] / ends[-1] * length_s
