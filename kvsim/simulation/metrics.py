@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from kvsim.simulation.overload import Queue, queue_grows
+from kvsim.simulation.overload import is_overloaded
 from kvsim.simulation.simulate import Outcome
 from kvsim.util.format import compact, count, dram, number, percent, rate, seconds, times
 from kvsim.util.units import format_bytes
@@ -144,6 +144,7 @@ class Sample:
         self.output_tokens = _total(rows["output_tokens"], self.served)
         latency_s = (finish - sent) / PS_PER_S
         itl_s = _statistics((finish - first)[output > 1] / PS_PER_S / (output[output > 1] - 1))
+        self.is_overloaded = is_overloaded(outcome, load)
         self.waits_s = _statistics(_waits_s(outcome, load))
         self.statistics = {
             "input_tokens": _statistics(prompt),
@@ -189,14 +190,12 @@ def _of_outcome(name: str, unit: Unit, meaning: str) -> Metric:
     return Metric(name, unit, meaning, lambda run: getattr(run.outcome, name))
 
 
-def _sessions_played(run: Sample) -> int | None:
-    return int(np.count_nonzero(np.bincount(run.load.session[run.source] + 1)[1:])) or None
-
-
 def _live_sessions(run: Sample) -> float | None:
     load, s = run.load, run.outcome.state
     if load.driver not in ("sessions", "agentx") or not load.spec.rate:
         return load.concurrency if load.driver != "sequential" else None
+    if run.is_overloaded:  # they pile up in the queue, and are not served
+        return None
     start_us, end_us = s.driver_window.start_ps // PS_PER_US, s.driver_window.end_ps // PS_PER_US
     lanes = s.driver_lanes.array[: s.driver_loop.lanes]
     staying_us = np.clip(end_us - lanes["taken_us"][~lanes["vacant"]], 0, end_us - start_us)
@@ -210,27 +209,7 @@ def _goodput(run: Sample) -> float | None:
     )
     is_prompt = (first - sent) / PS_PER_S <= spec.slo_ttft_s
     is_fluent = ((finish - first) / PS_PER_S <= spec.slo_itl_s * (output - 1)) | (output == 1)
-    return _ratio(np.count_nonzero(is_prompt & is_fluent), run.elapsed_s)
-
-
-def _due_ps(run: Sample) -> _Rows:
-    """When each request would have been sent, had the client no limit of its own. Earlier stages do not matter."""
-    spec, due_ps, s = run.load.spec, run.rows["sent_ps"], run.outcome.state
-    if not (spec.rate and spec.max_in_flight and spec.driver == "open-loop"):
-        return due_ps
-    stage_ps = s.driver_open_loop.stage_ps
-    return np.where(due_ps < stage_ps, due_ps, stage_ps + s.driver_arrivals.array["time_ps"][: len(due_ps)])
-
-
-def _is_overloaded(run: Sample) -> bool | None:
-    spec, span_s = run.load.spec, run.load.arrival_span_s
-    if span_s is None:
-        return None
-    arrivals = spec.rate * span_s if spec.rate else _sessions_played(run) or len(run.source)
-    start_s, lead_in_s = run.outcome.window_s[0], spec.lead_in_s or 0.0
-    return queue_grows(
-        Queue(run.rows, _due_ps(run)), start_s, span_s, lead_in_s, arrivals, is_even=bool(spec.rate)
-    )
+    return _ratio(int(np.count_nonzero(is_prompt & is_fluent)), run.elapsed_s)
 
 
 def _busy(link: str, meaning: str) -> Metric:
@@ -274,7 +253,8 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
         Metric(
             "live_sessions",
             COUNT,
-            "Sessions under way, idle ones included: the concurrency, or at a rate their mean over the window",
+            "Sessions under way, idle ones included: the concurrency, or at a rate their mean over the window. "
+            "Null if that rate overloads the deployment",
             _live_sessions,
         ),
         Metric("requests", COUNT, "Requests that count", lambda run: len(run.source)),
@@ -282,7 +262,7 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
             "sessions_played",
             COUNT,
             "The different sessions of the trace among them; null if it marks none",
-            _sessions_played,
+            lambda run: int(np.count_nonzero(np.bincount(run.load.session[run.source] + 1)[1:])) or None,
         ),
         Metric(
             "compactions",
@@ -370,7 +350,7 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
             "requests_per_s",
             RATE,
             "Requests served, over `elapsed_s`",
-            lambda run: _ratio(np.count_nonzero(run.served), run.elapsed_s),
+            lambda run: _ratio(int(np.count_nonzero(run.served)), run.elapsed_s),
         ),
         Metric("goodput", RATE, "Those of them within `workload.slo_ttft` and `workload.slo_itl`", _goodput),
         Metric(
@@ -493,7 +473,7 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
             FLAG,
             "In an open loop, whether the queue keeps growing on any seed. There is then no steady state, and the "
             "latencies depend on the length of the run. Null in a closed loop",
-            _is_overloaded,
+            lambda run: run.is_overloaded,
         ),
         Metric(
             "near_cliff",

@@ -1,11 +1,14 @@
 """Whether an open loop is overloaded: its queue grows, where that of a steady state empties again and again."""
 
 import math
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kvsim.simulation.simulate import Outcome
+from kvsim.workload.replay.load import Load
 from kvsim_kernels.sim.state import PS_PER_S, Status
 
 # A queue that gains 1% of the arrivals has, by the last quarter, gained this share of them over the first.
@@ -38,25 +41,56 @@ class Queue:
         return int((joined - left).min())
 
 
-def queue_grows(
-    queue: Queue, start_s: float, length_s: float, lead_in_s: float, arrivals: float, is_even: bool
-) -> bool:
-    """Whether the least of the queue in the window's last quarter is well above its mean early on.
+def is_overloaded(outcome: Outcome, load: Load) -> bool | None:
+    """Whether the least of the queue in a late quarter of the window is well above its mean early on.
 
-    `arrivals` are the sessions, or lone requests, of the window. Where the load `is_even`, only the last quarter
-    tells of a steady state. A recording has peaks of its own, so there any later quarter counts.
+    None in a closed loop.
     """
-    if not length_s:
-        return False
-    quarter_s = length_s / 4
-    standing = max(
-        queue.least(start_s + quarter * quarter_s, start_s + (quarter + 1) * quarter_s)
-        for quarter in ((3,) if is_even else (1, 2, 3))
-    )
-    margin = max(_GROWTH_SHARE * arrivals, _LEAST_GROWTH)
-    early = queue.mean(start_s, start_s + quarter_s)
-    if standing > early + max(margin, _NOISE_DEVIATIONS * math.sqrt(early)):
+    spec, rows = load.spec, outcome.rows
+    if spec.concurrency:
+        return None
+    queue = Queue(rows, _due_ps(outcome, load))
+    if not spec.rate:
+        # A recording has peaks and silences of its own. Its quarters hold equal numbers of requests, and each counts.
+        measured = rows[~rows["warmup"]]
+        edges_s = (
+            np.quantile(measured["sent_ps"] / PS_PER_S, np.linspace(0, 1, 5))
+            if len(measured)
+            else np.zeros(5)
+        )
+        quarters = [(start, end) for start, end in pairwise(edges_s) if end > start]
+        session = load.session[measured["source"]]
+        arrivals = len(np.unique(session)) if (session >= 0).all() else len(session)
+        return any(_has_grown(queue, quarters[0], quarter, arrivals) for quarter in quarters[1:])
+    assert spec.duration_s and spec.lead_in_s is not None
+    start_s, length_s, arrivals = outcome.window_s[0], spec.duration_s, round(spec.rate * spec.duration_s)
+    last = start_s + 0.75 * length_s, start_s + length_s
+    if _has_grown(queue, (start_s, start_s + length_s / 4), last, arrivals):
         return True
     # After a long lead-in, what the window adds is small beside what has gathered before it.
-    opening_s = start_s - lead_in_s
-    return standing > 2 * queue.mean(opening_s, opening_s + (lead_in_s + length_s) / 4) + margin
+    opening_s = start_s - spec.lead_in_s
+    early = queue.mean(opening_s, opening_s + (spec.lead_in_s + length_s) / 4)
+    return queue.least(*last) > 2 * early + _margin(arrivals)
+
+
+def _margin(arrivals: int) -> float:
+    """`arrivals` are the window's sessions, or lone requests."""
+    return max(_GROWTH_SHARE * arrivals, _LEAST_GROWTH)
+
+
+def _has_grown(
+    queue: Queue, early_s: tuple[float, float], late_s: tuple[float, float], arrivals: int
+) -> bool:
+    early = queue.mean(*early_s)
+    return queue.least(*late_s) > early + max(_margin(arrivals), _NOISE_DEVIATIONS * math.sqrt(early))
+
+
+def _due_ps(outcome: Outcome, load: Load) -> NDArray[Any]:
+    """When each request would have been sent, had the client no limit of its own. Earlier stages do not matter."""
+    spec, sent_ps, s = load.spec, outcome.rows["sent_ps"], outcome.state
+    if not (spec.rate and spec.max_in_flight and spec.driver == "open-loop"):
+        return sent_ps
+    stage_ps = s.driver_open_loop.stage_ps
+    return np.where(
+        sent_ps < stage_ps, sent_ps, stage_ps + s.driver_arrivals.array["time_ps"][: len(sent_ps)]
+    )

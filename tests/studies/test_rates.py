@@ -101,6 +101,7 @@ def test_an_overload_is_marked_and_its_throughput_is_the_servers(scenario, turns
     assert any("no steady state" in warning for warning in metrics["warnings"]) is (utilisation > 1)
     assert metrics["requests_per_s"] == pytest.approx(min(utilisation, 1) * most, rel=0.04)
     assert metrics["valid"] and not metrics["unfinished"]
+    assert (metrics["live_sessions"] is None) is (turns == 1 or utilisation > 1)
 
 
 def test_an_overload_is_marked_behind_a_clients_limit_and_in_a_sped_up_log(service_s):
@@ -113,6 +114,20 @@ def test_an_overload_is_marked_behind_a_clients_limit_and_in_a_sped_up_log(servi
         marks.append(kvsim.run(ONE_AT_A_TIME, trace=log, settings=settings, ensemble=0).metrics["overloaded"])
     assert marks == [False, True, False, True]
     assert kvsim.run(ONE_AT_A_TIME, concurrency=400, ensemble=0).metrics["overloaded"] is None
+
+
+def test_a_logs_overload_is_not_hidden_by_a_straggler():
+    log = prompts(*([at] for at in range(1000)), output_tokens=32, gap_s=0.05)
+    log = log.with_columns(timestamp=pl.col("timestamp").cast(int).shift(-1, fill_value=10**7))
+    assert kvsim.run(ONE_AT_A_TIME, trace=log, ensemble=0).metrics["overloaded"]
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_an_overloaded_decoder_is_marked(engine):
+    split = {"model": "llama-3.1-8b", "gpu": "h100", "engine": engine, "workload": FIXED}
+    split |= {"prefill.tp": 1, "decode": {"tp": 1, "max_running": 1}}
+    most = capacity(split)
+    assert [run(split, share * most).metrics["overloaded"] for share in (0.7, 1.1)] == [False, True]
 
 
 def test_goodput_and_p99_follow_from_the_requests(service_s):

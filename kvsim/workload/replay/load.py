@@ -43,9 +43,6 @@ class Load:
     spec: LoadSpec  # with its driver chosen and its defaults filled in
     lanes: int  # the most that can be used
     width: int  # a guess at the sessions or requests that are under way at once
-    arrival_span_s: (
-        float | None
-    )  # from the start of the window to the end of its arrivals; None in a closed loop
     expected_requests: int  # an estimate where lanes play sessions, since the count depends on the server
     warnings: tuple[str, ...]
     # The prefix tree that the server sees.
@@ -122,7 +119,7 @@ def build_load(trace: Trace, spec: LoadSpec, max_context_tokens: int | None = No
     """Without `max_context_tokens`, nothing is compacted."""
     given, spec = spec, complete_spec(trace, spec)
     warnings = spec_warnings(trace, given, spec.driver)
-    trace, arrival_span_s = at_pace(trace, spec), spec.duration_s if spec.rate else None
+    trace = at_pace(trace, spec)
     if trace._sessions and spec.driver != "agentx":
         trace = with_orphans_adopted(trace) or trace
     if spec.driver in _LANE_MEMBERS:
@@ -142,9 +139,8 @@ def build_load(trace: Trace, spec: LoadSpec, max_context_tokens: int | None = No
             partial(_sequential, spec),
         )
     else:
-        times_ps = arrivals_of(trace, spec).array["time_ps"]
-        lanes, width, expected_requests, own_members = 1, 1, len(times_ps), partial(_open_loop, trace, spec)
-        arrival_span_s = arrival_span_s or max(int(times_ps[-1]) / PS_PER_S - (spec.lead_in_s or 0), 0.0)
+        arrivals = len(arrivals_of(trace, spec))
+        lanes, width, expected_requests, own_members = 1, 1, arrivals, partial(_open_loop, trace, spec)
     prompts = sent_prompts(
         trace,
         spec.driver,
@@ -156,7 +152,6 @@ def build_load(trace: Trace, spec: LoadSpec, max_context_tokens: int | None = No
         spec=spec,
         lanes=lanes,
         width=width,
-        arrival_span_s=arrival_span_s,
         expected_requests=expected_requests,
         warnings=tuple(warnings),
         chain_parent=prompts.chains.parent,
