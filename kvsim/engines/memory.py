@@ -15,6 +15,7 @@ CONTEXT_BYTES = 0.55 * GIB  # CUDA's own, which is gone before an engine first l
 BF16_BYTES = 2
 FP32_BYTES = 4
 
+_SURE_SHARE = 0.9  # of an estimated need: a shortfall within the estimate's own error gets no warning
 _MXFP4_HIDDEN_TILE = 256
 _NCCL_BYTES = 0.4 * GIB
 _FASTEST_PCIE_BYTES_PER_S = 128e9
@@ -46,7 +47,10 @@ def kv_budget_bytes(role: RoleConfig, weights: float) -> int | None:
             key, cure = "tp", _cure(role)
         reason = f"{role.model.name} does not fit on {role.parallelism.gpus_per_worker} x {role.gpu.name}"
         raise role.refusal(key, f"{reason}: {working} = {format_gib(budget)} for KV. {cure}")
-    if role.settings.memory_fraction and (left := (1 - fraction) * base) < allowed.headroom_bytes:
+    if (
+        role.settings.memory_fraction
+        and (left := (1 - fraction) * base) < _SURE_SHARE * allowed.headroom_bytes
+    ):
         role.warn(
             "memory_fraction",
             f"{fraction:g} leaves {format_gib(left)} for activations and CUDA graphs, which need about"

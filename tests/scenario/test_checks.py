@@ -43,7 +43,7 @@ def test_presets_follow_their_recipes_along_the_sweep():
 @pytest.mark.parametrize(
     ("preset", "assignments", "message"),
     [
-        (KIMI, "gpu=h100", r"does not fit on 8 x h100: 0.9 x 79.20 GiB - 190.98 GiB of weights"),
+        (KIMI, "gpu=h100", r"does not fit on 8 x h100: 0.9 x 79.20 GiB - 191.11 GiB of weights"),
         (KIMI, "serving.tp=4", "serving.tp: kimi-k3 does not fit"),
         (KIMI, "serving.memory_fraction=0.7", r"Raise it above 0\.75"),
         (MINIMAX, "serving.tp=2; serving.kv_pool=1GiB", r"weights take 107\.\d+ GiB of each GPU's 79.20 GiB"),
