@@ -162,9 +162,10 @@ def _pool_sizes(deployment: Deployment) -> str:
 
 def _describe_thrashing(outcome: Outcome) -> str | None:
     """It reads the warm-up too, since a run that thrashes may finish no measured request."""
-    rows = outcome.rows[outcome.rows["first_token_ps"] > 0]
-    if not len(rows):
+    if not (started := outcome.rows["first_token_ps"] > 0).any():
         return None
+    names = ("first_token_ps", "sent_ps", "evicted_misses", "prompt_tokens")
+    rows = {name: outcome.rows[name][started] for name in names}
     wait_s = np.median(rows["first_token_ps"] - rows["sent_ps"]) / PS_PER_S
     lost = rows["evicted_misses"].sum(dtype=np.int64) / rows["prompt_tokens"].sum(dtype=np.int64)
     if wait_s < _THRASHING_WAIT_S or lost < _THRASHING_SHARE:

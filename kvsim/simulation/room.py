@@ -24,6 +24,7 @@ class Room:
     slots: int  # requests in flight
     buckets: int  # of the index of cached content, a power of two; its tables are multiples of this
     driver: int = 1  # the scale of the driver's tables
+    nodes: int = 1  # the scale of the radix scheduler's, beyond what `buckets` gives
 
     @classmethod
     def first(cls, load: Load, ranks: int) -> Self:
@@ -50,7 +51,9 @@ class Room:
         is_full = s.extent_allocator.used >= len(s.extents) or s.free_holds.used >= len(s.holds)
         if is_full or s.free_history.used >= len(s.history):
             return replace(self, buckets=buckets)
-        return Room(2 * self.slots, buckets, 2 * self.driver)
+        if self.buckets >= _MOST_FIRST_BUCKETS and 2 * s.radix_shared.nodes >= len(s.nodes):
+            return replace(self, nodes=2 * self.nodes)
+        return replace(self, slots=2 * self.slots, buckets=buckets, driver=2 * self.driver)
 
 
 def first_rows(load: Load) -> int:

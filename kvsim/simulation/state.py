@@ -158,7 +158,9 @@ def initial_state(
     members = _cluster(deployment, caches)
     workers, slots, entries = len(members["workers"]), room.slots, room.buckets
     rows, depth = first_rows(load), load.prompts.max_segments
-    members |= paged_members(deployment, caches, slots) | radix_members(deployment, slots, 8 * entries)
+    members |= paged_members(deployment, caches, slots) | radix_members(
+        deployment, slots, 8 * entries * room.nodes
+    )
     members |= caches.members(entries) | load.members(room.driver)
     members |= eviction_members(deployment, load, members, room.driver)
     return Sim(
