@@ -106,6 +106,8 @@ def parse_fraction(value: object) -> float:
 
 def parse_bytes(value: object) -> int:
     """`1.5TB`, `1500 gb`, `45.2GiB`, a count of bytes, or 0."""
+    if isinstance(value, Size):
+        return value
     number, unit = split_quantity(value, what := "a size with its unit, such as 1.5TB or 180GiB")
     prefix = re.sub(r"b(ytes?)?$", "", unit.lower())
     if prefix not in _PREFIXES or (prefix and prefix == unit.lower() and not prefix.endswith("i")):

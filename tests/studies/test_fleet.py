@@ -14,7 +14,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")
 
 WORKERS = {"serving.workers": "auto"}
 ONE_ROUTER = {"router.policy": "consistent-hash"}
-ASKED = {"concurrency": 96, "p90_ttft": "1s", "p90_interactivity": 0, "ensemble": 0}
+WAIT_S = 1.5
+ASKED = {"concurrency": 96, "p90_ttft": WAIT_S, "p90_interactivity": 0, "ensemble": 0}
 FIXED = {
     "model": "llama-3.1-8b",
     "gpu": "h100",
@@ -45,8 +46,8 @@ def test_the_search_finds_the_first_rung_that_holds(edge, start, stride):
 def test_the_answer_holds_on_a_new_seed_and_two_thirds_of_it_does_not(plan, shared_toy):
     row = plan.table.row(0, named=True)
     assert rerun(shared_toy, row)["p90_ttft_s"] == row["p90_ttft_s"]
-    assert rerun(shared_toy, row, **{"workload.seed": 1234})["p90_wait_s"] <= 1
-    assert rerun(shared_toy, row, **{"serving.workers": row["workers"] * 2 // 3})["p90_wait_s"] > 1
+    assert rerun(shared_toy, row, **{"workload.seed": 1234})["p90_wait_s"] <= WAIT_S
+    assert rerun(shared_toy, row, **{"serving.workers": row["workers"] * 2 // 3})["p90_wait_s"] > WAIT_S
     assert kvsim.run(plan.scenario, ensemble=0).metrics["p90_ttft_s"] == row["p90_ttft_s"]
 
 
@@ -70,12 +71,12 @@ def test_a_layout_that_does_not_fit_is_skipped_with_its_reason_and_never_run(pla
 def test_growth_and_the_models_error_are_simulated(plan, shared_toy):
     row = first(plan)
     twice = {"workload.concurrency": 192, "serving.workers": row["doubled_workers"]}
-    assert rerun(shared_toy, row, **twice)["p90_wait_s"] <= 1
+    assert rerun(shared_toy, row, **twice)["p90_wait_s"] <= WAIT_S
     assert 1.5 * row["workers"] <= row["doubled_workers"] <= 2.5 * row["workers"]
     safe = kvsim.run(
         shared_toy, settings=row["settings"] | {"serving.workers": row["safe_workers"]}, ensemble=4
     )
-    assert max(member["p90_wait_s"] for member in safe._record.members) <= 1
+    assert max(member["p90_wait_s"] for member in safe._record.members) <= WAIT_S
 
 
 def test_the_answer_is_the_cheapest_of_a_grid_that_holds_as_reliably(shared_toy, jobs_run):
@@ -85,7 +86,11 @@ def test_the_answer_is_the_cheapest_of_a_grid_that_holds_as_reliably(shared_toy,
     axes = sizes | {"serving.workers": range(1, row["workers"] + 2), "workload.seed": range(42, 50)}
     grid = kvsim.sweep(shared_toy, concurrency=96, settings=ONE_ROUTER, vary=axes, ensemble=0).table
     worst = grid.group_by("dollars_per_hour").max()
-    assert row["dollars_per_hour"] == worst.filter(worst["p90_wait_s"] <= 1)["dollars_per_hour"].min()
+    # It may ask for a little more than to hold on these seeds.
+    least, most = (
+        worst.filter(worst["p90_wait_s"] <= share * WAIT_S)["dollars_per_hour"].min() for share in (1, 0.9)
+    )
+    assert least <= row["dollars_per_hour"] <= most
 
 
 def test_dram_is_bought_only_where_it_is_cheaper_than_gpus(shared_toy):

@@ -2,6 +2,7 @@
 
 from statistics import fmean
 
+from kvsim.simulation.metrics import LINKS
 from kvsim.studies.evaluate import PointResult
 from kvsim.studies.planner.estimate import prefill_s
 from kvsim.studies.planner.objective import Targets
@@ -10,7 +11,7 @@ BOTTLENECKS = {
     "pool": "room for KV in the GPU pool",
     "tier": "room for KV in the offload tiers",
     "router": "routing that finds the cached context",
-    "link": "bandwidth on a link that moves KV",
+    "link": "link bandwidth",
     "front end": "the front end's time to tokenize prompts",
     "prefill": "GPU time for prefill",
     "decode": "GPU time or slots for decode",
@@ -20,11 +21,22 @@ _MUCH_OF_PREFILL = 0.25
 _BUSY = 0.7  # of a resource's time, past which its queue grows fast
 
 
+def bottleneck_text(result: PointResult, targets: Targets) -> str:
+    """Its entry of `BOTTLENECKS`, and for a link, which one."""
+    name, metrics = bottleneck(result, targets), result.metrics
+    if name != "link":
+        return BOTTLENECKS[name]
+    busiest = max(LINKS, key=lambda link: metrics[link] or 0)
+    return f"{BOTTLENECKS[name]} ({LINKS[busiest]}, busy {metrics[busiest]:.0%} of the time)"
+
+
 def bottleneck(result: PointResult, targets: Targets) -> str:
     """One of `BOTTLENECKS`. Causes come before their effects: lost context also shows as slow prefill."""
     metrics, deployment = result.metrics, result.point.deployed.deployment
     if not metrics["valid"]:
         return "pool" if metrics["rejected"] else "prefill"
+    if max(metrics[name] or 0 for name in LINKS) > _BUSY:
+        return "link"
     lost, astray = (
         metrics["evicted_miss_tokens"] + metrics["checkpoint_miss_tokens"],
         metrics["other_rank_miss_tokens"],

@@ -12,7 +12,7 @@ from kvsim.studies.describe import layout_text, router_text
 from kvsim.studies.evaluate import Evaluator, PointResult, describe_error, raise_if_all_failed
 from kvsim.studies.execute import map_on_threads
 from kvsim.studies.grid import setup_name
-from kvsim.studies.planner.bottleneck import bottleneck
+from kvsim.studies.planner.bottleneck import bottleneck, bottleneck_text
 from kvsim.studies.planner.candidates import CONCURRENCY, RATE, Demand, Fleet, Space
 from kvsim.studies.planner.fleet import FRESH_SEEDS, FleetSearch
 from kvsim.studies.planner.objective import BASIS, Targets
@@ -37,6 +37,7 @@ class Miss:
     layout: str
     reason: str
     bottleneck: str | None  # None if it cannot run
+    short_of: str = ""  # the same in words
 
     def __str__(self) -> str:
         return f"with {self.layout}, {self.reason}"
@@ -276,7 +277,12 @@ def _miss(search: FleetSearch, fleet: Fleet) -> Miss:
         reason = "the targets are met too narrowly for the spread between seeds"
     elif worst:
         reason += " on a fresh seed"
-    return Miss(layout_text(probe.point), reason, bottleneck(probe, search.targets))
+    return Miss(
+        layout_text(probe.point),
+        reason,
+        bottleneck(probe, search.targets),
+        bottleneck_text(probe, search.targets),
+    )
 
 
 def _limit(search: FleetSearch, fleet: Fleet) -> Miss | None:

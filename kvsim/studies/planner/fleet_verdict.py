@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from kvsim.simulation.point import Point
 from kvsim.studies.describe import hardware_text, layout_text, router_text, tiers_text
-from kvsim.studies.planner.bottleneck import BOTTLENECKS
 from kvsim.studies.planner.fleet import FRESH_SEEDS
 from kvsim.studies.prices import unit_price
 from kvsim.util.format import counted, dollars, times
@@ -69,7 +68,7 @@ def _outlook(answer: "Answer") -> Iterator[str]:
     if answer.limit is None:
         yield "No smaller fleet of this layout was open to the search."
     elif answer.limit.bottleneck:
-        yield f"The limit is {BOTTLENECKS[answer.limit.bottleneck]}: {answer.limit}."
+        yield f"The limit is {answer.limit.short_of}: {answer.limit}."
     twice = answer.search.demand.scaled(2)
     if answer.doubled:
         yield f"Twice the traffic, {twice}, takes {_sized(answer, answer.doubled)}."
@@ -91,7 +90,7 @@ def _runner_up(answer: "Answer", winner: "Answer", record: "DemandRecord") -> It
     elif ratio < _CLEAR_RATIO:
         yield f"{name} costs {'the same' if ratio < 1.005 else f'{times(ratio)} as much'}, which is too close to call."
     elif answer.lacks and answer.lacks.bottleneck:
-        lacking = f"at the answer's cost it lacks {BOTTLENECKS[answer.lacks.bottleneck]}"
+        lacking = f"at the answer's cost it lacks {answer.lacks.short_of}"
         yield f"{name} costs {times(ratio)} as much: {lacking}, and {answer.lacks.reason}."
     else:
         yield f"{name} costs {times(ratio)} as much."
@@ -108,7 +107,7 @@ def _no_answer(answer: "Answer") -> Iterator[str]:
         return
     yield f"The closest miss: {answer.limit}."
     if answer.limit.bottleneck:
-        yield f"The limit is {BOTTLENECKS[answer.limit.bottleneck]}."
+        yield f"The limit is {answer.limit.short_of}."
 
 
 def _untried(record: "DemandRecord") -> Iterator[str]:
