@@ -73,6 +73,17 @@ def run_case(case: Case, jumps: bool = True) -> list[tuple[float, ...]]:
     columns = [
         rows[name].tolist() for name in ("source", "prompt_tokens", "gpu_hit_tokens", "host_hit_tokens")
     ]
+    if case.count("disk_blocks"):
+        columns.append(rows["disk_hit_tokens"].tolist())
+    if case.text("offload") == "offloading":
+        # When the connector loads a whole prompt, vLLM counts the last token as a hit, and then computes it.
+        block = case.count("block_size")
+        is_whole = rows["gpu_hit_tokens"] + rows["host_hit_tokens"] + 1 == rows["prompt_tokens"]
+        is_whole &= rows["prompt_tokens"] % block == 0
+        columns[3:] = [
+            (tokens + (is_whole & (tokens % block == block - 1))).tolist()
+            for tokens in map(np.array, columns[3:])
+        ]
     if case.concurrent:
         columns += [
             [ps / PS_PER_MS for ps in rows[name].tolist()] for name in ("first_token_ps", "finish_ps")
@@ -82,7 +93,9 @@ def run_case(case: Case, jumps: bool = True) -> list[tuple[float, ...]]:
 
 
 def as_csv(case: Case, rows: Sequence[Sequence[float]]) -> str:
-    header = COLUMNS + TIMING_COLUMNS if case.concurrent else COLUMNS
+    header = (
+        COLUMNS + ("disk_hit_tokens",) * bool(case.count("disk_blocks")) + TIMING_COLUMNS * case.concurrent
+    )
     return "".join(",".join(map(str, row)) + "\n" for row in (header, *rows))
 
 

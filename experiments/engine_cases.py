@@ -2,11 +2,13 @@
 
 import csv
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from kvsim.deploy.deploy import deploy
 from kvsim.engines import ENGINES
+from kvsim.scenario.resolve import resolve
 from kvsim.spec import (
     CacheGroup,
     Deployment,
@@ -14,16 +16,22 @@ from kvsim.spec import (
     HostTier,
     Link,
     PagedOptions,
+    Parallelism,
     RadixOptions,
     Role,
+    Router,
     StepCosts,
-    Tier,
 )
 from kvsim.util.errors import InputError
 
 # Serial runs have no clock. Any delay before the scheduler gives the empty step that follows each request.
 SERIAL_COSTS = StepCosts(step_s=1e-3, front_end_s=1e-6)
 NO_CONTEXT_LIMIT = 2**30
+_STORES: dict[str, dict[str, str | None]] = {
+    "offloading": {"backend": "offloading"},
+    "lmcache": {"backend": "lmcache", "scope": "rank"},
+    "lmcache-server": {"backend": "lmcache", "scope": "cluster"},
+}
 _SET_BY_CASE = {"drop_last_block", "mid_chunk_checkpoint"}
 
 
@@ -74,7 +82,7 @@ class Case:
 
     @property
     def uses_store(self) -> bool:
-        return self.text("offload") == "offloading"
+        return self.text("offload") in _STORES
 
     def deployment(self) -> Deployment:
         is_vllm = self.text("engine") == "vllm"
@@ -86,16 +94,17 @@ class Case:
             chunk_tokens=self.count("chunk", 8192),
             prefill_interval=self.count("prefill_interval"),
             host=None if self.uses_store else self._host(),
-            uses_store=self.uses_store,
+            parallelism=Parallelism(workers=self.count("workers", 1)),
+            router=Router("round-robin") if self.count("workers") else Router(),
             eviction=Eviction() if is_vllm else self._eviction(),
         )
-        return Deployment(
+        deployment = Deployment(
             role,
-            tiers=(self._store(),) if self.uses_store else (),
             max_context_tokens=self.count("max_model_len", NO_CONTEXT_LIMIT),
             draft_tokens=self.count("draft_tokens"),
             acceptance_length=self.number("acceptance_length", 1.0),
         )
+        return self._with_stores(deployment) if self.uses_store else deployment
 
     def _eviction(self) -> Eviction:
         """Of SGLang's tree, or of vLLM's store."""
@@ -128,8 +137,6 @@ class Case:
             lookahead_tokens=int(drafting and switches["key_covers_next_token"]),
             mid_chunk_checkpoint=bool(self.count("mid_chunk_checkpoint")),
             async_scheduling=bool(self.count("async_scheduling")),
-            store_continues_hit=self.uses_store,
-            store_renews_at_finish=self.uses_store,
             **release_switches("vllm", version),
         )
 
@@ -182,17 +189,42 @@ class Case:
         policy: Any = self.text("offload")
         return HostTier(policy, link, self._usable("cpu_blocks"), self._eviction())
 
-    def _store(self) -> Tier:
-        """The OffloadingConnector, which has no null block."""
-        size_bytes = self.count("cpu_blocks") * self.count("block_size")
-        return Tier(
-            "rank",
-            size_bytes,
-            Link(math.inf, 0.0),
-            tail_first=True,
-            eviction=self._eviction(),
-            store_threshold=self.count("store_threshold", 1),
+    def _as_shipped(self) -> Deployment:
+        """What the product makes of this store, for any model, so that the recordings hold its rules."""
+        host = _STORES[self.text("offload")] | {"size": "1TB", "eviction": self.text("eviction") or None}
+        host |= {
+            name: self.text(name) or None for name in ("high_watermark", "eviction_ratio", "store_threshold")
+        }
+        scenario: dict[str, Any] = {
+            "model": "llama-3.1-8b",
+            "gpu": "h100",
+            "engine_version": self.text("version") or "0.35",
+        }
+        scenario["host"] = {name: value for name, value in host.items() if value}
+        if self.count("disk_blocks"):
+            scenario["disk"] = {"size": "2TB"}
+        return deploy(resolve(scenario)).deployment
+
+    def _with_stores(self, deployment: Deployment) -> Deployment:
+        """Stores have no null block, and their copies take no time."""
+        shipped, instant = self._as_shipped(), Link(math.inf)
+        rules = {
+            name: value for name, value in vars(shipped.serving.engine).items() if name.startswith("store_")
+        }
+        tiers = tuple(
+            replace(
+                tier,
+                capacity_bytes=self.count(column) * self.count("block_size"),
+                link=instant,
+                chunk_tokens=self.count("store_chunk"),
+                disk=tier.disk and replace(tier.disk, link=instant),
+            )
+            for tier, column in zip(shipped.tiers, ("cpu_blocks", "disk_blocks"), strict=False)
         )
+        role = replace(
+            deployment.serving, engine=replace(deployment.serving.engine, **rules), uses_store=True
+        )
+        return replace(deployment, serving=role, tiers=tiers)
 
     def _costs(self) -> StepCosts:
         if not self.concurrent:

@@ -201,6 +201,8 @@ class Tier:
     eviction_ratio: float = 0.0  # the share of its contents that it then frees; 0: what a write needs
     lease_s: float = 0.0
     tail_first: bool = False  # whether a prefix that was touched as a whole leaves from its tail
+    appends_head_first: bool = False  # it takes room for a whole offer, then adds what it lacks head first
+    sweep_period_s: float = 0.0  # it evicts only this often, and a batch that finds no room fails whole
     stores_output: bool = False  # a connector offers the same blocks to all tiers, so this holds for all
     workers_per_node: int = 1  # scope "node": this many consecutive workers share a store in DRAM
     remote: bool = False  # `link` is the GPU's NIC, and not its host link
@@ -260,6 +262,11 @@ class PagedOptions:
     store_renews_at_finish: bool = False
     store_copies_in_step: bool = False  # the batch waits for loads and a prefill's stores; no state groups
     store_skips_retried: bool = False  # a request that hit the store and was refused blocks writes nothing
+    store_trusts_gpu_hit: bool = (
+        False  # its lookup goes on from the GPU hit, which it renews but never writes
+    )
+    store_renews_hit_only: bool = False  # a lookup renews nothing past its hit, and writes start there
+    store_serves_whole_prompt: bool = False  # without windows and states, a hit can hold the last token
     # Rules that TensorRT-LLM has, and vLLM has not.
     whole_prompts: bool = (
         False  # a prompt waits for a step that holds it all; one beyond the chunk is rejected

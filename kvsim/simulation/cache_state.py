@@ -30,7 +30,12 @@ class CacheBuilder:
 
     def __init__(self) -> None:
         self.links = LinkBuilder()
-        self._pools, self._backlogs, self._stores, self._tiers = [Pool()], [Backlog()], [Store()], [Tier()]
+        self._pools, self._backlogs, self._stores, self._tiers = (
+            [Pool()],
+            [Backlog()],
+            [Store(sweep_ps=NEVER)],
+            [Tier()],
+        )
         self._store_fields: dict[tuple[int, ...], dict[str, int]] = {}  # of the tiers that lead to each store
         self._next_namespace = NO_NAMESPACE + 1
 
@@ -75,7 +80,8 @@ class CacheBuilder:
                     promotes=bool(disk and disk.promotes),
                     # A paged connector has renewed the whole prompt in its first store when it admitted it.
                     write_renews=tier.write_renews and (level > 0 or not is_paged),
-                    evicts=tier.evicts,
+                    evicts=tier.evicts and not tier.sweep_period_s,
+                    whole_batches=tier.sweep_period_s > 0,
                 )
             )
             source = fields["lending"]
@@ -96,7 +102,14 @@ class CacheBuilder:
         return self._store_fields[key]
 
     def _add_store(self, tier: spec.Tier, role: spec.Role, first_group: int, shared: bool) -> int:
-        high_bytes = tier.capacity_bytes * tier.high_watermark
+        full, period_ps = role.groups[0], picoseconds(tier.sweep_period_s)
+        chunk = math.lcm(full.span_tokens, tier.chunk_tokens or 1)
+        keyed_tokens = chunk if isinstance(role.engine, spec.PagedOptions) else full.span_tokens
+        # What it keeps and what it evicts are whole chunks.
+        unit_bytes = (
+            keyed_tokens // full.span_tokens * full.store_bytes if keyed_tokens > full.span_tokens else 1
+        )
+        high_bytes = tier.capacity_bytes * (1 if period_ps else tier.high_watermark)
         store = Store(
             first_namespace=self.add_namespaces(role),
             first_group=first_group,
@@ -104,11 +117,17 @@ class CacheBuilder:
             written_pool=self.add_pool(0),
             read_pool=self.add_pool(0),
             capacity_bytes=max(1, tier.capacity_bytes),
-            high_bytes=int(high_bytes),
-            low_bytes=int(high_bytes * (1 - tier.eviction_ratio)),
-            chunk=math.lcm(role.groups[0].span_tokens, tier.chunk_tokens or 1),
+            high_bytes=int(high_bytes) // unit_bytes * unit_bytes,
+            low_bytes=int(high_bytes * (1 - tier.eviction_ratio)) // unit_bytes * unit_bytes,
+            chunk=chunk,
+            keyed_tokens=keyed_tokens,
+            sweep_ps=period_ps or NEVER,
+            sweep_period_ps=period_ps,
+            sweep_fill=tier.high_watermark,
+            sweep_ratio=tier.eviction_ratio,
             lease_ps=picoseconds(tier.lease_s),
             tail_first=tier.tail_first,
+            appends_head_first=tier.appends_head_first,
             shared=shared,
         )
         self._stores.append(store)

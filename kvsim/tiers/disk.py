@@ -112,6 +112,7 @@ def _tier(cache: RoleCache, rules: DiskRules, disk: Disk, capacity_bytes: int, a
         high_watermark=log.fill("disk.high_watermark", asked.high_watermark, rules.high_watermark),
         eviction_ratio=log.fill("disk.eviction_ratio", asked.eviction_ratio, rules.eviction_ratio),
         tail_first=bool(shipped and shipped.tail_first),
+        appends_head_first=bool(shipped and shipped.appends_head_first),
         stores_output=not shipped
         or log.fill("host.stores_output", scenario.host.stores_output, role.engine.stores_output),
         remote=disk.scope == "cluster",

@@ -21,7 +21,9 @@ class LmCache(Store):
     def default_tier(self, scope: Scope, capacity_bytes: int, link: Link) -> Tier:
         tier = Tier(scope, capacity_bytes, link, chunk_tokens=256, tail_first=True)
         # Inside the engine's process it has no watermark, and evicts only when an allocation fails.
-        return tier if scope == "rank" else replace(tier, high_watermark=0.8, eviction_ratio=0.2)
+        if scope == "rank":
+            return replace(tier, appends_head_first=True)
+        return replace(tier, high_watermark=0.8, eviction_ratio=0.2, sweep_period_s=1.0)
 
     def disk_rules(self, scenario: Scenario) -> DiskRules:
         if scenario.host.scope == "rank":
@@ -36,7 +38,10 @@ class LmCache(Store):
         released = role.rules.switches.get("lmcache_skips_retried")
         return replace(
             options,
-            store_renews_at_finish=True,
+            store_renews_at_finish=not in_process,
+            store_trusts_gpu_hit=not in_process and role.rules.since("0.32"),  # which LMCache 0.5.6 brought
+            store_renews_hit_only=True,
+            store_serves_whole_prompt=True,
             store_copies_in_step=in_process and role.name != "decode" and not has_states,
             store_skips_retried=bool(asked if in_process else released),
         )

@@ -40,4 +40,5 @@ class OffloadingConnector(Store):
             store_continues_hit=True,
             store_renews_at_admission=role.rules.release not in ("0.31", "0.32"),
             store_renews_at_finish=True,
+            store_serves_whole_prompt=True,
         )

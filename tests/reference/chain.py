@@ -13,6 +13,8 @@ class View:
         self.stores, self.clock, self.chunk = stores, clock, stores[0].chunk
 
     def find(self, key):
+        for store in self.stores:
+            store.sweep(self.clock.now_ps)
         return any(
             store.find(key) and all(hold.end_ps <= self.clock.now_ps for hold in store.hidden.get(key, ()))
             for store in self.stores
@@ -42,9 +44,13 @@ class Chain:
 
     def room(self, level):
         store, now_ps = level.store, self.clock.now_ps
-        writing = pinned(store.writing, now_ps)
+        store.sweep(now_ps)
+        writing, evicts = (
+            pinned(store.writing, now_ps),
+            level.settings.evicts and not level.settings.sweep_period_s,
+        )
         room = int(store.high_bytes) - (
-            writing + pinned(store.lending, now_ps) if level.settings.evicts else store.used_bytes
+            writing + pinned(store.lending, now_ps) if evicts else store.used_bytes
         )
         if level.disk and level.disk.queue_bytes:
             room = min(room, level.disk.queue_bytes - writing)
@@ -59,19 +65,27 @@ class Chain:
 
     def wants(self, level, key):
         below = self.lower[0] if self.lower and level is self.first else None
-        return level.store.wants(key) and not (below and not below.promotes and below.store.find(key))
+        return level.store.wants(key) and not (
+            below and not (below.promotes or below.staged) and below.store.find(key)
+        )
 
     def put(self, level, keys, size, offered_by=None):
         """Each run of missing blocks is one put, for which room is made at once. Yields those that went in."""
         store = level.store
+        store.sweep(self.clock.now_ps)
+        in_turn = (
+            level.settings.write_renews and level.settings.appends_head_first and level is not self.first
+        )
         if not offered_by:
             store.count_offers(keys)
-        if level.settings.write_renews and (self.renews_first or level is not self.first):
+        if level.settings.write_renews and not in_turn and (self.renews_first or level is not self.first):
             store.touch(keys, self.clock.now_ps)
         while keys:
             is_wanted, run = next(
                 (each, list(run)) for each, run in groupby(keys, lambda key: self.wants(level, key))
             )
+            if in_turn and not is_wanted:
+                store.touch(run, self.clock.now_ps, head_first=True)
             if is_wanted:
                 hold = level.unsent or Hold(0)
                 if not (run := self.insert(level, run, size, hold, offered_by)):
@@ -85,10 +99,12 @@ class Chain:
 
     def write(self, keys, size, offered_by=None):
         """True if the first store took any. What it takes goes on to all below."""
-        runs = 0
+        runs, offers_all = 0, self.first.settings.appends_head_first
+        for level in self.lower if offers_all else ():
+            list(self.put(level, keys, size))
         for run in self.put(self.first, keys, size, offered_by):
             runs += 1
-            for level in self.lower:
+            for level in () if offers_all else self.lower:
                 list(self.put(level, run, size))
         return runs > 0
 
@@ -96,7 +112,8 @@ class Chain:
         source = self.source
         for level in self.levels:
             if not level.unsent:
-                return
+                source = level.store.lending
+                continue
             if level.writes.gpu_bytes:
                 after_ps = max(after_ps, level.writes.send())
             after_ps += ps(level.disk.write_delay_s) if level.disk else 0
@@ -120,6 +137,22 @@ class Chain:
                     self.insert(self.first, run, size, self.promotion)
             keys = keys[len(run) :]
         return blocks
+
+    def gather_all(self, batches, size):
+        """Read all from the next level, whether the first store has it or not."""
+        below, blocks = self.lower[0], sum(map(len, batches))
+        below.reads.add(blocks * size[0], blocks * size[1])
+        self.first.store.make_room(blocks * size[1] * below.promotes, self.clock.now_ps)
+        for keys in batches:
+            below.store.touch(keys, self.clock.now_ps, head_first=True)
+            while keys and below.promotes:
+                is_there, run = next(
+                    (each, list(run)) for each, run in groupby(keys, self.first.store.entries.__contains__)
+                )
+                if not is_there:
+                    self.insert(self.first, run, size, self.promotion)
+                keys = keys[len(run) :]
+        return 0
 
     def send_gathered(self, blocking):
         """When the reads end, and their bytes on one GPU."""

@@ -16,6 +16,9 @@ class NoTier:
     private_pools = ()  # what it holds for this rank alone
     blocked_s = 0.0  # the copies that the step under way waits for
 
+    def seen_by(self, request, pool):
+        return pool
+
     def lookup(self, request, base):
         """The hit that follows `base` tokens on the GPU."""
 

@@ -40,7 +40,9 @@ class Router:
             return end
 
         gpu = run_end(rank.cache.pool, 0)
-        host = max((run_end(pool, gpu) for pool in rank.tier.private_pools), default=gpu)
+        host = max(
+            (run_end(rank.tier.seen_by(request, pool), gpu) for pool in rank.tier.private_pools), default=gpu
+        )
         return self.settings.overlap_credit * gpu + self.settings.host_credit * (host - gpu)
 
     def held(self, requests):

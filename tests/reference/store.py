@@ -4,7 +4,7 @@ import math
 from collections import defaultdict, namedtuple
 from itertools import count, groupby, pairwise
 
-from tests.reference.attention import floor_to
+from tests.reference.attention import Key, ceil_div, floor_to
 from tests.reference.chain import Chain, View
 from tests.reference.host import NoTier
 from tests.reference.timing import ps
@@ -19,9 +19,11 @@ class Store:
     def __init__(self, settings, span):
         self.settings, self.entries, self.sequence = settings, {}, count()
         self.chunk = math.lcm(span, settings.chunk_tokens or 1)
-        self.high_bytes = settings.capacity_bytes * settings.high_watermark
+        self.high_bytes = settings.capacity_bytes * (
+            1 if settings.sweep_period_s else settings.high_watermark
+        )
         self.low_bytes = self.high_bytes * (1 - settings.eviction_ratio)
-        self.used_bytes = 0
+        self.used_bytes, self.chunk_bytes, self.sweeps = 0, 0, 0
         self.hidden = {}  # for each key, the holds of the writes that have to end before it can be read
         self.writing, self.lending = [], []  # the holds of transfers into it, and of those to and from below
 
@@ -32,9 +34,31 @@ class Store:
         """From the order of the prompt to the order of eviction."""
         return items[::-1] if self.settings.tail_first else items
 
-    def touch(self, keys, now_ps):
+    def hold_whole_chunks(self, group):
+        self.chunk_bytes = self.chunk // group.span_tokens * group.store_bytes
+        if self.chunk > group.span_tokens:
+            self.high_bytes, self.low_bytes = (
+                floor_to(int(each), self.chunk_bytes) for each in (self.high_bytes, self.low_bytes)
+            )
+
+    def sweep(self, now_ps):
+        settings = self.settings
+        while settings.sweep_period_s and (self.sweeps + 1) * ps(settings.sweep_period_s) <= now_ps:
+            self.sweeps += 1
+            if (
+                self.used_bytes / settings.capacity_bytes >= settings.high_watermark
+                and settings.eviction_ratio
+            ):
+                chunks = max(1, int(self.used_bytes // self.chunk_bytes * settings.eviction_ratio))
+                left_bytes = self.used_bytes - chunks * self.chunk_bytes
+                for key in sorted(self.entries, key=self.find):
+                    if self.used_bytes > left_bytes:
+                        self.used_bytes -= self.entries.pop(key).size_bytes
+
+    def touch(self, keys, now_ps, head_first=False):
+        self.sweep(now_ps)
         lease_ps = ps(self.settings.lease_s)
-        for key in filter(self.find, self.in_order(keys)):
+        for key in filter(self.find, keys if head_first else self.in_order(keys)):
             size_bytes = self.entries[key].size_bytes
             self.entries[key] = Entry(now_ps + lease_ps, lease_ps > 0, next(self.sequence), size_bytes)
 
@@ -58,10 +82,17 @@ class Store:
         """Make room for a run of missing blocks at once, and return as many of them as then fit."""
         self.make_room(len(run) * size_bytes, now_ps)
         run = run[: int(self.high_bytes - self.used_bytes) // size_bytes]
-        for key in self.in_order(run):
+        for key in run if self.settings.appends_head_first else self.in_order(run):
             self.entries[key] = Entry(now_ps, False, next(self.sequence), size_bytes)
         self.used_bytes += len(run) * size_bytes
         return run
+
+
+class ByChunk:
+    """A view, as one request's lookup sees it."""
+
+    def __init__(self, view, name):
+        self.chunk, self.find = view.chunk, lambda key: view.find(name(key))
 
 
 class Connector(NoTier):
@@ -73,7 +104,10 @@ class Connector(NoTier):
         self.private_pools = [View([store], self.clock) for store in private]
         self.stores_output = any(store.settings.stores_output for store in stores)
         self.below = self.chain.lower[0] if self.chain.lower else None
+        for store in stores:
+            store.hold_whole_chunks(cache.groups[0])
         # For each request:
+        self.found = {}  # where its latest lookup ended in the first store, and in all
         self.hit_end, self.touches_from, self.written, self.offered = (
             {},
             {},
@@ -88,41 +122,100 @@ class Connector(NoTier):
         group = self.cache.groups[number]
         return group.block_bytes, group.store_bytes
 
+    def named_at(self, key):
+        """A whole attention block is named by the last token of its chunk."""
+        is_whole = key.group == 0 and key.end % self.cache.groups[0].span_tokens == 0
+        return ceil_div(key.end, self.store.chunk) * self.store.chunk if is_whole else key.end
+
+    def stored_key(self, request, key):
+        covered = self.named_at(key) + self.options.lookahead_tokens if key else math.inf
+        return Key(key.group, key.end, request.prefix(covered)) if covered <= request.length else None
+
+    def seen_by(self, request, view):
+        return ByChunk(view, lambda key: self.stored_key(request, key))
+
     def batches(self, request, keys):
         """A connector is handed the blocks of one segment at a time."""
-        keys = list(filter(None, keys))
+        keys = [stored for key in keys if (stored := self.stored_key(request, key))]
         cuts = [0, *(end - self.options.lookahead_tokens for end in request.segment_ends), math.inf]
-        return [[key for key in keys if low < key.end <= high] for low, high in pairwise(cuts)]
+        return [[key for key in keys if low < self.named_at(key) <= high] for low, high in pairwise(cuts)]
 
     def attention_batches(self, store, request, start, end):
         table = request.tables[0]
         ends = range(floor_to(start, store.chunk) + table.span, floor_to(end, store.chunk) + 1, table.span)
         return store.in_order(self.batches(request, map(table.key, ends)))
 
+    def missing_bytes(self, request, start, end):
+        self.store.sweep(self.clock.now_ps)
+        keys = [key for keys in self.attention_batches(self.store, request, start, end) for key in keys]
+        return sum(not self.store.find(key) for key in keys) * self.size_of(0)[1]
+
+    def reach(self, request, view, start, limit):
+        return start + self.cache.lookup(request, self.seen_by(request, view), start, limit).tokens
+
     def lookup(self, request, base):
-        below, stagings, limit = self.below, self.stagings[request], request.length - 1
-        first = floor_to(base, self.store.chunk)
-        looks_twice = below and below.staged and not self.options.store_copies_in_step
-        start = first if self.options.store_continues_hit or looks_twice else 0
-        end = near = start + self.cache.lookup(request, self.chain.near, start, limit).tokens
+        below, stagings, options, settings = (
+            self.below,
+            self.stagings[request],
+            self.options,
+            self.store.settings,
+        )
+        is_whole = options.store_serves_whole_prompt and len(request.tables) == 1 and not self.cache.drafts
+        first, limit = floor_to(base, self.store.chunk), request.length - 1 + is_whole
+        looks_twice = below and below.staged and not options.store_copies_in_step
+        start = first if options.store_continues_hit or options.store_trusts_gpu_hit or looks_twice else 0
+        end = near = self.reach(request, self.chain.near, start, limit)
         self.reads_below.discard(request)
         is_staged = below and not below.promotes and stagings and stagings[-1].start <= base
         if is_staged:
             limit = min(limit, stagings[-1].stop)
         elif below and below.staged:
             blocks = self.chain.room(self.chain.first) // self.size_of(0)[1]
-            limit = min(limit, first + blocks * request.tables[0].span) * (len(stagings) < 2)
-        if below and limit > start:
-            end = max(near, start + self.cache.lookup(request, self.chain.whole, start, limit).tokens)
+            cap = limit if settings.sweep_period_s else first + blocks * request.tables[0].span
+            limit = min(limit, cap) * (len(stagings) < 2)
+        if below and settings.appends_head_first and limit > near:
+            end = self.reach(request, View([below.store], self.clock), near, limit)
+        elif below and not settings.appends_head_first and limit > start:
+            end = max(near, self.reach(request, self.chain.whole, start, limit))
         if end > near and not is_staged:
-            self.reads_below.add(request)
-        return self.cache.miss._replace(tokens=max(0, end - base))
+            if settings.sweep_period_s and self.missing_bytes(request, first, end) > self.chain.room(
+                self.chain.first
+            ):
+                end = near
+            else:
+                self.reads_below.add(request)
+        self.found[request] = near, end
+        if options.store_continues_hit and self.store.chunk > max(self.cache.whole, end - base):
+            return self.cache.miss
+        return self.cache.miss._replace(tokens=max(0, min(end, request.length - 1) - base))
+
+    def gather_attention(self, request, base, end):
+        """Returns the tokens of [base, end) that it reads."""
+        full, (near, found), tokens = request.tables[0], self.found[request], 0
+        first = floor_to(base, self.store.chunk)
+
+        def batches(start, stop):
+            return self.batches(
+                request, map(full.key, range(floor_to(start, full.span) + full.span, stop + 1, full.span))
+            )
+
+        if self.store.settings.appends_head_first:
+            return self.chain.gather_all(batches(max(first, near), found), self.size_of(0))
+        for start, stop, each in ((first, base, 0), (base, end, full.span), (end, found, end % full.span)):
+            tokens += each * sum(self.chain.gather(keys, self.size_of(0)) for keys in batches(start, stop))
+        return tokens
 
     def gather(self, request, base, end):
-        base, (full, *others) = floor_to(base, self.store.chunk), request.tables
-        for keys in self.attention_batches(self.store, request, base, end) if self.below.promotes else ():
-            self.store.touch(keys, self.clock.now_ps)
-        needs = [(full, range(base + full.span, end + 1, full.span)), (full, [end] * bool(end % full.span))]
+        first, (full, *others) = floor_to(base, self.store.chunk), request.tables
+        loses_own = self.below.promotes and self.options.store_continues_hit and not others
+        if self.below.promotes and not loses_own and not self.store.settings.appends_head_first:
+            for keys in self.attention_batches(self.store, request, first, end):
+                self.store.touch(keys, self.clock.now_ps)
+        tokens = more = self.gather_attention(request, base, end)
+        while loses_own and more and tokens < end - base:
+            more = self.gather_attention(request, base, end)
+            tokens += more
+        base, needs = first, [(full, [end] * bool(self.found[request][1] % full.span))]
         for table in (table for table in others if table.group.cached):
             ends = [end]
             if table.group.kind == "window":
@@ -144,7 +237,7 @@ class Connector(NoTier):
         if not (hit.tokens and request in self.reads_below and self.below.staged):
             return now_ps
         self.gather(request, base, base + hit.tokens)
-        self.stagings[request].append(range(base, base + hit.tokens))
+        self.stagings[request].append(range(base, self.found[request][1]))
         end_ps = self.chain.send_gathered(blocking=False)[0]
         return max(now_ps + 1, end_ps + self.chain.latency_ps(self.chain.lower))
 
@@ -170,7 +263,9 @@ class Connector(NoTier):
             for store in self.stores:
                 table = request.tables[0]
                 keys = map(table.key, range(table.span, store.chunk + 1, table.span))
-                if store.chunk <= request.prompt and all(map(View([store], self.clock).find, keys)):
+                if store.chunk <= request.prompt and all(
+                    map(self.seen_by(request, View([store], self.clock)).find, keys)
+                ):
                     self.retried.add(request)
 
     def checkpoint_batches(self, request, start):
@@ -194,15 +289,32 @@ class Connector(NoTier):
         for keys in batches:
             self.store.touch(keys, self.clock.now_ps)
 
+    def touch_hit(self, request, base):
+        (near, found), trusted = self.found[request], base * self.options.store_trusts_gpu_hit
+        ranges = [(self.store, 0, trusted), (self.store, trusted, found)]
+        if self.below and self.below.settings.appends_head_first:
+            ranges[1:] = [(self.store, 0, near), (self.below.store, near, found)]
+        for store, start, end in ranges:
+            for keys in self.attention_batches(store, request, start, end):
+                store.touch(keys, self.clock.now_ps)
+        for keys in self.checkpoint_batches(request, 0 if trusted else found):
+            self.store.touch(keys, self.clock.now_ps)
+
     def admit(self, request, base, hit):
+        found = self.found.setdefault(request, (0, 0))[1]
         skips_head = self.options.store_continues_hit and hit.tokens > 0
         self.hit_end[request] = base + hit.tokens if hit.tokens else request.gpu_hit
         self.touches_from[request], self.offered[request] = base * skips_head, 0
-        self.written[request] = math.inf if request in self.retried else (base + hit.tokens) * skips_head
+        written = max(
+            found * (self.options.store_renews_hit_only or skips_head), (base + hit.tokens) * skips_head
+        )
+        self.written[request] = math.inf if request in self.retried else written
         self.retried.discard(request)
         self.stagings.pop(request, None)
         is_adaptive = self.options.store_continues_hit and self.store.settings.eviction.policy == "arc"
-        if self.options.store_renews_at_admission and not is_adaptive:
+        if self.options.store_renews_hit_only:
+            self.touch_hit(request, base if hit.tokens else request.gpu_hit)
+        elif self.options.store_renews_at_admission and not is_adaptive:
             self.touch(request)
         if hit.tokens:
             self.load(request, base, base + hit.tokens)
@@ -229,13 +341,23 @@ class Connector(NoTier):
     def write_offered(self, request):
         start, end = self.written[request], self.offered[request]
         if end > start:
+            settings, chunk, room = self.store.settings, self.store.chunk, self.chain.room(self.chain.first)
+            self.written[request] = end
+            if settings.sweep_period_s and self.missing_bytes(request, start, end) > room:
+                return
+            if settings.appends_head_first:
+                start = floor_to(start, chunk)
+                chunks = min((end - start) // chunk, room // self.store.chunk_bytes)
+                self.store.make_room(chunks * self.store.chunk_bytes, self.clock.now_ps)
+                end = start + chunks * chunk
             batches = self.attention_batches(self.store, request, start, end)
+            if settings.appends_head_first:
+                batches = self.store.in_order(batches)
             self.store.offer(
                 request, sorted((key for keys in batches for key in keys), key=lambda key: key.end)
             )
             for keys in batches:
                 self.write(request, keys, request)
-            self.written[request] = end
 
     def cached(self, request, tokens, new_keys):
         if request not in self.written:

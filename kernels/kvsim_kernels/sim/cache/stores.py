@@ -44,10 +44,17 @@ class Store(Record):
     low_bytes: int  # what a round of eviction leaves
     used_bytes: int
     chunk: int  # tokens; a multiple of the attention block
+    keyed_tokens: int  # so many attention tokens share one key: a chunk, or under a radix tree a page
+    # A store that evicts by the clock: when it next looks, the fill at which it acts, and the share that goes.
+    sweep_ps: int
+    sweep_period_ps: int
+    sweep_fill: float
+    sweep_ratio: float
     lease_ps: int
     threshold: int  # a block is written once it has been offered so often
     offers: int  # the ghosts that count those; NIL without a threshold
     tail_first: bool
+    appends_head_first: bool  # although it renews tail first
     shared: bool  # by several ranks, so that what it holds favours none of them
 
 
@@ -73,13 +80,25 @@ def end_leases(s: Stores, store: Store) -> None:
 
 
 @kernel
-def make_room(s: Stores, store: Store, size_bytes: int) -> None:
-    if store.used_bytes + size_bytes <= store.high_bytes:
-        return
+def keyed_blocks(
+    s: Stores, store: Store, slot: int, segment_id: int, start: int, end: int
+) -> tuple[int, int]:
+    """Those of a path's attention blocks [start, end) that lie under one segment's key.
+
+    A chunk is one object, named by its last token. Prompts that part inside it share none of it.
+    """
+    unit, span = store.keyed_tokens, s.groups[store.first_group].span
+    low, high = segment_start(s, slot, segment_id), segment(s, slot, segment_id).end
+    return max(start, (low - low % unit) // span), min(end, (high - high % unit) // span)
+
+
+@kernel
+def _evict(s: Stores, store: Store, left_bytes: int) -> None:
+    """Until at most `left_bytes` are used, or leases protect the rest."""
     written, read = s.pools[store.written_pool], s.pools[store.read_pool]
     if written.policy != NIL:
         end_leases(s, store)
-    while store.used_bytes + size_bytes > store.low_bytes:
+    while store.used_bytes > left_bytes:
         pool = written
         if read.head != NIL and s.extents[read.head].tag <= s.run.now_ps:
             if written.head == NIL or s.extents[read.head].tag < s.extents[written.head].tag:
@@ -87,8 +106,33 @@ def make_room(s: Stores, store: Store, size_bytes: int) -> None:
         if pool.head == NIL:
             return
         each_bytes = block_bytes(s, store, s.extents[next_victim(s, pool)].namespace)
-        excess = store.used_bytes + size_bytes - store.low_bytes
-        store.used_bytes -= each_bytes * evict_head(s, pool, ceil_div(excess, each_bytes))
+        store.used_bytes -= each_bytes * evict_head(
+            s, pool, ceil_div(store.used_bytes - left_bytes, each_bytes)
+        )
+
+
+@kernel
+def make_room(s: Stores, store: Store, size_bytes: int) -> None:
+    if store.used_bytes + size_bytes > store.high_bytes:
+        _evict(s, store, store.low_bytes - size_bytes)
+
+
+@kernel
+def sweep(s: Stores, store: Store) -> None:
+    """Do the rounds of eviction that have fallen due. Nothing has used the store since, so they need no event.
+
+    Mirrors LMCache's `L1EvictionController.eviction_loop`.
+    """
+    group = s.groups[store.first_group]
+    chunk_bytes = store.chunk // group.span * group.store_bytes
+    while store.sweep_ps <= s.run.now_ps:
+        before_bytes = store.used_bytes
+        if before_bytes / store.capacity_bytes >= store.sweep_fill and store.sweep_ratio > 0:
+            chunks = max(1, int(before_bytes // chunk_bytes * store.sweep_ratio))
+            _evict(s, store, before_bytes - chunks * chunk_bytes)
+        if store.used_bytes == before_bytes:
+            store.sweep_ps = s.run.now_ps - s.run.now_ps % store.sweep_period_ps
+        store.sweep_ps += store.sweep_period_ps
 
 
 @kernel
@@ -145,22 +189,15 @@ def offer_path(s: Stores, store: Store, slot: int, start: int, end: int) -> None
     span = s.groups[store.first_group].span
     first, last = segment_before(s, slot, start + 1), segment_before(s, slot, end)
     for segment_id in range(first, last + 1):
-        part = segment(s, slot, segment_id)
-        offer(
-            s,
-            store,
-            namespace,
-            part.key,
-            max(start, segment_start(s, slot, segment_id)) // span,
-            min(end, part.end) // span,
-        )
+        low, high = keyed_blocks(s, store, slot, segment_id, start // span, end // span)
+        offer(s, store, namespace, segment(s, slot, segment_id).key, low, high)
     if not is_adaptive:
         return
     ghosts.end_returns(s, policy)
     blocks, shielded = 0, NIL
     for segment_id in range(last, first - 1, -1):
         part = segment(s, slot, segment_id)
-        low, high = max(start, segment_start(s, slot, segment_id)) // span, min(end, part.end) // span
+        low, high = keyed_blocks(s, store, slot, segment_id, start // span, end // span)
         if low < high:
             shielded = _shield(s, store, slot, part.key, low, high, shielded)
         while low < high:  # the last run first
@@ -198,7 +235,8 @@ def insert(s: Stores, store: Store, namespace: int, key: int, start: int, end: i
     s.extents[extent_id].tag = s.run.now_ps
     index(s, extent_id)
     policy.writer = slot if policy.rule == Rule.ADAPTIVE and policy.follows_requests else NIL
-    unpin(s, extent_id, Order.TAIL_FIRST if store.tail_first else Order.HEAD_FIRST)
+    tail_first = store.tail_first and not store.appends_head_first
+    unpin(s, extent_id, Order.TAIL_FIRST if tail_first else Order.HEAD_FIRST)
     policy.writer = NIL
     store.used_bytes += (end - start) * each_bytes
     return end
@@ -207,6 +245,13 @@ def insert(s: Stores, store: Store, namespace: int, key: int, start: int, end: i
 @kernel
 def renew(s: Stores, store: Store, namespace: int, key: int, start: int, end: int) -> None:
     """Renew the lease of whatever is there of [start, end)."""
+    renew_in_order(s, store, namespace, key, start, end, store.tail_first)
+
+
+@kernel
+def renew_in_order(
+    s: Stores, store: Store, namespace: int, key: int, start: int, end: int, tail_first: bool
+) -> None:
     top = bottom = NIL
     extent_id = bucket_head(s, namespace, key)
     while extent_id != NIL and s.extents[extent_id].end > start and end > start:
@@ -220,8 +265,8 @@ def renew(s: Stores, store: Store, namespace: int, key: int, start: int, end: in
             piece.above, piece.below, s.extents[bottom].below = bottom, NIL, extent_id
             top, bottom, end = (extent_id if top == NIL else top), extent_id, piece.start
         extent_id = lower
-    extent_id = top if store.tail_first else bottom
+    extent_id = top if tail_first else bottom
     while extent_id != NIL:
-        following = s.extents[extent_id].below if store.tail_first else s.extents[extent_id].above
-        unpin(s, extent_id, Order.TAIL_FIRST if store.tail_first else Order.HEAD_FIRST)
+        following = s.extents[extent_id].below if tail_first else s.extents[extent_id].above
+        unpin(s, extent_id, Order.TAIL_FIRST if tail_first else Order.HEAD_FIRST)
         extent_id = following

@@ -28,7 +28,7 @@ from kvsim_kernels.sim.cache.extents import (
 from kvsim_kernels.sim.cache.stores import Store, Stores
 from kvsim_kernels.sim.links import Links
 from kvsim_kernels.sim.lists import NIL
-from kvsim_kernels.sim.paths import key_before, segment, segment_before, segment_start
+from kvsim_kernels.sim.paths import key_before, segment, segment_before
 from kvsim_kernels.sim.state import Group, Rank
 
 _VIEW_NAMESPACES = 2**10  # more than any role has cache groups
@@ -49,7 +49,8 @@ class Tier(Record):
     staged: bool  # a read goes to the store above first
     promotes: bool  # and stays there
     write_renews: bool
-    evicts: bool
+    evicts: bool  # to make room for a write
+    whole_batches: bool  # a write, or a staged read, that does not fit whole fails whole
     # What has been put in since it was last sent.
     written_marks: int
     written_bytes: int
@@ -61,8 +62,17 @@ class Tiers(Stores, Backlogs, Links):
 
 
 @kernel
+def _swept(s: Tiers, tier: Tier) -> Store:
+    store = s.stores[tier.store]
+    if store.sweep_ps <= s.run.now_ps:
+        stores.sweep(s, store)
+    return store
+
+
+@kernel
 def store_of(s: Tiers, tier_id: int) -> Store:
-    return s.stores[s.tiers[tier_id].store]
+    """As it is now, after any eviction by the clock."""
+    return _swept(s, s.tiers[tier_id])
 
 
 @kernel
@@ -77,15 +87,27 @@ def view_of(tier_id: int, with_lower: bool) -> int:
 
 
 @kernel
+def _blocks_under(
+    s: Tiers, store: Store, group_id: int, span: int, slot: int, segment_id: int, start: int, end: int
+) -> int:
+    """Where those of one group's blocks [start, end) end that lie under a segment's key."""
+    if group_id == 0:
+        return stores.keyed_blocks(s, store, slot, segment_id, start, end)[1]
+    return min(end, segment(s, slot, segment_id).end // span)
+
+
+@kernel
 def _own_run(s: Tiers, tier: Tier, group_id: int, span: int, slot: int, start: int, end: int) -> int:
-    end = cached_run(s, s.stores[tier.store].first_namespace + group_id, span, slot, start, end)
+    store = _swept(s, tier)
     pinned(s, s.backlogs[tier.writing])
     segment_id = segment_before(s, slot, (start + 1) * span)
     while start < end:
-        part = segment(s, slot, segment_id)
-        stop = min(end, part.end // span)
+        key = segment(s, slot, segment_id).key
+        stop = _blocks_under(s, store, group_id, span, slot, segment_id, start, end)
         if stop > start:
-            start = first_present(s, tier.first_mark_namespace + group_id, part.key, start, stop)
+            held = first_missing(s, store.first_namespace + group_id, key, start, stop)
+            if held > start:
+                start = first_present(s, tier.first_mark_namespace + group_id, key, start, held)
             if start < stop:
                 return start
         segment_id += 1
@@ -96,7 +118,7 @@ def _own_run(s: Tiers, tier: Tier, group_id: int, span: int, slot: int, start: i
 def _own_last(s: Tiers, tier: Tier, group_id: int, span: int, slot: int, start: int, end: int) -> int:
     pinned(s, s.backlogs[tier.writing])
     while end > start:
-        end = last_cached(s, s.stores[tier.store].first_namespace + group_id, span, slot, start, end)
+        end = last_cached(s, _swept(s, tier).first_namespace + group_id, span, slot, start, end)
         if end > start:
             key = key_before(s, slot, end * span)
             mark = oldest_copy(s, tier.first_mark_namespace + group_id, key, end - 1, end)[0]
@@ -155,6 +177,21 @@ def room_bytes(s: Tiers, tier_id: int) -> int:
 
 
 @kernel
+def missing_bytes(s: Tiers, tier_id: int, slot: int, start: int, end: int) -> int:
+    """The room that a store needs for what it lacks of a request's attention blocks between two token positions."""
+    store = store_of(s, tier_id)
+    group, blocks = _group(s, store, 0), 0
+    for segment_id in range(segment_before(s, slot, start + 1), segment_before(s, slot, end) + 1):
+        key = segment(s, slot, segment_id).key
+        low, high = stores.keyed_blocks(s, store, slot, segment_id, start // group.span, end // group.span)
+        while low < high:
+            low = first_missing(s, store.first_namespace, key, low, high)
+            stop = first_present(s, store.first_namespace, key, low, high) if low < high else high
+            blocks, low = blocks + stop - low, stop
+    return blocks * group.store_bytes
+
+
+@kernel
 def _insert(s: Tiers, tier_id: int, group_id: int, key: int, start: int, end: int, slot: int) -> int:
     """As `stores.insert`, within the room that transfers leave."""
     store = store_of(s, tier_id)
@@ -196,24 +233,27 @@ def _write_below(s: Tiers, tier_id: int, group_id: int, key: int, start: int, en
     while tier_id != NIL:
         store = store_of(s, tier_id)
         namespace = store.first_namespace + group_id
-        if s.tiers[tier_id].write_renews:
+        in_turn = s.tiers[tier_id].write_renews and store.appends_head_first  # each chunk is renewed or put
+        if s.tiers[tier_id].write_renews and not in_turn:
             stores.renew(s, store, namespace, key, start, end)
         stores.offer(s, store, namespace, key, start, end)
-        low, high = stores.next_wanted(s, store, namespace, key, start, end)
-        while low < end:
-            stop = _write_run(s, tier_id, group_id, key, low, high, NIL)
+        stop = start
+        while stop < end:
+            low, high = stores.next_wanted(s, store, namespace, key, stop, end)
+            if in_turn:
+                stores.renew_in_order(s, store, namespace, key, stop, low, False)
+            stop = _write_run(s, tier_id, group_id, key, low, high, NIL) if low < end else low
             if stop == low:
                 break
-            low, high = stores.next_wanted(s, store, namespace, key, stop, end)
         tier_id = s.tiers[tier_id].below
 
 
 @kernel
 def _next_wanted(s: Tiers, tier_id: int, group_id: int, key: int, start: int, end: int) -> tuple[int, int]:
-    """As `stores.next_wanted`. What a tier below has, and does not promote, counts as there."""
+    """As `stores.next_wanted`. Mooncake has one index, so what its disk has and does not promote counts as there."""
     store, below_id = store_of(s, tier_id), s.tiers[tier_id].below
     low, high = stores.next_wanted(s, store, store.first_namespace + group_id, key, start, end)
-    while low < end and below_id != NIL and not s.tiers[below_id].promotes:
+    while low < end and below_id != NIL and not (s.tiers[below_id].promotes or s.tiers[below_id].staged):
         namespace = store_of(s, below_id).first_namespace + group_id
         low = first_missing(s, namespace, key, low, high)
         if low < high:
@@ -227,12 +267,15 @@ def _put(s: Tiers, tier_id: int, group_id: int, key: int, start: int, end: int, 
     store = store_of(s, tier_id)
     if s.tiers[tier_id].write_renews:
         stores.renew(s, store, store.first_namespace + group_id, key, start, end)
+    if store.appends_head_first:  # each level is offered all of it
+        _write_below(s, s.tiers[tier_id].below, group_id, key, start, end)
     start, stop = _next_wanted(s, tier_id, group_id, key, start, end)
     while start < end:
         stop = _write_run(s, tier_id, group_id, key, start, stop, slot)
         if stop == start:
             return
-        _write_below(s, s.tiers[tier_id].below, group_id, key, start, stop)
+        if not store.appends_head_first:
+            _write_below(s, s.tiers[tier_id].below, group_id, key, start, stop)
         start, stop = _next_wanted(s, tier_id, group_id, key, stop, end)
 
 
@@ -245,13 +288,21 @@ def _visit_path(s: Tiers, tier_id: int, slot: int, start: int, end: int, writes:
     start -= start % store.chunk
     if end <= start:
         return
+    tier = s.tiers[tier_id]
+    if writes and tier.whole_batches and missing_bytes(s, tier_id, slot, start, end) > room_bytes(s, tier_id):
+        return
+    tail_first = store.tail_first and not (writes and store.appends_head_first)
     if writes:
         stores.offer_path(s, store, slot, start, end)
+    if writes and store.appends_head_first:  # it copies all that it is offered before it sees what it has
+        chunk_bytes = store.chunk // span * _group(s, store, 0).store_bytes
+        end = min(end, start + room_bytes(s, tier_id) // chunk_bytes * store.chunk)
+        stores.make_room(s, store, (end - start) // store.chunk * chunk_bytes)
     first, last = segment_before(s, slot, start + 1), segment_before(s, slot, end)
     for step in range(last - first + 1):
-        segment_id = last - step if store.tail_first else first + step
+        segment_id = last - step if tail_first else first + step
         part = segment(s, slot, segment_id)
-        low, high = max(start, segment_start(s, slot, segment_id)) // span, min(end, part.end) // span
+        low, high = stores.keyed_blocks(s, store, slot, segment_id, start // span, end // span)
         if writes:
             _put(s, tier_id, 0, part.key, low, high, slot)
         else:
@@ -288,8 +339,11 @@ def write_path(s: Tiers, tier_id: int, slot: int, start: int, end: int) -> None:
 @kernel
 def send_writes(s: Tiers, tier_id: int, after_ps: int) -> None:
     """Start all that has been written to a chain. No level has it before `after_ps`, or before the one above."""
-    while tier_id != NIL and s.tiers[tier_id].written_bytes > 0:
+    while tier_id != NIL:
         tier = s.tiers[tier_id]
+        tier_id = tier.below
+        if tier.written_bytes == 0:
+            continue
         route, writing = s.routes[tier.write_route], s.backlogs[tier.writing]
         if route.gpu_bytes > 0:  # or else a step has waited for it
             after_ps = max(after_ps, links.send(s, route))
@@ -303,7 +357,6 @@ def send_writes(s: Tiers, tier_id: int, after_ps: int) -> None:
         else:
             s.run.store_written_bytes += tier.written_bytes
         tier.written_bytes, tier.written_marks = 0, NIL
-        tier_id = tier.below
 
 
 @kernel
@@ -335,7 +388,7 @@ def gather(s: Tiers, tier_id: int, slot: int, group_id: int, span: int, start: i
     blocks, segment_id = 0, segment_before(s, slot, (start + 1) * span)
     while start < end:
         part = segment(s, slot, segment_id)
-        high = min(end, part.end // span)
+        high = _blocks_under(s, store_of(s, tier_id), group_id, span, slot, segment_id, start, end)
         while start < high:
             start = first_missing(s, namespace, part.key, start, high)
             if start < high:
@@ -344,6 +397,34 @@ def gather(s: Tiers, tier_id: int, slot: int, group_id: int, span: int, start: i
                 blocks, start = blocks + stop - start, stop
         segment_id += 1
     return blocks
+
+
+@kernel
+def gather_all(s: Tiers, tier_id: int, slot: int, start: int, end: int) -> None:
+    """As `gather` for attention blocks [start, end), which the next tier has. It reads those of the first store too.
+
+    Mirrors LMCache's `StorageManager.batched_get`.
+    """
+    first, below = s.tiers[tier_id], s.tiers[s.tiers[tier_id].below]
+    store, lower = store_of(s, tier_id), store_of(s, first.below)
+    group = _group(s, store, 0)
+    links.add_to_batch(
+        s.routes[below.read_route], (end - start) * group.block_bytes, (end - start) * group.store_bytes
+    )
+    stores.make_room(s, store, (end - start) * group.store_bytes * below.promotes)
+    for segment_id in range(
+        segment_before(s, slot, start * group.span + 1), segment_before(s, slot, end * group.span) + 1
+    ):
+        key = segment(s, slot, segment_id).key
+        low, high = stores.keyed_blocks(s, store, slot, segment_id, start, end)
+        stores.renew_in_order(s, lower, lower.first_namespace, key, low, high, False)
+        while low < high and below.promotes:
+            low = first_missing(s, store.first_namespace, key, low, high)
+            stop = first_present(s, store.first_namespace, key, low, high) if low < high else high
+            kept = _insert(s, tier_id, 0, key, low, stop, NIL)
+            if kept > low:
+                first.promoted_marks = _mark(s, first, 0, key, low, kept, first.promoted_marks)
+            low = stop
 
 
 @kernel

@@ -65,6 +65,7 @@ def _look_up(s: PagedState, slot: int, limit: int) -> tuple[int, int, int]:
         s, rank.role, s.paged_schedulers[request.rank].gpu_namespace, slot, 0, limit, rules.alignment
     )
     paged.fork, paged.reads_below = attention if attention > gpu else 0, False
+    paged.near_to = paged.found_to = 0
     local = gpu
     if (
         rules.host_continues_attention_hit

@@ -1,8 +1,9 @@
 """Which blocks a request's connector touches and writes in the tiers. `loads.py` has what it reads.
 
-Mooncake and LMCache look a prompt up from its first token. The OffloadingConnector goes on from the GPU hit, and
-a request that loads anything leaves that head alone: it is neither renewed nor written again. LMCache inside
-the engine's process loads before the forward pass and stores after it, while the whole batch waits.
+Mooncake looks a prompt up from its first token, and renews all of it that is there. The OffloadingConnector goes
+on from the GPU hit, and a request that loads anything leaves that head alone: it is neither renewed nor written
+again. LMCache renews only its hit, and writes from the end of it. Its server takes the GPU hit for a part of that
+hit. Inside the engine's process it loads before the forward pass and stores after it, while the whole batch waits.
 
 A prefill's writes start when its step ends. What a request caches while it decodes is written when it ends, which keeps
 jumps exact; no other request can hit that, so its windows and states are left out.
@@ -59,14 +60,35 @@ def renew(s: PagedState, slot: int) -> None:
 
 
 @kernel
+def _renew_hit(s: PagedState, slot: int, local: int) -> None:
+    """Mirrors LMCache's `LookupModule.lookup`: the GPU hit that it takes on trust comes first."""
+    rank, found_to = s.ranks[s.requests[slot].rank], s.paged_requests[slot].found_to
+    trusted = local * s.paged_rules[rank.role].store_trusts_gpu_hit
+    tiers.touch_path(s, rank.first_tier, slot, 0, trusted)
+    near_to, below_id = s.paged_requests[slot].near_to, s.tiers[rank.first_tier].below
+    if below_id != NIL and tiers.store_of(s, below_id).appends_head_first:  # each level renews its own part
+        tiers.touch_path(s, rank.first_tier, slot, 0, near_to)
+        tiers.touch_path(s, below_id, slot, near_to, found_to)
+    else:
+        tiers.touch_path(s, rank.first_tier, slot, trusted, found_to)
+    _renew_side_groups(s, slot, 0 if trusted > 0 else found_to)
+
+
+@kernel
 def open_request(s: PagedState, slot: int, local: int, total: int) -> None:
     """A request is admitted with a hit of `total` tokens, `local` of them on the GPU."""
     paged, rules = s.paged_requests[slot], s.paged_rules[s.ranks[s.requests[slot].rank].role]
     skips_head = rules.store_continues_hit and total > local
     paged.hit_end, paged.store_from = total, local * skips_head
-    paged.store_written = ENDLESS if paged.skips_store else total * skips_head
+    paged.store_written = max(
+        paged.found_to * (rules.store_renews_hit_only or skips_head), total * skips_head
+    )
+    if paged.skips_store:
+        paged.store_written = ENDLESS
     paged.skips_store, paged.store_offered = False, 0
-    if rules.store_renews_at_admission:
+    if rules.store_renews_hit_only:
+        _renew_hit(s, slot, local)
+    elif rules.store_renews_at_admission:
         renew(s, slot)
 
 

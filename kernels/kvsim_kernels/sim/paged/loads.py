@@ -19,16 +19,17 @@ _MOST_STAGINGS = 2  # what was staged can be lost again while the request queues
 
 
 @kernel
-def store_hit(s: PagedState, slot: int, base: int, limit: int) -> tuple[int, int]:
-    """As `joint_hit`, over all tiers, for a request whose GPU hit ends at `base`. Sets its `reads_below`."""
+def _find(s: PagedState, slot: int, base: int, limit: int) -> tuple[int, int]:
+    """As `joint_hit`, over all tiers. Sets the request's `near_to` and `reads_below`."""
     rank, paged = s.ranks[s.requests[slot].rank], s.paged_requests[slot]
     rules, tier_id = s.paged_rules[rank.role], rank.first_tier
     store, below_id = tiers.store_of(s, tier_id), s.tiers[tier_id].below
     alignment = rules.alignment if store.chunk <= rules.scheduler_block else store.chunk
     first = base - base % store.chunk
     looks_twice = below_id != NIL and s.tiers[below_id].staged and not rules.store_copies_in_step
-    start = first if rules.store_continues_hit or looks_twice else 0
+    start = first if rules.store_continues_hit or rules.store_trusts_gpu_hit or looks_twice else 0
     near, attention = joint_hit(s, rank.role, tiers.view_of(tier_id, False), slot, start, limit, alignment)
+    paged.near_to = near
     if below_id == NIL:
         return near, attention
     below = s.tiers[below_id]
@@ -37,26 +38,69 @@ def store_hit(s: PagedState, slot: int, base: int, limit: int) -> tuple[int, int
         limit = min(limit, paged.staged_to)
     elif below.staged and paged.stagings == _MOST_STAGINGS:
         return near, attention
-    elif below.staged:
+    elif below.staged and not s.tiers[tier_id].whole_batches:
         group = s.groups[store.first_group]
         limit = min(limit, first + tiers.room_bytes(s, tier_id) // group.store_bytes * group.span)
-    whole, further = joint_hit(s, rank.role, tiers.view_of(tier_id, True), slot, start, limit, alignment)
+    namespace = tiers.view_of(tier_id, True)
+    if store.appends_head_first:  # its lookup leaves DRAM at the first miss, and does not come back
+        namespace, start = tiers.view_of(below_id, False), near
+    whole, further = joint_hit(s, rank.role, namespace, slot, start, limit, alignment)
+    if whole > near and s.tiers[tier_id].whole_batches and not is_staged:
+        if tiers.missing_bytes(s, tier_id, slot, first, whole) > tiers.room_bytes(s, tier_id):
+            return near, attention
     paged.reads_below = whole > near and not is_staged
     return max(near, whole), max(attention, further)
 
 
 @kernel
+def store_hit(s: PagedState, slot: int, base: int, limit: int) -> tuple[int, int]:
+    """What the tiers can load for a request whose GPU hit ends at `base`, as `_find`. Sets its `found_to`."""
+    rank, paged = s.ranks[s.requests[slot].rank], s.paged_requests[slot]
+    role, rules = s.roles[rank.role], s.paged_rules[rank.role]
+    is_whole = rules.store_serves_whole_prompt and role.groups == 1 and role.drafts == 0
+    paged.found_to, attention = _find(s, slot, base, limit + is_whole)
+    chunk = tiers.store_of(s, rank.first_tier).chunk
+    if rules.store_continues_hit and chunk > rules.scheduler_block and paged.found_to - base < chunk:
+        return base, min(attention, limit)  # the OffloadingConnector loads no less than a chunk
+    return min(paged.found_to, limit), min(attention, limit)
+
+
+@kernel
+def _gather_attention(s: PagedState, slot: int, local: int, total: int) -> int:
+    """Whole chunks are read. Returns the tokens of [local, total) among them."""
+    rank, paged = s.ranks[s.requests[slot].rank], s.paged_requests[slot]
+    tier_id, store = rank.first_tier, tiers.store_of(s, rank.first_tier)
+    span = s.groups[store.first_group].span
+    first, end = (local - local % store.chunk) // span, paged.found_to // span
+    if store.appends_head_first:
+        tiers.gather_all(s, tier_id, slot, max(first, paged.near_to // span), end)
+        return min(total, end * span) - max(local, paged.near_to - paged.near_to % span)
+    tiers.gather(s, tier_id, slot, 0, span, first, local // span)
+    tokens = span * tiers.gather(s, tier_id, slot, 0, span, local // span, total // span)
+    return tokens + total % span * tiers.gather(s, tier_id, slot, 0, span, total // span, end)
+
+
+@kernel
 def _gather(s: PagedState, slot: int, base: int, hit: int) -> None:
     """Batch the reads of all that a hit over tokens [base, hit) needs from below the first store."""
-    request = s.requests[slot]
-    tier_id, role = s.ranks[request.rank].first_tier, s.roles[s.ranks[request.rank].role]
-    base -= base % tiers.store_of(s, tier_id).chunk
-    if s.tiers[s.tiers[tier_id].below].promotes:
-        tiers.touch_path(s, tier_id, slot, base, hit)  # so that the room is not made at its own cost
-    span = s.groups[role.first_group].span
-    request.disk_tokens += span * tiers.gather(s, tier_id, slot, 0, span, base // span, hit // span)
-    if hit % span != 0:
+    request, found_to = s.requests[slot], s.paged_requests[slot].found_to
+    rank = s.ranks[request.rank]
+    tier_id, role, rules = rank.first_tier, s.roles[rank.role], s.paged_rules[rank.role]
+    store, span = tiers.store_of(s, tier_id), s.groups[role.first_group].span
+    first, promotes = base - base % store.chunk, s.tiers[s.tiers[tier_id].below].promotes
+    # The OffloadingConnector does not hold the part that it found in DRAM. That is the next to be evicted, so the
+    # room for the rest is often made at its cost, and it is then read too.
+    loses_own = promotes and rules.store_continues_hit and role.groups == 1
+    if promotes and not loses_own and not store.appends_head_first:
+        tiers.touch_path(s, tier_id, slot, first, hit)
+    tokens = more = _gather_attention(s, slot, base, hit)
+    while loses_own and more > 0 and tokens < hit - base:
+        more = _gather_attention(s, slot, base, hit)
+        tokens += more
+    request.disk_tokens += tokens
+    if found_to % span != 0:
         request.disk_tokens += hit % span * tiers.gather(s, tier_id, slot, role.groups, 1, hit - 1, hit)
+    base = first
     for group_id in range(1, role.groups):
         group = s.groups[role.first_group + group_id]
         if group.cached and group.kind == GroupKind.STATE:
@@ -94,7 +138,7 @@ def defers_load(s: PagedState, slot: int, local: int, total: int) -> bool:
         ready_ps += tiers.latency_ps(s, tier_id, reads_below) * (total > local and paged.deferred_ps == 0)
     elif reads_below and s.tiers[s.tiers[tier_id].below].staged:
         _gather(s, slot, local, total)
-        paged.stagings, paged.staged_from, paged.staged_to = paged.stagings + 1, local, total
+        paged.stagings, paged.staged_from, paged.staged_to = paged.stagings + 1, local, paged.found_to
         ready_ps = tiers.send_gathered(s, tier_id, rank, False)[0]
         ready_ps = max(ready_ps + tiers.latency_ps(s, s.tiers[tier_id].below, True), s.run.now_ps + 1)
     if ready_ps == s.run.now_ps:

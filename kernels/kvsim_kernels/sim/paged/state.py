@@ -53,6 +53,9 @@ class Rules(Record):
     store_renews_at_finish: bool
     store_copies_in_step: bool
     store_skips_retried: bool
+    store_trusts_gpu_hit: bool
+    store_renews_hit_only: bool
+    store_serves_whole_prompt: bool
     whole_prompts: bool
     reserves_output: bool
     reserved_output: int
@@ -110,6 +113,8 @@ class PagedRequest(Record):
     first_computed: int  # where the first block starts that no cache had at its admission
     in_flight: int  # asynchronous scheduling: tokens of the chunk that the scheduler has not seen end
     hit_end: int
+    near_to: int  # where the first tier's own hit ended at its latest lookup
+    found_to: int  # and that of all tiers, which the GPU's may pass
     reads_below: bool  # its hit needs more than the first tier
     deferred_ps: int  # it waits in the queue until then, for a disk or a latency; 0 if it has not had to
     stagings: int  # since it was last admitted; the latest was of the tokens between the next two
