@@ -102,7 +102,8 @@ class _Builder:
                 (role.host.eviction, scheduler.host_pool, scheduler.host_namespace, count * (not is_shared))
             )
         for eviction, pool_id, first, namespaces in pools:
-            self.govern(role, eviction, pool_id, first, self.members["pools"][pool_id].capacity)
+            blocks = self.members["pools"][pool_id].capacity
+            self.govern(role, eviction, pool_id, first, blocks).holds_copies = True
             self.levels.append(Level(pool=pool_id, first_namespace=first, namespaces=namespaces))
 
     def add_tree(self, role: spec.Role) -> list[int]:

@@ -114,5 +114,5 @@ def _check_tree(role: Role, config: RoleConfig) -> None:
             log.warn(
                 key, f"{config.engine.title} counts no hits under write_back, so {eviction.policy} is lru"
             )
-        elif eviction.policy != "lru" and any(group.cached for group in role.groups[1:]):
+        elif eviction.policy not in ("lru", "optimal") and any(group.cached for group in role.groups[1:]):
             log.warn(key, "orders only full-attention KV; as in the engine, windows and states leave by lru")

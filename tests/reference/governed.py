@@ -40,6 +40,8 @@ class GovernedPool:
 
     def keyed(self, block, request):
         if self.is_gpu and len(block.keys) == 1:
+            if block.keys[0].group:  # a state that has moved on in its block is another
+                self.taken(block)
             self.histories[block].created_ps = self.world.admitted_ps[request.own_tokens]
 
     def own_key(self, block):

@@ -76,6 +76,9 @@ class StateTable(Table):
         (copy,) = self.pool.take(1)
         for key in self.pool.erase_keys(self.blocks[self.borrowed]):
             self.pool.add_key(copy, key)
+        if governor := self.pool.governor:
+            governor.histories[copy] = governor.histories[self.blocks[self.borrowed]]
+            governor.taken(self.blocks[self.borrowed])
         if self.cache.role.host and not self.options.host_stores_last_step:
             self.request.kept_for_host.append(copy)
         else:

@@ -50,15 +50,18 @@ def test_a_cold_request_goes_behind_others_to_hit_what_its_double_computes():
     assert first_token_order(role(queue="lpm", chunk_tokens=2048), lines) == [0, 2, 1]
 
 
-def test_a_waiting_request_keeps_its_prefix_fresh():
-    """The one at the front gets its hit; this is about the request behind it."""
-    warm = [line(0, 1024), line(1, 1024, at_ms=20), line(2, 64, output=100, at_ms=40)]
-    lines = [*warm, line(3, 2048, at_ms=41), line(0, 1100, at_ms=42)]
-    kept, lost = (
-        rows(role(pages=56, max_running=1, refreshes_waiting=refreshes), lines, True)["gpu_hit_tokens"][-1]
-        for refreshes in (True, False)
-    )
-    assert (kept, lost) == (1024, 0)
+def test_a_waiting_request_keeps_its_prefix_fresh_in_every_32nd_pass():
+    """The one at the front gets its hit; this is about the request behind it. A full batch makes no pass."""
+
+    def hit(earlier_passes, refreshes):
+        short = [line(4, 8, at_ms=2 * number) for number in range(earlier_passes - 3)]
+        warm = [line(0, 1024, at_ms=100), line(1, 1024, at_ms=120), line(2, 64, output=100, at_ms=140)]
+        lines = [*short, *warm, line(3, 2048, at_ms=141), line(0, 1100, at_ms=142)]
+        return rows(role(pages=56, max_running=1, refreshes_waiting=refreshes), lines, True)[
+            "gpu_hit_tokens"
+        ][-1]
+
+    assert (hit(32, True), hit(31, True), hit(32, False)) == (1024, 0, 0)
 
 
 def test_outputs_beyond_the_reserve_retract_the_request_with_the_least():

@@ -11,6 +11,7 @@ from kvsim_kernels.sim.paged import scheduler as paged
 from kvsim_kernels.sim.paged.state import PagedState
 from kvsim_kernels.sim.radix import scheduler as radix
 from kvsim_kernels.sim.radix.evict import review_tree
+from kvsim_kernels.sim.radix.nodes import review_checkpoints
 from kvsim_kernels.sim.radix.state import RadixState
 from kvsim_kernels.sim.state import SchedulerKind
 
@@ -51,6 +52,7 @@ def _review_caches(s: Engines, worker: int) -> None:
             s.arrivals_to_review[rank] = 0
             if _is_radix(s):
                 review_tree(s, rank)
+                review_checkpoints(s, rank)
             review(s, rank)
 
 

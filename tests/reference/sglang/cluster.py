@@ -49,7 +49,7 @@ class Worker:
             self.cluster.post(0, Turn.STEP_START, self.start_step)
 
     def delays(self):
-        able = [rank for rank in self.ranks if rank.could_prefill(self.steps)]
+        able = [rank for rank in self.ranks if rank.could_prefill()]
         fullest = max(len(rank.decoding()) for rank in self.ranks)
         for rank in able:
             usage = max(1 - rank.tree.available(kind) / size for kind, size in rank.tree.size.items())
@@ -65,7 +65,7 @@ class Worker:
             holds = self.role.engine.prefill_delayer and self.delays()
             self.delayed = self.delayed + 1 if holds else 0
             for rank in self.ranks:
-                rank.plan_prefill(self.steps, admits=not holds)
+                rank.plan_prefill(admits=not holds)
                 rank.send_copies(blocking=True)
 
     def own_ps(self, rank, decodes):

@@ -62,7 +62,8 @@ class GovernedTree(Tree):
             tail = [page for page in victims[0].pages[-pages:] if page.segment == last.segment]
             tail = [page for page in tail if self.due(page) == self.due(last)]
             if len(tail) < len(victims[0].pages):
-                self.split(victims[0], victims[0].end - len(tail))
+                stamp = victims[0].stamp
+                self.split(victims[0], victims[0].end - len(tail)).stamp = victims[0].stamp = stamp
 
     def count_hits(self, request, gpu_hit, host_hit):
         """The tree counts inserts instead."""

@@ -49,7 +49,7 @@ class Rank:
         self.stalled = self.short_of_window = self.ready = False
         self.reserve = 10**9 if self.options.reserves_whole_output else 4096
         self.stride = self.up(min(256, math.ceil(self.tree.size[FULL] * self.page / 1024)))
-        self.refreshed = self.stall_ps = 0
+        self.passes = self.stall_ps = 0
         self.replay = self.options.encoder_replay and role.groups[1].window_tokens
 
     def up(self, tokens):
@@ -221,10 +221,10 @@ class Rank:
         self.tree.write_through(queued)
         self.send_copies(blocking=False)
 
-    def order_queue(self, step):
+    def order_queue(self):
         if self.options.queue == "fcfs":
-            if self.options.refreshes_waiting and step >= self.refreshed + 32:
-                self.refreshed = step
+            self.passes += 1
+            if self.options.refreshes_waiting and self.passes % 32 == 1:
                 for request in reversed(self.waiting):
                     self.match(request)
             return
@@ -334,27 +334,27 @@ class Rank:
                 return self.admit(request, commit)
         return False
 
-    def open_batch(self, step):
+    def open_batch(self):
         self.wanted = 0
         self.budget, self.window_taken, self.short_of_window = self.role.chunk_tokens, 0, False
-        if self.has_slot():
-            self.order_queue(step)
+        if self.has_slot() or (self.waiting and self.chunked()):
+            self.order_queue()
 
     def has_work(self):
         return not self.stalled and bool(self.waiting or self.chunked())
 
-    def could_prefill(self, step):
+    def could_prefill(self):
         if self.has_work() and not self.chunked() and not self.ready:
-            self.open_batch(step)
+            self.open_batch()
             self.ready = self.admit_first(commit=False)
             self.stalled = not self.ready
         return self.has_work()
 
-    def plan_prefill(self, step, admits):
+    def plan_prefill(self, admits):
         chunked = self.chunked()
         if not self.has_work() or not (chunked or admits):
             return
-        self.open_batch(step)
+        self.open_batch()
         if chunked:
             budget = self.budget
             for request in self.waiting if self.options.queue == "shortest-prefill-first" else ():

@@ -86,7 +86,7 @@ def appraise(s: Caches, policy_id: int, extent_id: int, used_ps: int) -> int:
     policy, standing = s.policies[policy_id], s.standings[extent_id]
     due, until = NEVER_DUE, s.extents[extent_id].end
     if policy.foresees:
-        due, until = _due(s, extent_id, policy.rule == Rule.NEXT_USE)
+        due, until = _due(s, extent_id, policy.rule == Rule.NEXT_USE and policy.holds_copies)
     standing.used_ps, standing.hint, standing.owner = (
         used_ps * policy.reads_time,
         due < UNCLAIMED,
@@ -146,7 +146,6 @@ def adaptive_victim(s: Caches, pool: Pool) -> tuple[int, int]:
     excess = NEVER
     if frequent != NIL and is_pinned(s.standings[frequent].rank) == is_pinned(head.rank):
         excess = policy.recent_blocks - (int(policy.target) - 1) * policy.unit_blocks
-        excess -= excess % policy.unit_blocks
         if excess <= 0:
             return frequent, NEVER
     return (pool.head if head.owner == NIL else _deepest_owned(s, pool.head)), excess

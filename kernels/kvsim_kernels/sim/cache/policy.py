@@ -43,6 +43,7 @@ class Policy(Record):
     foresees: bool
     follows_requests: bool  # as the OffloadingConnector: a request that loads leaves its GPU hit alone
     reads_hits: bool
+    holds_copies: bool  # a pool can have a block twice, and a store cannot
     reorders: bool  # False: so far it has put all at the back of the queue, as LRU does
     root: int  # of the search tree over its queue
     oldest: int  # the ends of its list of what can expire

@@ -104,7 +104,7 @@ def _watch(s: PagedState, slot: int, took_attention: bool) -> None:
             # in a step that takes an attention block, and stays so.
             plain = plain and took_attention
     paged.careful_at = careful
-    until = min(change, careful) - 1 if s.run.max_jump > 1 else 0
+    until = min(change, careful) - 1 if s.run.max_jump > 1 or rules.defers_output else 0
     paged.plain_until = until if plain else 0
     paged.quiet_until = min(until, _attention_change(s, slot) - 1)
 

@@ -27,7 +27,8 @@ def _preempt(s: PagedState, queue: LinkedList) -> None:
     slot = queue.tail
     request = s.requests[slot]
     lookahead = s.roles[s.ranks[request.rank].role].lookahead
-    if request.decoding and (s.run.max_jump > 1 or lookahead > 0):  # its newest blocks are not cached yet
+    skips_steps = s.run.max_jump > 1 or s.paged_rules[s.ranks[request.rank].role].defers_output
+    if request.decoding and (skips_steps or lookahead > 0):  # its newest blocks are not cached yet
         cache_blocks(s, slot, request.computed, request.computed + lookahead, 0)
     note_stage(s, slot, Stage.WAITING)
     copy_deferred(s, slot)

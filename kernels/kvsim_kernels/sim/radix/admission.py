@@ -207,7 +207,7 @@ def _open_batch(s: RadixState, rank: int) -> None:
     scheduler.batch = scheduler.batch_tokens = scheduler.batch_window = 0
     scheduler.chunk_left = role.chunk
     scheduler.short_of_window = False
-    if _has_slot(s, rank):
+    if _has_slot(s, rank) or (scheduler.chunked != NIL and s.waiting[rank].count > 0):
         ordering.order_queue(s, rank)
 
 

@@ -8,7 +8,8 @@ from kvsim_kernels.jit import kernel, prefetch
 from kvsim_kernels.sim import lists
 from kvsim_kernels.sim.arithmetic import round_down, round_up
 from kvsim_kernels.sim.cache import heap
-from kvsim_kernels.sim.cache.policy import Rule
+from kvsim_kernels.sim.cache.foresight import present
+from kvsim_kernels.sim.cache.policy import Rule, rank_of
 from kvsim_kernels.sim.lists import NIL, OutOfRoom
 from kvsim_kernels.sim.radix import chain_index, standing
 from kvsim_kernels.sim.radix.state import (
@@ -176,7 +177,7 @@ def _make_evictable(s: RadixState, rank: int, node: int, kind: int) -> None:
     order = order_of(s, rank, kind, not component.on_gpu)
     # Of windows that were used together, the deepest is the newest.
     key = _leaf_key(s, node) if kind == FULL else (component.stamp << _POSITION_BITS) + s.nodes[node].end
-    value = standing.leaf_rank(s, rank, node, not component.on_gpu) if kind == FULL else 0
+    value = standing.rank_of_component(s, rank, node, kind, not component.on_gpu) if s.policing.active else 0
     if component.evictable:
         heap.replace(s.heap_entries, s.component_places, order, item, value, key, item)
     else:
@@ -425,4 +426,29 @@ def trim_victim(s: RadixState, rank: int, on_host: bool, tokens: int) -> None:
     while position < node.end:
         start, position = position, round_down(standing.page_due(s, index, position + page)[1], page)
     if start > node.start:
-        split(s, rank, index, start)
+        stamp, split_ps = s.components[index * KINDS].stamp, s.node_standings[index].split_ps
+        for part in (
+            split(s, rank, index, start),
+            index,
+        ):  # this is no use, so the leaf stays the next victim
+            s.components[part * KINDS].stamp, s.node_standings[part].split_ps = stamp, split_ps
+        update_evictable(s, rank, index, FULL)
+
+
+@kernel
+def review_checkpoints(s: RadixState, rank: int) -> None:
+    """Value again the windows and states that are overdue under a policy that knows the future."""
+    overdue = rank_of(-present(s), False)
+    for kind in range(WINDOW, KINDS):
+        for level in range(2):
+            if s.policies[s.tree_policies[2 * rank + level]].rule != Rule.NEXT_USE:
+                continue
+            if s.policies[s.tree_policies[2 * rank + level]].reviews > 0:  # it has put its leaves off too
+                continue
+            order, count = order_of(s, rank, kind, level == 1), 0
+            for place in range(order.first + 1, order.first + 1 + order.count):
+                if s.heap_entries[place].rank >= overdue:
+                    s.path_nodes[count] = s.heap_entries[place].item // KINDS
+                    count += 1
+            for place in range(count):
+                update_evictable(s, rank, s.path_nodes[place], kind)

@@ -10,7 +10,7 @@ from kvsim_kernels.sim.radix.state import QueuePolicy, RadixState
 from kvsim_kernels.sim.requests import num_tokens
 
 _MOST_LOOKUPS = 128
-_REFRESH_STEPS = 32
+_REFRESH_PASSES = 32
 _SHARED_TOKENS = 32
 _LAST = 2**40
 
@@ -82,10 +82,10 @@ def order_queue(s: RadixState, rank: int) -> None:
     waiting = s.waiting[rank]
     by_prefix = rules.queue_policy == QueuePolicy.LONGEST_PREFIX
     if rules.queue_policy == QueuePolicy.FCFS or (by_prefix and waiting.count > _MOST_LOOKUPS):
-        step = s.paces[s.ranks[rank].worker].steps
-        if rules.refreshes_waiting and step >= s.radix_schedulers[rank].refreshed_step + _REFRESH_STEPS:
-            s.radix_schedulers[rank].refreshed_step = step
+        scheduler = s.radix_schedulers[rank]
+        if rules.refreshes_waiting and scheduler.queue_passes % _REFRESH_PASSES == 0:
             _refresh(s, rank)
+        scheduler.queue_passes += 1
         return
     slot = waiting.head
     for place in range(waiting.count):

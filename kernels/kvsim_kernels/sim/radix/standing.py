@@ -2,10 +2,11 @@
 
 from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim.cache.eviction import value_of_due
-from kvsim_kernels.sim.cache.foresight import UNCLAIMED, next_use
+from kvsim_kernels.sim.cache.foresight import SCRATCH_SLOT, UNCLAIMED, lay_found_path, next_use
 from kvsim_kernels.sim.cache.policy import Rule, rank_of, value_of
 from kvsim_kernels.sim.lists import NIL
-from kvsim_kernels.sim.radix.state import RadixState
+from kvsim_kernels.sim.radix import chain_index
+from kvsim_kernels.sim.radix.state import FULL, KINDS, STATE, RadixState
 
 
 @kernel
@@ -47,6 +48,32 @@ def leaf_rank(s: RadixState, rank: int, index: int, on_host: bool) -> int:
         standing.holds_prompt,
     )
     return rank_of(value, hint and policy.ttl_ps > 0 and time_ps >= policy.reviewed_ps - policy.ttl_ps)
+
+
+@kernel
+def _checkpoint_due(s: RadixState, rank: int, index: int, kind: int) -> float:
+    """A request needs only the last window or state on its path."""
+    node, page = s.nodes[index], s.radix_rules[s.ranks[rank].role].page
+    due = page_due(s, index, node.end if kind == STATE else node.start + page)[0]
+    if due >= UNCLAIMED:
+        return due
+    deepest, length = chain_index.find(s, rank, SCRATCH_SLOT, lay_found_path(s))
+    while s.nodes[deepest].end > node.end:
+        component, end = s.components[deepest * KINDS + kind], min(length, s.nodes[deepest].end)
+        if (component.on_gpu or component.on_host) and (kind != STATE or end == s.nodes[deepest].end):
+            return UNCLAIMED if node.end <= end - s.radix_pools[rank * KINDS + kind].reach else due
+        deepest = s.nodes[deepest].parent
+    return due
+
+
+@kernel
+def rank_of_component(s: RadixState, rank: int, index: int, kind: int, on_host: bool) -> int:
+    """As in the engine, a policy leaves windows and states to LRU. The one that knows the future orders them too."""
+    if kind == FULL:
+        return leaf_rank(s, rank, index, on_host)
+    if s.policies[s.tree_policies[2 * rank + on_host]].rule != Rule.NEXT_USE:
+        return 0
+    return rank_of(-_checkpoint_due(s, rank, index, kind), False)
 
 
 @kernel

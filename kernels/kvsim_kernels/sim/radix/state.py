@@ -200,7 +200,7 @@ class Scheduler(Record):
     stalled: bool  # admission failed, and nothing has happened since that could change the answer
     short_of_window: bool  # and that was why
     ready: bool  # admission would succeed, but the delayer holds it back
-    refreshed_step: int
+    queue_passes: int  # that have looked at a waiting request; a full batch makes none
     # The prefill batch being formed.
     batch: int
     batch_tokens: int  # that it evicts for
