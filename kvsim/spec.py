@@ -274,6 +274,8 @@ class PagedOptions:
     reserves_output: bool = False  # admission leaves room for every request's whole output
     reserved_output_tokens: int = 0  # and for at least so many
     admits_when_idle: bool = False  # nobody joins a running batch
+    batch_wait_steps: int = 0  # beside decodes, prompts are held back for up to so many steps
+    batch_wait_tokens: int = 0  # while the step would have fewer tokens than this
     caches_after_prefill: bool = False  # a prompt's new blocks can be hit only once its prefill has ended
     defers_shared_prefix: bool = False  # and a prompt that shares them waits for that, while others pass it
     partial_hits: bool = False  # a hit goes on into a block that starts alike; no state groups, no replay

@@ -406,6 +406,13 @@ class RoleSettings:
     Default: each request's real output
     TensorRT-LLM: a request's `max_tokens`
     """
+    batch_wait_steps: Whole = 0
+    batch_wait_ratio: Fraction = 0.0
+    """Beside decodes, prompts are held back for up to so many steps, until they fill this share of a step.
+
+    Default: 0: off
+    TensorRT-LLM: `batch_wait_timeout_iters`, `batch_wait_max_tokens_ratio`
+    """
     long_prefill_threshold: Whole = 0
     """The most that one prompt takes of a step.
 

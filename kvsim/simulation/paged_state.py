@@ -104,6 +104,8 @@ def _rules(deployment: Deployment, role: Role, options: PagedOptions) -> Rules:
         host_mode=_host_mode(role),
         defers_output=len(cached) == 1 and _can_defer_output(role, options),
         exclusive_host=_is_exclusive(role),
+        batch_wait_steps=options.batch_wait_steps,
+        batch_wait_tokens=options.batch_wait_tokens,
         reserved_output=options.reserved_output_tokens,
         caches_after_prefill=options.caches_after_prefill and prefills,
         partial_hits=options.partial_hits and prefills,

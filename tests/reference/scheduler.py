@@ -23,6 +23,7 @@ class Scheduler:
         self.disaggregated = deployment.decode is not None
         self.only_decodes = role is deployment.decode
         self.waiting, self.waiting_for_kv, self.running = deque(), [], []
+        self.steps_held = 0
         self.prefilled = []  # every request whose prompt it has computed
         self.first_computed = {}  # for each request: how far it found attention KV
         self.empty = False
@@ -56,8 +57,11 @@ class Scheduler:
 
         self.cache.pool.read_bytes = self.cache.pool.written_bytes = 0
         self.continue_running()
+        holds, running = self.holds_prompts(), len(self.running)
         if not self.preempted:
-            self.admit()
+            if not holds:
+                self.admit()
+            self.steps_held *= len(self.running) == running
             if not self.defers:
                 self.backlog = bool(self.waiting)
         self.cache.release_copied()
@@ -72,6 +76,14 @@ class Scheduler:
             }
             ends_ps = [route.send(size_bytes) for route, size_bytes in moves.items() if size_bytes]
             self.tier.blocked_s += (max(ends_ps, default=now_ps) - now_ps) / 10**12
+
+    def holds_prompts(self):
+        """Prompts wait for more of them, so that fewer steps delay the decodes."""
+        only_decodes = self.batch and all(request.counts_as_decode for request in self.batch)
+        tokens = sum(self.batch.values()) + sum(request.length for request in self.waiting)
+        has_room = tokens < self.options.batch_wait_tokens and len(self.running) < self.role.max_running
+        self.steps_held = self.steps_held + 1 if self.waiting and only_decodes and has_room else 0
+        return 0 < self.steps_held <= self.options.batch_wait_steps
 
     def continue_running(self):
         for request in list(self.running):

@@ -16,6 +16,7 @@ from tests.simulation.strategies import MAX_TOKENS, clusters, disaggregated, one
 from tests.simulation.support import (
     BLOCK,
     BLOCK_BYTES,
+    COSTS,
     FULL,
     LINK,
     deployment,
@@ -34,6 +35,7 @@ def with_rules(draw, deployments):
     drawn = draw(deployments)
     policy, host_share = draw(one_of("promise", "promise", "preempt", "static")), draw(one_of(2, 0, 0.3, 1))
     whole, output, partial = draw(st.booleans()), draw(one_of(0, 0, 100)), draw(one_of(True, True, False))
+    wait_steps = 0 if drawn.decode else draw(one_of(0, 0, 7))
 
     def changed(role):
         engine, has_states = role.engine, any(group.kind == "state" for group in role.groups)
@@ -52,6 +54,8 @@ def with_rules(draw, deployments):
             reserves_output=policy != "preempt",
             reserved_output_tokens=output,
             admits_when_idle=policy == "static",
+            batch_wait_steps=wait_steps,
+            batch_wait_tokens=400,
             caches_after_prefill=True,
             defers_shared_prefix=policy != "static",
             partial_hits=partial and not has_states and not engine.replay_tokens,
@@ -133,6 +137,14 @@ def test_a_static_batch_admits_nobody_until_it_has_ended():
     lines = [line(fresh(1), output=50), line(fresh(1), output=2), line(fresh(1), at_ms=100)]
     rows = serve(deployment(role(99, {"admits_when_idle": True})), lines, True)
     assert rows["admitted_ps"].tolist() == [rows["admitted_ps"][0]] * 2 + [rows["finish_ps"][0]]
+
+
+@pytest.mark.parametrize(("blocks", "steps"), [(1, 20), (8, 0)])
+def test_a_short_prompt_is_held_back_beside_decodes_until_its_time_is_up(blocks, steps):
+    lines = [line(fresh(1), output=90), line(fresh(blocks), at_ms=100)]
+    options = {"batch_wait_steps": 20, "batch_wait_tokens": 8 * BLOCK}
+    held, plain = (serve(deployment(role(99, each)), lines, True)["admitted_ps"] for each in (options, {}))
+    assert (held - plain).tolist() == [0, round(steps * (COSTS.step_s + COSTS.decode_request_s) * 10**12)]
 
 
 def test_a_whole_prompt_waits_for_a_step_with_room_and_a_longer_one_is_rejected():

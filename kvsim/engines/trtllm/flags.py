@@ -48,6 +48,8 @@ _SAME_MEANING = {
     "pp": "pipeline_parallel_size",
     "chunk_tokens": "max_num_tokens",
     "chunked_prefill": "enable_chunked_prefill",
+    "batch_wait_steps": "batch_wait_timeout_iters",
+    "batch_wait_ratio": "batch_wait_max_tokens_ratio",
 }
 _SAME_MEANING_IN_CACHE = {
     "memory_fraction": "free_gpu_memory_fraction",
@@ -64,11 +66,9 @@ _V2_FROM = (1, 3)
 _V2_FAMILIES = ("gpt-oss", "llama", "gemma")  # beside DeepSeek-V4 and recurrent models
 _LASTING_AFFINITY_S = 86_400.0
 
-_BATCH_WAIT = Unmodelled("holding prompts back to fill a batch")
 _UNMODELLED = {
     "backend": Unmodelled("a backend other than PyTorch", harmless="pytorch"),
-    "batch_wait_timeout_iters": _BATCH_WAIT,
-    "batch_wait_timeout_ms": _BATCH_WAIT,
+    "batch_wait_timeout_ms": Unmodelled("waiting for more arrivals before a step"),
     "connector": Refused("a KV connector such as KVBM", harmless="null"),
     "context_parallel_size": Refused("context parallelism", harmless="1"),
     "disable_overlap_scheduler": Unmodelled("the cost of planning each step after the one before"),

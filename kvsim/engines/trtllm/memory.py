@@ -78,6 +78,7 @@ def _options(role: RoleConfig, groups: Groups, blocks: int) -> PagedOptions:
         reason = "a prefill worker samples one token" if reserves else f"{policy} reserves no output"
         role.log.warn_inert(f"{role.name}.reserved_output_tokens", reason)
     has_states = bool(role.model.recurrent)
+    wait_steps, wait_tokens = _batch_wait(role)
     return PagedOptions(
         blocks,
         match_unit=role.block_size if has_states else 0,
@@ -91,12 +92,30 @@ def _options(role: RoleConfig, groups: Groups, blocks: int) -> PagedOptions:
         * (role.name != "prefill")
         * reserves,
         admits_when_idle=policy == "static-batch",
+        batch_wait_steps=wait_steps,
+        batch_wait_tokens=wait_tokens,
         caches_after_prefill=True,
         defers_shared_prefix=policy != "static-batch",
         partial_hits=_has_partial_hits(role),
         loads_take_slots=True,
         rank_policy="least-loaded",
     )
+
+
+def _batch_wait(role: RoleConfig) -> tuple[int, int]:
+    steps, ratio = role.settings.batch_wait_steps, role.settings.batch_wait_ratio
+    if role.name != "serving":
+        obstacle = "only a worker that both prefills and decodes holds prompts back"
+    elif role.settings.dp > 1:
+        obstacle = "DP ranks hold no prompts back this way"
+    elif not (steps and ratio):
+        obstacle = "it takes both batch_wait_steps and batch_wait_ratio"
+    else:
+        return steps, math.ceil(ratio * role.chunk_tokens)
+    for key, value in (("batch_wait_steps", steps), ("batch_wait_ratio", ratio)):
+        if value:
+            role.log.warn_inert(f"{role.name}.{key}", obstacle)
+    return 0, 0
 
 
 def _retention(role: RoleConfig, groups: Groups) -> int | None:

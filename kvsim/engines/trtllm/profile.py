@@ -43,6 +43,8 @@ class TrtLlm(EngineProfile):
         "chunked_prefill",
         "capacity_policy",
         "reserved_output_tokens",
+        "batch_wait_steps",
+        "batch_wait_ratio",
         "partial_reuse",
         "retention_interval",
     )

@@ -5,6 +5,7 @@ from kvsim_kernels.sim.arithmetic import ceil_div
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paged.state import PagedState, block_table
 from kvsim_kernels.sim.paths import ENDLESS, common_prefix
+from kvsim_kernels.sim.requests import num_tokens
 from kvsim_kernels.sim.state import GroupKind
 
 
@@ -51,6 +52,26 @@ def promised_blocks(s: PagedState, slot: int) -> int:
             blocks += _blocks_to_completion(s, other)
             other = s.requests[other].next
     return blocks + _blocks_to_completion(s, slot)
+
+
+@kernel
+def steps_to_hold(s: PagedState, rank_id: int) -> int:
+    """For how many more steps the waiting prompts are held back, once the running requests are planned.
+
+    Mirrors `PyExecutor._waiting_requests`.
+    """
+    rank, scheduler = s.ranks[rank_id], s.paged_schedulers[rank_id]
+    role, rules = s.roles[rank.role], s.paged_rules[rank.role]
+    tokens, slot = rank.decodes * (1 + role.drafts), s.waiting[rank_id].head
+    holds = slot != NIL and rank.decodes > 0 and rank.prefill_tokens == 0
+    while slot != NIL and tokens < rules.batch_wait_tokens:
+        tokens += num_tokens(s.requests[slot])
+        slot = s.requests[slot].next
+    if not holds or tokens >= rules.batch_wait_tokens or s.running[rank_id].count >= role.max_running:
+        scheduler.held_until = 0
+    elif scheduler.held_until == 0:
+        scheduler.held_until = s.workers[rank.worker].step + rules.batch_wait_steps
+    return max(0, scheduler.held_until - s.workers[rank.worker].step)
 
 
 @kernel

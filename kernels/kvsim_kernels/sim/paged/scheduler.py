@@ -18,6 +18,7 @@ from kvsim_kernels.sim.paged import lazy
 from kvsim_kernels.sim.paged.admission import Refusal, admit, resume
 from kvsim_kernels.sim.paged.block_tables import release_below
 from kvsim_kernels.sim.paged.blocks import release_all, release_passed
+from kvsim_kernels.sim.paged.capacity import steps_to_hold
 from kvsim_kernels.sim.paged.connector import close_request, note_writes, plan_writes
 from kvsim_kernels.sim.paged.eager import copy_at_finish, copy_computed, copy_states
 from kvsim_kernels.sim.paged.exclusive import wait_for_moves
@@ -262,9 +263,11 @@ def _plan(s: PagedState, rank_id: int) -> int:
     read_bytes, written_bytes = rank.host_read, rank.host_written
     budget, running, preempted, to_finish, to_change = _plan_running(s, rank_id, cap, throttled)
     changed = running
+    held = steps_to_hold(s, rank_id) if rules.batch_wait_steps > 0 else 0
     if not preempted:
-        if queued > 0:
+        if queued > 0 and held == 0:
             changed = _plan_waiting(s, rank_id, budget, cap, throttled, changed)
+            scheduler.held_until *= changed == running
         if not throttled:
             scheduler.backlog = s.waiting[rank_id].count > 0
     if s.copy_sources[rank_id].head != NIL:
@@ -290,7 +293,7 @@ def _plan(s: PagedState, rank_id: int) -> int:
     steps = _jump_length(s, rank_id, to_finish, to_change)
     if throttled and queued + s.running[rank_id].count > rank.decodes:
         steps = min(steps, -s.workers[rank.worker].step % role.prefill_interval)
-    return steps
+    return min(steps, held) if held > 0 else steps
 
 
 @kernel

@@ -60,6 +60,8 @@ class Rules(Record):
     reserves_output: bool
     reserved_output: int
     admits_when_idle: bool
+    batch_wait_steps: int
+    batch_wait_tokens: int
     caches_after_prefill: bool
     defers_shared_prefix: bool
     partial_hits: bool
@@ -153,6 +155,7 @@ class Scheduler(Record):
     first_insert_order: int  # extents from this one on were cached in the step being planned
     stalls: int  # times that a request which ran alone has preempted itself, since the last one finished
     backlog: bool  # the last step that allowed prefill left requests waiting
+    held_until: int  # the step at which prompts that are held back start in any case; 0 if none is
     frees_blocks: bool  # blocks become free after admission has been tried in this step
     scanned_ps: int  # the time of the last lazy scan
     scans: int  # and how many there were at that time
