@@ -17,7 +17,7 @@ from kvsim.trace.trace import Trace
 from kvsim.validation.points.base import Point
 from kvsim.validation.points.read import shipped_points
 from kvsim.workload.agentx import stand_in
-from kvsim.workload.replay.load import build_load
+from kvsim.workload.replay.load import Load, build_load
 from kvsim_kernels.jit import Ints, Table, entry
 from kvsim_kernels.sim import events
 from kvsim_kernels.sim.drivers.driver import (
@@ -65,7 +65,8 @@ def _token_time_s(point: Point) -> float:
     return (measured["mean_latency_s"] - measured["mean_ttft_s"]) / (output_tokens - 1)
 
 
-def offered_load(trace: Trace, point: Point) -> Mapping[str, float]:
+def replay(trace: Trace, point: Point) -> tuple[Load, Ints]:
+    """The load, and how often each request of the trace is answered in the measured window."""
     settings, measured = point.setup.columns, point.measured
     spec = LoadSpec(
         "agentx", **{key: settings[key] for key in ("concurrency", "duration_s", "pacing", "warmup")}
@@ -75,6 +76,11 @@ def offered_load(trace: Trace, point: Point) -> Mapping[str, float]:
     ttft_ps, itl_ps = (round(each * PS_PER_S) for each in (measured["mean_ttft_s"], _token_time_s(point)))
     members = Core.blank_members() | load.members() | {"events": Table(Event, _MOST_IN_FLIGHT)}
     _serve(_Server(**members), ttft_ps, itl_ps, counts)
+    return load, counts
+
+
+def offered_load(trace: Trace, point: Point) -> Mapping[str, float]:
+    load, counts = replay(trace, point)
     input_tokens = np.repeat(trace._requests.input_tokens, counts)
     return {
         "requests": counts.sum(),

@@ -11,7 +11,7 @@ from kvsim.trace.columns import offsets_of
 from kvsim.trace.trace import Groups, Requests, Sessions, Trace, assemble_trace
 from kvsim.workload.agentx.session import draw_session, scale_context, scale_subagents, scale_think_time
 from kvsim.workload.agentx.session_record import SessionRecord, agent_id, record_session
-from kvsim.workload.agentx.session_stats import BLOCK_TOKENS, corpus_stats
+from kvsim.workload.agentx.session_stats import BLOCK_TOKENS, corpus_stats, read_table
 
 CORPUS_SESSIONS = 393
 
@@ -30,9 +30,9 @@ class CorpusSettings:
 
 def draw_records(settings: CorpusSettings) -> Iterator[SessionRecord]:
     """Past the corpus's last session, its rows are drawn again."""
-    subagent_factor = _subagent_factor(settings)
+    subagent_factor, chosen = _subagent_factor(settings), _chosen_draws(settings.seed)
     for index, stats in enumerate(islice(cycle(corpus_stats()), settings.sessions)):
-        rng = np.random.default_rng([settings.seed, index])
+        rng = np.random.default_rng([chosen.get(index, settings.seed), index])
         session = draw_session(stats, rng)
         if lap := index // CORPUS_SESSIONS:
             session = replace(session, id=f"{session.id}-{lap}")
@@ -45,6 +45,12 @@ def draw_records(settings: CorpusSettings) -> Iterator[SessionRecord]:
         record = record_session(session, settings.max_context_tokens)
         if len(record.requests):
             yield record
+
+
+def _chosen_draws(seed: int) -> dict[int, int]:
+    """By session, the seed to draw it with instead, so that the corpus offers the load that real runs saw."""
+    rows = read_table("chosen_draws.csv")
+    return {int(row["index"]): int(row["draw"]) for row in rows if int(row["seed"]) == seed}
 
 
 def _subagent_factor(settings: CorpusSettings) -> float:

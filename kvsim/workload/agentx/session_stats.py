@@ -30,7 +30,6 @@ class LaneStart:
 
     time_share: float  # of the time from the first request's start to the last's
     root_share_256k: float  # of the root's turns in the 256k variant, those before it
-    request_share: float | None  # of all requests; inferred from measured runs, for a few large sessions
 
 
 @dataclass(frozen=True)
@@ -83,21 +82,17 @@ def corpus_stats() -> tuple[SessionStats, ...]:
     for row in read_table("request_sample.csv"):
         if row["kind"] == "parent":
             starts_s[row["session"]].append((int(row["turn"]), float(row["t_s"])))
-    inferred = {row["id"]: float(row["request_share"]) for row in read_table("inferred_starts.csv")}
-    lanes = {
-        row["trace_id"]: _lane_start(row, inferred.get(row["trace_id"]))
-        for row in read_table("lanes_seed42.csv")
-    }
+    lanes = {row["trace_id"]: _lane_start(row) for row in read_table("lanes_seed42.csv")}
     sessions = ((row, row["id"][:_SHORT_ID_CHARACTERS]) for row in read_table("sessions.csv"))
     return tuple(
         _session_stats(row, groups[short], starts_s[short], lanes.get(row["id"])) for row, short in sessions
     )
 
 
-def _lane_start(row: dict[str, str], request_share: float | None) -> LaneStart:
+def _lane_start(row: dict[str, str]) -> LaneStart:
     turns = int(row["root_turns_256k"])
     sent = int(row["root_next_turn_256k"]) or turns  # the log gives 0 for a root that has ended
-    return LaneStart(0.25 + 0.5 * float(row["u_seed42"]), sent / turns, request_share)
+    return LaneStart(0.25 + 0.5 * float(row["u_seed42"]), sent / turns)
 
 
 def _group_stats(row: dict[str, str]) -> GroupStats:

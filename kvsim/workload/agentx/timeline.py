@@ -174,8 +174,6 @@ def start_miss(
         [start_s[: structure.root_turns][is_short[: structure.root_turns]], np.zeros(structure.title_calls)]
     )
     miss = abs(_share_before(root_s, start_s[is_short], stats.time_share) - stats.root_share_256k)
-    if stats.request_share is not None:
-        miss += abs(_share_before(start_s, start_s, stats.time_share) - stats.request_share)
     moved = [abs(start_s[request] - at_s) > _KNOWN_START_SLACK_S for request, at_s in timeline.known_starts]
     return miss + (float(np.mean(moved)) if moved else 0.0)
 
