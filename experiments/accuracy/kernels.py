@@ -6,6 +6,7 @@ Each is set against what kvsim's own formula gives at the GPU's peaks, so the co
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -14,7 +15,9 @@ from scipy.optimize import least_squares, nnls
 from kvsim.catalog.gpu import Gpu
 from kvsim.catalog.lookup import GPUS, MODELS
 from kvsim.catalog.model import BYTES_PER_PARAMETER, Attention, CacheFormat, Recurrent
+from kvsim.engines import ENGINES
 from kvsim.spec import Vector
+from kvsim.timing.borrowing import attention_of
 from kvsim.timing.coefficients import COEFFICIENTS, GUESSES
 from kvsim.timing.roofline import (
     ACTIVATION_BYTES,
@@ -32,6 +35,8 @@ FOLDERS = {
     "b300_sxm": "b300",
     "gb200": "gb200",
     "gb300": "gb300",
+    "l40s": "l40s",
+    "rtx_pro_6000_server": "rtx-pro-6000",
 }
 _DTYPES = {
     "bfloat16": "bf16",
@@ -39,17 +44,31 @@ _DTYPES = {
     "fp8_block": "fp8",
     "nvfp4": "nvfp4",
     "w4a8_mxfp4_mxfp8": "mxfp4",
-    "w4a16_mxfp4": "int4",  # a format that is always widened
 }
+# Experts' FP8 checkpoints have a scale for each block. MXFP4 is widened only where the GPU cannot multiply it.
+_EXPERT_DTYPES = {name: dtype for name, dtype in _DTYPES.items() if name != "fp8"} | {"int4_wo": "int4"}
+_WIDENED_MXFP4 = {"w4a16_mxfp4": "mxfp4"}
 # A table of whole attention modules, the part of its model's name there, and the catalog's model and layers.
-_SPARSE_MODULES = (("dsa", "GLM-5", "glm-5", 0), ("dsv4_csa", "V4-Pro", "deepseek-v4-pro", 1))
+_SPARSE_MODULES = (
+    ("dsa", "GLM-5", "glm-5", 0),
+    ("dsv4_csa", "V4-Pro", "deepseek-v4-pro", 1),
+    ("msa", "M3", "minimax-m3", 1),
+)
 _PEAK = {name: 1.0 if COEFFICIENTS[name].is_share else value for name, value in GUESSES.items()}
 _LONG_TOKENS = 100_000  # a table with no context this long says little of an indexer
+_MOST_ERROR = 0.35  # a table that the formula fits worse says nothing of its coefficient
 _MOST_ROWS, _FEWEST_ROWS = 4000, 12
 
-Found = Iterator[
-    tuple[str, float, float]
-]  # a coefficient, its value, and the median error of its table's fit
+
+class Estimate(NamedTuple):
+    coefficient: str
+    value: float
+    error: float  # the median, of its table's fit
+    precision: str | None = None  # of the experts, where it holds for one alone
+    attention: str | None = None  # likewise, as `attention_of` names it
+
+
+Found = Iterator[Estimate]
 column = pl.col
 
 
@@ -115,8 +134,8 @@ def dense(tables: Tables) -> Found:
         read_s = n * k * BYTES_PER_PARAMETER[dtype] / gpu.memory_bandwidth
         products_s = 2 * m * n * k / gpu.flops_per_s(dtype)
         (read, products, _), error = _overlapped(rows, read_s, products_s, 0 * m)
-        yield "dense_read", 1 / read, error
-        yield dense_coefficient(gpu, dtype), 1 / products, error
+        yield Estimate("dense_read", 1 / read, error)
+        yield Estimate(dense_coefficient(gpu, dtype), 1 / products, error)
 
 
 def experts(tables: Tables) -> Found:
@@ -124,9 +143,10 @@ def experts(tables: Tables) -> Found:
     gpu, visits = tables.gpu, column("num_tokens") * column("topk")
     chosen = (column("num_tokens") == 1) | (visits >= 16 * column("num_experts"))
     chosen &= (column("moe_ep_size") == 1) & (column("moe_tp_size") <= 8) & (column("num_experts") >= 128)
-    chosen &= column("moe_dtype").is_in(_DTYPES) & (column("distribution") != "balanced")
+    dtypes = _EXPERT_DTYPES | (_WIDENED_MXFP4 if arithmetic_format(gpu, "mxfp4") == "bf16" else {})
+    chosen &= column("moe_dtype").is_in(dtypes) & (column("distribution") != "balanced")
     for (name,), rows in tables.groups("moe", "moe_dtype", where=chosen):
-        dtype = _DTYPES[name]
+        dtype = dtypes[name]
         tokens, hidden, width, top, count, tp = _columns(
             rows, "num_tokens", "hidden_size", "inter_size", "topk", "num_experts", "moe_tp_size"
         )
@@ -137,9 +157,9 @@ def experts(tables: Tables) -> Found:
             2 * tokens * top * parameters / gpu.flops_per_s(dtype),
             tokens * top * hidden * ACTIVATION_BYTES / gpu.memory_bandwidth,
         )
-        yield "expert_read", 1 / read, error
-        yield f"experts_{arithmetic_format(gpu, dtype)}", 1 / products, error
-        yield "expert_passes", passes, error
+        yield Estimate("expert_read", 1 / read, error, dtype)
+        yield Estimate(f"experts_{arithmetic_format(gpu, dtype)}", 1 / products, error, dtype)
+        yield Estimate("expert_passes", passes, error, dtype)
 
 
 def _attention(
@@ -151,7 +171,7 @@ def _attention(
     else:
         work_s = batch * cached * [roofline.decode(each, 1).context_s for each in shapes]
     (_, _, multiple), error = _added(rows, batch * new * [each.heads * 1e-9 for each in shapes], work_s)
-    yield f"{kernel}_{phase}", 1 / multiple, error
+    yield Estimate(f"{kernel}_{phase}", 1 / multiple, error)
 
 
 def dense_attention(tables: Tables) -> Found:
@@ -192,9 +212,13 @@ def sparse_attention(tables: Tables) -> Found:
                     batch * (after - before) * time.fixed_s,
                     batch * new * (cached + new / 2) * time.context_s,
                 )
-                yield f"sparse_{phase}", 1 / gathers, error
+                yield Estimate(
+                    f"sparse_{phase}", 1 / gathers, error, attention=attention_of(MODELS.get(model))
+                )
                 if cached.max() >= _LONG_TOKENS:
-                    yield f"indexer_{phase}", 1 / scores, error
+                    yield Estimate(
+                        f"indexer_{phase}", 1 / scores, error, attention=attention_of(MODELS.get(model))
+                    )
 
 
 def recurrent(tables: Tables) -> Found:
@@ -209,7 +233,7 @@ def recurrent(tables: Tables) -> Found:
                 roofline.recurrent_token_s(head) if phase == "context" else 2 * roofline.state_copy_s(head)
             )
             (_, multiple), error = _added(rows, tokens * heads * each_s)
-            yield f"recurrent_{'prefill' if phase == 'context' else 'decode'}", 1 / multiple, error
+            yield Estimate(f"recurrent_{'prefill' if phase == 'context' else 'decode'}", 1 / multiple, error)
 
 
 def all_reduce(tables: Tables) -> Found:
@@ -217,8 +241,8 @@ def all_reduce(tables: Tables) -> Found:
     for (gpus,), rows in tables.groups("custom_allreduce", "num_gpus", where=chosen):
         ring_bytes = 2 * (gpus - 1) / gpus * ACTIVATION_BYTES * _columns(rows, "message_size")[0]
         (delay_us, multiple), error = _added(rows, ring_bytes / tables.gpu.scale_up_bandwidth)
-        yield "all_reduce_us", delay_us / (1 + ALL_REDUCE_GROWTH * np.log2(gpus / 2)), error
-        yield "all_reduce_link", 1 / multiple, error
+        yield Estimate("all_reduce_us", delay_us / (1 + ALL_REDUCE_GROWTH * np.log2(gpus / 2)), error)
+        yield Estimate("all_reduce_link", 1 / multiple, error)
 
 
 def fit_kernels(folder: Path) -> pl.DataFrame:
@@ -226,13 +250,14 @@ def fit_kernels(folder: Path) -> pl.DataFrame:
     found = [
         (gpu, engine, *each)
         for name, gpu in FOLDERS.items()
-        for engine in ("vllm", "sglang")
+        for engine in ENGINES
         for operation in (dense, experts, dense_attention, sparse_attention, recurrent, all_reduce)
         for each in operation(Tables(folder / name, engine, GPUS.get(gpu)))
     ]
-    table = pl.DataFrame(found, ("gpu", "engine", "coefficient", "value", "error"), orient="row")
+    table = pl.DataFrame(found, ("gpu", "engine", *Estimate._fields), orient="row", infer_schema_length=None)
     # A term that its table cannot tell from the others comes out at next to no time.
     is_share = column("coefficient").is_in([name for name, each in COEFFICIENTS.items() if each.is_share])
     table = table.filter(pl.when(is_share).then(column("value") < 1.5).otherwise(column("value") > 0.1))
-    labels = ("coefficient", "gpu", "engine")
+    table = table.filter(column("error") < _MOST_ERROR)
+    labels = ("coefficient", "gpu", "engine", "precision", "attention")
     return table.group_by(labels).agg(column("value", "error").median().round_sig_figs(3)).sort(labels)

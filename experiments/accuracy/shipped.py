@@ -1,6 +1,7 @@
 """The one fit behind the shipped calibration: kernel timings, fixed-length points and AgentX points together."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,18 +19,21 @@ from kvsim.validation.predict import Predictor
 from kvsim.validation.sensitivity import Response
 
 KERNELS = Path(__file__).parent / "kernels.csv"
+_KERNEL_LABELS = ("precision", "attention")  # that only some kernels have
 _KERNEL_NOISE = 0.2  # between a table's mix of kernels and shapes, and a server's
 _SHARED = Effect((), {name: COEFFICIENTS[name].deviation for name in FITTED}, has_outliers=False)
 # A kernel in a server runs beside others, on other data and at other clocks than alone in a loop.
 _IN_SERVER = Effect(
     ("server",), {name: 0.5 * COEFFICIENTS[name].deviation for name in FITTED}, has_outliers=False
 )
+_UNPUBLISHED_LOAD = 3.0
 _ROUGH_PASSES = 3
 _RESTRAINT = 0.05
 
 
 def _kernel_groups() -> Iterator[Group]:
-    for (gpu, engine), rows in pl.read_csv(KERNELS).group_by("gpu", "engine", maintain_order=True):
+    table = pl.read_csv(KERNELS).group_by("gpu", "engine", *_KERNEL_LABELS, maintain_order=True)
+    for (gpu, engine, *kinds), rows in table:
         labels = System("", gpu, engine, "", GPUS.get(gpu).family, "", "").labels
         observations = [
             Observation(
@@ -43,14 +47,26 @@ def _kernel_groups() -> Iterator[Group]:
             for name, value in rows.select("coefficient", "value").iter_rows()
         ]
         hardware = {label: labels[label] for label in ("vendor", "gpu_family", "gpu", "engine")}
+        hardware |= {label: kind for label, kind in zip(_KERNEL_LABELS, kinds, strict=True) if kind}
         yield Group(hardware, log_times(GUESSES), observations)
+
+
+def _weighed(run: Recorded) -> Iterator[Observation]:
+    """A fixed-length run's TTFT depends on how its clients fall into step, so it needs a published load."""
+    is_unpublished = run.is_fixed_length and "length_ratio" not in run.point.setup.columns
+    for each in run.observations:
+        yield (
+            replace(each, noise=each.noise * _UNPUBLISHED_LOAD)
+            if is_unpublished and "ttft" in each.metric
+            else each
+        )
 
 
 def fit_recorded(recorded: Sequence[Recorded], restraint: float = 0.0) -> Calibration:
     groups = list(_kernel_groups())
     for (system, sweep), runs in sorted(group(recorded, lambda run: (run.system, run.point.sweep)).items()):
         labels = system.labels | {"server": "", "sweep": sweep}
-        observations = [each for run in runs for each in run.observations]
+        observations = [each for run in runs for each in _weighed(run)]
         groups.append(Group(labels, log_times(GUESSES), observations))
     factors = Fit(groups, (_SHARED, _IN_SERVER, *EFFECTS, SWEEP_EFFECT), restraint=restraint).factors
     shared = log_times(GUESSES)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from kvsim.engines.role import RoleConfig
 from kvsim.spec import Spread, StepCosts
-from kvsim.timing.borrowing import System, architecture_of
+from kvsim.timing.borrowing import System, architecture_of, attention_of
 from kvsim.timing.calibration import AGENT_PROMPT_TOKENS, Basis, Calibration
 from kvsim.timing.coefficients import Coefficients
 from kvsim.timing.pipeline import pipelined
@@ -41,6 +41,7 @@ class Timing:
             parallelism="dp" if any(role.settings.dp > 1 for role in self.roles) else "tp",
             workload="fixed" if self.prompt_tokens else "sessions",
             is_front_end_known=scenario.timing.front_end != "unknown",
+            attention=attention_of(scenario.model),
         )
 
     @cached_property

@@ -33,6 +33,7 @@ class System:
     parallelism: str = "tp"  # or "dp", for DP attention in any role
     workload: str = "sessions"  # or "fixed"
     is_front_end_known: bool = True
+    attention: str = "dense"
 
     @property
     def name(self) -> tuple[str, str, str]:
@@ -47,6 +48,14 @@ class System:
 def architecture_of(model: Model) -> str:
     kernels = "+".join(sorted({kernel_of(layers) for layers in model.attention}))
     return f"{kernels}-{model.layers}x{model.hidden_size}-{model.experts}"
+
+
+def attention_of(model: Model) -> str:
+    """Each way of choosing the top k has kernels of its own."""
+    sparse = next((layers for layers in model.attention if layers.top_k), None)
+    if sparse is None:
+        return "dense"
+    return "compressed" if model.traits.is_compressed else "sparse-mla" if sparse.latent_dim else "sparse-gqa"
 
 
 @dataclass(frozen=True)
@@ -82,6 +91,10 @@ def _by_part(steps: float, part: float) -> dict[str, float]:
     }
 
 
+_OF_EXPERTS = {
+    name: 0.2 for name in FITTED if name.startswith(("expert_", "experts_")) and name[-3:] != "_us"
+}
+_OF_TOP_K = {name: 0.25 for name in FITTED if name.startswith(("sparse_", "indexer_")) and name[-3:] != "_us"}
 # Kernels differ by hardware and engine, one operation at a time.
 HARDWARE_EFFECTS = (
     Effect(("vendor",), _by_coefficient(0.5), has_outliers=False),
@@ -89,6 +102,15 @@ HARDWARE_EFFECTS = (
     Effect(("gpu",), _by_coefficient(0.15), has_outliers=False),
     Effect(("engine",), _by_coefficient(0.35), has_outliers=False),
     Effect(("engine", "gpu_family"), _by_coefficient(0.25), has_outliers=False),
+    # Each format of experts has kernels of its own, as has each kind of sparse attention.
+    *(
+        Effect(("precision", *labels), _OF_EXPERTS, has_outliers=False)
+        for labels in ((), ("gpu_family",), ("engine", "gpu_family"))
+    ),
+    *(
+        Effect(("attention", *labels), _OF_TOP_K, has_outliers=False)
+        for labels in ((), ("engine",), ("gpu_family",))
+    ),
 )
 # Random tokens route otherwise than text, and a fixed-length run's TTFT includes a cold start.
 _BY_WORKLOAD = {"front_end_ms": 0.6, "front_end_steps": 0.4, "routing_evenness": 0.4, "launch_layer_us": 0.2}
