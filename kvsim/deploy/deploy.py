@@ -112,7 +112,7 @@ def deploy(scenario: Scenario, calibration: Calibration | None = None) -> Resolv
         max_context_tokens=roles[0].max_context_tokens,
         decode=decode[0] if decode else None,
         transfer=_transfer_link(scenario, log) if decode else None,
-        tiers=tuple(filter(None, (store, disk and disk.tier))),
+        tiers=tuple(tier for tier in (store, disk.tier if disk else None) if tier),
         draft_tokens=checkpoint.draft_tokens,
         acceptance_length=checkpoint.acceptance_length,
     )

@@ -246,6 +246,8 @@ def _host_rules(scenario: Scenario) -> InertRules:
     yield "local_size_per_rank local_ratio", not has_local, _only(with_pool, "a local level")
     in_dram = "high_watermark eviction_ratio lease eviction ttl after_ttl store_threshold"
     yield in_dram, not host.has_tier, "no KV is kept in DRAM"
+    rules = BACKENDS[host.backend].disk_rules(scenario)
+    yield "scope", not host.has_tier and not (rules and rules.scope), "disk.scope says who shares the disk"
     timeouts = "prefetch_timeout prefetch_timeout_per_1k"
     fetches = pool and (store or scenario.disk.has_tier)
     yield f"prefetch {timeouts}", not fetches, "only a host pool with a store or a disk under it fetches"

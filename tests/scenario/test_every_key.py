@@ -124,7 +124,7 @@ VALUES = {
 }
 LABELS = {"name", "description"}
 NOT_MODELLED = {"role.attention_kernel", "role.moe_kernel", "speculation.adaptive_verification"}
-WHAT_IFS = {"role.ttl", "host.ttl"}  # which always get a warning
+WHAT_IFS = {"role.ttl", "host.ttl", "disk.ttl"}  # which always get a warning
 
 SGLANG = {"gpu": "b300", "engine": "sglang", "serving.tp": 8, "workload.concurrency": 8}
 BASES = [
