@@ -58,7 +58,7 @@ def test_list_names_all_that_is_built_in(cli):
     entries = json.loads(cli("list", "--json").out)
     assert entries == kvsim.list().to_dicts()
     assert {*preset_names(), "kimi-k2.7", "mi355x", *STAND_INS} <= {entry["name"] for entry in entries}
-    assert set(GENERATORS) == {*STAND_INS, "fixed"}
+    assert set(GENERATORS) == {*STAND_INS, "chat", "rag", "fixed"}
     text = cli("list").out
     assert all(entry["name"] in text and entry["description"] for entry in entries)
 
