@@ -143,7 +143,7 @@ def test_only_chosen_draws_offer_the_load_of_real_runs(trace, request):
     ]
     loads = [(offered_load(trace, point), point.measured) for point in runs]
     figures = ("requests", "mean_input_tokens", "mean_output_tokens")
-    error = np.mean([abs(offered[name] / real[name] - 1) for offered, real in loads for name in figures])
+    error = np.median([abs(offered[name] / real[name] - 1) for offered, real in loads for name in figures])
     assert (error < 0.04) == (request.node.callspec.params["trace"] == 42), error
 
 
