@@ -20,9 +20,9 @@ def pinned(holds, now_ps):
 class Route:
     """`hops` gives each link's seconds for a byte on one GPU, and for a byte as stored."""
 
-    def __init__(self, clock, hops, latency_s=0.0):
+    def __init__(self, clock, hops, latency_s=0.0, setup_s=0.0):
         self.clock, self.hops = clock, {link: rates for link, rates in hops.items() if any(rates)}
-        self.latency_ps, self.end_ps = ps(latency_s), 0
+        self.latency_ps, self.setup_s, self.end_ps = ps(latency_s), setup_s, 0
         self.gpu_bytes = self.stored_bytes = 0
 
     def add(self, gpu_bytes, stored_bytes=0):
@@ -32,7 +32,7 @@ class Route:
     def ends(self, gpu_bytes, stored_bytes, earliest_ps):
         return {
             link: max(self.clock.link_free_ps[link], earliest_ps)
-            + ps(gpu_bytes * gpu_s + stored_bytes * stored_s)
+            + ps(self.setup_s + gpu_bytes * gpu_s + stored_bytes * stored_s)
             for link, (gpu_s, stored_s) in self.hops.items()
         }
 
@@ -79,7 +79,7 @@ class Wiring:
             ("pcie", self.rank, writes): (byte_s(link, writes), 0),
             self.node: (self.gpus * self.memory_s, 0),
         }
-        return Route(self.clock, hops, link.latency_s)
+        return Route(self.clock, hops, link.latency_s, link.setup_s * (not writes))
 
     def to_tier(self, tier, is_first, writes):
         disk, own_s = tier.disk, byte_s(tier.link, writes)

@@ -57,13 +57,16 @@ def check_times(rows, deployment):
     computed = rows["prompt_tokens"] - rows["gpu_hit_tokens"] - rows["host_hit_tokens"]
     once = rows["preemptions"] == 0  # a victim may hit more the second time
     waited_s = (rows["first_token_ps"] - rows["admitted_ps"]) / PS_PER_S
-    assert (waited_s >= prefill.step_s + prefill.prefill_token_s * computed)[once].all()
+    assert (waited_s >= (prefill.step_s + prefill.prefill_token_s * computed) / prefill.stages)[once].all()
     steps = np.ceil((rows["output_tokens"] - 1) / (1 + deployment.draft_tokens))
     assert ((rows["finish_ps"] - rows["first_token_ps"]) / PS_PER_S >= steps * decode.step_s).all()
     # No rank can have prefilled faster than its tokens allow.
     for rank in np.unique(rows["rank"]):
         own = once & (rows["rank"] == rank)
-        assert prefill.prefill_token_s * computed[own].sum() <= rows["finish_ps"].max() / PS_PER_S
+        assert (
+            prefill.prefill_token_s * computed[own].sum() / prefill.stages
+            <= rows["finish_ps"].max() / PS_PER_S
+        )
 
 
 def check_pools(outcome, deployment):
