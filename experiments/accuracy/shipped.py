@@ -20,7 +20,7 @@ from kvsim.validation.sensitivity import Response
 
 KERNELS = Path(__file__).parent / "kernels.csv"
 _KERNEL_LABELS = ("precision", "attention")  # that only some kernels have
-_KERNEL_NOISE = 0.2  # between a table's mix of kernels and shapes, and a server's
+_KERNEL_NOISE = 0.1  # between a table's mix of kernels and shapes, and a server's
 _SHARED = Effect((), {name: COEFFICIENTS[name].deviation for name in FITTED}, has_outliers=False)
 # A kernel in a server runs beside others, on other data and at other clocks than alone in a loop.
 _IN_SERVER = Effect(
