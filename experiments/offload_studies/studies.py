@@ -76,14 +76,12 @@ def batch_with_hits(scenario: Scenario, shares: Sequence[float]) -> Figures:
 def returning_users(scenario: Scenario, counts: Sequence[float], most_qps: float = float("inf")) -> Figures:
     """The throughput of three cycles through the users, before the load runs out.
 
-    The counts rise on one server, so each finds the users of the smaller ones cached. Prompts that were tokenized
-    during the slow first cycle leave in a burst, so the next three do not count.
+    Prompts that were tokenized during the slow first cycle leave in a burst, so the next three do not count.
     """
-    tokens, earlier = 16_000, list[Request]()
-    for users in sorted(map(int, counts)):
+    tokens = 16_000
+    for users in map(int, counts):
         cycles = [Request([(user, tokens)]) for _ in range(8) for user in range(users)]
-        ends_s = play(scenario, earlier + cycles, min(users, 80))["end_s"].sort().tail(len(cycles))
-        earlier += cycles[: 2 * users]
+        ends_s = play(scenario, cycles, min(users, 80))["end_s"].sort()
         qps = 3 * users / (ends_s[7 * users - 1] - ends_s[4 * users - 1])
         yield users, {"throughput": (tokens + 1) * min(qps, most_qps)}
 
