@@ -39,8 +39,11 @@ class Switches:
     lazy_scans_from_front: bool | None = None
     """The lazy tier scans from the front of the free queue, not from a cursor."""
     lmcache_skips_retried: bool | None = None
-    """A request that hit LMCache's server and was refused blocks stores nothing. This is LMCache up to 0.5.5,
-    taken to go with the vLLM of its time."""
+    """LMCache's server up to 0.5.5, taken to go with the vLLM of its time: a request that hit it and was refused
+    blocks stores nothing, and a lookup starts at the first token and not at the GPU hit's end."""
+    mooncake_selective_lease: bool | None = None
+    """A lookup in Mooncake leases only its hit, so the states and windows of earlier turns can be evicted
+    (`VLLM_MOONCAKE_STORE_SELECTIVE_LEASE`)."""
 
     # SGLang
     write_back_reclaims_copies: bool | None = None

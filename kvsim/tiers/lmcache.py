@@ -39,7 +39,7 @@ class LmCache(Store):
         return replace(
             options,
             store_renews_at_finish=not in_process,
-            store_trusts_gpu_hit=not in_process and role.rules.since("0.32"),  # which LMCache 0.5.6 brought
+            store_trusts_gpu_hit=not (in_process or released),
             store_renews_hit_only=True,
             store_serves_whole_prompt=True,
             store_copies_in_step=in_process and role.name != "decode" and not has_states,

@@ -1,9 +1,12 @@
 """Mooncake's store: the DRAM that all ranks lend, under one master."""
 
+from dataclasses import replace
+
 from kvsim.catalog.gpu import Gpu
 from kvsim.config.scenario import Scenario
+from kvsim.engines.base import Pools
 from kvsim.engines.role import RoleConfig
-from kvsim.spec import Link, Scope, Tier
+from kvsim.spec import Link, PagedOptions, Scope, Tier
 from kvsim.tiers.base import DiskRules, Store
 
 
@@ -47,3 +50,8 @@ class Mooncake(Store):
     def keeps_one_copy(self, role: RoleConfig) -> bool:
         """It keeps one of any equal shards."""
         return True
+
+    def connect(self, role: RoleConfig, pools: Pools, options: PagedOptions) -> PagedOptions:
+        return replace(
+            options, store_renews_hit_only=bool(role.rules.switches.get("mooncake_selective_lease"))
+        )

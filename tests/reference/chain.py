@@ -15,10 +15,11 @@ class View:
     def find(self, key):
         for store in self.stores:
             store.sweep(self.clock.now_ps)
-        return any(
+        is_there = any(
             store.find(key) and all(hold.end_ps <= self.clock.now_ps for hold in store.hidden.get(key, ()))
             for store in self.stores
         )
+        return is_there or None  # as a pool has no block
 
 
 class Level:

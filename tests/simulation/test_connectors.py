@@ -123,3 +123,20 @@ def test_each_connector_equals_the_reference(kind, data, lines, rules):
     assert rows[FIELDS].tolist() == [
         (*r.hits, r.first_token_ps, r.finish_ps, r.preemptions) for r in reference
     ]
+
+
+@pytest.mark.parametrize("is_selective", [False, True])
+def test_a_selective_lease_lets_the_states_of_earlier_turns_go(is_selective):
+    """A conversation leaves a state at each of its turns. Another, which paused meanwhile, returns at the end."""
+    settings = f"host.backend=mooncake; host.size=1TB; switches.mooncake_selective_lease={is_selective}"
+    options = deploy_with("kimi-k3-b300", settings).deployment.serving.engine
+    cells = {"engine": "vllm", "offload": "offloading", "block_size": BLOCK, "state_groups": 3}
+    cells |= {"gpu_blocks": 24, "cpu_blocks": 48}
+    deployment = Case(Path(), {column: str(value) for column, value in cells.items()}).deployment()
+    rules = {name: on for name, on in vars(options).items() if name.startswith("store_")}
+    role = replace(deployment.serving, engine=replace(deployment.serving.engine, **rules))
+    turns = [range(blocks) for blocks in range(2, 13)]
+    prompts = [*turns[:6], range(100, 109), *turns[6:], range(100, 110)]
+    lines = lines_of((at, ids, 1) for at, ids in enumerate(prompts))
+    returning = serve(replace(deployment, serving=role), lines, False)[-1]
+    assert (returning["gpu_hit_tokens"] + returning["host_hit_tokens"] >= 8 * BLOCK) == is_selective

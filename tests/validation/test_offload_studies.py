@@ -5,12 +5,11 @@ from experiments.offload_studies.errors import MEASURED, gains, replay, with_err
 from experiments.offload_studies.studies import STUDIES
 
 
-def test_every_published_experiment_is_replayed_and_only_disks_go_without_a_reason():
+def test_every_published_experiment_is_replayed_or_has_a_reason():
     variants = pl.read_csv(MEASURED).select("experiment", "variant").unique().rows()
     assert {name for name, _ in variants} == STUDIES.keys()
     for name, variant in variants:
-        has_disk = any(word in variant for word in ("storage", "lustre", "nvme"))
-        assert has_disk != (variant in {*STUDIES[name].variants, *STUDIES[name].left_out})
+        assert variant in {*STUDIES[name].variants, *STUDIES[name].left_out}
 
 
 def test_a_gain_is_above_one_whether_it_is_in_a_rate_or_in_a_time():
@@ -26,3 +25,16 @@ def test_a_gain_is_above_one_whether_it_is_in_a_rate_or_in_a_time():
 def test_hicaches_hit_rates_are_close_to_the_published_ones():
     errors = with_errors(replay("hicache_h800")).filter(metric="hit_rate")["error"]
     assert len(errors) == 27 and errors.abs().mean() < 3
+
+
+def test_mooncakes_nvme_run_has_the_published_hits_and_gain():
+    rows = with_errors(replay("hicache_a100"))
+    assert rows.filter(metric="hit_rate")["error"].abs().mean() < 5
+    rates = rows.filter(metric="input_throughput")
+    dram, disk = (
+        rates.row(by_predicate=pl.col("variant") == name, named=True)
+        for name in ("dram+mooncake", "dram+mooncake+nvme")
+    )
+    assert disk["predicted"] / dram["predicted"] == pytest.approx(
+        disk["measured"] / dram["measured"], rel=0.2
+    )

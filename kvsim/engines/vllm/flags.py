@@ -215,8 +215,7 @@ class VllmFlags(EngineFlags):
             tier.put("host.decode_lookup", extra.switch("enable_lookup") is not False)
             stores.read_mooncake(extra)
             is_selective = server.variable("VLLM_MOONCAKE_STORE_SELECTIVE_LEASE", parse_boolean)
-            if is_selective:
-                tier.warn("VLLM_MOONCAKE_STORE_SELECTIVE_LEASE: leasing only the hit is not modelled")
+            tier.put("switches.mooncake_selective_lease", is_selective or None)
         if offloaders and offloaders[0][0] == "LMCacheConnectorV1":
             stores.read_lmcache_in_process(extra)
         elif backend == "lmcache":

@@ -69,6 +69,7 @@ class Vllm(EngineProfile):
         "host_continues_attention_hit": Switch(False, "0.28"),
         "lazy_scans_from_front": Switch(True, "0.34"),
         "lmcache_skips_retried": Switch(False, "0.32"),  # LMCache 0.5.6 came out two days before it
+        "mooncake_selective_lease": Switch(False),
     }
 
     own_keys = (
@@ -197,6 +198,7 @@ class Vllm(EngineProfile):
         simple = "host_refresh_on_hit host_evicts_tail_first host_stores_last_step lazy_scans_from_front"
         yield simple, host.backend != "simple-cpu", "host.backend is not simple-cpu"
         yield "lmcache_skips_retried", host.backend != "lmcache", "host.backend is not lmcache"
+        yield "mooncake_selective_lease", host.backend != "mooncake", "host.backend is not mooncake"
         yield "lazy_scans_from_front", host.policy != "lazy", "host.policy is not lazy"
 
 
