@@ -52,9 +52,13 @@ def test_selective_write_through_copies_only_what_a_second_request_used():
 
 
 def test_a_load_overlaps_its_prefill_step():
-    lines = [line(0, 2048), line(1, 4032), line(0, 2148)]
+    lines = [
+        line(0, 2048),
+        line(1, 4032, at_ms=10_000),
+        line(0, 2148, at_ms=20_000),
+    ]  # once the writes have ended
     for link, expected_s in ((1e9, 1e-3 + 100 * 1e-5), (1e3, 2.048)):
-        last = rows(role(pages=64, host=256, link=link), lines)[-1]
+        last = rows(role(pages=64, host=256, link=link), lines, concurrent=True)[-1]
         assert last["host_hit_tokens"] == 2048
         assert last["first_token_ps"] - last["sent_ps"] == pytest.approx(expected_s * 1e12)
 
@@ -119,15 +123,15 @@ def test_decoder_replay_never_hits_the_last_window_of_a_prompt():
 
 @pytest.mark.parametrize("extra", [{}, {"window": (128, 64, 256)}, {"states": (8, 64)}], ids=str)
 def test_a_store_serves_a_session_that_moves_to_another_rank(extra):
-    lines = [line(0, 2048), line(0, 2100)]
+    lines = [line(0, 2048), line(0, 2100, at_ms=1000)]
     setup = role(host=8192, dp=2, uses_store=True, **extra)
-    assert hits(setup, lines)[-1] == (0, 0)
-    assert hits(deployment(setup, tiers=(UNLIMITED_STORE,)), lines)[-1] == (0, 2048)
+    assert hits(setup, lines, concurrent=True)[-1] == (0, 0)
+    assert hits(deployment(setup, tiers=(UNLIMITED_STORE,)), lines, concurrent=True)[-1] == (0, 2048)
 
 
 def test_a_fetch_from_the_store_comes_before_the_prefill():
     setup = deployment(role(host=8192, dp=2, uses_store=True), tiers=(Tier("cluster", 10**9, Link(1e3)),))
-    result = outcome(setup, [line(0, 2048), line(0, 2100)])
+    result = outcome(setup, [line(0, 2048), line(0, 2100, at_ms=3000)], concurrent=True)
     assert result.rows["admitted_ps"][1] - result.rows["sent_ps"][1] == pytest.approx(2.048e12)
     assert result.store_read_bytes == 2048
 

@@ -197,6 +197,7 @@ def _retry_later(s: RadixState, slot: int) -> None:
     if radix.retries < nodes.rules_of(s, rank).fetch_retries:
         scheduler = s.radix_schedulers[rank]
         radix.retry_step = s.paces[s.ranks[rank].worker].steps + _RETRY_STEPS
+        scheduler.retrying += 1
         scheduler.retry_step = scheduler.retry_step if scheduler.retry_step > 0 else radix.retry_step
 
 
@@ -359,7 +360,12 @@ def reach(s: RadixState, rank: int) -> None:
 def _retry(s: RadixState, rank: int) -> None:
     """Those that found nothing ask again, but for the queue's head. Mirrors `StoragePrefetchRetries.pop_ready`."""
     scheduler, step = s.radix_schedulers[rank], s.paces[s.ranks[rank].worker].steps
-    slot, next_step = s.waiting[rank].head, NEVER
+    # They are recent arrivals, so most of a long queue need not be gone through.
+    slot, before, unseen = NIL, s.waiting[rank].tail, scheduler.retrying
+    while before != NIL and unseen > 0:
+        unseen -= s.radix_requests[before].retry_step > 0
+        slot, before = before, s.requests[before].previous
+    next_step, retrying = NEVER, 0
     while slot != NIL:
         radix, following = s.radix_requests[slot], s.requests[slot].next
         if 0 < radix.retry_step <= step:
@@ -371,9 +377,10 @@ def _retry(s: RadixState, rank: int) -> None:
                 else:
                     radix.fetches = max(1, radix.fetches)
                     _fetch(s, slot, s.nodes[match.match(s, slot)[0]].end // nodes.rules_of(s, rank).page)
-        next_step = min(next_step, radix.retry_step) if radix.retry_step > 0 else next_step
+        if radix.retry_step > 0:
+            next_step, retrying = min(next_step, radix.retry_step), retrying + 1
         slot = following
-    scheduler.retry_step = next_step if next_step != NEVER else 0
+    scheduler.retry_step, scheduler.retrying = next_step if retrying > 0 else 0, retrying
 
 
 @kernel

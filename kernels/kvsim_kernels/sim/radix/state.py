@@ -189,6 +189,7 @@ class Scheduler(Record):
     arrivals: int  # at the back of the waiting queue, and not yet looked up in the tiers
     fetching_tokens: int  # that the fetches under way asked for
     retry_step: int  # the first of its waiting requests'; 0 if there is none
+    retrying: int  # at least as many as have one
     reader_busy: bool
     reading: int  # the request whose pages the reader reads; NIL if that has given up
     read_to: int  # the page at which they end
