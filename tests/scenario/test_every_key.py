@@ -40,6 +40,8 @@ VALUES = {
         for name in ("chunk_tokens", "long_prefill_threshold", "retention_interval")
     },
     "role.capacity_policy": ("max-utilization", "static-batch"),
+    "role.batch_wait_steps": (10, 20),
+    "role.batch_wait_ratio": (0.5, 0.9),
     "role.reserved_output_tokens": (1000, 2000),
     **dict.fromkeys(("role.chunked_prefill", "role.partial_reuse"), FLAG),
     "role.queue": ("fcfs", "lpm"),
@@ -157,7 +159,8 @@ BASES = [
     {"extends": "minimax-m2.5-h100", "host": {"backend": "offloading", "size": 0}, "disk.size": "50TB"},
     {"model": "glm-5.2", **SGLANG, "host.backend": "hicache", "disk.device": "shared-fs"},
     {"model": "gpt-oss-120b", "gpu": "b200", "engine": "trtllm", "host.backend": "host-cache"},
-    {"model": "llama-3.1-8b", "gpu": "h100", "engine": "trtllm", "max_context_tokens": 8000},
+    {"model": "llama-3.1-8b", "gpu": "h100", "engine": "trtllm", "max_context_tokens": 8000}
+    | {"serving": {"batch_wait_steps": 5, "batch_wait_ratio": 0.7}},
     {"model": "qwen3.5-397b", "gpu": "b300", "engine": "trtllm", "prefill.tp": 4, "decode.dp": 8},
     *({"extends": "minimax-m2.5-h100", "workload": {"trace": name, "rate": 1}} for name in ("chat", "rag")),
 ]

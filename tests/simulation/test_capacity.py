@@ -112,6 +112,15 @@ def test_jumps_equal_single_steps_on_a_tight_pool(deployed, lines):
     assert serve(deployed, lines, True).tolist() == serve(deployed, lines, True, jumps=False).tolist()
 
 
+def test_a_jump_ends_where_it_pushes_a_waiting_requests_hit_to_the_host():
+    history = fresh(4)
+    lines = [line(history), line(fresh(1), output=7 * BLOCK + 4, at_ms=100), line(history, at_ms=200)]
+    deployed = with_tier("write_back", 12, 99, {"reserves_output": True})
+    rows = serve(deployed, lines, True)
+    assert rows["host_hit_tokens"][2] > 0
+    assert rows.tolist() == serve(deployed, lines, True, jumps=False).tolist()
+
+
 def long_replies():
     """Each grows from 2 blocks to 8, and the pool has 12."""
     return [line(fresh(1), output=6 * BLOCK) for _ in range(2)]

@@ -238,6 +238,14 @@ def _jump_length(s: PagedState, rank_id: int, to_finish: int, to_change: int) ->
         # An exclusive host pool dates a block by the step that pushes it off the GPU.
         dates = rules.exclusive_host and s.pools[s.paged_schedulers[rank_id].host_pool].policy != NIL
         lasting = 0 if dates else min(lasting, _plain_tokens(s, rank_id))
+    if (
+        rules.exclusive_host
+        and s.waiting[rank_id].count > 0
+        and s.routes[rank.host_read_route].latency_ps > 0
+    ):
+        lasting = (
+            0  # a block that is taken can push a waiting request's hit to the host, which starts its latency
+        )
     steps = max(lasting // role.acceptance, ceil_div(to_change, role.acceptance))
     return max(1, min(steps, ceil_div(to_finish, role.acceptance)))
 
