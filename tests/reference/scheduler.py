@@ -243,7 +243,8 @@ class Scheduler:
                 self.clock.wake_at(
                     min(h.end_ps for h in self.unwritten if h.end_ps > self.clock.now_ps), self.tier
                 )
-            if parks or not (self.defers and first < request.length - 1):
+            is_deferred = self.defers and first < request.length - 1
+            if parks or (not is_deferred and self.next_chunk(request, first)):  # it lacked only blocks
                 self.tier.refuse(request)
             return False
         self.tier.admit(request, floor_to(gpu.tokens, self.cache.whole), host)
