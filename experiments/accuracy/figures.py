@@ -6,6 +6,7 @@ from itertools import product
 import polars as pl
 
 from docs.tables import DOCS, markdown
+from kvsim.engines import ENGINES
 from kvsim.simulation.uncertainty import SHARES
 from kvsim.timing.calibration import shipped_calibration
 from kvsim.timing.coefficients import COEFFICIENTS
@@ -125,9 +126,20 @@ def _fixed_length(tables: Mapping[str, pl.DataFrame]) -> str:
         "TPOT, mean, on the peer's points",
     )
     return (
-        f"{markdown(header, rows)}\nThere are {len(fixed)} points. NVIDIA's aisimulate predicts {shared['points']} of "
+        f"{markdown(header, rows)}\n{_by_engine(tables)}\nThere are {len(fixed)} points. NVIDIA's aisimulate predicts {shared['points']} of "
         f"them, with a mean TPOT error of {shared['peer_mean']:.1%}.\n"
     )
+
+
+def _by_engine(tables: Mapping[str, pl.DataFrame]) -> str:
+    errors = {
+        name: dict(
+            table.filter(IS_FIXED_LENGTH).group_by("engine").agg(error("mean_itl_s").abs().mean()).rows()
+        )
+        for name, table in tables.items()
+    }
+    rows = [(name, *(f"{each[engine]:.1%}" for engine in ENGINES)) for name, each in errors.items()]
+    return markdown(("Mean TPOT error, by engine", *(each.title for each in ENGINES.values())), rows)
 
 
 def _pairs(sweeps: pl.DataFrame, models: pl.DataFrame) -> str:
@@ -154,14 +166,20 @@ def _pairs(sweeps: pl.DataFrame, models: pl.DataFrame) -> str:
 def _cliffs(table: pl.DataFrame) -> str:
     found = cliff_positions(table)
     rows = [
-        (f"`{sweep}`", f"{measured:.0f}", f"{predicted:.0f}", f"{miss:+.0%}" + " or beyond" * is_bound)
+        (
+            f"`{sweep}`",
+            f"{measured:.1f}",
+            f"{predicted:.1f}",
+            f"{round(miss, 2) + 0:+.0%}" + " or more" * is_bound,
+        )
         for sweep, measured, predicted, miss, is_bound in found.iter_rows()
     ]
     errors = found["error"]
     return (
         f"{markdown(('Sweep', 'Measured', 'Predicted', 'Error'), rows)}\nThe median error is "
         f"{errors.abs().median():.0%}, "
-        f"and the median lean {errors.median():+.0%}; above 0 is too late.\n"
+        f"and the bias is {round(errors.median(), 2) + 0:+.0%}; above 0 is too late. "
+        '"Or more" marks a cliff that lies outside the loads of its sweep.\n'
     )
 
 
