@@ -71,7 +71,7 @@ class Prices:
         return {
             "dollars_per_gpu_hour": self.of_gpu(result.point.scenario.gpu),
             "dollars_per_hour": hourly,
-            SESSION_HOUR: each(metrics["live_sessions"]),
+            SESSION_HOUR: each(metrics["concurrency"] or metrics["live_sessions"]),
             THOUSAND_REQUESTS: each((metrics["requests_per_s"] or 0) * 3600 / 1e3),
             "dollars_per_million_tokens": each((metrics["total_tokens_per_s"] or 0) * 3600 / 1e6),
             "dollars_per_million_output_tokens": each((metrics["output_tokens_per_s"] or 0) * 3600 / 1e6),
@@ -103,9 +103,9 @@ CATALOG_PRICES = Prices({}, None, None)
 
 
 def cost_metric(rows: Sequence[Mapping[str, Any]]) -> str:
-    """The one of `COST_UNITS` that ranks these answers: the first, unless some traffic has no sessions."""
+    """The one of `COST_UNITS` that ranks these answers. In an open loop slow replies add session-hours, so not those."""
     priced = [row for row in rows if row.get(THOUSAND_REQUESTS)]
-    return SESSION_HOUR if all(row[SESSION_HOUR] for row in priced) else THOUSAND_REQUESTS
+    return SESSION_HOUR if all(row["concurrency"] for row in priced) else THOUSAND_REQUESTS
 
 
 def unit_price(amount: float) -> str:

@@ -173,6 +173,7 @@ def test_the_default_speed_is_readable_and_gives_way_only_if_nothing_reaches_it(
     asked = {"concurrency": 128, "p90_ttft": 60, "settings": long, "ensemble": 0}
     default, any_speed = (first(kvsim.plan(FIXED, p90_interactivity=speed, **asked)) for speed in (None, 0))
     assert any_speed["p90_interactivity"] < 20 <= default["p90_interactivity"]
+    assert default["dollars_per_session_hour"] == pytest.approx(default["dollars_per_hour"] / 128)
     slow = asked | {"settings": long | {"gpu.memory_bandwidth": "200GB/s"}}
     with pytest.warns(kvsim.KvsimWarning, match="no target for output speed"):
         assert first(kvsim.plan(FIXED, **slow))["meets_targets"]

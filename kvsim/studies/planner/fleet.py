@@ -55,9 +55,7 @@ class FleetSearch:
     # By fleet and trial: 0 is the scenario's own seeds, then come the fresh seeds, and then the ensemble's members.
     probes: dict[tuple[Fleet, int], Probe] = field(default_factory=dict)
     job_keys: set[str] = field(default_factory=set)
-    layouts: list[list[Layout]] = field(
-        default_factory=list
-    )  # for each role, those left, the likeliest first
+    layouts: list[list[Layout]] = field(default_factory=list)  # those left for each role, likeliest first
     pilot: "FleetSearch | None" = None
     explored: Fleet | None = None  # the cheapest that holds on the scenario's own seeds
     confirmed: list[Fleet] = field(default_factory=list)
