@@ -103,7 +103,7 @@ CATALOG_PRICES = Prices({}, None, None)
 
 
 def cost_metric(rows: Sequence[Mapping[str, Any]]) -> str:
-    """The one of `COST_UNITS` that ranks these answers. In an open loop slow replies add session-hours, so not those."""
+    """The one of `COST_UNITS` that ranks these answers. In an open loop, slow replies would add session-hours."""
     priced = [row for row in rows if row.get(THOUSAND_REQUESTS)]
     return SESSION_HOUR if all(row["concurrency"] for row in priced) else THOUSAND_REQUESTS
 

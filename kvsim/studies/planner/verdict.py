@@ -42,12 +42,15 @@ def _sentences(search: SearchRecord) -> Iterator[str]:
         yield f"{name} does not meet the targets: {answer.limit}."
         if len(loads := sorted({key[0] or 0 for key in search.probes})) > 1:
             yield f"That is the closest of the {len(loads)} loads tried, from {loads[0]:g} to {loads[-1]:g}."
+        yield from _limit(answer)
     else:
         yield from _advice(search, answer, answer.result.metrics)
-    if answer.bottleneck:
-        yield f"The limit is {BOTTLENECKS[answer.bottleneck]}."
     if not answer.largest_host_bytes:
         yield "No DRAM tier was tried. To try one, set host.backend and host.size."
+
+
+def _limit(answer: Answer) -> list[str]:
+    return [f"The limit is {BOTTLENECKS[answer.bottleneck]}."] if answer.bottleneck else []
 
 
 def _advice(search: SearchRecord, answer: Answer, metrics: Mapping[str, Any]) -> Iterator[str]:
@@ -75,6 +78,7 @@ def _advice(search: SearchRecord, answer: Answer, metrics: Mapping[str, Any]) ->
             yield f"The answer stands {where} {trials}."
         else:
             yield f"It has no margin: no load tried holds {where} {trials}."
+    yield from _limit(answer)
     if may_collapse(metrics):
         yield f"The chance that the cache collapses at {named} is {metrics['collapse_chance']:.0%}."
     if peak:
