@@ -172,7 +172,7 @@ class Connector(NoTier):
         elif below and below.staged:
             blocks = self.chain.room(self.chain.first) // self.size_of(0)[1]
             cap = limit if settings.sweep_period_s else first + blocks * request.tables[0].span
-            limit = min(limit, cap) * (len(stagings) < 2)
+            limit = min(limit, cap) * (len(stagings) < 16)
         if below and settings.appends_head_first and limit > near:
             end = self.reach(request, View([below.store], self.clock), near, limit)
         elif below and not settings.appends_head_first and limit > start:

@@ -143,7 +143,7 @@ def test_the_ranks_of_a_node_share_its_dram():
 
 @pytest.mark.parametrize(("promotes", "again"), [(True, 0), (False, 7 * BLOCK)])
 def test_a_disk_hit_is_staged_while_others_pass_and_may_stay_in_dram(promotes, again):
-    system = on_disk(dram_blocks=16, promotes=promotes)
+    system = on_disk(dram_blocks=16, options={"store_continues_hit": True}, promotes=promotes)
     lines = returning(fresh(8), fresh(8))
     lines += [line([], tail=4, at_ms=30_500), line(fresh(8), at_ms=40_000), lines[0] | {"timestamp": 50_000}]
     rows = serve(system, lines, True)

@@ -15,7 +15,8 @@ from kvsim_kernels.sim.paths import key_before
 from kvsim_kernels.sim.requests import record_disk_hit
 from kvsim_kernels.sim.state import GroupKind
 
-_MOST_STAGINGS = 2  # what was staged can be lost again while the request queues
+# What was staged can be lost again while the request queues. The engine then asks again without end, and can livelock.
+_MOST_STAGINGS = 16
 
 
 @kernel
