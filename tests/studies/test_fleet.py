@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import kvsim
 from kvsim.studies.planner import fleet
 from kvsim.studies.planner.search import first_holding
+from tests.studies import toys
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")
 
@@ -249,3 +250,13 @@ def test_a_slow_link_is_named_as_the_limit(shared_toy):
     settings = WORKERS | ONE_ROUTER | {"host.bandwidth": "200MB/s"}
     plan = kvsim.plan(shared_toy, settings=settings, vary={"host.size_per_rank": "40GB"}, **ASKED)
     assert "link" in plan.probes["limited_by"]
+
+
+def test_a_log_is_its_own_demand_and_a_generator_is_none():
+    scenario = FIXED | {"workload": {"trace": "chat"}}
+    with pytest.raises(kvsim.InputError, match="Give --concurrency or --rate"):
+        kvsim.plan(scenario)
+    log = toys.prompts(*(range(100 * at, 100 * at + 64) for at in range(400)), output_tokens=16, gap_s=0.025)
+    plan = kvsim.plan(scenario, trace=log, p90_ttft="500ms", ensemble=0)
+    assert 1 < first(plan)["workers"] < first(plan)["doubled_workers"]
+    assert "Seeds change nothing here" in plan.verdict

@@ -167,6 +167,10 @@ class FleetSearch:
                 return False
         return True
 
+    def varies_by_seed(self, fleet: Fleet) -> bool:
+        """Of a confirmed fleet. A log that is sent by its timestamps may leave nothing to chance."""
+        return len({self.shortfall(fleet, trial) for trial in range(1, self.fresh_seeds + 1)}) > 1
+
     def is_safe(self, fleet: Fleet) -> bool:
         """Whether it holds if the model errs as far as its ranges allow."""
         may_fail = self.evaluator.ensemble - members_needed(self.evaluator.ensemble)

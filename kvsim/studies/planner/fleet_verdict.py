@@ -52,7 +52,9 @@ def _answer(answer: "Answer", record: "DemandRecord") -> Iterator[str]:
         units = [] if session is None else [f"{unit_price(session)} for each session-hour"]
         units += [f"{unit_price(costs['dollars_per_thousand_requests'])} for a thousand requests"]
         yield f"That costs {dollars(costs['dollars_per_hour'])} an hour: {', or '.join(units)}."
-    if answer.has_margin:
+    if answer.has_margin and answer.fleet and not search.varies_by_seed(answer.fleet):
+        yield "The whole fleet was simulated. Seeds change nothing here, so it has no margin for other traffic."
+    elif answer.has_margin:
         yield f"The whole fleet was simulated, and also meets the targets on {FRESH_SEEDS} further random seeds."
     else:
         yield "It has no margin: it meets the targets on the scenario's seed, but no fleet does so reliably on others."

@@ -256,7 +256,8 @@ class Question:
             return Demand(CONCURRENCY, load.concurrency)
         if load.rate:
             return Demand(RATE, load.rate, "new sessions/s" if trace._sessions else "requests/s")
-        if scenario.workload.driver != "open-loop" and not has_one_clock(trace):
+        # A generator's own times are nobody's demand.
+        if scenario.workload.driver != "open-loop" and not (trace._kind == "real" and has_one_clock(trace)):
             raise InputError(f"{setup.name}: a fleet is sized for a demand. Give --concurrency or --rate.")
         return Demand(SPEEDUP, scenario.workload.speedup)
 
