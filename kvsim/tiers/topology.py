@@ -185,6 +185,13 @@ def _dram_store(store: Store, caches: Sequence[RoleCache]) -> Tier:
         stores_output=log.fill("host.stores_output", host.stores_output, role.engine.stores_output),
     )
     check_eviction(role.scenario, "host", tier)
+    if tier.sweep_period_s and (tier.high_watermark == 1 or not tier.eviction_ratio):
+        key = "host.high_watermark" if tier.high_watermark == 1 else "host.eviction_ratio"
+        log.warn(
+            key,
+            f"with this {store.title}'s server would fill and then store nothing; kvsim evicts as writes need",
+        )
+        tier = replace(tier, sweep_period_s=0.0)
     return tier
 
 

@@ -140,3 +140,11 @@ def test_a_selective_lease_lets_the_states_of_earlier_turns_go(is_selective):
     lines = lines_of((at, ids, 1) for at, ids in enumerate(prompts))
     returning = serve(replace(deployment, serving=role), lines, False)[-1]
     assert (returning["gpu_hit_tokens"] + returning["host_hit_tokens"] >= 8 * BLOCK) == is_selective
+
+
+@pytest.mark.parametrize("setting", ["host.high_watermark=1", "host.eviction_ratio=0"])
+def test_a_server_whose_rounds_would_free_nothing_evicts_for_each_write(setting):
+    assert deploy_with("minimax-m2.5-h100", LMCACHE).deployment.tiers[0].sweep_period_s == 1
+    deployed = deploy_with("minimax-m2.5-h100", f"{LMCACHE}; {setting}")
+    assert deployed.deployment.tiers[0].sweep_period_s == 0
+    assert any("store nothing" in each for each in deployed.warnings)
