@@ -35,7 +35,7 @@ class Line:
         # Among many points, markers would hide the line.
         size = (5 if len(self.rows) <= 20 else 2.5) + 2.4 * self.covers
         width = 1.6 + 1.5 * self.covers
-        look = self.look | {"markersize": size, "linewidth": width}
+        look: dict[str, Any] = self.look | {"markersize": size, "linewidth": width}
         if look.get("linestyle") == "--":
             look["linestyle"] = (0, (6 / width, 3 / width))  # so that dashes keep their length
         axes.plot(self.values(x), self.values(y), label=self.name, **look)
