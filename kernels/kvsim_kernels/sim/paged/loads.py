@@ -107,9 +107,11 @@ def _gather(s: PagedState, slot: int, base: int, hit: int) -> None:
         if group.cached and group.kind == GroupKind.STATE:
             tiers.gather(s, tier_id, slot, group_id, 1, hit - 1, hit)
         elif group.cached:
-            rules = s.group_rules[role.first_group + group_id]
-            first = max(base, hit - (hit % group.window if rules.chunked else group.window - 1)) // group.span
-            end = hit // group.span + rules.shift * (not rules.chunked)
+            window = s.group_rules[role.first_group + group_id]
+            first = (
+                max(base, hit - (hit % group.window if window.chunked else group.window - 1)) // group.span
+            )
+            end = hit // group.span + window.shift * (not window.chunked)
             tiers.gather(s, tier_id, slot, group_id, group.span, first, end)
 
 
