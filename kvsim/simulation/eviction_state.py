@@ -88,7 +88,9 @@ class _Builder:
         reads = named.reads if isinstance(named, UserPolicy) else _RULES[named][1]
         most_hits = (1 if policy.rule in (Rule.SEGMENTED, Rule.ADAPTIVE) else _MOST_HITS) * policy.reads_hits
         for number, (span, checkpoint) in enumerate(_positions(role), first):
-            namespace = self.namespaces.setdefault(number, Namespace(span=span, checkpoint=checkpoint))
+            namespace = self.namespaces.setdefault(
+                number, Namespace(span=span, keyed_tokens=span, checkpoint=checkpoint)
+            )
             namespace.most_hits = max(namespace.most_hits, most_hits)
             namespace.dates |= "created_s" in reads
         return policy
@@ -172,6 +174,11 @@ def eviction_members(
         follows = isinstance(role.engine, PagedOptions) and role.engine.store_continues_hit
         for tier in deployment.tiers if role.uses_store else ():
             builder.add_store(role, tier, members["tiers"][tier_id].store, follows)
+            # Blocks reach every level under the keys of the first.
+            first, own = (
+                members["stores"][members["tiers"][each].store] for each in (rank.first_tier, tier_id)
+            )
+            builder.namespaces[own.first_namespace].keyed_tokens = first.keyed_tokens
             tier_id = members["tiers"][tier_id].below
         if follows and role.uses_store and deployment.tiers[0].eviction.policy == "arc":
             members["paged_rules"][

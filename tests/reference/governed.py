@@ -1,6 +1,7 @@
 """Pools and stores under a policy, and the scheduler's two calls to them: at an arrival and at an admission."""
 
 from collections import Counter
+from functools import partial
 from math import ceil
 
 from kvsim.spec import Eviction
@@ -17,8 +18,18 @@ def place_of(groups, key):
     return Place(key.group, key.end // group.span_tokens, group.span_tokens, checkpoint, key.end, key.prefix)
 
 
+def place_in_store(groups, chunk, key):
+    """An attention block has the name of its chunk, and is of use only with all of that."""
+    place = place_of(groups, key)
+    return place if place.namespace else place._replace(end=ceil(place.end / chunk) * chunk)
+
+
 def is_asked(world, request, place, start=0):
-    return start < place.end <= request.prompt and world.is_on_path(request, place.end, place.prefix)
+    return (
+        start < place.position * place.span
+        and place.end <= request.prompt
+        and world.is_on_path(request, place.end, place.prefix)
+    )
 
 
 class GovernedPool:
@@ -104,8 +115,9 @@ class GovernedStore(Store):
         del self.entries[key]
         self.used_bytes -= self.block_bytes
 
-    def touch(self, keys, now_ps):
-        for key in filter(self.find, self.in_order(keys)):
+    def touch(self, keys, now_ps, head_first=False):
+        self.sweep(now_ps)
+        for key in filter(self.find, keys if head_first else self.in_order(keys)):
             self.queue.pop(key, None)
             self.leases.pop(key, None)
             if self.settings.lease_s:
@@ -154,7 +166,7 @@ class GovernedStore(Store):
         self.make_room(len(run) * size_bytes, now_ps)
         run = run[: int(self.high_bytes - self.used_bytes) // size_bytes]
         self.entries |= {key: History(now_ps) for key in run}
-        for key in self.in_order(run):
+        for key in run if self.settings.appends_head_first else self.in_order(run):
             self.queue.add(key, now_ps, offered_by if self.is_adaptive else None)
         self.used_bytes += len(run) * size_bytes
         return run
@@ -166,7 +178,9 @@ class GovernedStore(Store):
             if is_asked(self.world, request, place, gpu_hit * loads):
                 history.hits += 1
                 self.queue.was_hit(key)
-                is_loaded = loads and place.namespace == 0 and place.end <= gpu_hit + host_hit
+                is_loaded = (
+                    loads and place.namespace == 0 and place.position * place.span <= gpu_hit + host_hit
+                )
                 if is_loaded and self.is_adaptive and key in self.queue and not self.queue.marks[key].value:
                     self.queue.marks[key].owner = request
 
@@ -225,7 +239,7 @@ def govern(world, rank):
     for store in rank.tier.stores if role.uses_store else ():
         if isinstance(store, GovernedStore):
             full = cache.groups[0]
-            place = lambda key: place_of(cache.groups, key)  # noqa: E731
+            place = partial(place_in_store, cache.groups, rank.tier.stores[0].chunk)
             store.start(world, place, full.store_bytes, full.span_tokens, role.engine.store_continues_hit)
             caches.append(store)
     cache.governor = Governor(world, caches)

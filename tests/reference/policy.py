@@ -183,7 +183,7 @@ class Queue:
             for item in order
             if (self.marks[item].rank, self.marks[item].owner) == (head.rank, head.owner)
         ]
-        return max(owned, key=lambda item: self.cache.place(item).end) if head.owner else order[0]
+        return max(owned, key=lambda item: self.cache.place(item).position) if head.owner else order[0]
 
     def popitem(self, last):
         order = list(self)

@@ -102,6 +102,6 @@ def test_a_users_policy_runs_on_workers_that_cannot_import_it(cluster, toy):
         "ensemble": 0,
     }
     there, here = kvsim.sweep(toy, scheduler=cluster[0], **grid).table, kvsim.sweep(toy, **grid).table
-    assert there.equals(here)
+    assert there.drop("error").equals(here.drop("error"))  # a pickled function loses the name of its file
     assert there["gpu_hit"][0] != there["gpu_hit"][1]
     assert "ZeroDivisionError" in there["error"][2]

@@ -1,6 +1,7 @@
 """A pool's policy at work: what an extent is worth when it is released, and which extent leaves next."""
 
 from kvsim_kernels.jit import kernel
+from kvsim_kernels.sim.arithmetic import round_down, round_up
 from kvsim_kernels.sim.cache import ghosts, order
 from kvsim_kernels.sim.cache.extents import Caches, Pool, bucket_head, last_cached
 from kvsim_kernels.sim.cache.foresight import NEVER_DUE, SCRATCH_SLOT, UNCLAIMED, lay_found_path, next_use
@@ -43,8 +44,10 @@ def _due(s: Caches, extent_id: int, spares_copies: bool) -> tuple[float, int]:
         until = min(until, end)
         if is_spare:
             return NEVER_DUE, until
-    due, reach = next_use(s, extent.key, (extent.start + 1) * namespace.span)
-    until = min(until, reach // namespace.span)
+    due, reach = next_use(
+        s, extent.key, round_up((extent.start + 1) * namespace.span, namespace.keyed_tokens)
+    )
+    until = min(until, round_down(reach, namespace.keyed_tokens) // namespace.span)
     if namespace.checkpoint > 0 and due < UNCLAIMED:
         end = lay_found_path(s) // namespace.span
         needed = (

@@ -81,6 +81,7 @@ class Standing(Record):
 
 class Namespace(Record):
     span: int  # the tokens of one position
+    keyed_tokens: int  # that are one object under the key of their last: a position, or a store's chunk
     checkpoint: int  # windows and states: the positions before the end of a hit that it needs. Else 0
     most_hits: int  # that any policy tells apart. Extents whose counts differ cannot merge
     dates: bool  # its extents keep their `created_ps`

@@ -5,6 +5,7 @@ That step is never inside a jump, so jumps stay exact.
 """
 
 from kvsim_kernels.jit import kernel
+from kvsim_kernels.sim.arithmetic import round_down
 from kvsim_kernels.sim.cache import eviction, ghosts, stores
 from kvsim_kernels.sim.cache.extents import Pool, bucket_head
 from kvsim_kernels.sim.cache.foresight import present
@@ -100,10 +101,11 @@ def _count(s: Stores, namespace: int, key: int, start: int, end: int, owner: int
 
 @kernel
 def _count_path(s: Stores, namespace: int, slot: int, start: int, end: int, owner: int) -> None:
-    span = s.namespaces[namespace].span
+    span, unit = s.namespaces[namespace].span, s.namespaces[namespace].keyed_tokens
     for segment_id in range(s.requests[slot].depth - 1):
         part = segment(s, slot, segment_id)
-        low, high = max(start, segment_start(s, slot, segment_id)) // span, min(end, part.end) // span
+        low = max(start, round_down(segment_start(s, slot, segment_id), unit)) // span
+        high = min(end, round_down(part.end, unit)) // span
         if low < high:
             _count(s, namespace, part.key, low, high, owner)
 
