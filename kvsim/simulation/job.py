@@ -18,7 +18,7 @@ from kvsim_kernels.sim.state import PS_PER_S, Status
 
 OnProgress = Callable[[float], None]
 
-_SATURATED = 0.95  # of the time
+SATURATED = 0.95  # of the time
 
 # Past both of these, throughput is so far below the hardware's that it looks like a mistake.
 _THRASHING_WAIT_S = 300
@@ -84,7 +84,8 @@ class Job:
             )
         for tier, name in (("host", "host tier"), ("store", "store"), ("disk", "disk")):
             if metrics[f"{tier}_written_bytes"] and not metrics[f"{tier}_read_bytes"]:
-                warnings[tier] = f"the {name} is written and never read, so it buys nothing at this load."
+                use = "only passes KV on to the disk" if metrics["disk_read_bytes"] else "buys nothing"
+                warnings[tier] = f"the {name} is written and never read, so it {use} at this load."
         warnings |= _describe_disk(self.deployment, metrics)
         samples = outcome.timeline
         timeline = {"time_s": (samples["time_ps"] / PS_PER_S - outcome.window_s[0]).tolist()}
@@ -135,7 +136,7 @@ def _describe_disk(deployment: Deployment, metrics: Metrics) -> dict[str, str]:
             f"the disk takes {wear:,.3g} drive writes a day at this load, and is rated for {rating:g}, so it would "
             f"wear out {wear / rating:,.3g} times as fast. Spread the writes over more capacity, or write less."
         )
-    if metrics["disk_write_busy"] > _SATURATED:
+    if metrics["disk_write_busy"] > SATURATED:
         warnings["disk_behind"] = (
             "the disk cannot keep up with its writes, so their backlog pins the memory above it, and some KV is "
             "never stored. Raise disk.count or disk.write_bandwidth."

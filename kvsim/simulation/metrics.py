@@ -84,7 +84,9 @@ class Cause:
 
     name: str
     label: str
-    knob: str  # `{role}` is the section of the workers that prefill, `{keeping}` their key for checkpoints
+    knob: str
+    """`{role}` is the section of the workers that prefill, `{keeping}` their key for checkpoints, and `{room}`
+    how to make the tiers hold more."""
 
     @property
     def field(self) -> str:
@@ -98,9 +100,9 @@ class Cause:
 
 CAUSES = (
     Cause("new", "never seen before", "none: no cache can hold them"),
-    Cause("evicted", "evicted from every tier", "raise host.size, or the GPU pool"),
+    Cause("evicted", "evicted from every tier", "{room}, or enlarge the GPU pool"),
     Cause("rounding", "lost to block rounding", "lower {role}.block_size or match_unit"),
-    Cause("checkpoint", "no window or state kept", "raise host.size, or keep more: {role}.{keeping}"),
+    Cause("checkpoint", "no window or state kept", "{room}, or keep more: {role}.{keeping}"),
     Cause("other_rank", "cached on another rank", "router.policy or affinity, or a shared store"),
 )
 
@@ -212,6 +214,14 @@ def _goodput(run: Sample) -> float | None:
     return _ratio(int(np.count_nonzero(is_prompt & is_fluent)), run.elapsed_s)
 
 
+def _wear(run: Sample) -> float | None:
+    outcome, loaded_s = run.outcome, run.outcome.totals_s
+    # After the last request the clock may have run on, to a time-out that was no longer needed.
+    if not (run.rows["status"] == Status.UNFINISHED).any():
+        loaded_s = min(loaded_s, int(run.rows["finish_ps"].max(initial=0)) / PS_PER_S - outcome.window_s[0])
+    return _ratio(outcome.disk_written_bytes * 86_400, max(loaded_s, 0) * outcome.drive_bytes)
+
+
 def _busy(link: str, meaning: str) -> Metric:
     return Metric(f"{link}_busy", SHARE, meaning, lambda run: run.outcome.busy[f"{link}_busy"])
 
@@ -221,18 +231,24 @@ def _is_valid(run: Sample) -> bool:
     return rejected_share is not None and rejected_share <= MOST_REJECTED
 
 
-# A sweep fills these where it also holds the same point with no tier.
+# A sweep fills these where it also holds the same point with no tier, no disk or no DRAM.
 GAINS = (
     Metric(
         "extra_prefill_avoided",
         SHARE,
-        "The difference in `prefill_avoided` from the same point with no tier. It is not `host_hit`, "
+        "The difference in `prefill_avoided` from the point that `gain_against` names. It is not `host_hit`, "
         "because a tier changes the GPU's hits too",
     ),
-    Metric("throughput_gain", GAIN, "The ratio of `total_tokens_per_s` to that with no tier. 1 is no gain"),
+    Metric("throughput_gain", GAIN, "The ratio of `total_tokens_per_s` to that point's. 1 is no gain"),
     Metric("throughput_gain_low", GAIN, "The low end of its range, from paired runs", is_checked=False),
     Metric("throughput_gain_high", GAIN, "The high end of that range", is_checked=False),
     Metric("tier_pays", FLAG, "Whether the gain is sure, at a load that is not overloaded", is_checked=False),
+    Metric(
+        "gain_against",
+        TEXT,
+        "The same point with `no tier`, if the sweep holds it; or else with `no disk`, or else with `no DRAM`",
+        is_checked=False,
+    ),
 )
 # The rows with a formula are in the order of a result's columns.
 SECTIONS: dict[str, tuple[Metric, ...]] = {
@@ -433,9 +449,7 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
             RATIO,
             "How often a day at this load would write the disk's whole capacity: `disk.size`, or that of `disk.count` "
             "devices. Null with no disk",
-            lambda run: _ratio(
-                run.outcome.disk_written_bytes * 86_400, run.outcome.totals_s * run.outcome.drive_bytes
-            ),
+            _wear,
         ),
         _of_outcome("transferred_bytes", BYTES, "From prefill to decode"),
         *_distribution(
@@ -452,7 +466,7 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
         Metric(
             "writes_per_read",
             RATIO,
-            "Bytes written for each byte read back, over tier and store; null if nothing was read",
+            "Bytes written for each byte read back, over the DRAM tier and store; null if nothing was read",
             lambda run: _ratio(
                 run.outcome.host_written_bytes + run.outcome.store_written_bytes,
                 run.outcome.host_read_bytes + run.outcome.store_read_bytes,

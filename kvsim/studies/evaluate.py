@@ -34,6 +34,7 @@ class PointResult:
             "throughput_gain_low": None,
             "throughput_gain_high": None,
             "tier_pays": None,
+            "gain_against": None,
             **point.labels(),
             "ensemble": len(members),
             "warnings": list(dict.fromkeys([*point.warnings, *by_kind.values()])),

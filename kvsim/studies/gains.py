@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import stdev
 from typing import Any
@@ -10,6 +10,9 @@ from typing import Any
 from kvsim.simulation.metrics import Metrics
 from kvsim.simulation.uncertainty import gain_range, has_collapsed, ratio_range
 from kvsim.studies.evaluate import PointResult
+from kvsim.studies.levels import DISK, DRAM, LEVELS, Level, levels_of
+
+Baselines = dict[PointResult, PointResult]
 
 THROUGHPUT = "total_tokens_per_s"
 WAIT = "p90_wait_s"  # not the TTFT, which leaves out the requests that an overload starves
@@ -102,29 +105,50 @@ def extra_prefill_avoided(new: PointResult, old: PointResult) -> float:
     return float(new.metrics["prefill_avoided"] - old.metrics["prefill_avoided"])
 
 
-def baselines(results: Sequence[PointResult]) -> dict[PointResult, PointResult]:
-    """For each result that has one, the result that differs only in having no tier."""
-    keys = {result: _apart_from_tier(result) for result in results}
-    without = {key: result for result, key in keys.items() if not result.metrics["host_bytes"]}
-    return {result: without[key] for result, key in keys.items() if key in without}
+def without(results: Sequence[PointResult], levels: Iterable[Level]) -> Baselines:
+    """For each result that has one, the result that differs only in having none of `levels`."""
+    dropped = frozenset(levels)
+    found = {_identity(result, levels_of(result)): result for result in results}
+    wanted = {result: _identity(result, levels_of(result) - dropped) for result in results}
+    return {result: found[key] for result, key in wanted.items() if key in found}
 
 
-def _apart_from_tier(result: PointResult) -> str:
-    settings = result.point.scenario.plain_settings()
-    kept = {
-        k: v for k, v in settings.items() if not k.startswith("host.") and k not in ("name", "description")
+def baselines(results: Sequence[PointResult]) -> Baselines:
+    """What each result's gain is held against: the same point with no tier, or else no disk, or else no DRAM."""
+    chosen = without(results, LEVELS)
+    for level in (DISK, DRAM):
+        pairs = {new: old for new, old in without(results, [level]).items() if level.is_in(new)}
+        chosen = pairs | chosen
+    used = {_identity(old, levels_of(old)): old for old in chosen.values()}
+    return {r: used[key] for r in results if (key := _identity(r, levels_of(r))) in used} | chosen
+
+
+def _identity(result: PointResult, kept: frozenset[Level]) -> tuple[frozenset[Level], str]:
+    """Of the point with only the levels `kept`. A disk with no DRAM still has the host's back end and links."""
+    ignored = ("disk.",) * (DISK not in kept) + (
+        () if DRAM in kept else DRAM.size_keys if kept else ("host.",)
+    )
+    settings = {
+        key: value
+        for key, value in result.point.scenario.plain_settings().items()
+        if not key.startswith(ignored) and key not in ("name", "description")
     }
-    return json.dumps(kept, sort_keys=True)
+    return kept, json.dumps(settings, sort_keys=True)
+
+
+def _lack(baseline: PointResult) -> str:
+    return "no disk" if DRAM.is_in(baseline) else "no DRAM" if DISK.is_in(baseline) else "no tier"
 
 
 def fill_gains(results: Sequence[PointResult]) -> None:
     for result, baseline in baselines(results).items():
         new, old = result.metrics, baseline.metrics
         if new["requests"] and old["requests"]:
+            new["gain_against"] = _lack(baseline)
             new["extra_prefill_avoided"] = extra_prefill_avoided(result, baseline)
             new["throughput_gain"] = gain = new[THROUGHPUT] / old[THROUGHPUT]
             if result.members:
                 ends = gain_range(gain, result.members, baseline.members, result.padding)
                 new["throughput_gain_low"], new["throughput_gain_high"] = ends
-        if new["host_bytes"] and new["valid"] and old["valid"]:
+        if levels_of(result) != levels_of(baseline) and new["valid"] and old["valid"]:
             new["tier_pays"] = pays(result, baseline)

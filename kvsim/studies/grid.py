@@ -8,7 +8,7 @@ from typing import Any
 
 from kvsim.config.policies import short_names
 from kvsim.config.scenario import Scenario
-from kvsim.config.schema import SIZE_FORMS
+from kvsim.config.schema import HOST_SIZE_FORMS
 from kvsim.config.workload import parse_rate
 from kvsim.scenario.keys import plain_setting
 from kvsim.scenario.resolve import concurrencies, rates, resolve
@@ -26,6 +26,9 @@ Sources = Source | Iterable[Source]
 Settings = Mapping[str, Any]
 Concurrencies = int | str | Iterable[int]
 Rates = float | str | Iterable[float | str]
+
+DISK_SIZE_KEYS = ("disk.size", "disk.count")
+TIER_SIZE_KEYS = (*HOST_SIZE_FORMS, *DISK_SIZE_KEYS)
 
 _CONCURRENCY_KEYS = ("concurrency", "workload.concurrency")
 _RATE_KEYS = ("rate", "workload.rate")
@@ -54,14 +57,9 @@ def describe_varied(varied: Settings) -> list[str]:
     return [f"{key}={setting(key, value)}" for key, value in varied.items()]
 
 
-def varied_sizes(varied: Settings) -> Settings:
-    """Those that give the tier's size."""
-    return {key: value for key, value in varied.items() if key in SIZE_FORMS[0]}
-
-
 def setup_name(scenario: str, varied: Settings, *, is_one_scenario: bool = False) -> str:
-    """A set-up is a scenario with its varied settings other than the tier's size."""
-    others = describe_varied({key: value for key, value in varied.items() if key not in SIZE_FORMS[0]})
+    """A set-up is a scenario with its varied settings other than the DRAM's size."""
+    others = describe_varied({key: value for key, value in varied.items() if key not in HOST_SIZE_FORMS})
     return " ".join(others if is_one_scenario else [scenario, *others])
 
 

@@ -35,7 +35,7 @@ class StudyRecord:
 
     @cached_property
     def verdict(self) -> str:
-        return "\n".join(verdict(self.results))
+        return "\n".join(verdict(self.results, self.prices))
 
 
 def _row(cell: Cell, outcome: PointResult | BaseException, prices: Prices) -> dict[str, Any]:

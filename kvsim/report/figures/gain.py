@@ -1,4 +1,4 @@
-"""A map of what a tier gains, over the load and the tier's size."""
+"""A map of what a tier gains, over the load and the tiers' sizes."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,11 @@ from kvsim.report.series import Origin, Row, Series
 from kvsim.studies.loads import LoadLevel, load_of, loads_of
 from kvsim.util.format import dram, span, times
 
-_TITLE = "Throughput with a DRAM tier, against none"
+_TITLES = {
+    "DRAM": "Throughput with a DRAM tier, against none",
+    "Disk": "Throughput with a disk, against none",
+    "Tiers": "Throughput with DRAM and a disk, against neither",
+}
 _MOST_PANELS, _MOST_SIZES = 8, 50
 _GAINS = LinearSegmentedColormap.from_list("gains", ["#cfe5f5", "#8cc6ea", style.BLUE, "#00395c"])
 _LOSSES = LinearSegmentedColormap.from_list("losses", ["#fbe3c4", style.ORANGE, "#b85000", "#6b2a00"])
@@ -36,9 +40,11 @@ _LUMA = (0.299, 0.587, 0.114, 0)
 
 
 def draw(series: Sequence[Series], origin: Origin) -> Figure:
-    """A row that can be compared has `change`, of its throughput against that with no tier."""
+    """A row that can be compared has `change`, of its throughput against its baseline's."""
     setups, cut = thinned(list(dict.fromkeys(each.setup for each in series)), _MOST_PANELS)
-    by_size = sorted(series, key=lambda each: each.rows[0].get("host.size") or each.host_bytes)
+    by_size = sorted(
+        series, key=lambda each: (each.rows[0].get("host.size") or each.host_bytes, each.disk_bytes)
+    )
     picks = [thinned([each for each in by_size if each.setup == s], _MOST_SIZES, "sizes") for s in setups]
     maps, notes = [sizes[::-1] for sizes, _ in picks], [cut, *dict.fromkeys(note for _, note in picks)]
     rows = [row for sizes in maps for each in sizes for row in each.rows]
@@ -52,17 +58,30 @@ def draw(series: Sequence[Series], origin: Origin) -> Figure:
         ]
     )
 
+    added = _added(compared)
     loads, tallest = loads_of(rows), max(map(len, maps))
     is_roomy = tallest <= 10
-    left_in = 0.4 + max(width_in(_size(each), style.SMALL_PT) for sizes in maps for each in sizes)
+    left_in = 0.4 + max(width_in(_size(each, added), style.SMALL_PT) for sizes in maps for each in sizes)
     grid = Grid(setups, 1, tallest * (0.7 if is_roomy else 0.24), left_in=left_in)
     grid = replace(grid, right_in=grid.right_in + max(0, grid.width_in - _WIDEST_CELL_IN * len(loads)))
-    figure, panels = sheet(_TITLE, origin, grid, _legend(compared, top), notes)
+    figure, panels = sheet(_TITLES[added], origin, grid, _legend(compared, top), notes)
     cell_in = grid.width_in / len(loads)
     lines = (cell_in >= _ONE_LINE_IN) + (is_roomy and cell_in >= _TWO_LINES_IN)
     for axes, sizes in zip(panels, maps, strict=True):
         _panel(axes, sizes, loads, top, lines)
+        name_bars(axes, [_size(each, added) for each in sizes])
+        axes.set_ylabel(added)
+        axes.spines[:].set_visible(False)
     return figure
+
+
+def _added(rows: Sequence[Row]) -> str:
+    """What the rows have and their baselines lack, as a key of `_TITLES`."""
+    has_dram = any(
+        row["host_bytes"] and row.get("host.size") != 0 and row["gain_against"] != "no disk" for row in rows
+    )
+    has_disk = any(row["disk_bytes"] and row["gain_against"] != "no DRAM" for row in rows)
+    return "DRAM" if not has_disk else "Tiers" if has_dram else "Disk"
 
 
 def _panel(axes: Axes, sizes: Sequence[Series], loads: list[LoadLevel], top: float, lines: int) -> None:
@@ -75,15 +94,19 @@ def _panel(axes: Axes, sizes: Sequence[Series], loads: list[LoadLevel], top: flo
     edges = (np.arange(len(loads) + 1) - 0.5, np.arange(len(sizes) + 1) - 0.5)
     axes.pcolormesh(*edges, colours, edgecolors="white", linewidth=1.5 if lines else 0.3)
     slots_axis(axes, loads)
-    name_bars(axes, list(map(_size, sizes)))
-    axes.set_ylabel("DRAM")
-    axes.spines[:].set_visible(False)
 
 
-def _size(series: Series) -> str:
-    is_fixed = len({row["host_bytes"] for row in series.rows} - {None}) == 1
-    actual = "up to " * (not is_fixed) + dram(series.host_bytes)
-    return fit(series.size.removesuffix(" of DRAM") or actual, 2.2, 1, style.SMALL_PT)
+def _size(series: Series, added: str) -> str:
+    def actual(metric: str) -> str:
+        sizes = {row[metric] for row in series.rows} - {None}
+        return "up to " * (len(sizes) > 1) + dram(max(sizes, default=0))
+
+    if added == "Tiers":
+        name = series.size or f"{actual('host_bytes')} of DRAM, {actual('disk_bytes')} of disk"
+    else:
+        metric, suffix = ("disk_bytes", " of disk") if added == "Disk" else ("host_bytes", " of DRAM")
+        name = series.size if "," in series.size else series.size.removesuffix(suffix) or actual(metric)
+    return fit(name, 2.4, 1, style.SMALL_PT)
 
 
 def _outcome(row: Row) -> str:

@@ -73,7 +73,7 @@ def _size_looks(sizes_bytes: Sequence[int]) -> list[dict[str, Any]]:
 
 def series_looks(series: Sequence[Series]) -> list[dict[str, Any]]:
     """Where both vary, the colour tells the set-up and the shape tells the tier's size."""
-    sizes = [each.host_bytes for each in series]
+    sizes = [each.host_bytes + each.disk_bytes for each in series]
     if len({each.setup for each in series}) == 1 and len(set(sizes)) == len(series) > 1:
         return _size_looks(sizes)
     setups, size_names = (
@@ -90,7 +90,7 @@ def series_looks(series: Sequence[Series]) -> list[dict[str, Any]]:
         {
             "color": _COLOURS[setups.index(each.setup)],
             "marker": _MARKERS[size_names.index(each.size)],
-            "linestyle": "-" if each.host_bytes else "--",
+            "linestyle": "-" if each.host_bytes or each.disk_bytes else "--",
         }
         for each in series
     ]

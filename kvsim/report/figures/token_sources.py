@@ -26,6 +26,7 @@ _CAUSE_COLOURS = (style.GREY, style.RED, style.YELLOW, style.ORANGE, style.PINK)
 _LAYERS = {
     "gpu_hit_tokens": ("GPU hit", style.BLUE),
     "host_hit_tokens": ("DRAM hit", style.SKY),
+    "disk_hit_tokens": ("disk hit", style.GREEN),
     **{
         cause.metric: (f"computed: {cause.label}", colour)
         for cause, colour in zip(CAUSES, _CAUSE_COLOURS, strict=True)
@@ -107,7 +108,7 @@ def _stack(axes: Axes, slots: _Slots, *, is_upright: bool) -> None:
     for metric, (label, colour) in _LAYERS.items():
         boxes = []
         for slot, row in valid.items():
-            start, ends[slot] = ends[slot], ends[slot] + row[metric] / row["prompt_tokens"]
+            start, ends[slot] = ends[slot], ends[slot] + _share(row, metric)
             left, right = slot - 0.4, slot + 0.4
             box = [(left, start), (right, start), (right, ends[slot]), (left, ends[slot])]
             boxes.append(box if is_upright else [(y, x) for x, y in box])
@@ -116,12 +117,18 @@ def _stack(axes: Axes, slots: _Slots, *, is_upright: bool) -> None:
         )
 
 
+def _share(row: Row, layer: str) -> float:
+    """The disk's hits are a part of the host's."""
+    tokens = row[layer] - row["disk_hit_tokens"] * (layer == "host_hit_tokens")
+    return float(tokens / row["prompt_tokens"])
+
+
 def _legend(rows: Sequence[Row]) -> Legend:
     valid = [row for row in rows if row["valid"]]
     legend: list[tuple[Artist, str]] = [
         (Patch(color=colour), label)
         for metric, (label, colour) in _LAYERS.items()
-        if any(row[metric] >= _VISIBLE_SHARE * row["prompt_tokens"] for row in valid)
+        if any(_share(row, metric) >= _VISIBLE_SHARE for row in valid)
     ]
     if any(row["near_cliff"] for row in valid):
         legend.append((style.key(**_CLIFF), style.NEAR_CLIFF))

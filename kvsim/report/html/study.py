@@ -8,21 +8,23 @@ from kvsim.report.page import Chart, Label, Page, Section, Text, transcript
 from kvsim.report.series import Row, Series, group_series, origin_of
 from kvsim.report.text.columns import Column, load_columns, metric_column
 from kvsim.report.text.notes import basis_notes, price_notes
-from kvsim.report.text.run import advice, print_result
+from kvsim.report.text.run import print_result
 from kvsim.report.text.sweep import print_study
 from kvsim.simulation.metrics import CAUSES
 from kvsim.simulation.point import Point
 from kvsim.simulation.uncertainty import COVERAGE
+from kvsim.studies.advice import cause_advice
 from kvsim.studies.evaluate import PointResult
 from kvsim.studies.gains import THROUGHPUT, baselines, change, is_overloaded, may_be_better
 from kvsim.studies.grid import tier_name
+from kvsim.studies.levels import DISK, DRAM, levels_text
 from kvsim.studies.loads import load_of, loads_of
 from kvsim.studies.prices import Prices
 from kvsim.studies.sweep import StudyRecord
 from kvsim.util.format import counted, percent
 
 _VALID = "a valid point"
-_SOURCES = "Each prompt token is found on the GPU, loaded from DRAM, or computed. The colours say why it was computed."
+_SOURCES = "A prompt token is found on the GPU, in DRAM or on disk, or computed. The colours say why it was computed."
 _RANGES = f" Ranges are where {COVERAGE:.0%} of real runs are expected to fall."
 
 
@@ -117,10 +119,11 @@ def _gain_chart(study: StudyRecord) -> Chart:
     rows = [row if row["error"] else _with_change(next(results), without) for row in study.rows]
     series = group_series(rows, study.varied_keys)
     setups = {each.setup for each in series if any("change" in row for row in each.rows)}
-    tiers = [each for each in series if each.setup in setups and (each.host_bytes or _is_lost_tier(each))]
+    tiers = [each for each in series if each.setup in setups and _is_tier(each)]
+    lacks = " or ".join(dict.fromkeys(row["gain_against"] for row in rows if "change" in row)) or "no tier"
     return Chart(
         "gain",
-        "Each cell gives the throughput as a multiple of the same point's with no tier. Below it, where there is "
+        f"Each cell gives the throughput as a multiple of the same point's with {lacks}. Below it, where there is "
         "room, are its range and the extra share of the prompt tokens that was not computed.",
         (tiers, origin_of(rows)),
         None if setups else "valid points with and without a tier, as from --vary host.size=0,1.5TB",
@@ -142,21 +145,34 @@ def _with_change(result: PointResult, without: Mapping[PointResult, PointResult]
     return row | {"change": change(result, baseline, THROUGHPUT), **caveats}
 
 
-def _is_lost_tier(series: Series) -> bool:
-    return all(row["error"] and row.get("host.size") for row in series.rows)
+def _is_tier(series: Series) -> bool:
+    """Whether it has a row in the map: it is no baseline, though its points may have failed."""
+    if any("change" in row for row in series.rows):
+        return True
+    if all(row["error"] for row in series.rows):
+        return any(series.rows[0].get(key) for key in ("host.size", "disk.size"))
+    is_baseline = any(row["valid"] and row["throughput_gain"] == 1 for row in series.rows)
+    return bool(series.host_bytes or series.disk_bytes) and not is_baseline
 
 
 def _busiest(results: Sequence[PointResult]) -> list[PointResult]:
-    """The valid point with the greatest load and the largest tier, after the same point with no tier."""
+    """The valid point with the greatest load and the largest tiers, after its baseline."""
     valid = [result for result in results if result.metrics["valid"]]
     if not valid:
         return []
-    chosen = max(valid, key=lambda result: (load_of(result.metrics), result.metrics["host_bytes"]))
+    chosen = max(valid, key=lambda result: (load_of(result.metrics), DRAM.order(result), DISK.order(result)))
     return list(dict.fromkeys([baselines(valid).get(chosen, chosen), chosen]))
 
 
 def _timeline_chart(results: Sequence[PointResult]) -> Chart:
-    timelines = [(tier_name(result.metrics["host_bytes"]), result.runs[0].timeline) for result in results]
+    has_disk = any(map(DISK.is_in, results))
+    timelines = [
+        (
+            levels_text(result) if has_disk else tier_name(result.metrics["host_bytes"]),
+            result.runs[0].timeline,
+        )
+        for result in results
+    ]
     rows = [result.metrics for result in results]
     subject = ""
     if results:
@@ -185,8 +201,10 @@ def _causes(study: StudyRecord, series: Sequence[Series]) -> Section:
             for cause in found
         ),
     ]
-    scenarios = [result.point.scenario for result in study.results]
-    advices = [dict.fromkeys(advice(cause, scenario) for scenario in scenarios) for cause in found]
+    advices = [
+        dict.fromkeys(cause_advice(cause, result) for result in study.results if result.metrics[cause.metric])
+        for cause in found
+    ]
     knobs = [
         Column("cause", [cause.label for cause in found], is_label=True),
         Column("what to turn", ["; ".join(each) for each in advices], is_label=True),

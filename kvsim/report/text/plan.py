@@ -103,6 +103,7 @@ def print_deployments(console: Console, plan: PlanRecord) -> None:
         ]
     columns += [
         Column("least\nDRAM,\nin all", least),
+        metric_column(rows, "disk,\nin all", "disk_bytes", dram, spare=2),
         metric_column(rows, "total\ntok/s", "total_tokens_per_s", spare=7),
         *_latency_columns(rows),
         *cost_columns(rows),

@@ -6,13 +6,13 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from kvsim.config.scenario import Scenario
-from kvsim.engines import ENGINES
 from kvsim.report.text.console import table
 from kvsim.report.text.notes import CLIFF, COLLAPSE, basis_notes
-from kvsim.simulation.metrics import CAUSES, LINKS, METRICS, Cause
+from kvsim.simulation.metrics import CAUSES, LINKS, METRICS
 from kvsim.simulation.uncertainty import COVERAGE, may_collapse
+from kvsim.studies.advice import bottleneck_link, cause_advice, link_advice
 from kvsim.studies.evaluate import PointResult
+from kvsim.studies.levels import filling_text, wear
 from kvsim.studies.loads import load_of
 from kvsim.util.format import MISSING, compact, count, counted, number, percent, seconds, span
 from kvsim.util.units import format_bytes
@@ -47,7 +47,7 @@ def print_result(console: Console, result: PointResult) -> None:
             console.print()
             console.print(part)
     console.print()
-    for line in _traffic(metrics):
+    for line in _traffic(result):
         console.print(line)
     if metrics["requests"]:
         workload = result.point.scenario.workload
@@ -110,40 +110,37 @@ def _figures(metrics: Mapping[str, Any]) -> Table:
 
 
 def _causes(result: PointResult) -> Table:
-    metrics, scenario = result.metrics, result.point.scenario
+    metrics = result.metrics
     causes = table("Why tokens were computed", "Tokens", "Share")
     causes.add_column("What to turn")
     for cause in sorted(CAUSES, key=lambda cause: -metrics[cause.metric]):
         if tokens := metrics[cause.metric]:
             share = tokens / metrics["prompt_tokens"]
-            knob = advice(cause, scenario)
+            knob = cause_advice(cause, result)
             causes.add_row(
                 cause.label, compact(tokens), percent(share), knob if share >= _WORTH_A_KNOB else MISSING
             )
     return causes
 
 
-def advice(cause: Cause, scenario: Scenario) -> str:
-    role = next(iter(scenario.roles))
-    if scenario.serving.prefix_caching is False and cause.name != "new":
-        return f"turn {role}.prefix_caching on"
-    keeping = ", ".join(ENGINES[scenario.engine].checkpoint_keys)
-    return cause.knob.format(role=role, keeping=keeping)
-
-
-def _traffic(metrics: Mapping[str, Any]) -> list[str]:
+def _traffic(result: PointResult) -> list[str]:
+    metrics = result.metrics
     lines = [
         f"{name}: {format_bytes(written)} written, {format_bytes(metrics[f'{tier}_read_bytes'])} read back."
         for tier, name in (("host", "Host tier"), ("store", "Store"), ("disk", "Disk"))
         if (written := metrics[f"{tier}_written_bytes"])
     ]
     if metrics["disk_written_bytes"]:
-        lines[-1] += f" That is {number(metrics['drive_writes_per_day'])} drive writes a day."
+        writes, rating = wear(result)
+        lines[-1] += f" That is {number(writes)} drive writes a day, against a rating of {rating:g}."
+        lines[-1] = f"{lines[-1]} {filling_text(result)}".rstrip()
     if metrics["mean_load_wait_s"]:
         mean, p90 = seconds(metrics["mean_load_wait_s"]), seconds(metrics["p90_load_wait_s"])
         lines.append(f"A load made its request wait {mean} on average, and {p90} at p90.")
     if busy := [f"{name} {percent(metrics[metric])}" for metric, name in LINKS.items() if metrics[metric]]:
         lines.append(f"Busiest links: {', '.join(busy)}.")
+    if link := bottleneck_link(metrics):
+        lines.append(f"The bottleneck link is {LINKS[link]}: {link_advice(result)}.")
     if metrics["transferred_bytes"]:
         lines.append(f"Prefill to decode: {format_bytes(metrics['transferred_bytes'])} transferred.")
     if metrics["recomputed_tokens"]:

@@ -1,6 +1,6 @@
 """A sweep, for the terminal."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -18,13 +18,14 @@ from kvsim.report.text.columns import (
     range_columns,
 )
 from kvsim.report.text.notes import CLIFF, basis_notes, price_notes
-from kvsim.simulation.metrics import hides_waits
+from kvsim.simulation.metrics import LINKS, hides_waits
 from kvsim.simulation.uncertainty import may_collapse
+from kvsim.studies.advice import bottleneck_link, busiest_link
 from kvsim.studies.gains import is_overloaded
 from kvsim.studies.grid import exceeds_setting
 from kvsim.studies.loads import load_of
 from kvsim.studies.sweep import StudyRecord
-from kvsim.util.format import compact, number, percent, seconds
+from kvsim.util.format import MISSING, compact, number, percent, seconds
 
 _MARKS = {
     "~": f"is {CLIFF}",
@@ -42,7 +43,7 @@ def print_study(console: Console, study: StudyRecord) -> None:
     names = dict.fromkeys(row["scenario"] for row in study.rows)
     console.print(" against ".join(names), style="bold")
     marks = [_mark(row) for row in rows]
-    columns = [*label_columns(rows, study.varied_keys), *_figure_columns(rows)]
+    columns = [*label_columns(rows, study.varied_keys), *_figure_columns(rows, study.varied_keys)]
     ends = [load_of(row) != load_of(after) for row, after in pairwise([*rows, rows[-1]])]
     breaks = ends if sum(ends) + 1 < len(rows) else ()
     print_columns(console, [*columns, Column("", marks)] if any(marks) else columns, breaks)
@@ -50,14 +51,26 @@ def print_study(console: Console, study: StudyRecord) -> None:
         if mark in marks:
             console.print(f"{mark} {meaning}")
     print_paragraphs(console, study.verdict)
-    if all(row["host_bytes"] != 0 for row in rows):
-        console.print("To see what the tier buys, add a run without it: --vary host.size=0,...", style="dim")
+    if note := _baseline_note(rows):
+        console.print(note, style="dim")
     for note in [*basis_notes(rows), *price_notes(study.prices, [result.point for result in study.results])]:
         console.print(note, style="dim")
 
 
-def _figure_columns(rows: Rows) -> list[Column]:
-    has_gains = any(row["host_bytes"] and row["throughput_gain"] for row in rows)
+def _baseline_note(rows: Rows) -> str:
+    lacks = dict.fromkeys(row["gain_against"] for row in rows if row["gain_against"])
+    has_disk = any(row["disk_bytes"] for row in rows)
+    if lacks:
+        return f"Gains are against the same point with {' or '.join(lacks)}." * has_disk
+    if has_disk:
+        return "To see what the disk buys, add a run without it: --vary disk.size=0,..."
+    is_tiered = all(row["host_bytes"] != 0 for row in rows)
+    return "To see what the tier buys, add a run without it: --vary host.size=0,..." * is_tiered
+
+
+def _figure_columns(rows: Rows, varied_keys: Sequence[str]) -> list[Column]:
+    has_gains = any((row["host_bytes"] or row["disk_bytes"]) and row["throughput_gain"] for row in rows)
+    has_disk = any(row["disk_bytes"] for row in rows)
     is_open = any(row.get("overloaded") is not None for row in rows)
     columns = [
         *load_columns(rows, "ses-\nsions"),
@@ -67,6 +80,8 @@ def _figure_columns(rows: Rows) -> list[Column]:
     ]
     if _hides_dram(rows):
         columns.insert(-3, metric_column(rows, "DRAM,\nin all", "host_bytes", spare=1))
+    if has_disk:
+        columns.insert(-1, metric_column(rows, "of it,\nfrom\ndisk", "disk_hit", spare=1))
     if has_gains:
         columns.append(metric_column(rows, "extra\nprefill\navoided", "extra_prefill_avoided"))
     if any(row["valid"] and may_collapse(row) for row in rows):
@@ -92,8 +107,18 @@ def _figure_columns(rows: Rows) -> list[Column]:
         *range_columns(rows, "p90_ttft_s", number, spare=4 if has_gains else 2, unit=", s"),
         *([metric_column(rows, "p99\nTTFT", "p99_wait_s", spare=2)] if is_open else []),
         metric_column(rows, "p90 inter-\nactivity,\ntok/s", "p90_interactivity"),
+        *([metric_column(rows, "drive\nwrites\na day", "drive_writes_per_day", spare=2)] if has_disk else []),
+        *_link_columns(rows, varied_keys),
         *cost_columns(rows, spare=2),
     ]
+
+
+def _link_columns(rows: Rows, varied_keys: Sequence[str]) -> list[Column]:
+    if not (any(key.endswith("bandwidth") for key in varied_keys) or any(map(bottleneck_link, rows))):
+        return []
+    links = [(busiest_link(row), row) for row in rows]
+    cells = [f"{LINKS[link]} {row[link]:.0%}" if row[link] else MISSING for link, row in links]
+    return [Column("busiest\nlink", cells, spare=2)]
 
 
 def _hides_dram(rows: Rows) -> bool:

@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from kvsim.simulation.metrics import LINKS
+from kvsim.studies.advice import BUSY, bottleneck_link, link_text
 from kvsim.studies.evaluate import PointResult
 from kvsim.studies.planner.estimate import prefill_s
 from kvsim.studies.planner.objective import Targets
@@ -18,7 +18,6 @@ BOTTLENECKS = {
 }
 
 _MUCH_OF_PREFILL = 0.25
-_BUSY = 0.7  # of a resource's time, past which its queue grows fast
 
 
 def bottleneck_text(result: PointResult, targets: Targets) -> str:
@@ -26,8 +25,7 @@ def bottleneck_text(result: PointResult, targets: Targets) -> str:
     name, metrics = bottleneck(result, targets), result.metrics
     if name != "link":
         return BOTTLENECKS[name]
-    busiest = max(LINKS, key=lambda link: metrics[link] or 0)
-    return f"{BOTTLENECKS[name]} ({LINKS[busiest]}, busy {metrics[busiest]:.0%} of the time)"
+    return f"{BOTTLENECKS[name]} ({link_text(metrics)})"
 
 
 def bottleneck(result: PointResult, targets: Targets) -> str:
@@ -35,7 +33,7 @@ def bottleneck(result: PointResult, targets: Targets) -> str:
     metrics, deployment = result.metrics, result.point.deployed.deployment
     if not metrics["valid"]:
         return "pool" if metrics["rejected"] else "prefill"
-    if max(metrics[name] or 0 for name in LINKS) > _BUSY:
+    if bottleneck_link(metrics):
         return "link"
     lost, astray = (
         metrics["evicted_miss_tokens"] + metrics["checkpoint_miss_tokens"],
@@ -51,16 +49,16 @@ def bottleneck(result: PointResult, targets: Targets) -> str:
         # Where one worker does both, each chunk of prefill holds up the replies.
         return "prefill" if prefilling > 0.5 and not deployment.decode else "decode"
     tokenizing = requests_per_s * (costs.front_end_s + costs.front_end_token_s * context)
-    if tokenizing / (role.workers * role.front_end_processes) > max(_BUSY, prefilling):
+    if tokenizing / (role.workers * role.front_end_processes) > max(BUSY, prefilling):
         return "front end"
-    if prefilling > _BUSY:
+    if prefilling > BUSY:
         return "prefill"
     decoder = deployment.roles[-1]
     decoding = requests_per_s * (metrics["mean_latency_s"] - metrics["mean_ttft_s"]) / decoder.ranks
-    if decoding > _BUSY * decoder.max_running:
+    if decoding > BUSY * decoder.max_running:
         return "decode"
     if deployment.decode:
-        return "decode" if decoding * context > _BUSY * decoder.context_tokens else "prefill"
+        return "decode" if decoding * context > BUSY * decoder.context_tokens else "prefill"
     timeline = result.runs[0].timeline
     used = [use for at_s, use in zip(timeline["time_s"], timeline["kv_usage"], strict=True) if at_s >= 0]
-    return "pool" if fmean(used or [0]) > _BUSY else "prefill"
+    return "pool" if fmean(used or [0]) > BUSY else "prefill"

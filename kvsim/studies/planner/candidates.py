@@ -12,7 +12,7 @@ from kvsim.config.scenario import Scenario
 from kvsim.config.schema import HOST_SIZE_FORMS
 from kvsim.scenario.keys import plain_setting
 from kvsim.scenario.sources import Source
-from kvsim.studies.grid import Settings, setup_name
+from kvsim.studies.grid import DISK_SIZE_KEYS, Settings, setup_name
 from kvsim.studies.workloads import Workloads
 from kvsim.util.errors import InputError, located
 from kvsim.util.format import counted, rate
@@ -20,8 +20,6 @@ from kvsim.util.limits import MAX_RANKS
 from kvsim.util.units import Size, parse_bytes
 
 MOST_WORKERS = 1024  # of one role, as the scenario's keys allow
-_DISK_KEYS = ("disk.size", "disk.count")
-SIZE_KEYS = (*HOST_SIZE_FORMS, *_DISK_KEYS)
 """Under `--vary` these list what the search chooses from."""
 _DEGREES = {"tp": (1, 2, 4, 8, 16), "dp": (1, 2, 4, 8, 16, 32), "pp": (1, 2, 4)}
 _WIDEST_STAGE = 32  # GPUs
@@ -286,7 +284,7 @@ def _dram_choices(scenario: Scenario, sizes: Mapping[str, Sequence[Any]]) -> lis
 
 
 def _disk_choices(scenario: Scenario, sizes: Mapping[str, Sequence[Any]]) -> list[Changes]:
-    if listed := _listed_sizes(_DISK_KEYS, sizes):
+    if listed := _listed_sizes(DISK_SIZE_KEYS, sizes):
         return listed
     disk = scenario.disk
     if not disk.has_tier:

@@ -7,6 +7,7 @@ from kvsim.simulation.point import Point
 from kvsim.studies.describe import hardware_text, layout_text, router_text, tiers_text
 from kvsim.studies.planner.fleet import FRESH_SEEDS
 from kvsim.studies.prices import unit_price
+from kvsim.studies.verdict.costs import disk_wear
 from kvsim.util.format import counted, dollars, times
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ def _answer(answer: "Answer", record: "DemandRecord") -> Iterator[str]:
         units = [] if session is None else [f"{unit_price(session)} for each session-hour"]
         units += [f"{unit_price(costs['dollars_per_thousand_requests'])} for a thousand requests"]
         yield f"That costs {dollars(costs['dollars_per_hour'])} an hour: {', or '.join(units)}."
+    yield from disk_wear([answer.result])
     if answer.has_margin and answer.fleet and not search.varies_by_seed(answer.fleet):
         yield "The whole fleet was simulated. Seeds change nothing here, so it has no margin for other traffic."
     elif answer.has_margin:

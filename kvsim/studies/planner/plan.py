@@ -21,7 +21,6 @@ from kvsim.studies.execute import map_on_threads
 from kvsim.studies.planner.candidates import (
     CONCURRENCY,
     RATE,
-    SIZE_KEYS,
     SPEEDUP,
     Demand,
     Space,
@@ -134,10 +133,12 @@ class Question:
         axes, concurrency = grid.parse_axes(vary, concurrency)
         self.loads = grid.parse_loads(concurrency, grid.pop_rates(axes, rate))
         grid.check_grid_size(len(sources) * math.prod(map(len, axes.values())))
-        self.setups = self._setups(sources, axes, SIZE_KEYS)
+        self.setups = self._setups(sources, axes, grid.TIER_SIZE_KEYS)
         self.is_fleet = any(setup.scenario.auto_keys for setup in self.setups)
         self.sizes = {
-            key: axes[key] for key in (SIZE_KEYS if self.is_fleet else HOST_SIZE_FORMS) if key in axes
+            key: axes[key]
+            for key in (grid.TIER_SIZE_KEYS if self.is_fleet else HOST_SIZE_FORMS)
+            if key in axes
         }
         self.spaces: list[tuple[Space, Demand]] = []
         if self.is_fleet:

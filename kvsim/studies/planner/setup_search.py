@@ -16,7 +16,7 @@ from kvsim.simulation.point import Point, member_draws
 from kvsim.spec import ClosedLoad, OpenLoad
 from kvsim.studies.evaluate import Evaluator, PointResult
 from kvsim.studies.grid import Cell, Settings, setup_name
-from kvsim.studies.planner.bottleneck import bottleneck
+from kvsim.studies.planner.bottleneck import bottleneck, bottleneck_text
 from kvsim.studies.planner.objective import Targets, members_needed
 from kvsim.studies.planner.runner import Runner, fresh_job
 from kvsim.studies.planner.search import last_holding
@@ -45,6 +45,7 @@ class Answer:
     largest_host_bytes: int | None = None  # 0 if no tier was tried
     peak: PointResult | None = None  # the greatest load with any tier, and the least DRAM for it
     bottleneck: str | None = None  # behind `limit`
+    short_of: str = ""  # the same in words
 
 
 @dataclass(frozen=True)
@@ -108,8 +109,9 @@ class Planner:
         found = [rung for rung in (most, bare) if rung is not None]
         if not found:
             closest = self._closest_miss()
-            tried, short_of = self._tried_bytes(closest[0]), self._bottleneck(*closest)
-            return Answer(None, self._failure(*closest), largest_host_bytes=tried, bottleneck=short_of)
+            failure, tried = self._failure(*closest), self._tried_bytes(closest[0])
+            name, words = self._bottleneck(*closest)
+            return Answer(None, failure, largest_host_bytes=tried, bottleneck=name, short_of=words)
         rung = max(found)
         size = 0 if rung == bare else self._least_size(rung, largest, self._holds)
         # Noise can let a smaller tier pass where the largest just failed.
@@ -132,7 +134,7 @@ class Planner:
             None if bare is None else self._result(bare, 0),
             self._tried_bytes(rung),
             peak,
-            None if is_last else self._bottleneck(*beyond),
+            *((None, "") if is_last else self._bottleneck(*beyond)),
         )
 
     def record(self, answer: Answer | BaseException) -> SearchRecord:
@@ -273,9 +275,11 @@ class Planner:
         reason = " and ".join(self.targets.misses(probe.metrics)) if isinstance(probe, PointResult) else probe
         return f"at {amount:g}, {reason}" if amount else str(reason)
 
-    def _bottleneck(self, rung: int, size: Size) -> str | None:
+    def _bottleneck(self, rung: int, size: Size) -> tuple[str | None, str]:
         probe = self._probe(rung, size)
-        return bottleneck(probe, self.targets) if isinstance(probe, PointResult) else None
+        if not isinstance(probe, PointResult):
+            return None, ""
+        return bottleneck(probe, self.targets), bottleneck_text(probe, self.targets)
 
     def _result(self, rung: int, size: Size, trial: int = 0) -> PointResult:
         probe = self._probe(rung, size, trial)

@@ -6,9 +6,9 @@ from typing import Any
 from kvsim.simulation.uncertainty import may_collapse
 from kvsim.studies.grid import tier_name
 from kvsim.studies.loads import load_of
-from kvsim.studies.planner.bottleneck import BOTTLENECKS
 from kvsim.studies.planner.setup_search import Answer, SearchRecord
 from kvsim.studies.prices import unit_price
+from kvsim.studies.verdict.costs import disk_wear
 from kvsim.util.format import dram, rate, times
 
 _CLEAR_RATIO = 1.1  # about one step of the search
@@ -45,12 +45,13 @@ def _sentences(search: SearchRecord) -> Iterator[str]:
         yield from _limit(answer)
     else:
         yield from _advice(search, answer, answer.result.metrics)
+        yield from disk_wear([answer.result])
     if not answer.largest_host_bytes:
         yield "No DRAM tier was tried. To try one, set host.backend and host.size."
 
 
 def _limit(answer: Answer) -> list[str]:
-    return [f"The limit is {BOTTLENECKS[answer.bottleneck]}."] if answer.bottleneck else []
+    return [f"The limit is {answer.short_of}."] if answer.bottleneck else []
 
 
 def _advice(search: SearchRecord, answer: Answer, metrics: Mapping[str, Any]) -> Iterator[str]:
@@ -58,7 +59,9 @@ def _advice(search: SearchRecord, answer: Answer, metrics: Mapping[str, Any]) ->
     size, largest, advised = metrics["host_bytes"], answer.largest_host_bytes or 0, metrics[kind]
     figure = rate if kind == "rate" else str
     named = str(load) if advised else "the trace's own load"
-    tier = f" with {tier_name(size)}" * bool(largest)
+    disk = [f"{dram(metrics['disk_bytes'])} of disk"] * bool(metrics["disk_bytes"])
+    tiers = " and ".join([tier_name(size)] * bool(largest) + disk)
+    tier, bare = f" with {tiers}" * bool(tiers), "the disk alone" if disk else "no tier"
     peak = answer.peak.metrics if answer.peak and answer.peak.metrics[kind] != answer.most else None
     if answer.limit:
         limit = f"; {answer.limit}" + f", even with {dram(largest)}" * (size < largest and not peak)
@@ -90,6 +93,6 @@ def _advice(search: SearchRecord, answer: Answer, metrics: Mapping[str, Any]) ->
     if is_capped and (peak or metrics)["host_bytes"] == largest != 0:
         yield "That is the largest tier tried, and a larger host.size may hold more."
     if answer.without_dram and size and not advised:
-        yield "With no tier it holds as modelled, but with no margin."
+        yield f"With {bare} it holds as modelled, but with no margin."
     elif answer.without_dram and size:
-        yield f"With no tier it holds {figure(answer.without_dram.metrics[kind])} as modelled."
+        yield f"With {bare} it holds {figure(answer.without_dram.metrics[kind])} as modelled."
