@@ -68,9 +68,11 @@ def is_overloaded(outcome: Outcome, load: Load) -> bool | None:
     if _has_grown(queue, (start_s, start_s + length_s / 4), last, arrivals):
         return True
     # After a long lead-in, what the window adds is small beside what has gathered before it.
-    opening_s = start_s - spec.lead_in_s
-    early = queue.mean(opening_s, opening_s + (spec.lead_in_s + length_s) / 4)
-    return queue.least(*last) > 2 * early + _margin(arrivals)
+    whole = list(pairwise(np.linspace(start_s - spec.lead_in_s, start_s + length_s, 5).tolist()))
+    if queue.least(*last) > 2 * queue.mean(*whole[0]) + _margin(arrivals):
+        return True
+    # A session that waits sends nothing more, so a queue of sessions leaps at first and then grows slowly.
+    return spec.driver == "sessions" and _has_grown(queue, whole[1], whole[3], arrivals)
 
 
 def _margin(arrivals: int) -> float:

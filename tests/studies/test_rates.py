@@ -104,6 +104,15 @@ def test_an_overload_is_marked_and_its_throughput_is_the_servers(scenario, turns
     assert (metrics["live_sessions"] is None) is (turns == 1 or utilisation > 1)
 
 
+def test_an_overload_is_marked_where_waiting_sessions_hold_their_turns_back():
+    slow = TALKS | {"turns": 5, "think_time": "2h", "first_message_tokens": 10_000, "output_tokens": 350}
+    scenario = {"model": "llama-3.1-8b", "gpu": "h100", "workload": {"trace": "chat", "chat": slow}}
+    metrics = run(scenario, 0.3).metrics
+    assert metrics["requests_per_s"] < 0.9 * 5 * 0.3
+    assert metrics["overloaded"]
+    assert any("idle_timeout cuts" in warning for warning in metrics["warnings"])
+
+
 def test_an_overload_is_marked_behind_a_clients_limit_and_in_a_sped_up_log(service_s):
     marks = [
         run(ONE_AT_A_TIME, load / service_s, max_in_flight=4).metrics["overloaded"] for load in (0.8, 1.2)

@@ -22,6 +22,7 @@ _ENOUGH_REQUESTS = 50_000
 _LEAD_IN_SHARE = 0.05  # of the window, at least
 _SETTLED_PAUSES = 0.99
 _SETTLED_REQUESTS = 0.8
+_NOTABLE_PAUSES = 0.05
 _OWN_SETTINGS = {"sessions": ("idle_timeout_s",), "agentx": ("pacing", "warmup", "fork_effect")}
 
 
@@ -181,6 +182,13 @@ def spec_warnings(trace: Trace, given: LoadSpec, driver: Driver) -> list[str]:
         warnings.append(f"workload.fork_effect has no effect on {trace.name}, whose block ids are global.")
     if given.output_tokens and trace._kind != "synthetic" and trace._requests.output_tokens.all():
         warnings.append(f"workload.output_tokens has no effect on {trace.name}, which records every length.")
+    if driver == "sessions" and trace._kind == "synthetic":
+        gap_s = timeline(at_pace(trace, given), given.idle_timeout_s).gap_s
+        if (cut := (gap_s == given.idle_timeout_s).sum() / max((gap_s > 0).sum(), 1)) > _NOTABLE_PAUSES:
+            warnings.append(
+                f"workload.idle_timeout cuts {cut:.0%} of the think times of {trace.name} short, and those turns "
+                "find a cold cache. Raise it to keep the think time that is set."
+            )
     if given.driver == "auto" and driver == "agentx" and not is_agentx(trace):
         warnings.append(
             f"workload.{_changed(given, _OWN_SETTINGS[driver])[0]} is a setting of the AgentX harness, so "
