@@ -41,6 +41,7 @@ _EDITION = re.compile(
 )
 _REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+")
 _SIZE = re.compile(r"[-_](\d{1,5})b$")
+_ANY_SIZE = re.compile(r"(?:^|[-_])(\d{1,5}(?:\.\d)?)b(?![a-z\d])")
 _VARIANT = re.compile(r"pcie|nvl(?!72)|(?<!hbm)3e|(?<!\d)(40|94|144)gb", re.IGNORECASE)
 _RELEASE = re.compile(r"(?:^v?|:v|/release:)(\d{1,4}\.\d{1,4}\.\d{1,4})")
 _DATE = re.compile(r"(?<![\da-f])d?(20\d\d[01]\d[0-3]\d)(?![a-f])|dev(20\d{6})")
@@ -145,12 +146,18 @@ def _find_model(names: list[str]) -> Model:
 
 
 def _catalog_name(checkpoint: str) -> str | None:
-    """From a repository such as `nvidia/GLM-5.2-NVFP4`, or a path that has it."""
+    """From a repository such as `nvidia/GLM-5.2-NVFP4`, or a path that has it.
+
+    A family's folder does not stand for a checkpoint of another size inside it.
+    """
+    inner_billions = 0.0
     for part in reversed(re.split(r"[/:]|--", checkpoint.lower()[-500:])):
         for name, billions in _shortenings(part):
-            found = MODELS.match(f"hub/{name}")
-            if found and (not billions or abs(MODELS.get(found).parameters / 1e9 / billions - 1) < 0.1):
+            found, sizes = MODELS.match(f"hub/{name}"), filter(None, (billions, inner_billions))
+            if found and all(abs(MODELS.get(found).parameters / 1e9 / each - 1) < 0.1 for each in sizes):
                 return found
+        if not inner_billions and (size := _ANY_SIZE.search(part)):
+            inner_billions = float(size[1])
     return None
 
 

@@ -27,7 +27,7 @@ from kvsim.importers.launch import (
     read_workload,
 )
 from kvsim.importers.routers import PROXY_ROLES, TRTLLM_PROXY
-from kvsim.importers.shell import Budget, Command, Shell, parse_flags
+from kvsim.importers.shell import COLOUR, Budget, Command, Shell, parse_flags
 from kvsim.util.errors import InputError
 from kvsim.util.fields import fold, located
 
@@ -39,12 +39,16 @@ _ROUTERS = {
     r"|(sglang-router|sgl-model-gateway|smg|amg)([:@]\S+)?( launch)?(?= -)",
     "vllm-router": r"(vllm-router|lmstack-router)([:@]\S+)?(?= -|$)|vllm_router\.(launch_router|app)",
 }
-_COMPANIONS = {"store": r"lmcache server|mooncake_master", "benchmark": r"aiperf profile"}
+_COMPANIONS = {
+    "store": r"lmcache server|lmcache\.v1\.multiprocess\.(http_)?server|mooncake_master",
+    "benchmark": r"aiperf profile",
+}
 _COLAUNCHER = re.compile(r"(?<![\w-])(sglang-router|smg|amg) server\b")
 _NOT_STARTING = ("echo", "printf", "pip", "pkill", "grep", "pgrep", "which")
 _FILE_TOOLS = ("cat", "tee", "chmod", "cp", "mv", "rm", "ls", "scp")
 _STARTING_VERBS = ("run", "create", "exec")
 _SHELLS = ("sh", "bash", "zsh")
+_RELAYS = ("ssh", "tmux")  # which hand a quoted command to another shell
 _MOST_SCRIPT_DEPTH = 16
 # Images whose tag is the release of something else than the engine inside.
 _REPACKAGED = re.compile(r"-runtime:|-router:|(^|/)(lmcache|rhaiis|nvidia|llm-d)/")
@@ -96,7 +100,7 @@ def _images(words: list[str]) -> list[str]:
 
 
 def has_server(text: str) -> bool:
-    line = _COLAUNCHER.sub("sglang_router.launch_server", re.sub(r"['\"]|\\\n", " ", text))
+    line = _COLAUNCHER.sub("sglang_router.launch_server", re.sub(r"['\"]|\\\n", " ", COLOUR.sub("", text)))
     is_in_image = bool(re.search(r"\b(docker|podman|nerdctl) +run\b", line)) and "vllm" in line
     return is_in_image or _find_program(re.sub(r"\s+", " ", line), _server_commands()) is not None
 
@@ -111,6 +115,8 @@ def read_commands(scripts: Sequence[Script], selector: str = "") -> Launch:
     servers = _chosen(
         [each for each in programs if each.is_server and not _is_further_node(each.flags)], selector
     )
+    if not (servers := _without_alternatives(servers)):
+        raise InputError("starts no server in a way that kvsim can follow; give the server's own command")
     engines = {engine_named(each.kind) for each in servers}
     if len(engines) != 1:
         raise InputError(f"expected the commands of one deployment, of one engine{_choices(servers)}")
@@ -139,6 +145,18 @@ def _chosen(servers: list[_Program], selector: str) -> list[_Program]:
     return chosen
 
 
+def _without_alternatives(servers: list[_Program]) -> list[_Program]:
+    """The same server in another branch of an `if` or a `case`, or after `||`, is not a second worker."""
+    kept: list[_Program] = []
+    alike: dict[str, list[Command]] = {}
+    for each in servers:
+        earlier = alike.setdefault(repr((each.flags, each.command.placement)), [])
+        if not any(map(each.command.excludes, earlier[:1] + earlier[-1:])):
+            earlier.append(each.command)
+            kept.append(each)
+    return kept
+
+
 def _choices(servers: list[_Program]) -> str:
     names = list(dict.fromkeys(each.script.name for each in servers if each.script.name))
     return f"; to choose, end the file's name with :{' or :'.join(names[:8])}" if names else ""
@@ -161,7 +179,9 @@ def _without_router(program: _Program, launch: Launch) -> _Program:
 
 
 def _shell_script(words: list[str], files: Files) -> tuple[str, list[str]] | None:
-    """The text that `bash -c` is given, or that of a script which is at hand; and its arguments."""
+    """The text that `bash -c` or `ssh` is given, or that of a script which is at hand; and its arguments."""
+    if words[0] in _RELAYS and (quoted := next((each for each in words if has_server(each)), "")).count(" "):
+        return quoted, []
     shell = next((at for at, word in enumerate(words) if word.rpartition("/")[2] in _SHELLS), len(words))
     for at in range(shell + 1, len(words) - 1):
         if re.fullmatch("-[a-z]*c", words[at]):
@@ -204,9 +224,9 @@ def _programs(
                 for inner in _programs(script, shell.commands(called[0]), budget, depth + 1):
                     words = [*inner.command.words, *command.words]  # for the image
                     is_uncounted = inner.command.is_uncounted or command.is_uncounted
-                    yield replace(
-                        inner, command=replace(inner.command, words=words, is_uncounted=is_uncounted)
-                    )
+                    branches = {**command.branches, **inner.command.branches}
+                    whole = replace(inner.command, words=words, is_uncounted=is_uncounted, branches=branches)
+                    yield replace(inner, command=whole)
                 continue
             # One word stands for each, so that spaces inside quotes neither match nor shift the count.
             line = " ".join(re.sub(r"\s", "_", word) or "_" for word in command.words)

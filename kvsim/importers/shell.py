@@ -7,7 +7,7 @@ import ast
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import dropwhile
 from operator import add, floordiv, mod, mul, sub
@@ -21,9 +21,10 @@ from kvsim.util.errors import InputError
 from kvsim.util.limits import MAX_COMMAND_CHARACTERS, MAX_UNROLLED_CHARACTERS
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_APPENDING = re.compile(r"([A-Za-z_]\w*)\+=(.*)", re.DOTALL)
 _ARRAY = re.compile(r"(\w+)(\+?)=\((.*)", re.DOTALL)
 _WHOLE_ARRAY = re.compile(r'"?\$(?:\{(\w+)\[[@*]\]\}|\{?[@*]\}?)"?')
-_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?:\[([^\]]+)\])?(?::?[-=]([^{}]*))?\})")
+_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?:\[([^\]]+)\])?(?:(:?[-=])([^{}]*))?\})")
 _ARITHMETIC = re.compile(r"\$\(\(((?:[^()]|\([^()]*\))*)\)\)")
 _SEQUENCE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}|(?:\$\(|`)seq (?:(\d{1,9}) )?(\d{1,9})[)`]")
 _COUNTING = re.compile(r"\(\( *(\w+) *= *(\S+?) *; *\1 *<(=?) *(.+?) *; *(?:\1\+\+|\+\+\1) *\)\)")
@@ -31,7 +32,8 @@ _OPERATORS = {ast.Add: add, ast.Sub: sub, ast.Mult: mul, ast.Div: floordiv, ast.
 _DECLARATIONS = ("export", "local", "declare", "readonly")
 _CLOSERS = {"for": "done", "while": "done", "until": "done", "{": "}"}
 _PLACEMENT = re.compile("DEVICES|PORT")  # variables in which two workers differ
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")  # in text that was copied from a terminal
+_WAITING = ("sleep", "echo")
+COLOUR = re.compile(r"\x1b\[[\d;]*m")  # in text that was copied from a terminal
 _MOST_PASSES = 256
 _MOST_DEPTH = 32
 _FLAG = re.compile(r"--?([A-Za-z][^=\s]*)(?:=(.*))?", re.DOTALL)
@@ -50,6 +52,17 @@ class Command:
     words: list[str]
     variables: dict[str, str]
     is_uncounted: bool = False  # a loop starts it anew, an unknown number of times
+    branches: Mapping[object, int] = field(
+        default_factory=dict
+    )  # which one it is in, of each choice around it
+
+    @property
+    def placement(self) -> tuple[str, ...]:
+        return tuple(text for key, text in self.variables.items() if _PLACEMENT.search(key))
+
+    def excludes(self, other: "Command") -> bool:
+        """Whether only one of the two can run."""
+        return any(other.branches.get(choice, branch) != branch for choice, branch in self.branches.items())
 
 
 def check_length(characters: int, most: int = MAX_COMMAND_CHARACTERS) -> None:
@@ -80,12 +93,14 @@ class Shell:
         self._variables, self._files, self._budget = dict(variables), files, budget
         self._arrays: dict[str, list[str]] = {} if arguments is None else {"@": list(arguments)}
         self._functions: dict[str, list[Statement]] = {}
-        self._conditions = self._depth = 0
+        self._conditions: list[object] = []  # the `if` and `case` statements that are open
+        self._branches: dict[object, int] = {}
+        self._depth = 0
 
     def commands(self, text: str) -> Iterator[Command]:
         check_length(len(text))
         self._spend(len(text))
-        return self._block(split_statements(_COLOUR.sub("", text)))
+        return self._block(split_statements(COLOUR.sub("", text)))
 
     def _spend(self, characters: int) -> None:
         self._budget.characters += characters
@@ -97,11 +112,13 @@ class Shell:
             raise InputError(
                 f"loops, functions and sourced files nest beyond the limit of {_MOST_DEPTH} levels"
             )
-        at, piped = 0, None
+        at, piped, fallbacks = 0, None, object()
         while at < len(statements):
             statement, end = statements[at], at
             first = statement.words[0]
             self._spend(sum(map(len, statement.words)) + len(self._variables) // 8 + 64)
+            if self._conditions and (first in ("else", "elif") or statement.after == ";;"):
+                self._branches[self._conditions[-1]] += 1
             if name := function_named(statement.words):
                 at += not statement.words[-1].endswith("{")
                 self._functions[name] = statements[at + 1 : (end := _end_of(statements, at, "}"))]
@@ -111,15 +128,22 @@ class Shell:
                 )
             elif first == "done":
                 raise InputError(f"line {statement.line}: `done` closes no `for` or `while` loop")
-            elif first in ("if", "case", "fi", "esac"):
-                self._conditions = max(self._conditions + (1 if first in ("if", "case") else -1), 0)
+            elif first in ("fi", "esac"):
+                if self._conditions:
+                    del self._branches[self._conditions.pop()]
+            elif first in ("if", "case"):
+                self._conditions.append(object())
+                self._branches[self._conditions[-1]] = 0
                 if first == "if" and statement.words[1:]:
                     yield from self._simple(replace(statement, words=statement.words[1:]))
             else:
                 if self._conditions and first.endswith(")") and "(" not in first and statement.words[1:]:
                     statement = replace(statement, words=statement.words[1:])  # after a pattern of `case`
                 piped = self._write(statement, piped)
+                fallbacks = fallbacks if statement.after == "||" else object()
+                self._branches[fallbacks] = at
                 yield from self._simple(statement)
+                del self._branches[fallbacks]
             at = end + 1
         self._depth -= 1
 
@@ -134,6 +158,8 @@ class Shell:
             yield from (replace(each, line=statement.line) for each in self.commands(inner[1]))
             return
         words = _without_secrets(self._words(raw))
+        if len(words) == 1 and (added := _APPENDING.fullmatch(words[0])):
+            words = [f"{added[1]}={self._variables.get(added[1], '')}{added[2]}"]
         assigned = {match[1]: match[2] for match in map(_ASSIGNMENT.fullmatch, words) if match}
         if is_declared or all(map(_ASSIGNMENT.fullmatch, words)):
             for name, value in assigned.items():
@@ -141,10 +167,17 @@ class Shell:
                 self._variables[name] = f"${name}" if is_open else value
         elif words[0] in ("source", ".") and words[1:] and (text := self._files.text(words[1])):
             yield from self.commands(text)
+        elif words[0] == "eval":
+            yield from (replace(each, line=statement.line) for each in self.commands(" ".join(words[1:])))
+        elif words[0] == "unset":
+            for name in self._variables.keys() & words[1:]:
+                del self._variables[name]
+                if is_conditional:
+                    self._variables[name] = f"${name}"
         elif (call := list(dropwhile(_ASSIGNMENT.fullmatch, words)))[0] in self._functions:
             yield from self._call(call, assigned)
         else:
-            yield Command(statement.line, words, self._variables | assigned)
+            yield Command(statement.line, words, self._variables | assigned, branches=dict(self._branches))
 
     def _assign_array(self, name: str, appends: bool, raw: list[str], is_conditional: bool) -> None:
         items = self._words([word for word in (*raw[:-1], raw[-1].removesuffix(")")) if word])
@@ -166,16 +199,18 @@ class Shell:
         self._arrays |= {} if outer_arguments is None else {"@": outer_arguments}
 
     def _loop(self, head: Statement, body: list[Statement]) -> Iterator[Command]:
-        """A command that a later pass repeats exactly is a restart, not another worker."""
+        """A command that a later pass repeats exactly is a restart, unless nothing in the loop can end it."""
         name, values = self._passes(head.words)
+        piles_up = values is not None and all(
+            each.is_background or each.words[0] in (*_WAITING, "do") for each in body
+        )
         seen: set[tuple[str, ...]] = set()
         for number, value in enumerate([f"${name}", f"${name}+1"] if values is None else values):
             self._variables[name] = value
             earlier = set(seen)
             for command in self._block(body):
-                placement = (text for key, text in command.variables.items() if _PLACEMENT.search(key))
-                seen.add(identity := (*command.words, *placement))
-                if identity not in earlier:
+                seen.add(identity := (*command.words, *command.placement))
+                if piles_up or identity not in earlier:
                     yield replace(
                         command, is_uncounted=command.is_uncounted or (values is None and number > 0)
                     )
@@ -241,7 +276,7 @@ class Shell:
             plain = " ".join(shlex.split(word.replace("\\\n", ""))) if re.search(r"['\"\\]", word) else word
         except ValueError:  # inside $( )
             plain = word
-        if re.match(r"(\w+=)?'", word):
+        if re.match(r"(\w+\+?=)?'", word):
             return [plain]
         filled = self._fill(plain)
         return filled.split() if word.startswith("$") and not filled.startswith("$(") else [filled]
@@ -258,7 +293,11 @@ class Shell:
                 place = self._evaluate(index or f"{name}-1")
                 found = items[int(place)] if place.isdecimal() and int(place) < len(items) else None
                 found = " ".join(items) if index in ("@", "*") and items else found
-            found = (use[0] if use[4] is None else use[4]) if found is None else found
+            if (operator := use[4]) and (found is None or (not found and operator[0] == ":")):
+                found = use[5]
+                if operator[-1] == "=":
+                    self._variables[name] = found
+            found = use[0] if found is None else found
             check_length(length := length + len(found))
             return found
 

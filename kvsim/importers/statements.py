@@ -12,7 +12,7 @@ _TOKEN = re.compile(
     r"(?P<space>[^\S\n]+|\\[^\S\n]*\n|`\n|#[^\n]*)"
     r"""|(?P<here><<-?[^\S\n]*(?P<quote>['"\\]?)(?P<mark>\w+)['"]?)"""
     rf"|(?P<redirect>(?P<arrow>(?:\d|&)?[<>]+&?)[^\S\n]*(?P<target>{_WORD})?)"
-    rf"|(?P<end>&&|\|\||[\n;&|])|(?P<word>\(\([^()\n]*\)\)|{_WORD})|(?P<unclosed>.)",
+    rf"|(?P<end>&&|\|\||;;|[\n;&|])|(?P<word>\(\([^()\n]*\)\)|{_WORD})|(?P<unclosed>.)",
     re.DOTALL,
 )
 _OPENS_ARRAY = re.compile(r"\w+\+?=\(")
@@ -26,6 +26,7 @@ class Statement:
     words: list[str] = field(default_factory=list)
     after: str = "\n"  # the operator before it
     is_guarded: bool = False  # by a test before it, as in `[ -n "$X" ] && ...`
+    is_background: bool = False
     target: str = ""  # the file that takes its output
     appends: bool = False
     here: str | None = None  # its here-document
@@ -73,10 +74,12 @@ def _statements(text: str) -> Iterator[Statement]:
             words[0] in _KEYWORDS or (token[0][-1] == "{" and function_named(words))
         )
         if words and (opens_block or (kind == "end" and not _is_in_array(words))):
-            current.words = _without_subshell(words)
+            current.words, current.is_background = _without_subshell(words), token[0] == "&"
             yield current
             is_guarded = token[0] == "||" or (token[0] == "&&" and words[0] in ("[", "[[", "test"))
             current = Statement(line, after=token[0], is_guarded=is_guarded)
+        elif token[0] == ";;":
+            current.after = ";;"
         while kind == "end" and token[0] == "\n" and awaited:
             owner, mark = awaited.pop(0)
             end = re.compile(rf"^[^\S\n]*{mark}[^\S\n]*\n", re.MULTILINE).search(text, at)

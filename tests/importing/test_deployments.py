@@ -12,7 +12,7 @@ SERVE = f"vllm serve {QWEN}"
 IMAGE = "vllm/vllm-openai:v0.27.0"
 NIXL = """--kv-transfer-config '{"kv_connector":"NixlConnector","kv_role":"kv_both"}'"""
 LMCACHE = """--kv-transfer-config '{"kv_connector":"LMCacheConnectorV1","kv_role":"kv_both"}'"""
-TP2, FOUR = {"serving.tp": 2}, {"serving.workers": 4}
+TP2, ONE, FOUR = {"serving.tp": 2}, {"serving.workers": 1}, {"serving.workers": 4}
 
 
 @pytest.fixture
@@ -42,6 +42,34 @@ SCRIPTS = {
     "nested": (f"for a in 1 2; do for b in 1 2; do {SERVE} --port 80$a$b & done; done", FOUR),
     "restarts": (f"for c in 8 16; do {SERVE} -tp 2 > $c.log & kill $!; done", TP2 | {"serving.workers": 1}),
     "forever": (f"while true; do {SERVE} -tp 2; done", TP2 | {"serving.workers": 1}),
+    "the same again": (f"for i in 1 2 3 4; do srun {SERVE} & sleep 1; done", FOUR),
+    "either branch": (f"if x; then {SERVE}; elif y; then {SERVE} > a; else {SERVE} > b; fi", ONE),
+    "two in each branch": (
+        f"if x; then {SERVE} & {SERVE} & else {SERVE} & {SERVE} & fi",
+        {"serving.workers": 2},
+    ),
+    "either case": (f'case "$1" in\n a)\n {SERVE}\n ;;\n b) nohup {SERVE} ;;\n *) {SERVE} ;;\nesac', ONE),
+    "a second try": (f"{SERVE} || {SERVE}", ONE),
+    "added flags": (f"A='--max-num-seqs 9'\nA+=' -tp 2'\n{SERVE} $A", TP2 | {"serving.max_running": 9}),
+    "an empty variable": (f'TP=""\n{SERVE} -tp ${{TP:-2}}', TP2),
+    "an assigned default": (f': "${{TP:=2}}"\n{SERVE} -tp $TP', TP2),
+    "unset": (f"TP=4; unset TP; {SERVE} -tp ${{TP:-2}}", TP2),
+    "eval": (f'CMD="{SERVE} -tp 2"\neval "$CMD"', TP2),
+    "ssh": (f'for h in a b c d; do ssh $h "{SERVE} -tp 2" & done', TP2 | FOUR),
+    "colours": (f"\x1b[32mvllm\x1b[0m serve {QWEN} -tp 2", TP2),
+    "a family's folder": (
+        "vllm serve /models/deepseek-r1/r1-llama-70b --served-model-name llama-3.1-70b",
+        {"model": "llama-3.1-70b"},
+    ),
+    "LMCache's own connector": (
+        f"LMCACHE_MAX_LOCAL_CPU_SIZE=500 {SERVE} {LMCACHE.replace('V1', 'V1Dynamic')}",
+        {"host.size_per_rank": 500 * 2**30},
+    ),
+    "LMCache's server as a module": (
+        f"python -m lmcache.v1.multiprocess.server --l1-size-gb 500 & {SERVE} "
+        f"{LMCACHE.replace('ConnectorV1', 'MPConnector')}",
+        {"host.size_per_rank": 500 * 2**30},
+    ),
     "a wait": (f"{SERVE} -tp 2 &\nfor i in $(seq 1 3600); do curl -s x && break; done", TP2),
     "a function": (f'up() {{\n {SERVE} -tp $1 --port "$2" &\n}}\nup 2 1; up 2 2\nup 2 3; up 2 4', TP2 | FOUR),
     "its arguments": (f'function up\n{{\n {SERVE} "$@"\n}}\nup -tp 2', TP2),
@@ -104,6 +132,8 @@ def test_a_script(read, text, wanted):
         (f"i=0; while [ $i -lt 4 ]; do {SERVE} --port 800$i & i=$((i+1)); done", "unknown number of times"),
         (f"if x; then TP=2; else TP=4; fi; {SERVE} -tp $TP", r"\$TP"),
         (f'A=(-tp 2); [ -n "$X" ] && A+=(-tp 4); {SERVE} "${{A[@]}}"', "may hold flags"),
+        (f'A=-q; if x; then A+=" -tp 4"; fi; {SERVE} $A', "may hold flags"),
+        (f'echo "{SERVE}"', "starts no server"),
         (f"for i in 1 2; do {SERVE}", "no `done`"),
         (f"f() {{ f; }}; f; {SERVE}", "nest beyond the limit"),
         (

@@ -71,6 +71,7 @@ _BACKENDS = {
     "OffloadingConnector": "offloading",
     "MooncakeStoreConnector": "mooncake",
     "LMCacheConnectorV1": "lmcache",
+    "LMCacheConnectorV1Dynamic": "lmcache",
     "LMCacheMPConnector": "lmcache",
 }
 _TRANSFER_CONNECTORS = re.compile(r"Nixl\w*Connector|MooncakeConnector|MoRIIOConnector|P2pNcclConnector")
@@ -204,6 +205,8 @@ class VllmFlags(EngineFlags):
             is_native = flags.take("kv-offloading-backend", default="native") == "native"
             backend = "lmcache" if not is_native else "simple-cpu" if is_simple else "offloading"
             rank_bytes = round(size_gib * GIB)
+            if not is_native:
+                tier.warn("kv-offloading-size: has no effect under LMCache, whose server sets the size")
         tier.put("host.backend", backend)
         if backend == "simple-cpu":
             shared_bytes = (rank_bytes or _SIMPLE_CPU_DEFAULT_BYTES) // rank_gpus
@@ -216,7 +219,7 @@ class VllmFlags(EngineFlags):
             stores.read_mooncake(extra)
             is_selective = server.variable("VLLM_MOONCAKE_STORE_SELECTIVE_LEASE", parse_boolean)
             tier.put("switches.mooncake_selective_lease", is_selective or None)
-        if offloaders and offloaders[0][0] == "LMCacheConnectorV1":
+        if offloaders and offloaders[0][0].startswith("LMCacheConnectorV1"):
             stores.read_lmcache_in_process(extra)
         elif backend == "lmcache":
             stores.read_lmcache_server()
