@@ -16,9 +16,11 @@ from kvsim.catalog.model import BYTES_PER_PARAMETER, Model
 from kvsim.util.errors import InputError
 from kvsim.util.fields import build, fold, located, parse_text, plain, required_keys, suggest
 from kvsim.util.files import read_document
+from kvsim.util.units import GIB
 
 Entry = TypeVar("Entry", Model, Gpu, Device)
 _ACTIVE = re.compile(r"[-_]a(\d{1,4})b\b", re.IGNORECASE)
+_GIGABYTES = re.compile(r"[-_ ]?(?<!\d)(\d{2,3}) ?gb?(?![a-z\d])", re.IGNORECASE)
 _WORDS = re.compile(r"[a-z]+|[\d.]+")
 _HUGGING_FACE_KEYS = {"num_hidden_layers", "text_config", "model_type", "architectures"}
 
@@ -52,6 +54,11 @@ class Catalog(Generic[Entry]):
             # Makers count the embedding or not, and round.
             is_near = abs(entry.active_parameters / 1e9 - int(active[1])) <= 1 + 0.1 * int(active[1])
             return found if is_near else None
+        if not found and self.kind is Gpu and (size := _GIGABYTES.search(name)):
+            # A nominal size is a little above what an engine sees.
+            bare = self.match(name.replace(size[0], "", 1))
+            if bare and isinstance(gpu := self.get(bare), Gpu) and 1 <= int(size[1]) * GIB / gpu.memory < 1.1:
+                return bare
         return found
 
     def find(self, value: object, folder: Path, earlier: Entry | None = None) -> Entry:
@@ -84,9 +91,12 @@ class Catalog(Generic[Entry]):
     def _suggest(self, text: str) -> str:
         if self.kind is not Model:
             cure = suggest(text, self.names, "`kvsim list` shows the catalog.")
-            return f"{cure} Any other GPU needs a file or a table"
+            return f"{cure} Like names mean different hardware, so any other needs a file or a table"
         if hint := self._same_model(text):
             return hint
+        sized = re.compile(rf"{re.escape(text.lower().rpartition('/')[2])}-[\d.]+[bt]")
+        if sizes := list(filter(sized.fullmatch, self.names)):
+            return f"name its size too: {', '.join(sizes)}"
         series = _WORDS.findall(text.lower())[:1]
         others = [each for each in self.names if _WORDS.findall(each)[:1] == series]
         nearest = ", ".join(difflib.get_close_matches(text.lower(), others, 3, 0))
@@ -161,6 +171,6 @@ MODELS = Catalog(
 GPUS = Catalog(
     Gpu,
     Path(__file__).parent / "gpus",
-    noise=r"nvidia|amd|instinct|hgx|sxm\d?|nvl72|4?80gb(hbm3)?|blackwell|serveredition",
+    noise=r"nvidia|amd|instinct|hgx|sxm\d?|nvl72|(?<=gh200)480gb|hbm3$|blackwell|serveredition",
 )
 DISKS = Catalog(Device, Path(__file__).parent / "disks", noise="")

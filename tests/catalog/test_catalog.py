@@ -230,6 +230,11 @@ def test_every_family_has_its_traits():
         ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "rtx-pro-6000"),
         ("NVIDIA GH200 480GB", "gh200"),
         ("NVIDIA A10G", None),
+        ("NVIDIA H100 80GB HBM3", "h100"),
+        ("nvidia-h200-141gb", "h200"),
+        ("L40S 48G", "l40s"),
+        ("H20 141GB", None),
+        ("a10-80gb", None),
     ],
 )
 def test_a_name_finds_its_own_entry_or_none(written, name):
@@ -249,6 +254,7 @@ def test_no_two_entries_answer_to_one_name():
         ("qwen3-33b", "qwen3-32b.* are other models"),
         ("glm-4.7-flash", "are other models"),
         ("mixtral-7b-v0.3", "are other models"),
+        ("Llama-3.3", "its size too: llama-3.3-70b$"),
         ("falcon-40b", "a file; `kvsim list`"),
     ],
 )
@@ -292,3 +298,19 @@ def test_sparse_latent_attention_needs_a_gpu_that_has_its_kernel():
 def test_drafting_without_a_known_acceptance_length_says_what_to_measure():
     with pytest.raises(InputError, match=r"set speculation\.acceptance_length.* vLLM's log.* accept len"):
         deploy(resolve({"model": "qwen3-8b", "gpu": "h100", "speculation": {"draft_tokens": 3}}))
+
+
+def test_older_names_of_a_configs_keys(tmp_path):
+    coder = {"model_type": "gpt_bigcode", "n_embd": 6144, "n_layer": 40, "n_head": 48, "n_inner": 24576}
+    coder |= {"n_positions": 8192, "vocab_size": 49152, "multi_query": True}
+    glm = {"model_type": "chatglm", "hidden_size": 4096, "ffn_hidden_size": 13696, "num_layers": 40}
+    glm |= {
+        "num_attention_heads": 32,
+        "multi_query_group_num": 2,
+        "padded_vocab_size": 151552,
+        "seq_length": 8192,
+    }
+    for config, billions, kv_heads in ((coder, 15.5, 1), (glm, 9.4, 2)):
+        model = MODELS.find(config, tmp_path)
+        assert model.parameters / 1e9 == pytest.approx(billions, rel=0.02)
+        assert (model.layers, model.attention[0].kv_heads, model.context_tokens) == (40, kv_heads, 8192)

@@ -29,6 +29,18 @@ _HARMLESS_WORDS = re.compile(
     r"|vocab_size_per_layer_input|num_key_value_heads|intermediate_size|(n|num)_shared_experts|mamba_ssm_dtype"
     r"|intermediate_size_mlp)$"
 )
+# The names that GPT-2's descendants and ChatGLM have for the usual keys.
+_OLDER_NAMES = {
+    "n_embd": "hidden_size",
+    "n_layer": "num_hidden_layers",
+    "num_layers": "num_hidden_layers",
+    "n_head": "num_attention_heads",
+    "n_inner": "intermediate_size",
+    "n_positions": "max_position_embeddings",
+    "seq_length": "max_position_embeddings",
+    "padded_vocab_size": "vocab_size",
+}
+_OLDER_TYPES = ("gpt2", "gptj", "gpt_bigcode", "chatglm")
 _LLAMA_2 = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "vocab_size": 32000}
 # A config leaves out what equals its class's default in transformers. These are the defaults that matter here.
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -57,6 +69,8 @@ class Config:
     def __init__(self, document: Mapping[str, Any]) -> None:
         inner = (document.get(key) for key in ("text_config", "llm_config", "language_config"))
         merged = {**document, **parse_table(next(filter(None, inner), {}))}
+        if merged.get("model_type") in _OLDER_TYPES:
+            merged = {usual: merged[own] for own, usual in _OLDER_NAMES.items() if own in merged} | merged
         merged = _DEFAULTS.get(str(merged.get("model_type")), {}) | merged
         self.values = {key: value for key, value in merged.items() if value is not None}
         self._read: set[str] = set()

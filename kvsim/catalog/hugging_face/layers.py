@@ -24,7 +24,17 @@ _LAYER_TYPES = {
 }
 _BLOCK_TYPES = {"M": "mamba", "*": "attention", "E": "moe", "-": "mlp"}
 # What a config leaves to its model's code, by the start of `model_type`.
-_TIED_BY_DEFAULT = ("gemma", "cohere", "starcoder2", "falcon", "gpt_bigcode", "opt", "smollm3", "ernie4_5")
+_TIED_BY_DEFAULT = (
+    "gemma",
+    "cohere",
+    "starcoder2",
+    "falcon",
+    "gpt2",
+    "gpt_bigcode",
+    "opt",
+    "smollm3",
+    "ernie4_5",
+)
 _UNGATED = ("gpt_neox", "gptj", "gpt_bigcode", "opt", "falcon", "starcoder2", "persimmon", "arcee", "apertus")
 _UNGATED_ACTIVATIONS = ("gelu_new", "gelu_fast", "relu", "relu2", "xielu")
 _EXPERT_WIDTHS = ("moe_intermediate_size", "expert_intermediate_size", "intermediate_size")
@@ -195,7 +205,7 @@ def _dense_width(config: Config, blocks: list[Config], index: int) -> int:
             "ffn_hidden_size",
             "ffn_dim",
         )
-        unstated = 4 * config.number("hidden_size") if config.is_type("falcon") else 0
+        unstated = 4 * config.number("hidden_size") if config.is_type("falcon", "gpt2", "gptj") else 0
         width = config.number(*keys, default=unstated, layer=index)
         if not (width or "moe_intermediate_size" in config.values):
             raise InputError("no intermediate_size, without which the weights cannot be counted")
