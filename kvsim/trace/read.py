@@ -13,10 +13,10 @@ from kvsim.trace.formats import FORMATS
 from kvsim.trace.formats.agent_logs import assume_reuse
 from kvsim.trace.formats.base import Arranged, Columns, Format, join, take
 from kvsim.trace.formats.block_size import settle_block_size
-from kvsim.trace.formats.fields import BY_FOLDED_NAME, folded
+from kvsim.trace.formats.fields import BY_FOLDED_NAME, INPUT, folded
 from kvsim.trace.io.context import ReadContext
 from kvsim.trace.io.json import JsonReader
-from kvsim.trace.io.look_ahead import FIRST_REQUESTS, expected_requests
+from kvsim.trace.io.look_ahead import FIRST_REQUESTS, expected_requests, listed_requests
 from kvsim.trace.io.streams import Stream, open_streams
 from kvsim.trace.io.token_batch import ABSENT, BadValues, Field, Keys, TokenBatch
 from kvsim.trace.trace import STAND_IN_MODEL, Origin, Requests, Trace, assemble_trace
@@ -146,6 +146,9 @@ def _count(part: Columns, files: list[Path], context: ReadContext) -> None:
     if before < FIRST_REQUESTS <= context.requests:
         place = int(part["file"][-1]), int(part["line"][-1])
         total = expected_requests(files, context.requests, *place, limits.MAX_TRACE_REQUESTS)
+        key = next(filter(context.field_names.__contains__, INPUT), None)
+        if key and context.container == "JSON" and place[1] == 1:
+            total = listed_requests(files, key, limits.MAX_TRACE_REQUESTS)
         context.expect(total - context.requests)
 
 

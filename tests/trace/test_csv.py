@@ -54,6 +54,7 @@ def test_ids_and_sessions(examples, load):
         ("time,prompt_tokens\n5,9\n", "line 2: .*timestamp_s or timestamp_ms"),
         ("Timestamps,prompt_tokens\n5,9\n", "line 2: .*timestamp_s or timestamp_ms"),
         ("sent_date,prompt_tokens\n5,9\n", 'line 1: if "sent_date" is the arrival'),
+        ("Chat ID,prompt_tokens\n5,9\n", 'line 1: if "Chat ID" tells conversations apart'),
         ("prompt_tokens,input_tokens\n5,9\n", "line 1: .*Keep one"),
         (AZURE.replace("2024-02-21", "01/02/2024"), "line 2: .*day and month"),
         (AZURE.replace("600", "many"), 'line 3: "ContextTokens" is text: expected a number'),

@@ -113,3 +113,15 @@ def test_the_members_of_an_archive_count_together(load, monkeypatch):
             archive.writestr("2.jsonl.gz", gzip.compress(LINE * 10))
         with pytest.raises(kvsim.InputError, match="unpacks to more than the limit"):
             load(packed.getvalue())
+
+
+@pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
+def test_a_list_on_one_line_is_refused_before_it_is_read(tmp_path, monkeypatch, separators):
+    monkeypatch.setattr("kvsim.trace.read.FIRST_REQUESTS", 10)
+    monkeypatch.setattr("kvsim.trace.io.json.BATCH_SIZE", 10)
+    monkeypatch.setattr(limits, "MAX_TRACE_REQUESTS", 200_000)
+    rows = [{"input_length": 1, "output_length": 1}] * 200_010
+    rows[150_000] = {"input_length": "broken"}
+    (path := tmp_path / "list.json").write_text(json.dumps(rows, separators=separators))
+    with pytest.raises(kvsim.InputError, match="limit of 200,000 requests"):
+        kvsim.load_trace(path)

@@ -80,7 +80,8 @@ class Header:
         is_timed = "timestamp" in columns
         is_ordered = is_timed or "turn" in columns or "session_id" not in columns
         unread = (cell for cell, name in zip(self.cells, names, strict=True) if name not in _FIELDS)
-        fields.check_unread(unread, place, is_timed=is_timed, is_ordered=is_ordered)
+        has_reuse = not columns.keys().isdisjoint(("session_id", "hash_ids", "prompt_token_ids"))
+        fields.check_unread(unread, place, is_timed=is_timed, is_ordered=is_ordered, has_reuse=has_reuse)
         return columns
 
     def ms_per_unit(self) -> float | None:

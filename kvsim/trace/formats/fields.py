@@ -65,6 +65,7 @@ _TIMES = re.compile(
     r"timestamp|\b(arriv\w+|date|start(ed)?|ts?|sen[dt]|submit(ted)?|received|created|offset)\b"
 )
 _ORDERS = re.compile(r"\b(turn|round|step|seq|sequence|order)\b")
+_GROUPS = re.compile(r"session|(session|conv|conversation|chat|thread|dialog|dialogue) ?(id|uuid|key|name)")
 _OUTCOMES = re.compile(r"\b(queue\w*|prefill|tokens?|len|length|span)\b")  # which a server measured
 
 
@@ -82,13 +83,22 @@ def unusable(name: str, place: str) -> InputError:
     )
 
 
-def check_unread(names: Iterable[str], place: str, *, is_timed: bool, is_ordered: bool) -> None:
-    """Refuse a field that was not read, if its name says that the replay would be wrong without it."""
+def check_unread(
+    names: Iterable[str], place: str, *, is_timed: bool, is_ordered: bool, has_reuse: bool
+) -> None:
+    """Refuse a field that was not read, if its name says that the replay would be wrong without it.
+
+    `has_reuse` says that sessions or ids were read.
+    """
     for name in names:
         words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", name).lower()
         if _OUTCOMES.search(words) or len(words.split()) > 5:
             continue
         if _WAITS.search(words) or (not is_ordered and _ORDERS.search(words)):
             raise unusable(name, place)
+        if not has_reuse and _GROUPS.fullmatch(words.strip()):
+            raise InputError(
+                f'{place}: if "{name}" tells conversations apart, name it session_id. If it does not, remove it.'
+            )
         if not is_timed and _TIMES.search(words):
             raise InputError(f'{place}: if "{name}" is the arrival, name it timestamp_s or timestamp_ms.')

@@ -295,6 +295,7 @@ def _check_unread(columns: Columns, context: ReadContext) -> None:
         context.files[0],
         is_timed=is_timed,
         is_ordered=is_timed or "turn" in columns or not has_sessions,
+        has_reuse=bool(has_sessions or columns["listed_blocks"].any()),
     )
     if "priority" in columns and (ranked := columns["priority"] != columns["priority"][0]).any():
         raise InputError(

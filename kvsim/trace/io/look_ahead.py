@@ -36,3 +36,17 @@ def expected_requests(files: list[Path], requests: int, file: int, line: int, en
                 if expected > enough:
                     return expected
     return expected
+
+
+def listed_requests(files: list[Path], key: str, enough: int) -> int:
+    """Where lines say nothing, as in a list on one line: the objects side by side that have this key."""
+    if not all(path.is_file() for path in files):
+        return 0
+    keys = neighbours = 0
+    for stream in open_streams(files):
+        for chunk in stream.utf8_chunks():
+            keys += chunk.count(f'"{key}":'.encode())
+            neighbours += chunk.count(b"},{") or chunk.count(b"}, {")
+            if min(keys, neighbours) > enough:
+                return enough + 1
+    return min(keys, neighbours)
