@@ -127,9 +127,11 @@ class Rerun:
                 f"{self._folder} is checked as it was saved, with the harness's pacing of sessions and no compaction. "
                 "Save the sweep anew for today's defaults."
             )
-        warn(*of_format)
-        # The sweep gave the other warnings when it was saved.
-        warn(*(text for text in setup_warnings(points) if text.startswith(tuple(self._settings or ()))))
+        said = list(of_format)
+        if self._settings:  # the sweep gave its own warnings when it was saved
+            for point, old in zip(points, self._saved_rows, strict=True):
+                said += (text for text in setup_warnings([point]) if text not in (old.get("warnings") or ()))
+        warn(*dict.fromkeys(said))
         rows = StudyRecord(cells, evaluator.evaluate_all(points, threads=threads, progress=progress)).rows
 
         checked = []

@@ -69,6 +69,22 @@ def test_a_pass_in_json_still_gives_the_warnings(toy, cli):
     assert "never read" in printed.err
 
 
+def test_a_setting_that_leaves_another_without_effect_is_warned_of(toy, cli):
+    kvsim.sweep(
+        toy,
+        settings={
+            "speculation.draft_tokens": 1,
+            "speculation.acceptance_length": 1,
+            "speculation.method": "mtp",
+        },
+        ensemble=0,
+        out=toy.parent / "drafts",
+    )
+    assert "warning" not in cli("check", toy.parent / "drafts", "--set", "workload.slo_ttft=9s").err
+    printed = cli("check", toy.parent / "drafts", "--set", "speculation.draft_tokens=0")
+    assert "warning: speculation.method" in printed.err
+
+
 def test_tolerances_can_be_set(saved, cli):
     edit_last_row(saved, "p90_ttft_s", lambda wait_s: wait_s * 1.05)
     codes = [
