@@ -68,7 +68,7 @@ def _room_advice(result: PointResult) -> str:
     scenario, disk = result.point.scenario, result.point.deployed.disk
     role = next(iter(scenario.roles))
     section = "disk" if disk else "host" if scenario.has_tier else role
-    lowest = {"disk": scenario.disk, "host": scenario.host}.get(section) or scenario.roles[role]
+    lowest = scenario.disk if disk else scenario.host if scenario.has_tier else scenario.roles[role]
     keys = [f"{section}.ttl"] * bool(lowest.ttl and lowest.after_ttl != "keep")
     link = bottleneck_link(result.metrics)
     if scenario.has_tier and link and not (link == "network_busy" and scenario.decode):

@@ -67,7 +67,6 @@ def test_it_says_where_the_disk_pays_and_what_is_enough(disks):
         f"to the disk for each byte read back: {row['disk_written_bytes'] / row['disk_read_bytes']:.3g} at 20",
         "Nothing is read back from the disk at 2 sessions.",
         "drive writes a day, with 2 TB at 20 sessions, and is rated for 1.",
-        "No link is full.",
     ):
         assert words in disks.verdict
     assert "Gains are against the same point with no disk." in flat(disks)
@@ -125,7 +124,8 @@ def test_a_knee_outside_the_range_is_said_to_be(shared_toy):
     def said(*rates):
         return sweep(shared_toy, {"host.bandwidth": rates}, {}).verdict
 
-    assert "is at or below 100 GB/s" in said("100GB/s", "200GB/s")
+    ample = said("100GB/s", "200GB/s")
+    assert ("is at or below 100 GB/s" in ample, "No link is full." in ample) == (True, True)
     assert "may be above the 200 MB/s that was tried last" in said("50MB/s", "200MB/s")
 
 
