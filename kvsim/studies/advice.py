@@ -12,6 +12,7 @@ from kvsim.util.format import percent
 
 BUSY = 0.7  # of a resource's time, past which its queue grows fast
 _FULL = dict.fromkeys(LINKS, BUSY) | {"disk_write_busy": SATURATED}  # no request waits for a disk's writes
+_RESTAGED = 1.1  # bytes read from a disk into DRAM, for each that a GPU loads from there
 _FILLED = 0.75  # a disk that evicts in batches stays this far below its size
 
 
@@ -78,6 +79,11 @@ def _room_advice(result: PointResult) -> str:
         return _raise([*keys, "host.size"]) + ", add a [disk]" * bool(
             backend and backend.disk_rules(scenario)
         )
+    metrics = result.metrics
+    loaded_bytes = metrics["host_read_bytes"] + metrics["store_read_bytes"]
+    is_staged = disk.tier.disk and disk.tier.disk.staged and scenario.host.has_tier
+    if is_staged and metrics["disk_read_bytes"] > _RESTAGED * loaded_bytes:
+        return f"the DRAM loses what it stages: {_raise(['host.size', *keys])}"
     if max(usage for run in result.runs for usage in (0, *run.timeline["disk_usage"])) >= _FILLED:
         return _raise([*keys, "disk.size"]) + ", set disk.eviction" * (not disk.tier.evicts)
     # Hits pass through the DRAM, and a slow read may be given up.

@@ -141,6 +141,7 @@ def test_policies_are_held_against_lru_and_optimal_never_leads(shared_toy):
     ("settings", "words"),
     [
         ({}, "raise host.size, add a [disk]"),
+        ({"disk.size": "2TB", "host.size": "10GB"}, "the DRAM loses what it stages: raise host.size"),
         ({"disk.size": "30GB"}, "raise disk.size, set disk.eviction"),
         ({"disk.size": "30GB", "disk.eviction": "lru"}, "raise disk.size, or"),
         ({"disk.size": "2TB", "disk.write_bandwidth": "10MB/s"}, "raise disk.write_bandwidth, or"),
