@@ -168,7 +168,7 @@ class RoleSettings:
     """
     attention_kernel: str | None = None
     moe_kernel: str | None = None
-    """Kernel choices are not modelled, and get a warning.
+    """The choice of GPU kernels is not modelled, and gets a warning.
 
     vLLM: `--attention-backend`, `--moe-backend`
     SGLang: `--attention-backend`, `--moe-runner-backend`
@@ -211,7 +211,7 @@ class RoleSettings:
     SGLang: -
     """
     engram: Literal["host", "gpu", "gpu-shared"] | None = None
-    """Where Engram tables live: `host`, `gpu`, or `gpu-shared` by all the role's workers.
+    """Where a model's Engram lookup tables live: `host`, `gpu`, or `gpu-shared` by all the role's workers.
 
     Default: vLLM: `host`; SGLang: `gpu`
     vLLM: `--engram-config`
@@ -227,7 +227,7 @@ class RoleSettings:
     TensorRT-LLM: `dtype` in `kv_cache_config`
     """
     kv_layout: KvLayout | None = None
-    """The FP8 rows of sparse latent attention: [see below](memory.md#row-layouts).
+    """The [layout](memory.md#row-layouts) of the FP8 rows of sparse latent attention.
 
     Default: by model, GPU and layout
     vLLM: follows the attention backend
@@ -464,7 +464,7 @@ class RoleSettings:
 @dataclass(frozen=True)
 class HostSettings:
     backend: str = "none"
-    """The tier.
+    """The product that runs the [tiers](tiers.md).
 
     vLLM: `simple-cpu`, `mooncake`, `lmcache`, `offloading`
     SGLang: `hicache`, or `mooncake` behind it
@@ -572,7 +572,7 @@ class HostSettings:
     """
     local_size_per_rank: Bytes | None = None
     local_ratio: Number | None = None
-    """With Mooncake under SGLang, the HiCache level before it.
+    """With Mooncake under SGLang, HiCache's host pool before that store.
 
     Default: ratio 2
     vLLM: -

@@ -303,7 +303,7 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
         Metric(
             "host_hit",
             SHARE,
-            "The share of `prompt_tokens` loaded from the host tier, from a store such as Mooncake, or from a disk",
+            "The share of `prompt_tokens` loaded from any tier: a host pool, a store or a disk",
             lambda run: _ratio(run.host_hit_tokens, run.prompt_tokens),
         ),
         Metric(
@@ -435,8 +435,8 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
         Metric("host_bytes", BYTES, "All the DRAM that holds KV"),
         Metric("disk_bytes", BYTES, "All the disk that holds KV"),
         _of_outcome("peak_kv_usage", SHARE, "The most of any rank's GPU pool that running requests held"),
-        _of_outcome("host_written_bytes", BYTES, "To a rank's own tier: SimpleCPUOffload or HiCache"),
-        _of_outcome("host_read_bytes", BYTES, "From a rank's own tier"),
+        _of_outcome("host_written_bytes", BYTES, "To a host pool, such as HiCache's"),
+        _of_outcome("host_read_bytes", BYTES, "From a host pool"),
         _of_outcome("store_written_bytes", BYTES, "To Mooncake, LMCache or the OffloadingConnector"),
         _of_outcome("store_read_bytes", BYTES, "From those stores"),
         _of_outcome("disk_written_bytes", BYTES, "To a disk"),
@@ -466,7 +466,7 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
         Metric(
             "writes_per_read",
             RATIO,
-            "Bytes written for each byte read back, over the DRAM tier and store; null if nothing was read",
+            "Bytes written for each byte read back, over host pools and stores; null if nothing was read",
             lambda run: _ratio(
                 run.outcome.host_written_bytes + run.outcome.store_written_bytes,
                 run.outcome.host_read_bytes + run.outcome.store_read_bytes,

@@ -30,7 +30,7 @@ COLLAPSE_SHORTFALL = 0.10  # of the prompt tokens, against an infinite cache
 
 # The cliff is a feedback loop: lost context is computed again, and the new copy pushes out more.
 _CLIFF_LOST_SHARE = 0.25  # of the computed tokens
-_COLLAPSED_HIT = 0.25  # below it the fall is over, and memory changes little
+_CLIFF_LEAST_HIT = 0.25  # below it the fall is over, and memory changes little
 
 Range = tuple[float, float]
 Padding = Mapping[str, float]
@@ -121,7 +121,7 @@ def _is_near_cliff(metrics: Metrics) -> bool:
     lost = metrics["evicted_miss_tokens"] + metrics["checkpoint_miss_tokens"]
     return bool(
         lost >= _CLIFF_LOST_SHARE * metrics["computed_tokens"]
-        and metrics["prefill_avoided"] >= _COLLAPSED_HIT
+        and metrics["prefill_avoided"] >= _CLIFF_LEAST_HIT
     )
 
 
