@@ -123,10 +123,11 @@ def _fixed_length(tables: Mapping[str, pl.DataFrame]) -> str:
         "TPOT, median",
         "TPOT, mean",
         "Mean TTFT, median",
-        "TPOT, mean, on the peer's points",
+        "TPOT, mean, on aisimulate's points",
     )
     return (
-        f"{markdown(header, rows)}\n{_by_engine(tables)}\nThere are {len(fixed)} points. NVIDIA's aisimulate predicts {shared['points']} of "
+        f"{markdown(header, rows)}\n{_by_engine(tables)}\n"
+        f"There are {len(fixed)} points. NVIDIA's aisimulate predicts {shared['points']} of "
         f"them, with a mean TPOT error of {shared['peer_mean']:.1%}.\n"
     )
 
