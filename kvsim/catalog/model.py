@@ -171,8 +171,11 @@ class Model:
     estimated: tuple[str, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
-        if not any(layers.kv_layers for layers in self.attention):
-            raise InputError("attention: some layer must keep the whole context; no other kind is modelled")
+        if not (self.only_window_tokens or any(layers.kv_layers for layers in self.attention)):
+            raise InputError(
+                "attention: some layer must keep the whole context, or else all a sliding window; no other kind is "
+                "modelled"
+            )
         if not (self.precisions and self.dense_parameters):
             raise InputError("a model needs dense_parameters and one entry in precisions")
         routes = 0 < self.experts_per_token <= self.experts and self.expert_layers
@@ -195,6 +198,13 @@ class Model:
     def layers(self) -> int:
         recurrent = self.recurrent.layers if self.recurrent else 0
         return sum(each.layers for each in self.attention) + recurrent + self.plain_layers
+
+    @property
+    def only_window_tokens(self) -> int:
+        """The shortest window, if every layer has a plain sliding one. Else 0."""
+        slides = all(not (each.compression or each.chunked or each.shares_kv) for each in self.attention)
+        is_plain = slides and not (self.recurrent or self.traits.is_compressed)
+        return min((each.window_tokens for each in self.attention), default=0) * is_plain
 
     @property
     def has_sparse_latent(self) -> bool:

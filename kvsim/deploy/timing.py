@@ -77,7 +77,8 @@ class Timing:
             front_end="rust" if role.scenario.timing.front_end == "rust" else "python",
             prompt_tokens=self.prompt_tokens,
         )
-        model = role.scenario.model  # whose windows bound what is read, even where all their KV is kept
+        # Windows bound what is read, even where all their KV is kept.
+        model = role.model if role.has_idle_window else role.scenario.model
         costs = step_costs(model, role.gpu, layout, coefficients or self.coefficients)
         return pipelined(costs, model, role.gpu, role.parallelism, role.engine.micro_batch_tokens(role))
 

@@ -89,6 +89,9 @@ class EngineProfile(ABC):
     checkpoint_keys: ClassVar[tuple[str, ...]] = ("chunk_tokens",)  # those that keep more windows and states
     longest_default_prompt: ClassVar[int | None] = None  # in tokens, if by default it does not chunk prompts
     models_prefill_cp: ClassVar[bool] = False
+    ignores_only_window: ClassVar[bool] = (
+        False  # it runs a model whose every layer slides with full attention
+    )
     evictions: ClassVar[tuple[EvictionName, ...]] = ("lru",)  # of its GPU pool, the default first
     decode_caches_prefixes: ClassVar[bool] = True  # by default, as are the next two
     encoder_replay: ClassVar[bool] = False  # for a model that has it

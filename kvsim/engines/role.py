@@ -69,10 +69,27 @@ class RoleConfig:
                 reason = f"keeping the windows of {model.name} whole is not modelled; leave it out"
                 raise self.refusal("whole_windows", reason, "not_modelled")
             return model
-        if not self.fill("whole_windows", self.engine.defaults_to_whole_windows(self)):
-            return model
+        if self.has_idle_window:
+            if self.settings.whole_windows is not None:
+                self.log.warn_inert(f"{self.name}.whole_windows", "every layer reads the whole context here")
+        elif not self.fill("whole_windows", self.engine.defaults_to_whole_windows(self)):
+            if not (window := model.only_window_tokens):
+                return model
+            reason = (
+                f"every layer of {model.name} has a window of {window:,} tokens, and {self.engine.title}'s freeing of "
+                f"all that lies behind it is not modelled. Set max_context_tokens = {window}, or for a longer "
+                "context set this to true, which overstates the memory that a request needs"
+            )
+            raise self.refusal("whole_windows", reason, "not_modelled")
         whole = (replace(each, window_tokens=0, compression=1, chunked=False) for each in model.attention)
         return replace(model, attention=tuple(whole))
+
+    @property
+    def has_idle_window(self) -> bool:
+        """Whether all layers have a window that changes nothing: no context passes it, or the engine ignores it."""
+        model, limit = self.scenario.model, self.scenario.max_context_tokens
+        window = model.only_window_tokens
+        return window > 0 and (self.engine.ignores_only_window or (limit or model.context_tokens) <= window)
 
     @property
     def loads_encoders(self) -> bool:

@@ -177,7 +177,10 @@ def test_a_model_from_a_checkpoint_folder_or_inline(tmp_path):
         ({"num_hidden_layers": 10**9}, "above the limit"),
         ({"layer_types": ["mamba"] * 32}, "mamba layers are not modelled"),
         ({"layer_types": ["full_attention"]}, "an item for each layer"),
-        ({"layer_types": ["sliding_attention"] * 32, "sliding_window": 128}, "must keep the whole context"),
+        (
+            {"layer_types": ["chunked_attention"] * 32, "attention_chunk_size": 128},
+            "must keep the whole context",
+        ),
         ({"mamba_d_state": 16}, "Mamba layers is not modelled"),
         ({"sliding_window": 4096}, "add layer_types"),
         ({"quantization_config": {"quant_method": "hqq", "bits": 3}}, "weight format"),

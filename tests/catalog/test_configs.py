@@ -1,7 +1,9 @@
+import json
 from dataclasses import replace
 
 import pytest
 
+import kvsim
 from kvsim import InputError
 from kvsim.catalog.lookup import MODELS
 from kvsim.catalog.model import CacheFormat
@@ -118,3 +120,19 @@ def test_mamba_blocks_keep_states_and_feed_forward_blocks_keep_nothing(tmp_path)
     assert model.parameters == 3 * mamba + attention + 3 * 2 * 4096 * 14336 + 2 * HEAD
     with pytest.raises(InputError, match=r"ssm_state_size: .*not modelled"):
         MODELS.find(LLAMA | {"ssm_state_size": 128}, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")
+def test_a_model_whose_every_layer_slides_runs_where_its_cache_keeps_all(tmp_path):
+    def latency_s(window, **settings):
+        config = tmp_path / f"window-{window}.json"
+        config.write_text(json.dumps(LLAMA | {"model_type": "mistral", "sliding_window": window}))
+        workload = {"trace": "fixed", "fixed": {"input_tokens": 3000, "output_tokens": 8, "requests": 4}}
+        scenario = {"model": str(config), "gpu": "h100", "workload": workload}
+        return kvsim.run(scenario, concurrency=2, settings=settings, ensemble=0).metrics["mean_latency_s"]
+
+    assert latency_s(4096, max_context_tokens=4096) == latency_s(None, max_context_tokens=4096)
+    assert latency_s(512, engine="sglang") == latency_s(None, engine="sglang")
+    assert latency_s(512, **{"serving.whole_windows": True}) < latency_s(None)
+    with pytest.raises(InputError, match="Set max_context_tokens = 512"):
+        latency_s(512)

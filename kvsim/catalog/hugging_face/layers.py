@@ -48,6 +48,7 @@ _KV_HEADS = (
     "multi_query_group_num",
 )
 _WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "cohere2": 4, "gpt_oss": 2}
+_ALL_WINDOWS = ("mistral", "mixtral", "phi3", "starcoder2")  # the types whose window is that of every layer
 
 
 @dataclass(frozen=True)
@@ -273,10 +274,9 @@ def _layer_kinds(config: Config, depth: int) -> list[str]:
     if not slides or slides >= config.number("max_position_embeddings") or config.items("compress_ratios"):
         return ["full"] * depth
     if "max_window_layers" not in config.values:
-        raise InputError(
-            "sliding_window: add layer_types, to say which layers see only the window; if all do, it is not"
-            " modelled, but without the key it is exact up to a max_context_tokens of the window"
-        )
+        if config.is_type(*_ALL_WINDOWS):
+            return ["window"] * depth
+        raise InputError("sliding_window: add layer_types, to say which layers see only the window")
     full = min(config.number("max_window_layers", default=0), depth)
     return ["full"] * full + ["window"] * (depth - full)
 

@@ -75,6 +75,7 @@ class Sglang(EngineProfile):
     )
     checkpoint_keys = ("window_ratio", "state_ratio")
     models_prefill_cp = True
+    ignores_only_window = True
     decode_caches_prefixes = False
 
     evictions = ("lru", "lfu", "slru", "priority")
