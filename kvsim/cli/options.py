@@ -9,11 +9,12 @@ import typer
 from kvsim.util.errors import InputError
 
 
-def _load_plugins(paths: list[str] | None) -> list[str] | None:
+def _load_plugins(context: typer.Context, paths: list[str] | None) -> list[str] | None:
     """As the option is parsed, so a command need not read it."""
     if paths:
-        from kvsim.config.policies import load_plugin
+        from kvsim.config.policies import load_plugin, plugin_files
 
+        context.call_on_close(plugin_files.clear)
         for path in paths:
             load_plugin(path)
     return paths

@@ -31,6 +31,7 @@ _LIBRARIES = ("numpy", "numba", "random")  # numba knows their functions by iden
 
 _defined: dict[str, "EvictionPolicy"] = {}  # the latest of each name
 _used: dict[str, UserPolicy] = {}  # by `as_plain`, so that plain settings resolve to the same function again
+plugin_files: list[str] = []  # of the command that is running, which any command that repeats it needs too
 
 
 class EvictionPolicy:
@@ -137,6 +138,7 @@ def load_plugin(path: str | os.PathLike[str]) -> None:
     names = [name for name, policy in _defined.items() if policy is not before.get(name)]
     if not names:
         raise InputError(f"{path}: defines no policy. Put @kvsim.eviction_policy above its function.")
+    plugin_files.append(path)
     warn(
         *(
             f"{path}: {name} alone means the built-in policy. Write {name}@user for this file's."

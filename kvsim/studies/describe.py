@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from kvsim.config.policies import plugin_files
 from kvsim.engines import ENGINES
 from kvsim.simulation.point import Point
 from kvsim.spec import Parallelism
@@ -66,6 +67,7 @@ def command_text(verb: str, scenarios: Sequence[Any], options: Mapping[str, Any]
         words = [_word(each) for each in scenarios]
         for name, value in given.items():
             words += _option_words(f"--{_OPTIONS.get(name, name).replace('_', '-')}", value)
+        words += [word for path in plugin_files for word in ("--plugin", path)]
     except TypeError:
         arguments = [*map(_python, scenarios), *(f"{name}={_python(value)}" for name, value in given.items())]
         return f"kvsim.{verb}({', '.join(arguments)})"

@@ -13,6 +13,7 @@ from kvsim.cli import main
 from kvsim.config import policies
 from kvsim.config.policies import parse_eviction
 from kvsim.spec import Eviction
+from kvsim.studies.describe import command_text
 from tests.policies.test_rules import LEVELS, hit_blocks, with_level
 from tests.simulation.support import BLOCK, fresh, line
 
@@ -199,6 +200,8 @@ def test_check_needs_the_plugin_and_sees_it_change(command, tmp_path):
     ]
     assert command(*sweep)[0] == 2
     assert command(*sweep, "--plugin", plugin)[0] == 0
+    assert f"--plugin {plugin}" in (tmp_path / "saved" / "report.html").read_text()
+    assert "--plugin" not in command_text("sweep", [PRESET], {})
     assert "mine.py" not in (tmp_path / "saved" / "sweep.json").read_text()
     code, text = command("check", "saved")
     assert code == 2 and "often is a user's eviction policy, and is not loaded. Pass --plugin FILE" in text
