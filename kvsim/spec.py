@@ -410,7 +410,8 @@ class Deployment:
     max_context_tokens: int
     decode: Role | None = None
     transfer: Link | None = None  # from prefill to decode
-    tiers: tuple[Tier, ...] = ()  # below the engines' own pools, the nearest first
+    # Below the engines' own pools, the nearest first. All have one `chunk_tokens`, as a chunk keys its blocks.
+    tiers: tuple[Tier, ...] = ()
     draft_tokens: int = 0
     acceptance_length: float = 1.0
 

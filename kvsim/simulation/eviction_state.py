@@ -131,6 +131,7 @@ class _Builder:
         policy = self.govern(
             role, tier.eviction, store.written_pool, first, store.capacity_bytes // full.store_bytes, unit
         )
+        self.namespaces[first].keyed_tokens = store.keyed_tokens
         policy.follows_requests = follows_requests and policy is not self.policies[NIL]
         if tier.store_threshold > 1:
             assign(store, threshold=tier.store_threshold, offers=self.add_ghosts(_TRACKED_CHUNKS * unit, 3))
@@ -174,11 +175,6 @@ def eviction_members(
         follows = isinstance(role.engine, PagedOptions) and role.engine.store_continues_hit
         for tier in deployment.tiers if role.uses_store else ():
             builder.add_store(role, tier, members["tiers"][tier_id].store, follows)
-            # Blocks reach every level under the keys of the first.
-            first, own = (
-                members["stores"][members["tiers"][each].store] for each in (rank.first_tier, tier_id)
-            )
-            builder.namespaces[own.first_namespace].keyed_tokens = first.keyed_tokens
             tier_id = members["tiers"][tier_id].below
         if follows and role.uses_store and deployment.tiers[0].eviction.policy == "arc":
             members["paged_rules"][

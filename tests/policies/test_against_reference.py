@@ -15,7 +15,15 @@ from tests.reference.request import Request
 from tests.reference.sglang.cluster import Cluster
 from tests.sglang import scenes
 from tests.sglang import test_sglang_reference as radix
-from tests.simulation.strategies import clusters, disaggregated, one_of, ranks, streams, with_stores
+from tests.simulation.strategies import (
+    clusters,
+    disaggregated,
+    one_of,
+    ranks,
+    streams,
+    with_disks,
+    with_stores,
+)
 from tests.simulation.support import BLOCK, serve
 from tests.simulation.test_against_reference import FIELDS
 from tests.simulation.test_capacity import with_rules
@@ -37,6 +45,8 @@ DEPLOYMENTS = {
     "stores": with_stores("full"),
     "stores-windows": with_stores("window"),
     "two-tiers": with_stores("full", levels=2),
+    "disks": with_disks("full"),
+    "disks-windows": with_disks("window"),
 }
 
 
@@ -88,21 +98,7 @@ def assert_equal_to_the_reference(deployment, lines, concurrent):
     ]
 
 
-UNEXPLAINED = pytest.mark.xfail(
-    reason="with hints on a chain of two stores, a few hits differ from the reference"
-)
-
-
-@settings(max_examples=25)
-@given(data=st.data(), lines=streams())
-def test_two_tiers_equal_the_reference_under_the_engines_policies(data, lines):
-    policies = [name for name in BUILT_IN if name != "optimal"]
-    assert_equal_to_the_reference(paged(data, "two-tiers", policies, TTLS[:1]), lines, True)
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[UNEXPLAINED] * (name == "two-tiers")) for name in DEPLOYMENTS]
-)
+@pytest.mark.parametrize("name", DEPLOYMENTS)
 @settings(max_examples=20)
 @given(data=st.data(), lines=streams(), concurrent=one_of(True, True, False))
 def test_mixed_policies_equal_the_reference(name, data, lines, concurrent):
@@ -111,12 +107,12 @@ def test_mixed_policies_equal_the_reference(name, data, lines, concurrent):
 
 @pytest.mark.parametrize("policy", POLICIES)
 @settings(max_examples=15)
-@given(data=st.data(), name=one_of("attention", "stores"), lines=streams())
+@given(data=st.data(), name=one_of("attention", "stores", "disks"), lines=streams())
 def test_each_policy_equals_the_reference(policy, data, name, lines):
     assert_equal_to_the_reference(paged(data, name, [POLICIES[policy]]), lines, True)
 
 
-@pytest.mark.parametrize("name", ["attention", "states", "exclusive", "stores"])
+@pytest.mark.parametrize("name", ["attention", "states", "exclusive", "stores", "disks"])
 @settings(max_examples=40)
 @given(data=st.data(), lines=streams())
 def test_jumps_equal_single_steps_on_a_tight_pool(name, data, lines):

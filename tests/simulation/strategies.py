@@ -212,7 +212,8 @@ def stores(draw, role):
 def with_stores(draw, kind, routers=REFERENCE_ROUTERS, levels=1):
     deployment = draw(clusters(kind, routers, tiers=(None,)))
     role = deployment.serving
-    tiers = tuple(draw(stores(role)) for _ in range(levels))
+    first, *lower = (draw(stores(role)) for _ in range(levels))
+    tiers = (first, *(replace(tier, chunk_tokens=first.chunk_tokens) for tier in lower))
     return replace(deployment, serving=replace(role, uses_store=True), tiers=tiers)
 
 

@@ -174,6 +174,42 @@ def test_a_hit_is_pieced_together_from_dram_and_disk():
     )  # the GPU has the first
 
 
+@pytest.mark.parametrize(
+    ("dram_blocks", "staged", "disk_blocks", "wait_s"),
+    [
+        (16, False, 0, 1),  # both have it, and the DRAM serves it
+        (16, True, 0, 1),
+        (8, False, 8, 4.5),  # straight from the disk
+        (8, True, 8, 5.5),  # and then from the DRAM
+        (12, False, 4, 2.5),  # each level's half at once
+        (12, True, 4, 3.5),
+    ],
+)
+def test_each_block_of_a_hit_takes_the_time_of_the_nearest_tier_that_has_it(
+    dram_blocks, staged, disk_blocks, wait_s
+):
+    system = on_disk(Link(2 * BLOCK_BYTES, 0.5), dram_blocks, staged=staged, promotes=False)
+    store, disk = system.tiers
+    serving = role(9, uses_store=True)
+    system = replace(system, serving=serving, tiers=(replace(store, link=SECOND), disk))
+    row = serve(system, returning(fresh(8)), True)[-1]
+    assert (row["host_hit_tokens"], row["disk_hit_tokens"]) == (8 * BLOCK, disk_blocks * BLOCK)
+    assert row["load_wait_ps"] / PS_PER_S == pytest.approx(wait_s)
+
+
+@settings(max_examples=25)
+@given(data=st.data(), kind=one_of("full", "window", "state"), lines=streams())
+def test_a_slow_disk_under_a_store_that_loses_nothing_changes_nothing(data, kind, lines):
+    """The node's DRAM has no limit, since the disk's writes would cross it."""
+    system = data.draw(with_stores(kind))
+    system = replace(system, serving=replace(system.serving, node=Node()))
+    store = replace(system.tiers[0], scope="cluster", capacity_bytes=10**6 * BLOCK_BYTES, remote=False)
+    devices = Disk("node", Link(10.0, 1.0), staged=data.draw(st.booleans()))
+    disk = replace(store, link=Link(math.inf), disk=devices)
+    alone, above = (serve(replace(system, tiers=each), lines, True) for each in ((store,), (store, disk)))
+    assert above.tolist() == alone.tolist()
+
+
 def test_a_slow_disk_pins_the_dram_which_then_drops_writes_and_never_stalls_the_gpu():
     lines = [line(fresh(8), at_ms=100 * at) for at in range(100)]
     outcome = run(on_disk(dram_blocks=32), lines)
