@@ -79,8 +79,9 @@ class Job:
             )
         if hides_waits(metrics):
             warnings["overloaded"] = (
-                f"{metrics['unfinished']:,} requests never finished, and the TTFT leaves them out. With their "
-                f"waits, its p90 is at least {metrics['p90_wait_s']:,.0f} s, not {metrics['p90_ttft_s']:.3g} s."
+                "the TTFT hides the longest waits: a session that waits sends nothing more, and "
+                f"{metrics['unfinished']:,} requests never finished. With those waits, its p90 is at least "
+                f"{metrics['p90_wait_s']:,.0f} s, not {metrics['p90_ttft_s']:.3g} s."
             )
         for tier, name in (("host", "host tier"), ("store", "store"), ("disk", "disk")):
             if metrics[f"{tier}_written_bytes"] and not metrics[f"{tier}_read_bytes"]:

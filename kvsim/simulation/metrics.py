@@ -26,6 +26,9 @@ Metrics = dict[str, Any]
 HitWindow = Literal["profile", "with-warmup"]
 
 MOST_REJECTED = 0.01
+# A request starves if its wait is past both of these.
+_STARVED_S = 60
+_STARVED_TIMES_P90 = 10
 _Rows = NDArray[Any]
 _Mask = NDArray[np.bool_]
 
@@ -147,7 +150,7 @@ class Sample:
         latency_s = (finish - sent) / PS_PER_S
         itl_s = _statistics((finish - first)[output > 1] / PS_PER_S / (output[output > 1] - 1))
         self.is_overloaded = is_overloaded(outcome, load)
-        self.waits_s = _statistics(_waits_s(outcome, load))
+        self.waits_s = _wait_percentiles(outcome, load)
         self.statistics = {
             "input_tokens": _statistics(prompt),
             "output_tokens": _statistics(output),
@@ -403,7 +406,8 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
         Metric(
             "p90_wait_s",
             SECONDS,
-            "The p90 TTFT with the unfinished requests. One with no token yet counts its wait until the end",
+            "The p90 TTFT with the unfinished requests. One with no token yet counts its wait until the end. If "
+            "a tenth of the sessions [starve](#overload), it is their wait",
             lambda run: run.waits_s["p90"],
         ),
         Metric("p99_wait_s", SECONDS, "The p99 of the same", lambda run: run.waits_s["p99"]),
@@ -547,18 +551,31 @@ def _count_rejected(rows: _Rows, load: Load) -> int:
 
 
 def hides_waits(metrics: Mapping[str, Any]) -> bool:
-    """Whether the TTFT flatters a run, because the requests that waited longest never finished."""
+    """Whether the TTFT flatters a run, because the requests that waited longest are too few, or never finished."""
     return bool(metrics["requests"] and metrics["p90_wait_s"] > 2 * metrics["p90_ttft_s"])
 
 
-def _waits_s(outcome: Outcome, load: Load) -> NDArray[np.float64]:
-    """TTFTs, with those of unfinished requests. One that has no token yet counts until the end of the run."""
+def _wait_percentiles(outcome: Outcome, load: Load) -> Metrics:
+    """Of the TTFTs, with those of unfinished requests. One that has no token yet counts until the end of the run."""
     rows, (start_s, end_s) = outcome.rows, outcome.window_s
     if load.duration_s:
         end_s = start_s + load.duration_s + GRACE_S
-    chosen = ~rows["warmup"] & ~is_rejected(rows)
-    sent, first = rows["sent_ps"][chosen], rows["first_token_ps"][chosen]
-    return np.where(first > 0, (first - sent) / PS_PER_S, end_s - sent / PS_PER_S)
+    taken = ~is_rejected(rows)
+    sent, first = rows["sent_ps"][taken], rows["first_token_ps"][taken]
+    waits_s = np.where(first > 0, (first - sent) / PS_PER_S, end_s - sent / PS_PER_S)
+    found = _statistics(waits_s[~rows["warmup"][taken]])
+    if not load.spec.concurrency or found["p90"] is None:
+        return found
+    # A session that waits sends nothing more, so by requests it hardly counts. Here it counts by its time.
+    starved = np.flatnonzero(waits_s > max(_STARVED_S, _STARVED_TIMES_P90 * found["p90"]))
+    starved = starved[np.argsort(-waits_s[starved])]
+    since_s = sent[starved] / PS_PER_S
+    stuck_s = np.clip(since_s + waits_s[starved], start_s, end_s) - np.clip(since_s, start_s, end_s)
+    tenth_s = (1 - _PERCENTILES["p90"]) * load.spec.concurrency * (end_s - start_s)
+    if (at := np.searchsorted(np.cumsum(stuck_s), tenth_s, side="right")) == len(starved):
+        return found
+    wait_s = float(waits_s[starved[at]])
+    return found | {"p90": wait_s, "p99": max(found["p99"], wait_s)}
 
 
 def _statistics(values: NDArray[Any]) -> Metrics:

@@ -51,19 +51,24 @@ class Prices:
     def of_disk(self, device: Device) -> float:
         return device.dollars_per_tb / _WRITE_OFF_HOURS if self.disk_tb_hour is None else self.disk_tb_hour
 
-    def of_tiers(self, point: Point) -> float:
-        """For an hour, as are all prices."""
+    def of_tiers(self, point: Point, drive_writes_per_day: float = 0.0) -> float:
+        """For an hour, as are all prices. Drives that are written past their rating are replaced that much sooner."""
         hourly, level = point.deployed.host_bytes / 1e12 * self.of_dram, point.deployed.disk
         if level and level.tier.disk:
-            hourly += level.tier.disk.installed_bytes / 1e12 * self.of_disk(level.device)
+            rating = level.device.drive_writes_per_day
+            lives = max(drive_writes_per_day / rating, 1) if rating else 1
+            hourly += level.tier.disk.installed_bytes / 1e12 * self.of_disk(level.device) * lives
         return hourly
 
-    def hourly(self, point: Point) -> float | None:
-        price = self.of_gpu(point.scenario.gpu)
-        return None if price is None else point.deployed.deployment.gpus * price + self.of_tiers(point)
+    def of_worn_tiers(self, result: PointResult) -> float:
+        return self.of_tiers(result.point, result.metrics["drive_writes_per_day"] or 0)
+
+    def hourly(self, result: PointResult) -> float | None:
+        price, gpus = self.of_gpu(result.point.scenario.gpu), result.point.deployed.deployment.gpus
+        return None if price is None else gpus * price + self.of_worn_tiers(result)
 
     def costs(self, result: PointResult) -> dict[str, Any]:
-        metrics, hourly = result.metrics, self.hourly(result.point)
+        metrics, hourly = result.metrics, self.hourly(result)
 
         def each(amount_per_hour: float | None) -> float | None:
             return hourly / amount_per_hour if hourly is not None and amount_per_hour else None
@@ -95,6 +100,7 @@ class Prices:
         for device in (point.deployed.disk.device for point in points if point.deployed.disk):
             bought = f"${device.dollars_per_tb:,g} to buy, written off over four years; change it with --disk-price"
             source = bought if self.disk_tb_hour is None else "given with --disk-price"
+            source += f". Past its rated {device.drive_writes_per_day:g} a day, the drive writes multiply it"
             rows.append((f"one TB of {device.name}", dollars(self.of_disk(device)), source))
         return list(dict.fromkeys(rows))
 

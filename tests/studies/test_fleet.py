@@ -242,8 +242,24 @@ def test_dram_and_disk_are_traded_by_their_prices(shared_toy):
     in_dram = first(kvsim.plan(shared_toy, disk_price=100, **options))
     assert (on_disk["disk_hit"] > 0, in_dram["disk_bytes"]) == (True, 0)
     assert on_disk["host_bytes"] < in_dram["host_bytes"]
-    tiers = on_disk["host_bytes"] / 1e12 * 100 + on_disk["disk_bytes"] / 1e12 * 365 / (4 * 8766)
+    bought_tb = on_disk["disk_bytes"] / 1e12 * max(on_disk["drive_writes_per_day"], 1)
+    tiers = on_disk["host_bytes"] / 1e12 * 100 + bought_tb * 365 / (4 * 8766)
     assert on_disk["dollars_per_hour"] == pytest.approx(1.17 * on_disk["gpus"] + tiers)
+
+
+def test_a_disk_that_is_cheaper_only_to_buy_loses_to_dram(shared_toy):
+    settings = WORKERS | ONE_ROUTER | {"host.backend": "lmcache", "disk.read_bandwidth": "400GB/s"}
+    settings |= {"disk.write_bandwidth": "400GB/s"}
+    vary = {"host.size_per_rank": [0, "40GB"], "disk.size": [0, "2TB"]}
+    plan = kvsim.plan(shared_toy, settings=settings, vary=vary, **ASKED | {"p90_ttft": "2s"})
+    best = first(plan)
+    rivals = plan.probes.filter(meets_targets=True, host_bytes=0, gpus=best["gpus"])
+    assert best["disk_bytes"] == 0
+    assert (
+        1.17 * best["gpus"] + 2 * 365 / (4 * 8766)
+        < best["dollars_per_hour"]
+        < rivals["dollars_per_hour"].min()
+    )
 
 
 def test_a_slow_link_is_named_as_the_limit(shared_toy):

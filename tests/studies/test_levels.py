@@ -101,7 +101,10 @@ def test_a_disk_that_nothing_cleans_is_said_to_fill(shared_toy):
 
 def test_dollars_include_the_drives(both):
     dollars = both.table["dollars_per_hour"]
-    assert dollars[1] - dollars[0] == pytest.approx(2 * 365 / (4 * 8766))
+    _, worn, spared, *_ = both.table["drive_writes_per_day"]
+    assert spared < 1 < worn
+    assert dollars[1] - dollars[0] == pytest.approx(2 * 365 / (4 * 8766) * worn)
+    assert dollars[2] - dollars[0] == pytest.approx(1000 * 365 / (4 * 8766))
 
 
 @pytest.mark.parametrize(
@@ -173,7 +176,11 @@ def test_the_figures_show_the_disk_apart_from_dram(disks):
 def test_a_plan_names_its_disk_and_its_wear(shared_toy):
     plan = kvsim.plan(shared_toy, p90_ttft="2s", concurrency=[4, 20], settings=DISK, ensemble=0)
     assert "and 2 TB of disk" in plan.verdict
+    (row,) = plan.table.to_dicts()
     assert "drive writes a day" in plan.verdict
+    assert row["drive_writes_per_day"] > 1
+    tiers = row["host_bytes"] / 1e12 * 0.3 + 2 * 365 / (4 * 8766) * row["drive_writes_per_day"]
+    assert row["dollars_per_hour"] == pytest.approx(row["gpus"] * row["dollars_per_gpu_hour"] + tiers)
 
 
 def test_the_splits_of_the_disk_study_cost_the_same(shared_toy):
@@ -183,3 +190,22 @@ def test_the_splits_of_the_disk_study_cost_the_same(shared_toy):
     costs = [CATALOG_PRICES.of_tiers(result.point) for result in study._record.results]
     assert costs == pytest.approx([0.30] * len(scenarios), rel=0.002)
     assert study.table["disk_bytes"].to_list() == [drives * 7680 * 10**9 for drives in disk_study.DRIVES]
+
+
+def test_sessions_that_a_slow_disk_starves_count_against_a_latency_target():
+    settings = STORE | {"host.size": "500GB", "disk.size": "30TB", "disk.read_bandwidth": "200MB/s"}
+    asked = {"concurrency": 48, "settings": settings, "ensemble": 0}
+    metrics = kvsim.run("minimax-m2.5-h100", **asked).metrics
+    assert 24 < metrics["unfinished"] < 0.1 * metrics["requests"]
+    assert metrics["p90_ttft_s"] < 5 < 1000 < metrics["p90_wait_s"] <= metrics["p99_wait_s"]
+    assert any("the TTFT hides the longest waits" in text for text in metrics["warnings"])
+    plan = kvsim.plan("minimax-m2.5-h100", vary={"host.size": "500GB"}, p90_ttft="5s", **asked)
+    assert plan.table.select("meets_targets", "limited_by").rows() == [(False, "link")]
+
+
+@pytest.mark.parametrize("backend", ["offloading", "lmcache", "mooncake"])
+@pytest.mark.parametrize("chunk", [{}, {"host.chunk_tokens": 512}])
+def test_a_store_and_its_disk_have_one_chunk(shared_toy, backend, chunk):
+    study = sweep(shared_toy, None, DISK | chunk | {"host.backend": backend}, concurrency=1)
+    store, disk = study._record.results[0].point.deployed.deployment.tiers
+    assert store.chunk_tokens == disk.chunk_tokens == chunk.get("host.chunk_tokens", store.chunk_tokens)

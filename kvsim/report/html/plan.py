@@ -162,7 +162,7 @@ def _fleet_name(row: Row, rows: Sequence[Row], plan: FleetRecord) -> str:
 
 def _ruled_out(plan: FleetRecord) -> Iterator[Section]:
     """Each candidate that lost, by its best run for the answer's money."""
-    record, budget = plan.demands[-1], plan.best and plan.prices.hourly(plan.best.point)
+    record, budget = plan.demands[-1], plan.best and plan.prices.hourly(plan.best)
     within = [row for row in plan.tried(record) if not budget or row["dollars_per_hour"] <= budget]
     best = [
         min(rows, key=plan.targets.shortfall) for rows in group(within, lambda row: row["candidate"]).values()

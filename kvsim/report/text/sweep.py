@@ -31,7 +31,7 @@ _MARKS = {
     "~": f"is {CLIFF}",
     "#": "is overloaded: its waits are too long for any use, so the verdict gives it no credit.",
     "^": "is overloaded: its queue keeps growing, so it has no steady state, and a longer run has longer waits.",
-    "*": "is overloaded: the requests that waited longest never finished, so its p90 TTFT is a lower bound.",
+    "*": "is overloaded: some requests starve or never finish, so its p90 TTFT is a lower bound on their wait.",
     "!": "is not valid: over 1% of its requests were rejected, or none finished.",
     "x": "failed.",
 }

@@ -126,11 +126,25 @@ class FleetSearch:
                 )
         return self.points[fleet]
 
-    def cost(self, fleet: Fleet) -> float:
-        """Dollars an hour. A GPU that has no price counts as one dollar, which ranks its fleets among themselves."""
+    def least_cost(self, fleet: Fleet) -> float:
+        """Dollars an hour if it wears out no drive, which takes no run.
+
+        A GPU that has no price counts as one dollar, which ranks its fleets among themselves.
+        """
         if isinstance(point := self.point(fleet), InputError):
             return math.inf
         return fleet.gpus * self._gpu_price + self.prices.of_tiers(point)
+
+    def cost(self, fleet: Fleet) -> float:
+        """With the drives that it wears out on the scenario's own seeds."""
+        point = self.point(fleet)
+        if (
+            isinstance(point, Point)
+            and point.deployed.disk
+            and isinstance(probe := self.probe(fleet), PointResult)
+        ):
+            return fleet.gpus * self._gpu_price + self.prices.of_worn_tiers(probe)
+        return self.least_cost(fleet)
 
     def probe(self, fleet: Fleet, trial: int = 0) -> Probe:
         if (fleet, trial) not in self.probes:
@@ -205,14 +219,14 @@ class FleetSearch:
         return replace(fleet, workers=tuple(role.workers or max(round(n * factor), 1) for n, role in counts))
 
     def affordable(self, candidate: Candidate, weights: Weights, budget: float) -> Fleet | None:
-        """The largest fleet of a candidate that costs less than `budget`."""
+        """The largest fleet of a candidate that may cost less than `budget`."""
         ladder = self.space.ladder(candidate, weights)
 
         def last_within(gpus: float) -> int:
             return max(bisect_right(ladder, gpus, key=lambda each: Fleet(candidate, each).gpus) - 1, 0)
 
         def cost(at: int) -> float:
-            return self.cost(Fleet(candidate, ladder[at]))
+            return self.least_cost(Fleet(candidate, ladder[at]))
 
         at = last_within(budget / self._gpu_price if self._gpu_price else math.inf)
         if cost(at) == math.inf:
@@ -337,7 +351,7 @@ class FleetSearch:
         self.start((fleet, 0) for fleet in entries.values())
         for rival in sorted(entries, key=lambda rival: self.shortfall(entries[rival])):
             if (fleet := entry(rival)) and holds(fleet):
-                best = self._shrunk(fleet, holds)
+                best = min(best, self._shrunk(fleet, holds), key=self.cost)
         return best
 
     def _is_outdone(self, fleet: Fleet) -> bool:
@@ -453,11 +467,10 @@ class FleetSearch:
             # More of a tier is mostly a cheaper margin than more workers.
             larger = [replace(own, dram=dram) for dram in range(own.dram + 1, len(self.space.drams))]
             larger += [replace(own, disk=disk) for disk in range(own.disk + 1, len(self.space.disks))]
-            tiered = sorted((replace(fleet, candidate=each) for each in larger), key=self.cost)
+            tiered = sorted((replace(fleet, candidate=each) for each in larger), key=self.least_cost)
             budget = self.cost(found) if found else math.inf
-            found = next(
-                (each for each in tiered if self.cost(each) < budget and self.is_confirmed(each)), found
-            )
+            cheaper = (each for each in tiered if self.least_cost(each) < budget and self.cost(each) < budget)
+            found = next(filter(self.is_confirmed, cheaper), found)
         if found:
             self._keep(found)
 
@@ -485,7 +498,7 @@ class FleetSearch:
             for role, layouts in enumerate(self.layouts)
             for layout in layouts
         ]
-        ranked = [*sorted(tried, key=promise), *sorted(untried, key=scout.cost)]
+        ranked = [*sorted(tried, key=promise), *sorted(untried, key=scout.least_cost)]
         taken = [self.explored, *self.confirmed]
         known = len(taken)
         for identity in (lambda fleet: fleet.candidate.layouts, _design):

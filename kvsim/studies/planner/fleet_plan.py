@@ -53,8 +53,8 @@ class Answer:
     has_margin: bool = False
     limit: Miss | None = None  # the next size down, or the closest miss
     lacks: Miss | None = None  # its size at the winner's cost
-    safe: Point | None = None  # the size that allows for the model's error
-    doubled: Point | None = None  # the size for twice the demand
+    safe: PointResult | None = None  # the size that allows for the model's error
+    doubled: PointResult | None = None  # the size for twice the demand
     error: BaseException | None = None
 
     @property
@@ -239,11 +239,11 @@ def _explain(answers: Sequence[Answer]) -> None:
 
     def double() -> None:
         twice = search.at(search.demand.scaled(2), _DOUBLED_SEEDS)
-        winner.doubled = _point(twice, twice.least_confirmed(search.resized(fleet, 2)))
+        winner.doubled = _result_of_any(twice, twice.least_confirmed(search.resized(fleet, 2)))
 
     def allow_for_error() -> None:
         if search.evaluator.ensemble:
-            winner.safe = _point(search, search.grown(fleet, search.is_safe, _MODEL_ERROR))
+            winner.safe = _result_of_any(search, search.grown(fleet, search.is_safe, _MODEL_ERROR))
         for each in sizes:
             search.probe(each)
         for answer in others:
@@ -258,8 +258,8 @@ def _result(search: FleetSearch, fleet: Fleet) -> PointResult:
     return probe
 
 
-def _point(search: FleetSearch, fleet: Fleet | None) -> Point | None:
-    return _result(search, fleet).point if fleet else None
+def _result_of_any(search: FleetSearch, fleet: Fleet | None) -> PointResult | None:
+    return _result(search, fleet) if fleet else None
 
 
 def _any_point(search: FleetSearch) -> Point | None:
@@ -287,15 +287,16 @@ def _miss(search: FleetSearch, fleet: Fleet) -> Miss:
 
 def _limit(search: FleetSearch, fleet: Fleet) -> Miss | None:
     """Why the next size down is not the answer. None if there is none."""
+    own = search.least_cost(fleet)
     smaller = [
         other
         for other, trial in search.probes
-        if not trial and other.candidate == fleet.candidate and search.cost(other) < search.cost(fleet)
+        if not trial and other.candidate == fleet.candidate and search.least_cost(other) < own
     ]
-    if not smaller and (less := search.affordable(fleet.candidate, fleet.role_gpus, search.cost(fleet))):
+    if not smaller and (less := search.affordable(fleet.candidate, fleet.role_gpus, own)):
         smaller = [less]
     failing = (
-        each for each in sorted(smaller, key=search.cost, reverse=True) if not search.is_confirmed(each)
+        each for each in sorted(smaller, key=search.least_cost, reverse=True) if not search.is_confirmed(each)
     )
     return next((_miss(search, each) for each in failing), None)
 
@@ -363,11 +364,11 @@ def _rows(record: DemandRecord) -> Iterator[Row]:
         }
         if answer.fleet and answer.result:
             row |= _describe(search, answer.fleet, answer.result)
-        for name, point in (("safe", answer.safe), ("doubled", answer.doubled)):
-            deployment = point and point.deployed.deployment
+        for name, sized in (("safe", answer.safe), ("doubled", answer.doubled)):
+            deployment = sized and sized.point.deployed.deployment
             row[f"{name}_workers"] = deployment and sum(role.workers for role in deployment.roles)
             row[f"{name}_gpus"] = deployment and deployment.gpus
-            row[f"{name}_dollars_per_hour"] = point and search.prices.hourly(point)
+            row[f"{name}_dollars_per_hour"] = sized and search.prices.hourly(sized)
         row |= {
             "limit": answer.limit and str(answer.limit),
             "limited_by": answer.limit and answer.limit.bottleneck,

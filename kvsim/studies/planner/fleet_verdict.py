@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from kvsim.simulation.point import Point
 from kvsim.studies.describe import hardware_text, layout_text, router_text, tiers_text
+from kvsim.studies.evaluate import PointResult
 from kvsim.studies.planner.fleet import FRESH_SEEDS
 from kvsim.studies.prices import unit_price
 from kvsim.studies.verdict.costs import disk_wear
@@ -37,8 +38,8 @@ def _fitted(point: Point) -> str:
     return f" behind the {router} router" * bool(router) + f", with {tiers}" * bool(tiers)
 
 
-def _sized(answer: "Answer", point: Point) -> str:
-    hourly = answer.search.prices.hourly(point)
+def _sized(answer: "Answer", result: PointResult) -> str:
+    point, hourly = result.point, answer.search.prices.hourly(result)
     cost = "" if hourly is None else f", {dollars(hourly)} an hour"
     return f"{layout_text(point)} ({counted(point.deployed.deployment.gpus, 'GPU')}{cost})"
 
@@ -60,7 +61,7 @@ def _answer(answer: "Answer", record: "DemandRecord") -> Iterator[str]:
         yield f"The whole fleet was simulated, and also meets the targets on {FRESH_SEEDS} further random seeds."
     else:
         yield "It has no margin: it meets the targets on the scenario's seed, but no fleet does so reliably on others."
-    if answer.safe is point:
+    if answer.safe and answer.safe.point is point:
         yield "It does so too if steps are slower and pools smaller than modelled, as far as the ranges allow."
     elif answer.safe:
         yield f"To allow for slower steps and smaller pools than modelled, take {_sized(answer, answer.safe)}."

@@ -55,7 +55,9 @@ class Targets:
         if metrics["p90_ttft_s"] > self.p90_ttft_s:
             missed.append(f"p90 TTFT is {seconds(metrics['p90_ttft_s'])}")
         elif metrics["p90_wait_s"] > self.p90_ttft_s:
-            missed.append(f"p90 TTFT is {seconds(metrics['p90_wait_s'])} with the unfinished requests")
+            missed.append(
+                f"p90 TTFT is {seconds(metrics['p90_wait_s'])} with the requests that starve or never finish"
+            )
         if self.speed_shortfall(metrics) > 1:
             missed.append(f"p90 interactivity is {number(metrics['p90_interactivity'])} tokens/s")
         return missed

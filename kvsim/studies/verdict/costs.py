@@ -15,13 +15,7 @@ from kvsim.util.units import format_bytes
 
 def cheapest_tiers(setup: Sequence[PointResult], prices: Prices) -> Iterator[str]:
     """Of results that differ only in their load and their sizes."""
-
-    def price(result: PointResult) -> float:
-        """Drives that are written past their rating must be replaced that much sooner."""
-        writes, rating = wear(result)
-        excess = writes / rating - 1 if wears_out(result) and rating else 0
-        tiers = prices.of_tiers(result.point)
-        return tiers + excess * (tiers - result.point.deployed.host_bytes / 1e12 * prices.of_dram)
+    price = prices.of_worn_tiers
 
     def priced(result: PointResult) -> str:
         worn = ", with the drives that it wears out" * wears_out(result)
