@@ -12,7 +12,7 @@ from kvsim.util.format import percent
 
 BUSY = 0.7  # of a resource's time, past which its queue grows fast
 _FULL = dict.fromkeys(LINKS, BUSY) | {"disk_write_busy": SATURATED}  # no request waits for a disk's writes
-_RESTAGED = 1.1  # bytes read from a disk into DRAM, for each that a GPU loads from there
+_RESTAGED = 0.1  # bytes read from a disk into DRAM in vain, for each that a GPU loads from there
 _FILLED = 0.75  # a disk that evicts in batches stays this far below its size
 
 
@@ -64,6 +64,15 @@ def cause_advice(cause: Cause, result: PointResult) -> str:
     return cause.knob.format(role=role, keeping=keeping, room=_room_advice(result))
 
 
+def loses_staged(result: PointResult) -> bool:
+    """Whether the DRAM evicts what was read from the disk before a GPU loads it, so that it is read again."""
+    metrics, disk = result.metrics, result.point.deployed.disk
+    is_staged = disk and disk.tier.disk and disk.tier.disk.staged and result.point.scenario.host.has_tier
+    loaded_bytes = metrics["host_read_bytes"] + metrics["store_read_bytes"]
+    used_bytes = loaded_bytes * metrics["disk_hit_tokens"] / (metrics["host_hit_tokens"] or 1)
+    return bool(is_staged and metrics["disk_read_bytes"] - used_bytes > _RESTAGED * loaded_bytes)
+
+
 def _room_advice(result: PointResult) -> str:
     """For context that was lost. The lowest level holds the most, so it is the one to look at."""
     scenario, disk = result.point.scenario, result.point.deployed.disk
@@ -79,10 +88,7 @@ def _room_advice(result: PointResult) -> str:
         return _raise([*keys, "host.size"]) + ", add a [disk]" * bool(
             backend and backend.disk_rules(scenario)
         )
-    metrics = result.metrics
-    loaded_bytes = metrics["host_read_bytes"] + metrics["store_read_bytes"]
-    is_staged = disk.tier.disk and disk.tier.disk.staged and scenario.host.has_tier
-    if is_staged and metrics["disk_read_bytes"] > _RESTAGED * loaded_bytes:
+    if loses_staged(result):
         return f"the DRAM loses what it stages: {_raise(['host.size', *keys])}"
     if max(usage for run in result.runs for usage in (0, *run.timeline["disk_usage"])) >= _FILLED:
         return _raise([*keys, "disk.size"]) + ", set disk.eviction" * (not disk.tier.evicts)

@@ -203,6 +203,13 @@ def test_sessions_that_a_slow_disk_starves_count_against_a_latency_target():
     assert plan.table.select("meets_targets", "limited_by").rows() == [(False, "link")]
 
 
+def test_an_overload_from_staging_again_and_again_is_blamed_on_the_dram():
+    settings = STORE | {"host.size": "400GB", "disk.size": "30TB", "disk.read_bandwidth": "7GB/s"}
+    asked = {"concurrency": 48, "settings": settings, "vary": {"host.size": "400GB"}, "ensemble": 0}
+    assert "or raise host.size, as the DRAM loses" in kvsim.sweep("minimax-m2.5-h100", **asked).verdict
+    assert kvsim.plan("minimax-m2.5-h100", **asked).table["limited_by"].item() == "tier"
+
+
 @pytest.mark.parametrize("backend", ["offloading", "lmcache", "mooncake"])
 @pytest.mark.parametrize("chunk", [{}, {"host.chunk_tokens": 512}])
 def test_a_store_and_its_disk_have_one_chunk(shared_toy, backend, chunk):

@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from kvsim.studies.advice import BUSY, bottleneck_link, link_text
+from kvsim.studies.advice import BUSY, bottleneck_link, link_text, loses_staged
 from kvsim.studies.evaluate import PointResult
 from kvsim.studies.planner.estimate import prefill_s
 from kvsim.studies.planner.objective import Targets
@@ -35,6 +35,8 @@ def bottleneck(result: PointResult, targets: Targets) -> str:
         return "pool" if metrics["rejected"] else "prefill"
     if bottleneck_link(metrics):
         return "link"
+    if loses_staged(result):
+        return "tier"
     lost, astray = (
         metrics["evicted_miss_tokens"] + metrics["checkpoint_miss_tokens"],
         metrics["other_rank_miss_tokens"],

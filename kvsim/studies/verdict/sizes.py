@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
+from kvsim.simulation.metrics import hides_waits
 from kvsim.simulation.uncertainty import COVERAGE, has_collapsed, may_collapse
-from kvsim.studies.advice import bottleneck_link, link_advice
+from kvsim.studies.advice import bottleneck_link, link_advice, loses_staged
 from kvsim.studies.evaluate import PointResult
 from kvsim.studies.gains import (
     COLLAPSED_WAIT_S,
@@ -201,11 +202,11 @@ def _overloads(level: Level, setup: Sequence[PointResult]) -> Iterator[str]:
     best = min(sizes, key=lambda result: result.metrics[WAIT])
     largest = sizes[-1]
     room = f" or {(DISK if DISK.is_in(largest) else level).noun}" * has_collapsed(largest.metrics)
-    cure = f"Lower the load, or {link_advice(largest) if bottleneck_link(largest.metrics) else f'add GPUs{room}'}"
+    more = "raise host.size, as the DRAM loses what it stages" if loses_staged(largest) else f"add GPUs{room}"
+    cure = f"Lower the load, or {link_advice(largest) if bottleneck_link(largest.metrics) else more}"
     every = " with every size tried" * (len(sizes) > 1)
-    sign = (
-        "its queue keeps growing" if best.metrics["overloaded"] else f"p90 TTFT is {ttft_text(best)} or more"
-    )
+    wait = ttft_text(best) + " or more" * (not hides_waits(best.metrics))
+    sign = "its queue keeps growing" if best.metrics["overloaded"] else f"p90 TTFT is {wait}"
     yield f"The deployment is overloaded {at_loads(list(lost))}{every}: {sign}. {cure}."
 
 
