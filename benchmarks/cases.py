@@ -39,6 +39,16 @@ POLICY_POINTS = {
     "radix tree": ("deepseek-v4-b200", 32, {}, ("serving", "host")),
 }
 
+# DeepSeek-V4-Flash under vLLM, whose window layers leave many separate ranges: a version and a tier.
+WINDOW_POINTS = {
+    "0.35, eager": ("0.35", {"host.backend": "simple-cpu", "host.policy": "eager"}),
+    "0.35, lazy": ("0.35", {"host.backend": "simple-cpu", "host.policy": "lazy"}),
+    "0.35, Mooncake": ("0.35", {"host.backend": "mooncake"}),
+    "0.27, eager": ("0.27", {"host.backend": "simple-cpu", "host.policy": "eager"}),
+    "0.27, lazy": ("0.27", {"host.backend": "simple-cpu", "host.policy": "lazy"}),
+    "0.27, Mooncake": ("0.27", {"host.backend": "mooncake"}),
+}
+
 
 def _job(scenario: Scenario, trace: Trace | None) -> Job:
     return Job(
@@ -58,6 +68,24 @@ def policy_job(point: str, **rule: Any) -> Job:
     preset, concurrency, settings, tables = POLICY_POINTS[point]
     settings = settings | {f"{table}.{key}": value for table in tables for key, value in rule.items()}
     return preset_job(preset, concurrency, settings=settings)
+
+
+def fleet_job(router: str, workers: int) -> Job:
+    """Eight sessions on each worker, which has a host pool."""
+    settings = {
+        "serving.workers": workers,
+        "router.policy": router,
+        "host.size_per_rank": "60GB",
+        "workload.duration": "600s",
+    }
+    return preset_job(PEER_PRESET, 8 * workers, settings=settings)
+
+
+def window_job(point: str) -> Job:
+    version, tier = WINDOW_POINTS[point]
+    scenario = {"model": "deepseek-v4-flash", "gpu": "b200", "engine": "vllm", "engine_version": version}
+    settings = {"serving.tp": 4, "host.size": "1.5TB", "workload.driver": "agentx"} | tier
+    return _job(resolve(scenario, concurrency=32, settings=settings), None)
 
 
 def measured_job(point_id: str) -> Job:

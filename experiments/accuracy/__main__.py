@@ -18,7 +18,7 @@ from experiments.accuracy.figures import PAGE, coefficient_table, sections, wors
 from experiments.accuracy.kernels import fit_kernels
 from experiments.accuracy.shipped import KERNELS, fit_points
 from kvsim.api.compare import Comparison
-from kvsim.report.text.console import progress_bar
+from kvsim.report.text.progress import progress_bar
 from kvsim.simulation.point import DEFAULT_MEMBERS
 from kvsim.simulation.uncertainty import PADDING, shipped_padding
 from kvsim.timing.calibration import SHIPPED

@@ -6,7 +6,7 @@ from typing import Any
 
 import polars as pl
 
-from kvsim.report.text.console import progress_bar
+from kvsim.report.text.progress import progress_bar
 from kvsim.scenario.sources import Source
 from kvsim.timing.calibration_file import calibration_text
 from kvsim.util.files import write_atomically

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kvsim.report.text.console import as_text, progress_bar
+from kvsim.report.text.console import as_text
+from kvsim.report.text.progress import progress_bar
 from kvsim.studies.check import CheckRecord, Rerun
 from kvsim.studies.grid import Settings
 from kvsim.util.files import write_atomically

@@ -10,7 +10,8 @@ import polars as pl
 from kvsim.api.reportable import Reportable
 from kvsim.report.export import write_csv
 from kvsim.report.page import Page
-from kvsim.report.text.console import as_text, progress_bar
+from kvsim.report.text.console import as_text
+from kvsim.report.text.progress import progress_bar
 from kvsim.scenario.sources import Source
 from kvsim.studies.grid import parse_ensemble
 from kvsim.util.outputs import claim_folder

@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from kvsim.api.reportable import Reportable
-from kvsim.report.text.console import as_text, progress_bar
+from kvsim.report.text.console import as_text
+from kvsim.report.text.progress import progress_bar
 from kvsim.studies import grid
 from kvsim.studies.describe import command_text
 from kvsim.studies.evaluate import Evaluator

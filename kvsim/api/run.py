@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvsim.api.reportable import Reportable
-from kvsim.report.text.console import as_text, progress_bar
+from kvsim.report.text.progress import progress_bar
 from kvsim.scenario.resolve import resolve
 from kvsim.scenario.sources import Source
 from kvsim.studies.evaluate import Evaluator, PointResult, setup_warnings
@@ -79,6 +79,7 @@ class Result(Reportable):
         return result_page(self._record)
 
     def __str__(self) -> str:
+        from kvsim.report.text.console import as_text
         from kvsim.report.text.run import print_result
 
         return as_text(print_result, self._record)

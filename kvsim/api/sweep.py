@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvsim.api.reportable import Reportable
 from kvsim.api.run import Result
-from kvsim.report.text.console import as_text, progress_bar
+from kvsim.report.text.progress import progress_bar
 from kvsim.studies.describe import command_text
 from kvsim.studies.evaluate import Evaluator, jobs_of, raise_if_all_failed, setup_warnings
 from kvsim.studies.execute import check_executor
@@ -80,6 +80,7 @@ class Study(Reportable):
         return study_page(self._record, self._command)
 
     def __str__(self) -> str:
+        from kvsim.report.text.console import as_text
         from kvsim.report.text.sweep import print_study
 
         return as_text(print_study, self._record)

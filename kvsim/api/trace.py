@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kvsim.report.text.console import progress_bar
+from kvsim.report.text.progress import progress_bar
 from kvsim.trace.stats import trace_stats
 from kvsim.trace.stored import write_trace
 from kvsim.util.errors import InputError, located, warn

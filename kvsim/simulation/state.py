@@ -15,9 +15,9 @@ from kvsim.spec import Deployment, PagedOptions, Role
 from kvsim.workload.replay.load import Load
 from kvsim_kernels.jit import Table
 from kvsim_kernels.sim import routers, state
-from kvsim_kernels.sim.history import Lane, PrefixHistory
+from kvsim_kernels.sim.history import RANK_CLASSES, Lane, PrefixHistory
 from kvsim_kernels.sim.lists import FreeList, LinkedList
-from kvsim_kernels.sim.loop import Sim
+from kvsim_kernels.sim.loop import PagedSim, RadixSim, Sim
 from kvsim_kernels.sim.routers import Policy
 from kvsim_kernels.sim.state import GroupKind, RoleKind, SchedulerKind
 from kvsim_kernels.sim.step_time import MAX_JUMP, TERMS
@@ -145,7 +145,10 @@ def _cluster(deployment: Deployment, caches: CacheBuilder) -> dict[str, Any]:
         "groups": Table.of(state.Group, groups),
         "workers": Table.of(state.Worker, workers),
         "ranks": Table.of(state.Rank, ranks),
+        "rank_loads": Table(state.RankLoad, len(ranks)),
         "routers": Table.of(routers.Router, [_router(role) for role in deployment.roles]),
+        "most_shared": np.zeros(min(len(ranks), RANK_CLASSES), np.int64),
+        "most_overlap": np.zeros(min(len(ranks), RANK_CLASSES)),
         "inboxes": Table(LinkedList, len(workers)),
         **{queue: Table(LinkedList, len(ranks)) for queue in ("waiting", "waiting_for_kv", "running")},
     }
@@ -163,7 +166,8 @@ def initial_state(
     )
     members |= caches.members(entries) | load.members(room.driver)
     members |= eviction_members(deployment, load, members, room.driver)
-    return Sim(
+    kind = PagedSim if isinstance(deployment.serving.engine, PagedOptions) else RadixSim
+    return kind(
         **members,
         **timing_members(deployment),
         run=state.Globals(

@@ -11,6 +11,8 @@ import pytest
 
 from kvsim_kernels.jit import Ints, Record, State, Table, entry, folder
 from kvsim_kernels.jit.cache import TRIED_NUMBA
+from kvsim_kernels.jit.functions import is_set
+from kvsim_kernels.sim.events import next_event
 
 own_compiler = pytest.mark.skipif(
     not version("numba").startswith(tuple(f"{release}." for release in TRIED_NUMBA)),
@@ -263,6 +265,39 @@ def test_an_entry_sees_a_member_that_python_replaced():
     s.history = Table(Counter, 2)
     add_up(s)
     assert s.history.array["total"].tolist() == [5, 8]
+
+
+class Unrouted(Tally):
+    unused = ("kvsim_kernels.sim",)
+
+
+@entry
+def next_kind(s: Tally) -> int:
+    return next_event(s)[1] if s.counter.total else 7  # which could not be compiled for a `Tally`
+
+
+@pytest.mark.skipif(is_set("NUMBA_DISABLE_JIT"), reason="nothing is compiled")
+def test_unused_kernels_are_not_compiled_and_a_call_of_one_fails():
+    s = Unrouted(**Unrouted.blank_members())
+    assert next_kind(s) == 7
+    s.counter.total = 1
+    with pytest.raises(RuntimeError, match="next_event is not compiled"):
+        next_kind(s)
+
+
+@entry
+def divide(values: Ints, divisor: int, quotients: Ints, rests: Ints) -> None:
+    for at in range(len(values)):
+        quotients[at], rests[at] = values[at] // divisor, values[at] % divisor
+
+
+@pytest.mark.parametrize("divisor", [1, 2, 64, 2**62, 3, 48, 10**12, 2**63 - 1, -1, -4, -7])
+def test_division_rounds_as_in_python(divisor):
+    sizes = [0, 1, 47, 48, 64, 65, 2**40 + 3, 2**63 - 1]
+    values = np.array(sizes + [-size for size in sizes])
+    quotients, rests = np.zeros_like(values), np.zeros_like(values)
+    divide(values, divisor, quotients, rests)
+    assert list(zip(quotients, rests, strict=True)) == [divmod(value, divisor) for value in values.tolist()]
 
 
 def test_a_member_of_the_wrong_type_is_refused():

@@ -1,5 +1,6 @@
 """Each router's own rule, on cases small enough to work out."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from kvsim.spec import Parallelism, Router
+from kvsim_kernels.sim.history import RANK_CLASSES
 from tests.reference.cluster import Cluster
 from tests.reference.request import Request
 from tests.simulation.strategies import clusters, disaggregated, one_of, streams
@@ -60,6 +62,41 @@ def test_affinity_equals_the_reference(data, lines, start, affinity_s):
     Cluster(system).run(reference)
     assume(all(request.finish_ps for request in reference))
     rows = serve(system, lines, True, conversations, jumps=False)
+    assert rows["finish_ps"].tolist() == [request.finish_ps for request in reference]
+
+
+@pytest.mark.parametrize(
+    ("dp", "dp_aware", "host_credit"), [(1, True, 0.75), (2, False, 1.0), (2, True, 1.5)]
+)
+def test_kv_cost_on_a_large_fleet_equals_the_reference_that_asks_every_rank(dp, dp_aware, host_credit):
+    draw, system_prompts = random.Random(0), [fresh(2), fresh(3)]
+    histories = [draw.choice(system_prompts) + fresh(draw.randint(0, 2)) for _ in range(40)]
+    lines = []
+    for at in range(160):
+        history = draw.choice(histories)
+        history += fresh(draw.randint(0, 1))
+        lines.append(line(list(history), draw.randint(1, BLOCK - 1), draw.randint(1, 60), at_ms=5 * at))
+    one_rank = with_tier("eager", 16, 64)
+    serving = replace(
+        one_rank.serving,
+        parallelism=Parallelism(70 // dp, dp),
+        router=Router("kv-cost", dp_aware=dp_aware, host_credit=host_credit),
+    )
+    system = replace(one_rank, serving=serving)
+    reference = [
+        Request(
+            each["input_length"],
+            each["output_length"],
+            each["hash_ids"],
+            BLOCK,
+            each["timestamp"] * 10**9,
+            at,
+        )
+        for at, each in enumerate(lines)
+    ]
+    Cluster(system).run(reference)
+    rows = serve(system, lines, True)
+    assert rows["rank"].max() >= RANK_CLASSES
     assert rows["finish_ps"].tolist() == [request.finish_ps for request in reference]
 
 

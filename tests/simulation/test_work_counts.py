@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.cases import PRESET_POINTS, preset_job, with_longer_outputs
+from benchmarks.cases import PRESET_POINTS, fleet_job, preset_job, window_job, with_longer_outputs
 from kvsim import load_trace
 from kvsim.simulation import paged_state
 from kvsim.spec import StepCosts
@@ -52,6 +52,19 @@ def test_each_preset_stays_under_its_ceiling(preset):
 def test_hits_on_whole_blocks_stay_under_their_own_ceiling():
     outcome = replay("kimi-k3-b300", PRESET_POINTS["kimi-k3-b300"], switches__dcp_implies_match_unit=False)
     assert work(outcome)[1] <= 77
+
+
+def test_kv_cost_does_not_look_a_prompt_up_on_every_worker():
+    small, large = (work(fleet_job("kv-cost", workers).replay()[0]) for workers in (6, 60))
+    assert large[1] <= 1.3 * small[1]
+
+
+@pytest.mark.parametrize(("point", "ceiling"), [("0.35, eager", 680), ("0.27, lazy", 16_600)])
+def test_a_search_among_many_windows_does_not_start_at_the_tip(point, ceiling):
+    job = window_job(point)
+    assert (
+        work(replace(job, spec=replace(job.spec, concurrency=12, duration_s=600)).replay()[0])[1] <= ceiling
+    )
 
 
 def test_events_do_not_grow_with_the_output():

@@ -94,7 +94,9 @@ def _compile(
         from kvsim_kernels.jit.compiler import compile_entry
 
         return compile_entry(function, kinds)
-    _announce("kvsim: compiling kernels for this machine. This happens once, and takes about a minute.")
+    _announce(
+        "kvsim: compiling kernels for this machine. Each is compiled once, and a simulator takes about a minute."
+    )
     with folder.one_compiler(path):
         if code := folder.read(path):
             return code

@@ -4,17 +4,26 @@ Every numba release must run this file, so it keeps to the low-level extension i
 """
 
 import functools
+import hashlib
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from llvmlite import ir
-from numba import from_dtype, types
+from numba import from_dtype, typeof, types
 from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_global
-from numba.extending import infer_getattr, lower_builtin, lower_getattr_generic, models, register_model
+from numba.extending import (
+    infer_getattr,
+    lower_builtin,
+    lower_getattr_generic,
+    lower_setattr_generic,
+    models,
+    register_model,
+)
 
+from kvsim_kernels.jit.functions import is_unused
 from kvsim_kernels.jit.state import State, call_address, prefetch
 
 WORD = ir.IntType(64)
@@ -22,6 +31,64 @@ _CACHE_LINE_BYTES = 64
 
 Lower = Callable[[Callable[..., Any], tuple[Any, ...]], Any]
 """From a function and the types of its arguments to numba's result of compiling it."""
+
+
+class RecordType(types.Type):
+    """A pointer to a record.
+
+    Unlike with numba's own, LLVM is told that a write to one field changes no other, of this or any kind of record.
+    It can then keep what it has read in registers.
+    """
+
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self.layout, self.size = dtype.fields or {}, dtype.itemsize
+        digest = hashlib.sha256(str(dtype).encode()).hexdigest()[:8]
+        super().__init__(f"Record_{next(reversed(self.layout), '')}_{digest}")
+
+    def field(self, name: str) -> Any:
+        return from_dtype(self.layout[name][0])
+
+
+@register_model(RecordType)
+class _RecordModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, record_type: RecordType) -> None:
+        super().__init__(manager, record_type, ir.ArrayType(ir.IntType(8), record_type.size).as_pointer())
+
+
+@infer_getattr
+class _Fields(AttributeTemplate):
+    key = RecordType
+
+    def generic_resolve(self, record_type: RecordType, name: str) -> Any:
+        return record_type.field(name) if name in record_type.layout else None
+
+
+def _field_address(context: Any, builder: Any, record_type: RecordType, record: Any, name: str) -> Any:
+    address = builder.gep(record, [WORD(0), WORD(record_type.layout[name][1])], inbounds=True)
+    return builder.bitcast(address, context.get_data_type(record_type.field(name)).as_pointer())
+
+
+def _tag_access(access: Any, module: Any, record_type: RecordType, name: str) -> None:
+    kind = module.add_metadata([f"{record_type}.{name}", module.add_metadata(["records"]), WORD(0)])
+    access.set_metadata("tbaa", module.add_metadata([kind, kind, WORD(0)]))
+
+
+@lower_getattr_generic(RecordType)
+def _read_field(context: Any, builder: Any, record_type: RecordType, record: Any, name: str) -> Any:
+    value = builder.load(_field_address(context, builder, record_type, record, name))
+    _tag_access(value, builder.module, record_type, name)
+    is_flag = record_type.field(name) == types.boolean
+    return builder.icmp_unsigned("!=", value, value.type(0)) if is_flag else value
+
+
+@lower_setattr_generic(RecordType)
+def _write_field(context: Any, builder: Any, signature: Any, arguments: Any, name: str) -> None:
+    record_type, kind = signature.args[0], signature.args[0].field(name)
+    value = context.cast(builder, arguments[1], signature.args[1], kind)
+    if kind == types.boolean:
+        value = builder.zext(value, context.get_data_type(kind))
+    store = builder.store(value, _field_address(context, builder, record_type, arguments[0], name))
+    _tag_access(store, builder.module, record_type, name)
 
 
 class TableType(types.Type):
@@ -112,10 +179,15 @@ class StateType(types.Type):
         super().__init__(f"{state.__module__}.{state.__qualname__}")
 
     def member(self, name: str) -> Any:
-        dtype, single = self.state.layout[name]
-        if dtype.names is None:
-            return numba_type(dtype)
-        return from_dtype(dtype) if single else TableType(from_dtype(dtype))
+        return _member_type(self.state, name)
+
+
+@functools.cache
+def _member_type(state: type[State], name: str) -> Any:
+    dtype, single = state.layout[name]
+    if dtype.names is None:
+        return numba_type(dtype)
+    return RecordType(dtype) if single else TableType(RecordType(dtype))
 
 
 @register_model(StateType)
@@ -147,7 +219,7 @@ def _from_words(context: Any, builder: Any, kind: Any, address: Any, length: Any
     """A value over memory that Python owns. An int stands in the place of the address."""
     if kind == types.int64:
         return address
-    if isinstance(kind, types.Record | StateType):
+    if isinstance(kind, RecordType | StateType):
         return builder.inttoptr(address, context.get_value_type(kind))
     if isinstance(kind, TableType):
         value = context.make_helper(builder, kind)
@@ -183,6 +255,17 @@ def _widen(argument: Any) -> Any:
     return types.int64 if isinstance(argument, types.Integer) and argument != types.uint64 else argument
 
 
+def _is_left_out(function: Callable[..., Any], arguments: tuple[Any, ...]) -> bool:
+    return any(isinstance(each, StateType) and is_unused(function, each.state) for each in arguments)
+
+
+def _declared_result(hint: Any) -> Any:
+    """Of a kernel that returns nothing, a number or a tuple of numbers."""
+    if parts := get_args(hint):
+        return typeof(tuple(part() for part in parts))
+    return typeof(hint and hint())
+
+
 @functools.cache
 def register(function: Callable[..., Any], lower: Lower) -> None:
     """Let compiled code call `function`, which `lower` compiles once for each set of argument types."""
@@ -195,6 +278,8 @@ def register(function: Callable[..., Any], lower: Lower) -> None:
             if keywords or len(arguments) != function.__code__.co_argcount:
                 return None
             arguments = tuple(map(_widen, arguments))
+            if _is_left_out(function, arguments):
+                return _declared_result(function.__annotations__["return"])(*arguments)
             if arguments not in versions:
                 try:
                     versions[arguments] = lower(function, arguments)
@@ -206,6 +291,11 @@ def register(function: Callable[..., Any], lower: Lower) -> None:
             return versions[arguments].signature
 
     def call(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if _is_left_out(function, signature.args):
+            with builder.if_then(cgutils.true_bit):
+                message = f"{function.__name__} is not compiled for this state"
+                context.call_conv.return_user_exc(builder, RuntimeError, (message,))
+            return context.get_constant_null(signature.return_type)
         version = versions[signature.args]
         context.add_linking_libs([version.library])
         return context.call_internal(builder, version.fndesc, signature, arguments)

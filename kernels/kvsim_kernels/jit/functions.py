@@ -24,6 +24,10 @@ def kernel(function: Callable[P, T]) -> Callable[P, T]:
     return function
 
 
+def is_unused(function: Callable[..., Any], state: type[State]) -> bool:
+    return function.__module__.startswith(tuple(f"{package}." for package in state.unused))
+
+
 def is_set(variable: str) -> bool:
     return os.environ.get(variable, "0") not in ("", "0")
 

@@ -136,6 +136,8 @@ class State:
 
     layout: ClassVar[dict[str, tuple[np.dtype[Any], bool]]]
     """For each member, its item type and whether it is a single record."""
+    unused: ClassVar[tuple[str, ...]] = ()
+    """Packages whose kernels are never called with this state, and so are not compiled for it."""
     _makers: ClassVar[dict[str, Callable[[], Any]]]
 
     def __init_subclass__(cls) -> None:

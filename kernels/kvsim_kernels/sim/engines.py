@@ -5,6 +5,7 @@ functions of `requests.py`.
 """
 
 from kvsim_kernels.jit import kernel
+from kvsim_kernels.sim.arithmetic import round_down
 from kvsim_kernels.sim.cache.review import review
 from kvsim_kernels.sim.paged import lookup as paged_lookup
 from kvsim_kernels.sim.paged import scheduler as paged
@@ -89,6 +90,14 @@ def cached_prefix(s: Engines, rank: int, slot: int) -> tuple[int, int]:
     if _is_radix(s):
         return radix.cached_prefix(s, rank, slot)
     return paged_lookup.cached_prefix(s, rank, slot)
+
+
+@kernel
+def most_cached(s: Engines, role: int, slot: int, tokens: int) -> int:
+    """The most that `cached_prefix` can find on a rank that has been sent only `tokens` of the prompt."""
+    if _is_radix(s):
+        return round_down(tokens, s.radix_rules[role].page)
+    return round_down(min(tokens, s.requests[slot].prompt - 1), s.groups[s.roles[role].first_group].span)
 
 
 @kernel

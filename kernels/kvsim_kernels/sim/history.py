@@ -2,12 +2,15 @@
 
 from enum import IntEnum
 
-from kvsim_kernels.jit import Int32, Ints32, Record, Table, kernel, prefetch
+from kvsim_kernels.jit import Int32, Ints, Ints32, Record, Table, kernel, prefetch
 from kvsim_kernels.sim import lists
 from kvsim_kernels.sim.arithmetic import mix
 from kvsim_kernels.sim.lists import NIL, FreeList, Hashed, Listed
 from kvsim_kernels.sim.paths import segment
 from kvsim_kernels.sim.state import Core
+
+RANK_CLASSES = 63  # a rank's class is its number modulo this, so that a set of classes fits one word
+_ALL_CLASSES = 2**RANK_CLASSES - 1
 
 
 class Topic(IntEnum):
@@ -24,11 +27,14 @@ class PrefixHistory(Listed, Hashed):
     time_ps: int
     end: Int32
     rank: Int32
+    rank_classes: int  # a bit for the class of each rank that has had any of the chain
 
 
 class Lane(Record):
     play: int
     first_entry: int
+    latest_play: int
+    is_resumed: bool  # its play has come back after another, so some of its entries are lost
 
 
 class History(Core):
@@ -40,8 +46,8 @@ class History(Core):
 
 @kernel
 def _bucket(s: History, topic: int, key: int) -> int:
-    """A request reads several topics of one key, so those buckets are adjacent."""
-    return (mix(key, 0) + topic) & (len(s.history_buckets) - 1)
+    """A request reads several topics of one key, and often the next keys, so those buckets are adjacent."""
+    return (mix(key >> 3, 0) + 2 * key + topic) & (len(s.history_buckets) - 1)
 
 
 @kernel
@@ -60,7 +66,7 @@ def remember(s: History, topic: int, key: int, lane: int) -> PrefixHistory:
         return s.history[entry_id]
     entry_id = lists.new_row(s.history, s.free_history)
     made = s.history[entry_id]
-    made.key, made.topic, made.end = key, topic, 0
+    made.key, made.topic, made.end, made.rank_classes = key, topic, 0, 0
     lists.add_to_bucket(s.history, s.history_buckets, _bucket(s, topic, key), entry_id)
     if lane >= 0:
         made.next, s.lanes[lane].first_entry = s.lanes[lane].first_entry, entry_id
@@ -80,7 +86,8 @@ def prefetch_history(s: History, slot: int) -> None:
 @kernel
 def begin_play(s: History, lane: Lane, play: int) -> None:
     """Forget the lane's last play."""
-    lane.play = play
+    lane.play, lane.is_resumed = play, play <= lane.latest_play
+    lane.latest_play = max(play, lane.latest_play)
     while lane.first_entry != NIL:
         entry_id = lane.first_entry
         old = s.history[entry_id]
@@ -97,6 +104,7 @@ def remember_prompt(s: History, topic: int, slot: int) -> None:
         part = segment(s, slot, segment_id)
         chain = remember(s, topic, part.key, request.lane if part.key >= len(s.chain_start) else -1)
         chain.end, chain.rank, chain.time_ps = max(chain.end, part.end), request.rank, s.run.now_ps
+        chain.rank_classes |= 1 << (request.rank % RANK_CLASSES)
 
 
 @kernel
@@ -112,3 +120,31 @@ def remembered_prefix(s: History, topic: int, slot: int, since_ps: int) -> tuple
         if tokens < part.end:
             break
     return tokens, rank
+
+
+@kernel
+def _set_reach(reach: Ints, classes: int, tokens: int) -> None:
+    rank_class = 0
+    while classes >> rank_class != 0:
+        if (classes >> rank_class) & 1:
+            reach[rank_class] = tokens
+        rank_class += 1
+
+
+@kernel
+def bound_prefixes(s: History, topic: int, slot: int, reach: Ints) -> None:
+    """For each class of ranks, a length that no prefix of the prompt which one of them has had can pass."""
+    request, classes, tokens = s.requests[slot], _ALL_CLASSES >> (RANK_CLASSES - len(reach)), 0
+    lane = s.lanes[request.lane]
+    if lane.is_resumed or lane.play != s.rows[request.row].play:
+        _set_reach(reach, classes, request.prompt)
+        return
+    for segment_id in range(request.depth - 1):
+        part = segment(s, slot, segment_id)
+        found = find_history(s, topic, part.key)
+        if found == NIL:
+            break
+        chain = s.history[found]
+        _set_reach(reach, classes & ~chain.rank_classes, tokens)
+        classes, tokens = classes & chain.rank_classes, min(part.end, chain.end)
+    _set_reach(reach, classes, tokens)

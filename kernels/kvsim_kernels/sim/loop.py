@@ -20,6 +20,14 @@ class Sim(Routing, Timeline):
     pass
 
 
+class PagedSim(Sim):
+    unused = ("kvsim_kernels.sim.radix",)
+
+
+class RadixSim(Sim):
+    unused = ("kvsim_kernels.sim.paged",)
+
+
 class Stop(IntEnum):
     """Why the loop has come back to Python."""
 

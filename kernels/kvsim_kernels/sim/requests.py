@@ -11,14 +11,14 @@ from kvsim_kernels.sim.events import Kind, post
 from kvsim_kernels.sim.history import History, Topic, find_history, remember_prompt, remembered_prefix
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paths import common_prefix
-from kvsim_kernels.sim.state import ACCEPTANCE_BITS, NEVER, Rank, Request, Role, RoleKind, Status
+from kvsim_kernels.sim.state import ACCEPTANCE_BITS, NEVER, Rank, RankLoad, Request, Role, RoleKind, Status
 from kvsim_kernels.sim.step_time import Timing, clock_terms
 
 
 class Server(Tiers, History, Timing, DriverState):
     """The state on which both schedulers build."""
 
-    front_end_free_ps: Ints  # for each process that parses, tokenizes and hashes prompts
+    front_end_free_ps: Ints  # of the processes that parse, tokenize and hash prompts: a heap for each role
 
 
 @kernel
@@ -30,19 +30,23 @@ def num_tokens(request: Request) -> int:
 def pass_front_end(s: Server, role_id: int, prompt_tokens: int) -> int:
     """Queue a prompt for the role's front-end process that is free first, and return when that is done with it."""
     role = s.roles[role_id]
-    first = role.first_process
-    for process in range(first + 1, first + role.processes):
-        if s.front_end_free_ps[process] < s.front_end_free_ps[first]:
-            first = process
-    start_ps = max(s.front_end_free_ps[first], s.run.now_ps)
-    s.front_end_free_ps[first] = start_ps + round(s.costs[role_id].front_end_token * prompt_tokens)
-    return int(s.front_end_free_ps[first])
+    free_ps, first = s.front_end_free_ps, role.first_process
+    end_ps = max(int(free_ps[first]), s.run.now_ps) + round(s.costs[role_id].front_end_token * prompt_tokens)
+    place, child = 0, 1
+    while child < role.processes:
+        child += int(child + 1 < role.processes and free_ps[first + child + 1] < free_ps[first + child])
+        if free_ps[first + child] >= end_ps:
+            break
+        free_ps[first + place] = free_ps[first + child]
+        place, child = child, 2 * child + 1
+    free_ps[first + place] = end_ps
+    return end_ps
 
 
 @kernel
-def unshared_tokens(s: Server, rank: Rank, slot: int) -> int:
+def unshared_tokens(s: Server, load: RankLoad, slot: int) -> int:
     """The tokens of a prompt that none of the rank's listed requests has."""
-    shared, other = 0, rank.first_listed
+    shared, other = 0, load.first_listed
     while other != NIL:
         shared = max(shared, common_prefix(s, slot, other))
         other = s.requests[other].next_listed
@@ -56,30 +60,30 @@ def book(s: Server, slot: int, listed: bool) -> None:
     The tokens of `listed` requests count once, however many of them share a prefix.
     """
     request = s.requests[slot]
-    rank = s.ranks[request.rank]
-    rank.active_requests += 1
-    rank.active_tokens += unshared_tokens(s, rank, slot)
-    rank.queued_prefill += request.routed_prefill
+    load = s.rank_loads[request.rank]
+    load.requests += 1
+    load.tokens += unshared_tokens(s, load, slot)
+    load.queued_prefill += request.routed_prefill
     if listed:
-        request.next_listed, rank.first_listed = rank.first_listed, slot
+        request.next_listed, load.first_listed = load.first_listed, slot
 
 
 @kernel
 def _unbook(s: Server, slot: int) -> None:
     request = s.requests[slot]
-    rank = s.ranks[request.rank]
-    if rank.first_listed == slot:
-        rank.first_listed = request.next_listed
-    elif rank.first_listed != NIL:
-        before = s.requests[rank.first_listed]
+    load = s.rank_loads[request.rank]
+    if load.first_listed == slot:
+        load.first_listed = request.next_listed
+    elif load.first_listed != NIL:
+        before = s.requests[load.first_listed]
         while before.next_listed != slot:
             before = s.requests[before.next_listed]
         before.next_listed = request.next_listed
-    rank.active_requests -= 1
-    rank.active_tokens -= unshared_tokens(s, rank, slot)
-    rank.queued_prefill -= request.routed_prefill
+    load.requests -= 1
+    load.tokens -= unshared_tokens(s, load, slot)
+    load.queued_prefill -= request.routed_prefill
     if request.holds_binding:
-        binding = find_history(s, Topic.BOUND + rank.role, request.conversation)
+        binding = find_history(s, Topic.BOUND + s.ranks[request.rank].role, request.conversation)
         if binding != NIL:
             s.history[binding].time_ps = s.run.now_ps
 
@@ -213,7 +217,7 @@ def end_prefill(s: Server, slot: int) -> None:
     request.context_ps = s.costs[rank.role].decode_context * request.computed
     if request.generated > 1:
         return
-    rank.queued_prefill -= request.routed_prefill
+    s.rank_loads[request.rank].queued_prefill -= request.routed_prefill
     request.routed_prefill = 0
     clock_terms(s, slot, False, 1)
     if role_kind != RoleKind.DECODE:

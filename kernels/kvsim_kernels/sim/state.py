@@ -162,13 +162,18 @@ class Rank(Record):
     # Totals of its own host pool, in bytes on one GPU.
     host_written: int
     host_read: int
-    # What a router sees.
-    active_requests: int
-    active_tokens: int
-    queued_prefill: int
-    first_listed: int
+    # What vLLM's balancer sees.
     reported_usage: float  # of its GPU pool, when it last prefilled or its batch changed
     reported_requests: int
+
+
+class RankLoad(Record):
+    """What a router has booked on a rank. It reads that of all ranks for each request, so it is kept apart."""
+
+    tokens: int
+    queued_prefill: int
+    requests: Int32
+    first_listed: Int32
 
 
 class Worker(Record):
@@ -223,6 +228,7 @@ class Core(State):
     groups: Table[Group]
     workers: Table[Worker]
     ranks: Table[Rank]
+    rank_loads: Table[RankLoad]
     inboxes: Table[LinkedList]  # for each worker: requests that came too late for the step that is planned
     waiting: Table[LinkedList]  # for each rank, as are the next two
     waiting_for_kv: Table[LinkedList]  # requests that hold blocks and wait for a load or a transfer

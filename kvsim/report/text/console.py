@@ -1,9 +1,7 @@
-"""The terminal: one style of table, and progress bars."""
+"""The terminal: plain text, and one style of table."""
 
 import os
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from io import StringIO
 from typing import Any, TypeVar
 
@@ -50,22 +48,3 @@ def table(*headers: str, text_columns: int = 1) -> Table:
     for index, header in enumerate(headers):
         made.add_column(header, justify="left" if index < text_columns else "right", overflow="fold")
     return made
-
-
-@contextmanager
-def progress_bar(label: str, total: float | None, *, shown: bool = True) -> Iterator[Callable[[float], None]]:
-    """Yield a function that advances a bar on standard error. Only a terminal gets the bar."""
-    if not (shown and sys.stderr.isatty()):
-        yield lambda _amount: None
-        return
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
-
-    # With no total, the count so far stands in for the share.
-    done = TaskProgressColumn(text_format_no_percentage="{task.completed:,.0f}")
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), done
-    terminal = Console(stderr=True)
-    with Progress(
-        *columns, TimeElapsedColumn(), console=terminal, transient=True, redirect_stdout=False
-    ) as bar:
-        task = bar.add_task(escape_controls(label), total=total)
-        yield lambda amount: bar.advance(task, amount)

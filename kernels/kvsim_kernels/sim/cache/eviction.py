@@ -3,11 +3,11 @@
 from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim.arithmetic import round_down, round_up
 from kvsim_kernels.sim.cache import ghosts, order
-from kvsim_kernels.sim.cache.extents import Caches, Pool, bucket_head, last_cached
+from kvsim_kernels.sim.cache.extents import Caches, Pool, last_cached, search_start
 from kvsim_kernels.sim.cache.foresight import NEVER_DUE, SCRATCH_SLOT, UNCLAIMED, lay_found_path, next_use
 from kvsim_kernels.sim.cache.policy import Rule, is_pinned, rank_of, value_of
 from kvsim_kernels.sim.lists import NIL
-from kvsim_kernels.sim.paths import segment
+from kvsim_kernels.sim.paths import ENDLESS, segment
 from kvsim_kernels.sim.state import NEVER, PS_PER_S
 
 
@@ -16,7 +16,7 @@ def _older_copy(s: Caches, extent_id: int) -> tuple[bool, int]:
     """Whether a lookup of an extent's first block would find another copy, and up to where that stays so."""
     own = s.extents[extent_id]
     covered, clear = own.start, own.end
-    other_id = s.buckets[own.bucket]
+    other_id = search_start(s, own.namespace, own.key, own.end)
     while other_id != NIL and s.extents[other_id].end > own.start:
         other = s.extents[other_id]
         if (
@@ -127,7 +127,7 @@ def _deepest_owned(s: Caches, oldest: int) -> int:
     slot, namespace = s.standings[oldest].owner, s.extents[oldest].namespace
     for segment_id in range(s.requests[slot].depth - 1, -1, -1):
         key = segment(s, slot, segment_id).key
-        extent_id = bucket_head(s, namespace, key)
+        extent_id = search_start(s, namespace, key, ENDLESS)
         while extent_id != NIL:
             extent, standing = s.extents[extent_id], s.standings[extent_id]
             is_alike = (

@@ -5,7 +5,9 @@ An extent is a run of cached blocks on one chain. The chain's key and a position
 recurrent states and partial attention blocks, a block whose hash ends at token n is the extent [n - 1, n).
 
 Copies of one range may coexist, and a chain may have holes. A bucket lists its extents by falling `end`: a
-conversation works at the tip of its chain, so most searches stop after a few entries.
+conversation works at the tip of its chain, so most searches stop after a few entries. Windows and states can
+leave hundreds of short extents on a chain, which are visited in turn. A search among those starts where the last
+one did, and one for the lowest position of some kind goes upwards in doubling strides.
 """
 
 from kvsim_kernels.jit import Int32, Ints32, Table, kernel
@@ -16,6 +18,7 @@ from kvsim_kernels.sim.lists import NIL, FreeList, Linked, LinkedList
 from kvsim_kernels.sim.paths import segment, segment_before, segment_start
 
 NO_NAMESPACE = 0
+_FIRST_STRIDE = 4  # in lengths of the longest extent of a bucket
 
 
 class Extent(Linked):
@@ -30,6 +33,8 @@ class Extent(Linked):
     bucket: Int32
     higher: Int32  # neighbours in the bucket
     lower: Int32
+    finger: Int32  # of a bucket's head: where the last search below it began, or NIL
+    longest: Int32  # of a bucket's head: no extent in the bucket is longer
     pool: Int32
     ref_count: Int32
     above: Int32  # the piece that was split off its end; valid only inside a range that is still pinned
@@ -104,8 +109,50 @@ def discard(s: Caches, extent_id: int) -> None:
 
 
 @kernel
-def bucket_head(s: Caches, namespace: int, key: int) -> int:
-    return int(s.buckets[mix(key, namespace) & (len(s.buckets) - 1)])
+def _bucket(s: Caches, namespace: int, key: int) -> int:
+    """Keys are made, and used, in sequence, so sixteen in a row have adjacent buckets."""
+    return (mix(key >> 4, namespace) + key) & (len(s.buckets) - 1)
+
+
+@kernel
+def _head(s: Caches, namespace: int, key: int) -> int:
+    return int(s.buckets[_bucket(s, namespace, key)])
+
+
+@kernel
+def _last_past(s: Caches, head_id: int, position: int) -> int:
+    """The lowest extent of a bucket that ends after `position`, as its head does."""
+    head, found = s.extents[head_id], head_id
+    if head.finger != NIL and position - s.extents[head.finger].end < head.end - position:
+        found = head.finger
+    while s.extents[found].end <= position:
+        found = s.extents[found].higher
+        s.run.extent_operations += 1
+    while s.extents[found].lower != NIL and s.extents[s.extents[found].lower].end > position:
+        found = s.extents[found].lower
+        s.run.extent_operations += 1
+    head.finger = found
+    return found
+
+
+@kernel
+def _first_under(s: Caches, head_id: int, end: int) -> int:
+    head = s.extents[head_id]
+    if head_id == NIL or head.end < end + head.longest:
+        return head_id
+    return int(s.extents[_last_past(s, head_id, end + head.longest - 1)].lower)
+
+
+@kernel
+def search_start(s: Caches, namespace: int, key: int, end: int) -> int:
+    """Where a walk down a chain's bucket can begin, if it wants only extents that start before `end`."""
+    return _first_under(s, _head(s, namespace, key), end)
+
+
+@kernel
+def _note_length(s: Caches, extent: Extent) -> None:
+    head = s.extents[s.buckets[extent.bucket]]
+    head.longest = max(head.longest, extent.end - extent.start)
 
 
 @kernel
@@ -118,10 +165,12 @@ def link_below(s: Caches, extent_id: int, higher: int) -> None:
     extent.higher, extent.lower = higher, lower
     if higher == NIL:
         s.buckets[extent.bucket] = extent_id
+        extent.finger, extent.longest = s.extents[lower].finger, s.extents[lower].longest
     else:
         s.extents[higher].lower = extent_id
     if lower != NIL:
         s.extents[lower].higher = extent_id
+    _note_length(s, extent)
 
 
 @kernel
@@ -130,25 +179,39 @@ def index(s: Caches, extent_id: int) -> None:
     extent = s.extents[extent_id]
     s.extent_allocator.insertions += 1
     extent.insert_order = s.extent_allocator.insertions
-    extent.bucket = mix(extent.key, extent.namespace) & (len(s.buckets) - 1)
-    link_below(s, extent_id, NIL)
+    extent.bucket = _bucket(s, extent.namespace, extent.key)
+    head_id = s.buckets[extent.bucket]
+    is_highest = head_id == NIL or s.extents[head_id].end <= extent.end
+    link_below(s, extent_id, NIL if is_highest else _last_past(s, head_id, extent.end))
 
 
 @kernel
 def unindex(s: Caches, extent_id: int) -> None:
     extent = s.extents[extent_id]
+    head = s.extents[s.buckets[extent.bucket]]
+    if head.finger == extent_id:
+        head.finger = extent.higher
     if extent.higher == NIL:
         s.buckets[extent.bucket] = extent.lower
     else:
         s.extents[extent.higher].lower = extent.lower
     if extent.lower != NIL:
-        s.extents[extent.lower].higher = extent.higher
+        lower = s.extents[extent.lower]
+        lower.higher, lower.finger, lower.longest = extent.higher, head.finger, head.longest
+
+
+@kernel
+def set_start(s: Caches, extent: Extent, start: int) -> None:
+    """Lengthen an extent that is in a bucket downwards."""
+    extent.start = start
+    _note_length(s, extent)
 
 
 @kernel
 def set_end(s: Caches, extent_id: int, end: int) -> None:
     extent = s.extents[extent_id]
     extent.end, higher = end, extent.higher
+    _note_length(s, extent)
     while higher != NIL and s.extents[higher].end < end:
         higher = s.extents[higher].higher
     if higher != extent.higher or (extent.lower != NIL and s.extents[extent.lower].end > end):
@@ -167,10 +230,9 @@ def add_alias(s: Caches, owner: int, namespace: int, key: int, position: int) ->
 
 
 @kernel
-def first_missing(s: Caches, namespace: int, key: int, start: int, end: int) -> int:
-    """The first position in [start, end) that is not cached, or `end`."""
+def _first_gap(s: Caches, head_id: int, namespace: int, key: int, start: int, end: int) -> int:
     missing = covered_from = end
-    extent_id = bucket_head(s, namespace, key)
+    extent_id = _first_under(s, head_id, end)
     while extent_id != NIL and s.extents[extent_id].end > start and covered_from > start:
         extent = s.extents[extent_id]
         if extent.key == key and extent.namespace == namespace:
@@ -183,22 +245,43 @@ def first_missing(s: Caches, namespace: int, key: int, start: int, end: int) -> 
 
 
 @kernel
+def first_missing(s: Caches, namespace: int, key: int, start: int, end: int) -> int:
+    """The first position in [start, end) that is not cached, or `end`."""
+    head_id = _head(s, namespace, key)
+    stride = _FIRST_STRIDE * s.extents[head_id].longest
+    while start < end and head_id != NIL:
+        stop = min(end, start + stride)
+        start = _first_gap(s, head_id, namespace, key, start, stop)
+        if start < stop:
+            break
+        stride *= 2
+    return min(start, end)
+
+
+@kernel
 def first_present(s: Caches, namespace: int, key: int, start: int, end: int) -> int:
     """The first position in [start, end) that is cached, or `end`."""
-    extent_id = bucket_head(s, namespace, key)
-    while extent_id != NIL and s.extents[extent_id].end > start:
-        extent = s.extents[extent_id]
-        if extent.key == key and extent.namespace == namespace:
-            end = min(end, max(start, extent.start))
-        extent_id = extent.lower
-        s.run.extent_operations += 1
+    head_id = _head(s, namespace, key)
+    stride = _FIRST_STRIDE * s.extents[head_id].longest
+    while start < end and head_id != NIL and s.extents[head_id].end > start:
+        found = stop = min(end, start + stride)
+        extent_id = _first_under(s, head_id, stop)
+        while extent_id != NIL and s.extents[extent_id].end > start:
+            extent = s.extents[extent_id]
+            if extent.key == key and extent.namespace == namespace:
+                found = min(found, max(start, extent.start))
+            extent_id = extent.lower
+            s.run.extent_operations += 1
+        if found < stop:
+            return found
+        start, stride = stop, 2 * stride
     return end
 
 
 @kernel
 def last_present(s: Caches, namespace: int, key: int, start: int, end: int) -> int:
     """One past the last position in [start, end) that is cached, or `start`."""
-    extent_id = bucket_head(s, namespace, key)
+    extent_id = search_start(s, namespace, key, end)
     while extent_id != NIL and s.extents[extent_id].end > start:
         extent = s.extents[extent_id]
         if extent.key == key and extent.namespace == namespace and extent.start < end:
@@ -212,7 +295,7 @@ def last_present(s: Caches, namespace: int, key: int, start: int, end: int) -> i
 def oldest_copy(s: Caches, namespace: int, key: int, start: int, end: int) -> tuple[int, int]:
     """The extent that serves position `end - 1`, or NIL, and how far down towards `start` it stays oldest."""
     best = NIL
-    extent_id = bucket_head(s, namespace, key)
+    extent_id = search_start(s, namespace, key, end)
     while extent_id != NIL and s.extents[extent_id].end > start:
         extent = s.extents[extent_id]
         if extent.end < end and best == NIL:
@@ -236,7 +319,7 @@ def can_share_insert_order(s: Caches, first: int, second: int) -> bool:
     one, other = s.extents[first], s.extents[second]
     start, end = min(one.start, other.start), max(one.end, other.end)
     oldest, youngest = min(one.insert_order, other.insert_order), max(one.insert_order, other.insert_order)
-    extent_id = s.buckets[one.bucket] if oldest < youngest else NIL
+    extent_id = _first_under(s, s.buckets[one.bucket], end) if oldest < youngest else NIL
     while extent_id != NIL and s.extents[extent_id].end > start:
         extent = s.extents[extent_id]
         overlaps = extent.key == one.key and extent.namespace == one.namespace and extent.start < end

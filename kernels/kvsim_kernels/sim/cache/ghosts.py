@@ -7,13 +7,14 @@ from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim import lists
 from kvsim_kernels.sim.cache.extents import (
     Caches,
-    bucket_head,
     discard,
     first_missing,
     first_present,
     index,
     new_extent,
+    search_start,
     set_end,
+    set_start,
     unindex,
 )
 from kvsim_kernels.sim.cache.policy import Ghosts, Policy
@@ -24,7 +25,7 @@ from kvsim_kernels.sim.lists import NIL
 def _find(s: Caches, ghosts: Ghosts, namespace: int, key: int, start: int, end: int, highest: bool) -> int:
     """The highest or the lowest ghost that overlaps [start, end), or NIL."""
     namespace += ghosts.namespace_offset
-    found, extent_id = NIL, bucket_head(s, namespace, key)
+    found, extent_id = NIL, search_start(s, namespace, key, end)
     while extent_id != NIL and s.extents[extent_id].end > start and not (highest and found != NIL):
         extent = s.extents[extent_id]
         if extent.key == key and extent.namespace == namespace and extent.start < end:
@@ -79,7 +80,7 @@ def remember(
     last = s.extents[ghosts.tail]
     goes_on = ghosts.tail != NIL and last.key == key and last.namespace == namespace and last.tag == count
     if goes_on and last.tail_first and tail_first and last.start == end:
-        last.start = start
+        set_start(s, last, start)
     elif goes_on and not last.tail_first and not tail_first and last.end == start:
         set_end(s, ghosts.tail, end)
     else:

@@ -16,12 +16,13 @@ from kvsim_kernels.sim.cache.extents import (
     NO_NAMESPACE,
     Caches,
     Pool,
-    bucket_head,
     can_share_insert_order,
     discard,
     link_below,
     new_extent,
+    search_start,
     set_end,
+    set_start,
     unindex,
 )
 from kvsim_kernels.sim.cache.policy import Rule
@@ -113,7 +114,7 @@ def split_range(s: Caches, extent_id: int, start: int, end: int) -> int:
 @kernel
 def cut_at(s: Caches, namespace: int, key: int, position: int) -> None:
     """Split every copy that spans a position of a chain."""
-    extent_id = bucket_head(s, namespace, key)
+    extent_id = search_start(s, namespace, key, position)
     while extent_id != NIL and s.extents[extent_id].end > position:
         extent = s.extents[extent_id]
         if extent.key == key and extent.namespace == namespace and extent.start < position:
@@ -157,7 +158,7 @@ def _merge(s: Caches, pool: Pool, last_id: int, extent_id: int) -> bool:
     unindex(s, extent_id)
     last.tail_first = downwards
     if downwards:
-        last.start = extent.start
+        set_start(s, last, extent.start)
     else:
         set_end(s, last_id, extent.end)
     discard(s, extent_id)

@@ -7,7 +7,7 @@ That step is never inside a jump, so jumps stay exact.
 from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim.arithmetic import round_down
 from kvsim_kernels.sim.cache import eviction, ghosts, stores
-from kvsim_kernels.sim.cache.extents import Pool, bucket_head
+from kvsim_kernels.sim.cache.extents import Pool, search_start
 from kvsim_kernels.sim.cache.foresight import present
 from kvsim_kernels.sim.cache.order import is_recent
 from kvsim_kernels.sim.cache.policy import Level, Policy, Rule, is_pinned, rank_of, unpinned
@@ -81,7 +81,7 @@ def review(s: Stores, rank: int) -> None:
 def _count(s: Stores, namespace: int, key: int, start: int, end: int, owner: int) -> None:
     cut_at(s, namespace, key, start)
     cut_at(s, namespace, key, end)
-    extent_id = bucket_head(s, namespace, key)
+    extent_id = search_start(s, namespace, key, end)
     while extent_id != NIL and s.extents[extent_id].end > start:
         extent, standing = s.extents[extent_id], s.standings[extent_id]
         if extent.key == key and extent.namespace == namespace and extent.start < end and not extent.is_alias:

@@ -10,11 +10,11 @@ from kvsim_kernels.sim.arithmetic import ceil_div
 from kvsim_kernels.sim.cache import ghosts
 from kvsim_kernels.sim.cache.extents import (
     Caches,
-    bucket_head,
     first_missing,
     first_present,
     index,
     new_extent,
+    search_start,
 )
 from kvsim_kernels.sim.cache.order import is_recent
 from kvsim_kernels.sim.cache.policy import Rule
@@ -157,7 +157,7 @@ def _shield(s: Stores, store: Store, slot: int, key: int, start: int, end: int, 
     policy = s.policies[s.pools[store.written_pool].policy]
     cut_at(s, store.first_namespace, key, start)
     cut_at(s, store.first_namespace, key, end)
-    extent_id = bucket_head(s, store.first_namespace, key)
+    extent_id = search_start(s, store.first_namespace, key, end)
     while extent_id != NIL and s.extents[extent_id].end > start:
         extent, standing = s.extents[extent_id], s.standings[extent_id]
         if (
@@ -253,7 +253,7 @@ def renew_in_order(
     s: Stores, store: Store, namespace: int, key: int, start: int, end: int, tail_first: bool
 ) -> None:
     top = bottom = NIL
-    extent_id = bucket_head(s, namespace, key)
+    extent_id = search_start(s, namespace, key, end)
     while extent_id != NIL and s.extents[extent_id].end > start and end > start:
         extent, lower = s.extents[extent_id], s.extents[extent_id].lower
         if extent.key == key and extent.namespace == namespace and extent.start < end:

@@ -59,7 +59,7 @@ def _awaits_transfers(s: PagedState, rank: int) -> bool:
         s.paged_schedulers[rank].awaits_ps > s.run.now_ps
         or s.late[rank].head != NIL
         or (
-            s.ranks[rank].active_requests
+            s.rank_loads[rank].requests
             > s.waiting[rank].count + s.waiting_for_kv[rank].count + s.running[rank].count
         )
     )
