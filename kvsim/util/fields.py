@@ -165,8 +165,12 @@ def _first_fault(faults: Sequence[Mapping[str, Any]], known: Collection[str]) ->
     return InputError(f"add {', '.join(sorted(fault['loc'][0] for fault in faults))}")
 
 
-@cache
 def parsers(cls: Any) -> Mapping[str, Parser]:
+    return _parsers(cls)  # mypy takes a class that is passed straight to a cache for unhashable
+
+
+@cache
+def _parsers(cls: Any) -> Mapping[str, Parser]:
     return MappingProxyType({field.name: _parser(field.type) for field in dataclasses.fields(cls)})
 
 
