@@ -12,7 +12,7 @@ import random
 import statistics
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -33,7 +33,7 @@ ROUTERS = (
     "kv-cost",
 )
 _SCENARIOS = 200
-_SHOWN = 10
+_SHOWN = 20
 # Each key is drawn from its values, where None leaves the preset's.
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "host.backend": ("none", "simple-cpu", "hicache", "mooncake", "lmcache", "offloading", "host-cache"),
@@ -79,12 +79,16 @@ def cost_of(job: Job, repeats: int = 2) -> Cost:
         start_s = time.process_time()
         outcome = simulate(job.deployment, load, seed=job.spec.seed)
         times_s.append(time.process_time() - start_s)
-    return Cost(min(times_s), len(outcome.rows), outcome.events, outcome.extent_operations)
+    return Cost(statistics.mean(times_s), len(outcome.rows), outcome.events, outcome.extent_operations)
 
 
 def fleets() -> None:
     for router in ROUTERS:
-        small, large = (cost_of(cases.fleet_job(router, workers)) for workers in (30, 300))
+        # Equal work on each side, taken in turn, so that the machine's drift falls on both alike.
+        small_job, large_job = (cases.fleet_job(router, workers) for workers in (30, 300))
+        cost_of(small_job, 1)
+        before, large, after = cost_of(small_job, 10), cost_of(large_job, 2), cost_of(small_job, 10)
+        small = replace(before, cpu_s=(before.cpu_s + after.cpu_s) / 2)
         print(
             f"{router}: 300 workers cost {large.cpu_s / small.cpu_s:.1f}x as much as 30, for "
             f"{large.requests / small.requests:.1f}x the requests ({large.microseconds:.1f} us each)"
@@ -92,6 +96,7 @@ def fleets() -> None:
 
 
 def windows() -> None:
+    cost_of(cases.window_job("0.35, lazy"), 1)  # which loads the kernels
     costs = {name: cost_of(cases.window_job(name)) for name in cases.WINDOW_POINTS}
     least = min(cost.microseconds for cost in costs.values())
     for name, cost in costs.items():
@@ -99,8 +104,8 @@ def windows() -> None:
 
 
 def random_jobs(seed: int) -> Iterator[tuple[str, Job]]:
-    """Each with the arguments of `kvsim run` that reproduce it. Draws that kvsim refuses are left out."""
-    draw = random.Random(seed)
+    """Each with the arguments of `kvsim run` that reproduce it. Repeats, and draws that kvsim refuses, are left out."""
+    draw, drawn = random.Random(seed), set()
     while True:
         preset, sessions = draw.choice(list(cases.PRESET_POINTS.items()))
         settings = {key: draw.choice(values) for key, values in _CHOICES.items()}
@@ -117,12 +122,15 @@ def random_jobs(seed: int) -> Iterator[tuple[str, Job]]:
         except InputError:
             continue
         words = " ".join(f"--set {key}={value}" for key, value in settings.items())
-        yield f"{preset} --concurrency {sessions} {words}", job
+        if (name := f"{preset} --concurrency {sessions} {words}") not in drawn:
+            drawn.add(name)
+            yield name, job
 
 
 def ranked(seed: int) -> None:
     jobs = dict(islice(random_jobs(seed), _SCENARIOS))
-    cost_of(next(iter(jobs.values())), 1)  # which loads the kernels
+    for preset in (cases.PEER_PRESET, "deepseek-v4-b200"):
+        cost_of(cases.preset_job(preset, 1), 1)  # which loads the kernels of each scheduler
     costs = {name: cost_of(job, 1) for name, job in jobs.items()}
     median = statistics.median(cost.microseconds for cost in costs.values())
     order = sorted(costs, key=lambda name: -costs[name].microseconds)

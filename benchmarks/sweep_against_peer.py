@@ -4,7 +4,7 @@
     PEER/bin/pip install --only-binary aisimulate aisimulate==0.13.0.dev202610270000000085
     python -m benchmarks.sweep_against_peer weka100 PEER
 
-The peer needs about ten minutes.
+The peer needs a few minutes. Without PEER, only kvsim is timed, with and without ranges.
 """
 
 import argparse
@@ -25,7 +25,7 @@ _BLOCK_BYTES = 64 * 126_976  # MiniMax-M2.5 with FP8 KV
 _TIER_BYTES = {"0": 0, "1.5TB": 1.5e12, "3TB": 3e12}
 
 
-def _run(command: list[Any], **environment: str) -> tuple[str, float, float]:
+def run_command(command: list[Any], **environment: str) -> tuple[str, float, float]:
     """A command's output, the CPU seconds of all its processes, and the peak MiB of the largest."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         child = subprocess.Popen(
@@ -70,20 +70,20 @@ def _run_peer(peer: Path, weka100: Path, lanes: int, size: str) -> tuple[dict[st
         config, out = Path(folder, "point.yaml"), Path(folder, "out")
         config.write_text(json.dumps(_peer_config(weka100, lanes, size)))
         command = [peer / "bin" / "aisimulate", "predict", "--config", config, "--output-dir", out]
-        _, cpu_s, _ = _run(command, HF_HUB_OFFLINE="1")
+        _, cpu_s, _ = run_command(command, HF_HUB_OFFLINE="1")
         return json.loads((out / "prediction.json").read_text()), cpu_s
 
 
-def _run_kvsim(weka100: Path) -> tuple[list[dict[str, Any]], float, float]:
+def _run_kvsim(weka100: Path, *options: str) -> tuple[list[dict[str, Any]], float, float]:
     """With compiled kernels, but with no trace in the cache, so that the time includes parsing."""
     command = [sys.executable, "-m", "kvsim", "sweep", cases.PEER_PRESET, "--trace", weka100, "--json"]
     command += ["--concurrency", ",".join(map(str, cases.PEER_CONCURRENCIES))]
     command += [word for key, value in cases.PEER_SETTINGS.items() for word in ("--set", f"{key}={value}")]
-    command += ["--ensemble", "0"]  # the peer gives no ranges
+    command += options
     command += ["--vary", "host.size=" + ",".join(cases.PEER_HOST_SIZES)]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernels").symlink_to(cache_folder("kernels"))
-        output, cpu_s, peak_mib = _run(command, KVSIM_CACHE_DIR=folder)
+        output, cpu_s, peak_mib = run_command(command, KVSIM_CACHE_DIR=folder)
     return json.loads(output), cpu_s, peak_mib
 
 
@@ -104,14 +104,22 @@ def _in_process_s(weka100: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time kvsim sweep beside aisimulate.")
     parser.add_argument("weka100", type=Path, help="from benchmarks/inputs.py")
-    parser.add_argument("peer", type=Path, help="a virtual environment with aisimulate")
+    parser.add_argument("peer", type=Path, nargs="?", help="a virtual environment with aisimulate")
     arguments = parser.parse_args()
     weka100 = arguments.weka100.resolve()
     cases.silence_warnings()
 
     # The first of each kind may compile, so the median of five counts.
-    rows, command_s, peak_mib = sorted((_run_kvsim(weka100) for _ in range(5)), key=lambda run: run[1])[2]
+    pairs = [(_run_kvsim(weka100, "--ensemble", "0"), _run_kvsim(weka100)) for _ in range(5)]
+    rows, command_s, peak_mib = sorted((plain for plain, _ in pairs), key=lambda run: run[1])[2]
+    ranged_s = sorted(ranged[1] for _, ranged in pairs)[2]
     inside_s = sorted(_in_process_s(weka100) for _ in range(5))[2]
+    print(
+        f"kvsim: {command_s:.2f} CPU s and {peak_mib:.0f} MiB, of which {inside_s:.2f} s are the runs; "
+        f"with ranges {ranged_s:.2f} s, or {ranged_s / command_s:.1f}x"
+    )
+    if not arguments.peer:
+        return
     peer_s = peer_requests = 0.0
     print("sessions, tier: prefill avoided, total tokens/s, p50 TTFT s, requests (kvsim / peer)")
     for row in rows:
