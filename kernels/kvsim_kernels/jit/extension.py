@@ -41,7 +41,8 @@ class RecordType(types.Type):
     """
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
-        self.layout, self.size = dtype.fields or {}, dtype.itemsize
+        self.layout: dict[str, Any] = dict(dtype.fields or {})
+        self.size = dtype.itemsize
         digest = hashlib.sha256(str(dtype).encode()).hexdigest()[:8]
         super().__init__(f"Record_{next(reversed(self.layout), '')}_{digest}")
 
@@ -179,12 +180,11 @@ class StateType(types.Type):
         super().__init__(f"{state.__module__}.{state.__qualname__}")
 
     def member(self, name: str) -> Any:
-        return _member_type(self.state, name)
+        return _member_type(*self.state.layout[name])
 
 
 @functools.cache
-def _member_type(state: type[State], name: str) -> Any:
-    dtype, single = state.layout[name]
+def _member_type(dtype: np.dtype[Any], single: bool) -> Any:
     if dtype.names is None:
         return numba_type(dtype)
     return RecordType(dtype) if single else TableType(RecordType(dtype))
