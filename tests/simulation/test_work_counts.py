@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.cases import PRESET_POINTS, fleet_job, preset_job, window_job, with_longer_outputs
+from benchmarks.cases import PRESET_POINTS, preset_job, window_job, with_longer_outputs
 from kvsim import load_trace
 from kvsim.simulation import paged_state
 from kvsim.spec import StepCosts
@@ -55,7 +55,17 @@ def test_hits_on_whole_blocks_stay_under_their_own_ceiling():
 
 
 def test_kv_cost_does_not_look_a_prompt_up_on_every_worker():
-    small, large = (work(fleet_job("kv-cost", workers).replay()[0]) for workers in (6, 60))
+    # Every worker holds the system prompt, so each lookup counts.
+    chat = {
+        "workload.trace": "chat",
+        "workload.driver": "sessions",
+        "workload.duration": 300,
+        "router.policy": "kv-cost",
+    }
+    small, large = (
+        work(replay("minimax-m2.5-h100", 8 * workers, serving__workers=workers, host__size=0, **chat))
+        for workers in (10, 100)
+    )
     assert large[1] <= 1.3 * small[1]
 
 
