@@ -70,7 +70,8 @@ def _result_file(left_out: str) -> Path:
 
 
 def publish(print_only: bool) -> None:
-    sweeps = pl.read_csv(_result_file("sweeps"), infer_schema_length=None)
+    flags = {"overloaded": pl.Boolean}  # empty in closed loops
+    sweeps = pl.read_csv(_result_file("sweeps"), infer_schema_length=None, schema_overrides=flags)
     tables = {name: pl.read_csv(_result_file(name), schema=sweeps.schema) for name in _LEFT_OUT}
     filled = sections(**tables)
     print(*filled.values(), worst_misses(sweeps), sep="\n")
