@@ -85,13 +85,17 @@ def draw_settings(rng, model, engine):
 def draw_scenario(seed, model, engine):
     """The first draw that is not refused."""
     rng = random.Random(f"{seed} {model} {engine}")
-    while True:
+    for attempt in range(2000):
         settings = draw_settings(rng, model, engine)
+        if attempt >= 100:  # the largest models need several nodes
+            for role in settings.keys() & {"serving", "prefill", "decode"}:
+                settings[role]["pp"] = 4
         try:
             deploy(resolve(settings))
         except InputError:
             continue
         return settings
+    raise AssertionError(f"every draw for {model} under {engine} is refused")
 
 
 def run_and_check(settings, trace, changes=None):
