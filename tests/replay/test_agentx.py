@@ -252,7 +252,7 @@ def test_full_tables_ask_for_more_room(monkeypatch):
     load = build_load(trace_of(wide, *[[call(0, [1])]] * 50), LoadSpec("agentx", concurrency=1))
     with pytest.raises(OutOfRoom):
         driver_fire(DriverState(**load.members()), 0)
-    driver_fire(DriverState(**load.members(4)), 0)
+    driver_fire(DriverState(**load.members(32)), 0)
 
 
 def longest_idle_s(requests, since_s):
