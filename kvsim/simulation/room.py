@@ -57,7 +57,9 @@ class Room:
 
 
 def first_rows(load: Load) -> int:
-    return min(load.expected_requests, _MOST_FIRST_ROWS) + 1
+    """Where the count is exact, the rows never grow, which would hold two copies of them."""
+    is_exact = load.driver in ("open-loop", "sequential")
+    return min(load.expected_requests, limits.MAX_RUN_REQUESTS if is_exact else _MOST_FIRST_ROWS) + 1
 
 
 class RowLimit:
