@@ -14,7 +14,7 @@ import polars as pl
 
 import kvsim
 from kvsim.studies.planner.candidates import ROUTERS
-from kvsim.studies.planner.fleet import DEVIATIONS, FRESH_SEEDS
+from kvsim.studies.planner.trials import DEVIATIONS, FRESH_SEEDS
 
 MOST_GPUS = 64
 SEED = 42

@@ -14,9 +14,10 @@ from kvsim.studies.execute import map_on_threads
 from kvsim.studies.grid import setup_name
 from kvsim.studies.planner.bottleneck import bottleneck, bottleneck_text
 from kvsim.studies.planner.candidates import CONCURRENCY, RATE, Demand, Fleet, Space
-from kvsim.studies.planner.fleet import FRESH_SEEDS, FleetSearch
+from kvsim.studies.planner.fleet import FleetSearch
 from kvsim.studies.planner.objective import BASIS, Targets
 from kvsim.studies.planner.runner import MOST_SEARCHES, Runner
+from kvsim.studies.planner.trials import FRESH_SEEDS
 from kvsim.studies.prices import Prices, unpriced_warning
 from kvsim.util.errors import InputError
 from kvsim.util.grouping import group

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from kvsim.simulation.point import Point
 from kvsim.studies.describe import hardware_text, layout_text, router_text, tiers_text
 from kvsim.studies.evaluate import PointResult
-from kvsim.studies.planner.fleet import FRESH_SEEDS
+from kvsim.studies.planner.trials import FRESH_SEEDS
 from kvsim.studies.prices import unit_price
 from kvsim.studies.verdict.costs import disk_wear
 from kvsim.util.format import counted, dollars, times
