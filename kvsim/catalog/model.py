@@ -245,6 +245,11 @@ class Model:
         body = max(self.dense_parameters - self.embedding_parameters, 0)
         return round(body * precision.parameter_bytes(precision.dense)) + 2 * table_bytes
 
+    @property
+    def sparse_attention(self) -> Attention | None:
+        """The first layers that attend to a top k."""
+        return next((layers for layers in self.attention if layers.top_k), None)
+
     def embedding_bytes(self, precision: Precision) -> int:
         """Quantisers leave the embedding and the output head alone."""
         return self.embedding_parameters * (4 if precision.dense == "fp32" else 2)

@@ -228,7 +228,7 @@ def sparse_block_size(model: Model) -> int | None:
     """The block that the kernels of compressed or sparse attention are written for."""
     if model.traits.is_compressed:
         return 256
-    sparse = next((layers for layers in model.attention if layers.top_k), None)
+    sparse = model.sparse_attention
     if sparse is None:
         return None
     return 64 if sparse.latent_dim else 128

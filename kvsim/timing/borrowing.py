@@ -52,7 +52,7 @@ def architecture_of(model: Model) -> str:
 
 def attention_of(model: Model) -> str:
     """Each way of choosing the top k has kernels of its own."""
-    sparse = next((layers for layers in model.attention if layers.top_k), None)
+    sparse = model.sparse_attention
     if sparse is None:
         return "dense"
     return "compressed" if model.traits.is_compressed else "sparse-mla" if sparse.latent_dim else "sparse-gqa"
