@@ -36,3 +36,13 @@ def cli(capsys):
         return SimpleNamespace(code=stop.value.code, out=out, err=err)
 
     return run
+
+
+@pytest.fixture(scope="module")
+def without_block_numbers():
+    """See `EagerHost.follows_block_numbers`."""
+    from tests.reference.host import EagerHost
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(EagerHost, "follows_block_numbers", False)
+        yield

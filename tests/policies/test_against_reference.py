@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from kvsim.config.policies import BUILT_IN, parse_eviction
 from kvsim.spec import Eviction, Parallelism
 from tests.reference import run_reference, segment_ends
-from tests.reference.host import EagerHost
 from tests.reference.request import Request
 from tests.reference.sglang.cluster import Cluster
 from tests.sglang import scenes
@@ -50,11 +49,7 @@ DEPLOYMENTS = {
 }
 
 
-@pytest.fixture(autouse=True, scope="module")
-def without_block_numbers():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(EagerHost, "follows_block_numbers", False)
-        yield
+pytestmark = pytest.mark.usefixtures("without_block_numbers")
 
 
 def governed(deployment, choose, policies, ttls=TTLS, in_stores=None):

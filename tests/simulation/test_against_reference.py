@@ -5,7 +5,6 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.reference import run_reference
-from tests.reference.host import EagerHost
 from tests.simulation.strategies import clusters, disaggregated, ranks, streams, with_disks, with_stores
 from tests.simulation.support import BLOCK, serve
 
@@ -30,11 +29,7 @@ DEPLOYMENTS = {
 }
 
 
-@pytest.fixture(autouse=True, scope="module")
-def without_block_numbers():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(EagerHost, "follows_block_numbers", False)
-        yield
+pytestmark = pytest.mark.usefixtures("without_block_numbers")
 
 
 @pytest.mark.parametrize("name", DEPLOYMENTS)

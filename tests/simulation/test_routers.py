@@ -15,6 +15,22 @@ from tests.simulation.strategies import clusters, disaggregated, one_of, streams
 from tests.simulation.support import BLOCK, deployment, fresh, line, role, serve, with_tier
 
 
+def reference_requests(system, lines, conversations):
+    requests = [
+        Request(
+            each["input_length"],
+            each["output_length"],
+            each["hash_ids"],
+            BLOCK,
+            each["timestamp"] * 10**9,
+            stream,
+        )
+        for each, stream in zip(lines, conversations, strict=True)
+    ]
+    Cluster(system).run(requests)
+    return requests
+
+
 def ranks_chosen(router, lines, pool_blocks=2000, conversations=None, **settings):
     system = deployment(role(pool_blocks, router=router, **{"workers": 4} | settings))
     return serve(system, lines, True, conversations)["rank"].tolist()
@@ -48,18 +64,7 @@ def test_affinity_equals_the_reference(data, lines, start, affinity_s):
     router = replace(system.serving.router, affinity_s=affinity_s, affinity_from=start)
     system = replace(system, serving=replace(system.serving, router=router))
     conversations = [at % 3 for at in range(len(lines))]
-    reference = [
-        Request(
-            each["input_length"],
-            each["output_length"],
-            each["hash_ids"],
-            BLOCK,
-            each["timestamp"] * 10**9,
-            stream,
-        )
-        for each, stream in zip(lines, conversations, strict=True)
-    ]
-    Cluster(system).run(reference)
+    reference = reference_requests(system, lines, conversations)
     assume(all(request.finish_ps for request in reference))
     rows = serve(system, lines, True, conversations, jumps=False)
     assert rows["finish_ps"].tolist() == [request.finish_ps for request in reference]
@@ -83,18 +88,7 @@ def test_kv_cost_on_a_large_fleet_equals_the_reference_that_asks_every_rank(dp, 
         router=Router("kv-cost", dp_aware=dp_aware, host_credit=host_credit),
     )
     system = replace(one_rank, serving=serving)
-    reference = [
-        Request(
-            each["input_length"],
-            each["output_length"],
-            each["hash_ids"],
-            BLOCK,
-            each["timestamp"] * 10**9,
-            at,
-        )
-        for at, each in enumerate(lines)
-    ]
-    Cluster(system).run(reference)
+    reference = reference_requests(system, lines, range(len(lines)))
     rows = serve(system, lines, True)
     assert rows["rank"].max() >= RANK_CLASSES
     assert rows["finish_ps"].tolist() == [request.finish_ps for request in reference]
