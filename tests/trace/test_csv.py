@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kvsim import InputError
+from kvsim import InputError, KvsimWarning, load_trace
 from kvsim.trace.stats import trace_stats
 from kvsim.util.files import write_atomically
 from kvsim.util.outputs import claim_file, claim_folder
@@ -88,3 +88,14 @@ def test_results_in_a_folder_are_no_part_of_its_trace(examples, load, tmp_path):
     write_atomically(claim_file(tmp_path / "requests.jsonl", "run", 1), '{"ttft_s": 1}')
     write_atomically(claim_folder(tmp_path / "out", "sweep", 1) / "results.parquet", "PAR1")
     assert load(tmp_path).fingerprint == load(examples / "weka.jsonl").fingerprint
+
+
+@pytest.mark.parametrize(
+    ("last", "requests"),
+    [("Total,5,300,20", 2), ("grand total:,5,300,20", 2), ("Total,9,50,5", 3), ("b,9,300,20", 3)],
+)
+def test_a_row_of_totals_is_no_request(tmp_path, last, requests):
+    path = tmp_path / "a.csv"
+    path.write_text(f"session_id,timestamp_s,input_tokens,output_tokens\na,0,100,10\na,5,200,10\n{last}\n")
+    with pytest.warns(KvsimWarning, match="no hash ids"):
+        assert len(load_trace(path)) == requests

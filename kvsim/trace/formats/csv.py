@@ -46,6 +46,7 @@ _RANKED = ("session_id", "turn", "duration_ms")  # of which a table may well hav
 _PLURAL = re.compile("(time|stamp)s$", re.IGNORECASE)  # whose s is no unit
 _DAY_AND_TIME = re.compile(r"(.+?),?[ T]+(\d?\d:\d\d[\d:.,]*) ?([AP]M)?(.*)", re.IGNORECASE)
 _ISO = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:[\d:.+Z-]+")  # which needs no rewriting
+_TOTAL = re.compile(r"\s*((grand )?totals?|sum):?\s*", re.IGNORECASE)
 _OWN_FAULT = "bad_cell"  # its message does not quote the cell
 _BATCH_ROWS = 2**16
 
@@ -218,6 +219,8 @@ def csv_batches(stream: Stream, header: Header, context: ReadContext) -> Iterato
     columns, rows = header.columns(context.place(-1, header.line)), _rows(stream, header)
     needed = next(columns[field] for field in _PROMPTS if field in columns)
     width = max(at for at, name in enumerate(header.names) if name) + 1
+    length_at = list(columns).index("input_length") if "input_length" in columns else None
+    prompt_tokens = 0.0  # so far
     while batch_rows := list(islice(rows, _BATCH_ROWS)):
         reader_of = _Cells(header, columns, batch_rows).reader
         readers = [(at, reader_of(field)) for field, at in columns.items()]
@@ -244,6 +247,10 @@ def csv_batches(stream: Stream, header: Header, context: ReadContext) -> Iterato
                 fault = f"is {shown}: {'expected a number' if is_private else str(error)[:120]}"
                 context.drop(1, f'{context.place(-1, line)}: "{header.cells[at]}" {fault}')
             else:
+                length = 0 if length_at is None else record[length_at] or 0
+                if length and length == prompt_tokens and _TOTAL.fullmatch(cells[0]):
+                    continue  # a spreadsheet's sum of the rows above
+                prompt_tokens += length
                 lines.append(line)
                 records.append(record)
         if records:
