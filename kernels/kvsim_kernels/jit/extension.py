@@ -7,7 +7,7 @@ import functools
 import hashlib
 import operator
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any, get_args, get_type_hints
 
 import numpy as np
 from llvmlite import ir
@@ -24,13 +24,13 @@ from numba.extending import (
 )
 
 from kvsim_kernels.jit.functions import is_unused
-from kvsim_kernels.jit.state import State, call_address, prefetch
+from kvsim_kernels.jit.state import Record, State, call_address, prefetch
 
 WORD = ir.IntType(64)
 _CACHE_LINE_BYTES = 64
 
-Lower = Callable[[Callable[..., Any], tuple[Any, ...]], Any]
-"""From a function and the types of its arguments to numba's result of compiling it."""
+EmitCall = Callable[[Callable[..., Any], Any, Any, Any, Any], Any]
+"""From a kernel, and numba's context, builder, signature and arguments, to the result of a call."""
 
 
 class RecordType(types.Type):
@@ -69,15 +69,16 @@ def _field_address(context: Any, builder: Any, record_type: RecordType, record: 
     return builder.bitcast(address, context.get_data_type(record_type.field(name)).as_pointer())
 
 
-def _tag_access(access: Any, module: Any, record_type: RecordType, name: str) -> None:
-    kind = module.add_metadata([f"{record_type}.{name}", module.add_metadata(["records"]), WORD(0)])
-    access.set_metadata("tbaa", module.add_metadata([kind, kind, WORD(0)]))
+@functools.lru_cache(1024)
+def _tag(module: Any, field: str) -> Any:
+    kind = module.add_metadata([field, module.add_metadata(["records"]), WORD(0)])
+    return module.add_metadata([kind, kind, WORD(0)])
 
 
 @lower_getattr_generic(RecordType)
 def _read_field(context: Any, builder: Any, record_type: RecordType, record: Any, name: str) -> Any:
     value = builder.load(_field_address(context, builder, record_type, record, name))
-    _tag_access(value, builder.module, record_type, name)
+    value.set_metadata("tbaa", _tag(builder.module, f"{record_type}.{name}"))
     is_flag = record_type.field(name) == types.boolean
     return builder.icmp_unsigned("!=", value, value.type(0)) if is_flag else value
 
@@ -89,7 +90,7 @@ def _write_field(context: Any, builder: Any, signature: Any, arguments: Any, nam
     if kind == types.boolean:
         value = builder.zext(value, context.get_data_type(kind))
     store = builder.store(value, _field_address(context, builder, record_type, arguments[0], name))
-    _tag_access(store, builder.module, record_type, name)
+    store.set_metadata("tbaa", _tag(builder.module, f"{record_type}.{name}"))
 
 
 class TableType(types.Type):
@@ -102,6 +103,9 @@ class TableType(types.Type):
     @property
     def mangling_args(self) -> tuple[str, tuple[Any, ...]]:
         return "Table", (self.record,)
+
+
+_FIRST, _ROWS = range(2)
 
 
 @register_model(TableType)
@@ -148,22 +152,24 @@ def _call_address(context: Any, builder: Any, signature: Any, arguments: Any) ->
 
 @lower_builtin(operator.getitem, TableType, types.int64)
 def _row(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    table, index = context.make_helper(builder, signature.args[0], arguments[0]), arguments[1]
+    table, index = arguments
     if context.enable_boundscheck:
-        with cgutils.if_unlikely(builder, builder.icmp_unsigned(">=", index, table.rows)):
+        with cgutils.if_unlikely(
+            builder, builder.icmp_unsigned(">=", index, builder.extract_value(table, _ROWS))
+        ):
             context.call_conv.return_user_exc(builder, IndexError, ("a row outside its table",))
-    return builder.gep(table.first, [index], inbounds=True)
+    return builder.gep(builder.extract_value(table, _FIRST), [index], inbounds=True)
 
 
 @lower_builtin(len, TableType)
 def _length(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    return context.make_helper(builder, signature.args[0], arguments[0]).rows
+    return builder.extract_value(arguments[0], _ROWS)
 
 
 @lower_builtin(prefetch, TableType, types.int64)
 def _prefetch(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    table, flag = context.make_helper(builder, signature.args[0], arguments[0]), ir.IntType(32)
-    address = builder.bitcast(builder.gep(table.first, [arguments[1]]), cgutils.voidptr_t)
+    first, flag = builder.extract_value(arguments[0], _FIRST), ir.IntType(32)
+    address = builder.bitcast(builder.gep(first, [arguments[1]]), cgutils.voidptr_t)
     kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
     intrinsic = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     for offset in range(0, signature.args[0].record.size, _CACHE_LINE_BYTES):
@@ -222,14 +228,21 @@ def _from_words(context: Any, builder: Any, kind: Any, address: Any, length: Any
     if isinstance(kind, RecordType | StateType):
         return builder.inttoptr(address, context.get_value_type(kind))
     if isinstance(kind, TableType):
-        value = context.make_helper(builder, kind)
-        value.first, value.rows = builder.inttoptr(address, value.first.type), length
-    else:
-        value = context.make_array(kind)(context, builder)
-        size = WORD(context.get_abi_sizeof(context.get_data_type(kind.dtype)))
-        data = builder.inttoptr(address, value.data.type)
-        context.populate_array(value, data=data, shape=[length], strides=[size], itemsize=size, meminfo=None)
-    return value._getvalue()  # part of the extension interface, despite its underscore
+        first = builder.inttoptr(address, context.get_value_type(kind.record))
+        return cgutils.make_anonymous_struct(builder, [first, length])
+    model, size = context.data_model_manager[kind], WORD(kind.dtype.bitwidth // 8)
+    data = builder.inttoptr(address, context.get_data_type(kind.dtype).as_pointer())
+    shape, strides = (cgutils.pack_array(builder, [each]) for each in (length, size))
+    array = context.get_constant_null(kind)
+    for name, value in {
+        "nitems": length,
+        "itemsize": size,
+        "data": data,
+        "shape": shape,
+        "strides": strides,
+    }.items():
+        array = model.set(builder, array, value, name)
+    return array
 
 
 def numba_type(kind: Any) -> Any:
@@ -259,17 +272,21 @@ def _is_left_out(function: Callable[..., Any], arguments: tuple[Any, ...]) -> bo
     return any(isinstance(each, StateType) and is_unused(function, each.state) for each in arguments)
 
 
-def _declared_result(hint: Any) -> Any:
-    """Of a kernel that returns nothing, a number or a tuple of numbers."""
+def _hinted_type(hint: Any) -> Any:
     if parts := get_args(hint):
-        return typeof(tuple(part() for part in parts))
-    return typeof(hint and hint())
+        return types.Tuple([_hinted_type(part) for part in parts])
+    return RecordType(hint.dtype) if issubclass(hint, Record) else typeof(hint())
 
 
 @functools.cache
-def register(function: Callable[..., Any], lower: Lower) -> None:
-    """Let compiled code call `function`, which `lower` compiles once for each set of argument types."""
-    versions: dict[tuple[Any, ...], Any] = {}
+def declared_result(function: Callable[..., Any]) -> Any:
+    """A kernel returns nothing, a number, a record or a tuple of these, so its callers need not wait for its code."""
+    return _hinted_type(get_type_hints(function)["return"])
+
+
+@functools.cache
+def register(function: Callable[..., Any], emit_call: EmitCall) -> None:
+    """Let compiled code call `function`, which has a version for each set of argument types."""
 
     class Template(AbstractTemplate):
         key = function
@@ -277,28 +294,15 @@ def register(function: Callable[..., Any], lower: Lower) -> None:
         def generic(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
             if keywords or len(arguments) != function.__code__.co_argcount:
                 return None
-            arguments = tuple(map(_widen, arguments))
-            if _is_left_out(function, arguments):
-                return _declared_result(function.__annotations__["return"])(*arguments)
-            if arguments not in versions:
-                try:
-                    versions[arguments] = lower(function, arguments)
-                except Exception as error:
-                    # numba retries a failed call at every level of the call graph.
-                    versions[arguments] = error
-            if isinstance(versions[arguments], Exception):
-                raise versions[arguments]
-            return versions[arguments].signature
+            return declared_result(function)(*map(_widen, arguments))
 
     def call(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        if _is_left_out(function, signature.args):
-            with builder.if_then(cgutils.true_bit):
-                message = f"{function.__name__} is not compiled for this state"
-                context.call_conv.return_user_exc(builder, RuntimeError, (message,))
-            return context.get_constant_null(signature.return_type)
-        version = versions[signature.args]
-        context.add_linking_libs([version.library])
-        return context.call_internal(builder, version.fndesc, signature, arguments)
+        if not _is_left_out(function, signature.args):
+            return emit_call(function, context, builder, signature, arguments)
+        with builder.if_then(cgutils.true_bit):
+            message = f"{function.__name__} is not compiled for this state"
+            context.call_conv.return_user_exc(builder, RuntimeError, (message,))
+        return context.get_constant_null(signature.return_type)
 
     infer_global(function, types.Function(Template))
     lower_builtin(function, types.VarArg(types.Any))(call)

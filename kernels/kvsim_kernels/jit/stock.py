@@ -3,6 +3,7 @@
 The results are the same. Compiling takes several times as long, and every process imports numba.
 """
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from kvsim_kernels.jit.extension import load_arguments, numba_type, register
+from kvsim_kernels.jit.extension import declared_result, load_arguments, numba_type, register
 from kvsim_kernels.jit.functions import KERNELS
 
 # numba's cache goes beside a function's file, and notices a change in that file alone. So each entry gets a caller
@@ -20,9 +21,16 @@ from kvsim_kernels.jit.functions import KERNELS
 _CALLER = "def {name}(words):\n    return entry(*arguments(words))\n"
 
 
+@functools.cache
 def _compile(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return numba.njit([arguments], **options)(function).overloads[arguments]
+    return numba.njit([declared_result(function)(*arguments)], **options)(function).overloads[arguments]
+
+
+def _emit_call(function: Callable[..., Any], context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    version = _compile(function, signature.args)
+    context.add_linking_libs([version.library])
+    return context.call_internal(builder, version.fndesc, signature, values)
 
 
 def _unpacker(kinds: tuple[Any, ...]) -> Any:
@@ -40,7 +48,7 @@ def load_entry(
 ) -> Callable[[list[int]], int]:
     """What `loader.load` gives. `path` is the caller's file, or None to keep nothing."""
     for callee in (*KERNELS, function):
-        register(callee, _compile)
+        register(callee, _emit_call)
     name = path.stem.replace("-", "_") if path else function.__name__
     source = _CALLER.format(name=name)
     if path and not path.exists():
