@@ -67,9 +67,11 @@ def start(tmp_path):
 
 
 @own_compiler
-def test_it_compiles_once_and_says_so(start):
+@pytest.mark.parametrize(("more_kernels", "messages"), [(0, 0), (100, 1)])
+def test_it_compiles_once_and_says_so_if_that_takes_long(start, tmp_path, more_kernels, messages):
+    (tmp_path / "sample.py").write_text(MODULE + "@kernel\ndef more() -> None: pass\n" * more_kernels)
     out, err = start().communicate()
-    assert (out.split(), "compiling" in err) == (["42", "True"], True)
+    assert (out.split(), err.count("compiling")) == (["42", "True"], messages)
     out, err = start().communicate()
     assert (out.split(), err) == (["42", "False"], "")
 

@@ -19,8 +19,8 @@ import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
 
-from kvsim_kernels.jit import folder
-from kvsim_kernels.jit.functions import is_set
+from kvsim_kernels.jit import folder, progress
+from kvsim_kernels.jit.functions import is_set, kernels_under
 from kvsim_kernels.jit.loader import load
 from kvsim_kernels.jit.sources import Sources
 
@@ -31,6 +31,7 @@ TRIED_NUMBA = ("0.68",)
 _NOT_KEYED = tuple(
     f"NUMBA_{name}" for name in ("BOUNDSCHECK", "CACHE", "CUDA", "DISABLE_JIT", "NUM_THREADS", "THREADING")
 )
+_MANY_KERNELS = 100  # only a simulator has as many. Any other entry compiles in about a second
 _announced: set[str] = set()
 
 
@@ -84,7 +85,13 @@ def load_entry(
 
     if ".".join(version("numba").split(".")[:2]) not in TRIED_NUMBA:
         return _load_stock(function, kinds, sources, path)
-    return load(_compile(function, kinds, sources, path))
+    kernels = kernels_under(function, kinds)
+    if len(kernels) < _MANY_KERNELS:
+        return load(_compile(function, kinds, sources, path))
+    if path:
+        _announce("kvsim: compiling the simulator for this machine, once. That takes about 10 seconds.")
+    with progress.compiling(kernels):
+        return load(_compile(function, kinds, sources, path))
 
 
 def _compile(
@@ -94,9 +101,6 @@ def _compile(
         from kvsim_kernels.jit.compiler import compile_entry
 
         return compile_entry(function, kinds)
-    _announce(
-        "kvsim: compiling kernels for this machine. Each is compiled once, and a simulator takes about a minute."
-    )
     with folder.one_compiler(path):
         if code := folder.read(path):
             return code
@@ -124,7 +128,7 @@ def _load_stock(
     if not (caller and folder.kept_by_numba(caller)):
         _announce(
             f"kvsim: compiling kernels for this machine. With numba {numba.__version__} that takes several "
-            f"minutes, and with numba {TRIED_NUMBA[-1]} about one."
+            f"minutes, and with numba {TRIED_NUMBA[-1]} about 10 seconds."
         )
     if caller:
         try:

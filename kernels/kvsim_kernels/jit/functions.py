@@ -28,6 +28,14 @@ def is_unused(function: Callable[..., Any], state: type[State]) -> bool:
     return function.__module__.startswith(tuple(f"{package}." for package in state.unused))
 
 
+def kernels_under(function: Callable[..., Any], kinds: tuple[Any, ...]) -> list[Callable[..., Any]]:
+    """Those that an entry may reach with these kinds of arguments."""
+    unit = function.__module__.split(".")[:2]
+    states = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, State)]
+    kernels = [each for each in KERNELS if each.__module__.split(".")[:2] == unit]
+    return [each for each in kernels if not any(is_unused(each, state) for state in states)]
+
+
 def is_set(variable: str) -> bool:
     return os.environ.get(variable, "0") not in ("", "0")
 

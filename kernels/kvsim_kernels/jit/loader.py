@@ -22,11 +22,13 @@ _engines: list[llvm.ExecutionEngine] = []  # each owns the memory of its code
 
 
 def load(machine_code: bytes) -> Callable[[list[int]], int]:
+    """`machine_code` is a pickled list of object files."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
+    for part in pickle.loads(machine_code):
+        engine.add_object_file(llvm.ObjectFileRef.from_data(part))
     engine.finalize_object()
     _engines.append(engine)
     function = _Entry(engine.get_function_address(SYMBOL))

@@ -4,26 +4,26 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_LOWERING_SHARE = 0.75  # of a compile's time. The rest is LLVM's, which reports nothing
+LOWERED, BUILT = 0.5, 1.0  # the share of a kernel's work that is done after numba's step, and after LLVM's
 
-_pending: dict[Callable[..., Any], bool] = {}
+_shares: dict[Callable[..., Any], float] = {}
 
 
 def compiled_share() -> float | None:
     """None while nothing is being compiled."""
-    pending = list(_pending.values())
-    return _LOWERING_SHARE * pending.count(False) / len(pending) if pending else None
+    shares = list(_shares.values())
+    return sum(shares) / len(shares) if shares else None
 
 
 @contextmanager
 def compiling(kernels: Iterable[Callable[..., Any]]) -> Iterator[None]:
-    _pending.update(dict.fromkeys(kernels, True))
+    _shares.update(dict.fromkeys(kernels, 0.0))
     try:
         yield
     finally:
-        _pending.clear()
+        _shares.clear()
 
 
-def note_lowered(kernel: Callable[..., Any]) -> None:
-    if kernel in _pending:
-        _pending[kernel] = False
+def note(kernels: Iterable[Callable[..., Any]], share: float) -> None:
+    for kernel in _shares.keys() & kernels:
+        _shares[kernel] = max(_shares[kernel], share)

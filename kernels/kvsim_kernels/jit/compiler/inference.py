@@ -11,6 +11,9 @@ from numba import types
 from numba.core import bytecode, errors, interpreter, ssa, typeinfer
 from numba.core.registry import cpu_target
 from numba.core.rewrites import static_binop, static_getitem, static_raise
+from numba.core.typeconv import Conversion
+
+from kvsim_kernels.jit.extension import declared_result
 
 _REWRITES = (
     static_binop.DetectStaticBinops,
@@ -24,7 +27,6 @@ class Typed(NamedTuple):
 
     code: Any
     variables: dict[str, Any]
-    result: Any
     calls: dict[Any, Any]
 
 
@@ -87,9 +89,21 @@ class _Constraints(typeinfer.ConstraintNetwork):
 _memory = functools.cache(_Memory)
 
 
+def _instructions(identity: Any) -> Any:
+    """Most of Python's are room for its caches, which numba would step through one by one."""
+    instructions = bytecode.ByteCode(identity)
+    for each in reversed(instructions.table.values()):
+        following = instructions.table.get(each.next)
+        if following and following.opname == "CACHE" and not each.is_jump:
+            each.next = following.next
+    return instructions
+
+
 def _translate(function: Callable[..., Any]) -> Any:
+    if function.__code__.co_exceptiontable:
+        raise errors.TypingError(f"{function.__name__} has a `try` or a `with`, which a kernel cannot")
     identity = bytecode.FunctionIdentity.from_function(function)
-    code = _Interpreter(identity).interpret(bytecode.ByteCode(identity))
+    code = _Interpreter(identity).interpret(_instructions(identity))
     for rewrite in (each(None) for each in _REWRITES):
         for label, block in code.blocks.items():
             if rewrite.match(code, block, None, None):
@@ -105,4 +119,9 @@ def infer(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Typed:
         inferer.seed_argument(name, at, kind)
     inferer.build_constraint()
     inferer.propagate()
-    return Typed(code, *inferer.unify())
+    variables, result, calls = inferer.unify()
+    conversion = cpu_target.typing_context.can_convert(result, declared_result(function))
+    if conversion is None or conversion > Conversion.safe:
+        message = f"{function.__name__} returns {result}, and its annotation says {declared_result(function)}"
+        raise errors.TypingError(message, code.loc)
+    return Typed(code, variables, calls)

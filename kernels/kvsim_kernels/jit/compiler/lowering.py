@@ -1,246 +1,92 @@
-"""From numba's typed form of a kernel to an LLVM function, with numba's own code for each operation."""
+"""From a kernel to the text of an LLVM module."""
 
 import functools
-import hashlib
-import operator
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
-from numba.core import callconv, cgutils, debuginfo, errors, lowering
-from numba.core import ir as numba_ir
-from numba.core.analysis import compute_cfg_from_blocks
-from numba.core.cpu import CPUContext
-from numba.core.registry import cpu_target
-from numba.cpython.builtins import do_minmax
+from numba.core import compiler, config, targetconfig
 
-from kvsim_kernels.jit.compiler.inference import Typed, is_plain
-from kvsim_kernels.jit.extension import WORD, declared_result
-
-_NO_EXCEPTION = callconv.excinfo_ptr_t(None)
+from kvsim_kernels.jit.compiler import convention
+from kvsim_kernels.jit.compiler.convention import target_context
+from kvsim_kernels.jit.compiler.inference import infer
+from kvsim_kernels.jit.compiler.statements import Lower
+from kvsim_kernels.jit.extension import WORD, declared_result, load_arguments, register
+from kvsim_kernels.jit.functions import KERNELS
+from kvsim_kernels.jit.loader import SYMBOL
 
 
-class _Convention(callconv.CPUCallConv):
-    """A kernel returns a pair: numba's record of the exception that it raised, or null, and its result.
-
-    numba's own functions write both through pointers, which leaves LLVM far more to clear away.
-    """
-
-    def leave(self, builder: Any, exception: Any) -> None:
-        builder.ret(builder.insert_value(builder.function.ftype.return_type(ir.Undefined), exception, 0))
-
-    def return_user_exc(self, builder: Any, exc: Any, exc_args: Any = None, *_: Any, **__: Any) -> None:
-        self.leave(builder, self.context.get_python_api(builder).serialize_object((exc, exc_args, None)))
-
-    def return_status_propagate(self, builder: Any, status: Any) -> None:
-        self.leave(builder, status.excinfoptr)
+class Code(NamedTuple):
+    symbol: str
+    text: str
+    instructions: int = 0
+    can_raise: bool = True
+    helpers: tuple[str, ...] = ()  # the modules of numba's own functions that it calls
 
 
-class _Context(CPUContext):
-    """numba's own, with no reference counts and no error for a division by zero."""
-
-    def __init__(self) -> None:
-        usual = cpu_target.target_context
-        usual.refresh()
-        self._usual = usual.subtarget(
-            enable_nrt=False, error_model=callconv.create_error_model("numpy", usual)
-        )
-        self.__dict__ |= vars(self._usual)
-
-    @functools.cached_property
-    def call_conv(self) -> _Convention:
-        return _Convention(self._usual)
-
-    def refresh(self) -> None:
-        self._usual.refresh()
-
-    def compile_subroutine(self, *arguments: Any, **keywords: Any) -> Any:
-        """One of numba's helpers, which keeps numba's convention."""
-        return self._usual.compile_subroutine(*arguments, **keywords)
+CodeOf = Callable[[Callable[..., Any], tuple[Any, ...]], Code]
+"""Gives a callee's code for the types of its arguments. It is asked once for each call."""
 
 
-target_context = functools.cache(_Context)
+class _Builder(convention.Builder):
+    def __init__(self, function: Any, code_of: CodeOf) -> None:
+        super().__init__(function.append_basic_block())
+        self.code_of = code_of
+
+
+def _emit_call(
+    function: Callable[..., Any], context: Any, builder: _Builder, signature: Any, values: Any
+) -> Any:
+    exception, result = convention.call(builder, function, signature.args, values)
+    if builder.code_of(function, signature.args).can_raise:
+        builder.leave_if_raised(exception)
+    return result
+
+
+def prepare() -> None:
+    """Have numba know every kernel that has been imported."""
+    for function in KERNELS:
+        register(function, _emit_call)
+    target_context().refresh()
+
+
+def target_options() -> dict[str, Any]:
+    """Those with which numba makes its own target machine."""
+    options = {"opt": int(config.OPT)}
+    target_context().codegen()._customize_tm_options(options)
+    return options
 
 
 @functools.cache
-def _symbol(function: Callable[..., Any], arguments: tuple[Any, ...]) -> str:
-    """The same in every process."""
-    digest = hashlib.sha256(ascii((function.__code__.co_firstlineno, arguments)).encode())
-    return f"{function.__module__}.{function.__qualname__}.{digest.hexdigest()[:8]}"
+def _helper_text(library: Any) -> str:
+    return str(library._get_module_for_linking())
 
 
-def declare(module: Any, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    name, context = _symbol(function, arguments), target_context()
-    if name not in module.globals:
-        pair = ir.LiteralStructType([_NO_EXCEPTION.type, context.get_value_type(declared_result(function))])
-        ir.Function(module, ir.FunctionType(pair, _packer(arguments).argument_types), name)
-    return module.globals[name]
+def lower_kernel(function: Callable[..., Any], arguments: tuple[Any, ...], code_of: CodeOf) -> Code:
+    context, flags = target_context(), compiler.Flags()
+    flags.error_model, flags.nrt = "numpy", False
+    module, libraries = context.create_module(function.__name__), list[Any]()
+    builder = _Builder(convention.declare(module, function, arguments), code_of)
+    library = SimpleNamespace(add_linking_library=libraries.append)
+    with targetconfig.ConfigStack().enter(flags), context.push_code_library(library):
+        Lower(builder, infer(function, arguments)).lower_body(arguments, declared_result(function))
+    instructions = sum(len(block.instructions) for block in builder.function.blocks)
+    helpers = tuple(map(_helper_text, libraries))
+    return Code(builder.function.name, str(module), instructions, builder.can_raise, helpers)
 
 
-def call(
-    builder: Any, function: Callable[..., Any], arguments: tuple[Any, ...], values: Any
-) -> tuple[Any, Any]:
-    """The exception and the result."""
-    callee = declare(builder.module, function, arguments)
-    pair = builder.call(callee, _packer(arguments).as_arguments(builder, values))
-    return builder.extract_value(pair, 0), builder.extract_value(pair, 1)
-
-
-def is_raised(builder: Any, exception: Any) -> Any:
-    return builder.icmp_unsigned("!=", exception, _NO_EXCEPTION)
-
-
-@functools.cache
-def _packer(arguments: tuple[Any, ...]) -> Any:
-    return target_context().get_arg_packer(arguments)
-
-
-@functools.cache
-def _implementation(function: Any, signature: Any) -> Any:
-    return target_context().get_function(function, signature)
-
-
-@functools.cache
-def _operator(operation: Any, arguments: tuple[Any, ...]) -> Any:
-    typing = cpu_target.typing_context
-    function = typing.resolve_value_type(operation)
-    return _implementation(function, function.get_call_type(typing, arguments, {}))
-
-
-@functools.cache
-def _attribute(owner: Any, name: str) -> tuple[Any, Any]:
-    return target_context().get_getattr(owner, name), cpu_target.typing_context.resolve_getattr(owner, name)
-
-
-def _divide(builder: Any, value: Any, divisor: Any, is_remainder: bool) -> Any:
-    """Python's `//` or `%` of int64, and 0 for a divisor of 0, as in numba. Most divisors here are powers of two."""
-    zero, mask = WORD(0), builder.sub(divisor, WORD(1))
-    result = cgutils.alloca_once(builder, WORD)
-    is_zero = builder.icmp_signed("==", divisor, zero)
-    is_power = builder.icmp_unsigned(">", builder.xor(divisor, mask), mask)
-    with builder.if_else(is_power) as (power, other):
-        with power:
-            shifted = builder.ashr(value, builder.cttz(divisor, cgutils.true_bit))
-            builder.store(builder.and_(value, mask) if is_remainder else shifted, result)
-        with other:
-            divisor = builder.select(is_zero, WORD(1), divisor)
-            value = builder.select(is_zero, zero, value)
-            rest = builder.srem(value, divisor)
-            signs_differ = builder.icmp_signed("<", builder.xor(rest, divisor), zero)
-            rounds_up = builder.and_(builder.icmp_signed("!=", rest, zero), signs_differ)
-            if is_remainder:
-                builder.store(builder.add(rest, builder.select(rounds_up, divisor, zero)), result)
-            else:
-                builder.store(
-                    builder.sub(builder.sdiv(value, divisor), builder.zext(rounds_up, WORD)), result
-                )
-    return builder.load(result)
-
-
-class Lower(lowering.Lower):
-    """Keeps each variable as an LLVM value, where numba gives it a place on the stack."""
-
-    def __init__(self, function: Any, typed: Typed) -> None:
-        """Not numba's, which would make a module and a context for each function."""
-        self.context, self.function, self.module = target_context(), function, function.module
-        self.func_ir, self.blocks, self.loc = typed.code, typed.code.blocks, typed.code.loc
-        self.fndesc = SimpleNamespace(typemap=typed.variables, calltypes=typed.calls)
-        self.builder = ir.IRBuilder(function.append_basic_block())
-        self.debuginfo, self._loc_notify_registry = debuginfo.DummyDIBuilder(None, None, None, None), ()
-        self._values: dict[str, Any] = {}
-
-    def lower_kernel(self, arguments: tuple[Any, ...], result: Any) -> None:
-        self.fnargs, self._result = (
-            _packer(arguments).from_arguments(self.builder, self.function.args),
-            result,
-        )
-        order = compute_cfg_from_blocks(self.blocks).topo_order()
-        self.blkmap = {label: self.function.append_basic_block() for label in order}
-        self.builder.branch(self.blkmap[order[0]])
-        self._phis = {label: self._start_block(label) for label in order}
-        for label in order:
-            self.builder.position_at_end(self.blkmap[label])
-            *body, last = self.blocks[label].body[len(self._phis[label]) :]
-            for statement in body:
-                self._lower_statement(statement)
-            for target in last.get_targets():
-                self._pass_values(label, target)
-            self._lower_statement(last)
-
-    def _start_block(self, label: int) -> list[Any]:
-        """Its first statements, which choose a value by the block that came before."""
-        self.builder.position_at_end(self.blkmap[label])
-        statements = self.blocks[label].find_insts(numba_ir.Assign)
-        phis = [
-            each for each in statements if isinstance(each.value, numba_ir.Expr) and each.value.op == "phi"
-        ]
-        for name in (each.target.name for each in phis):
-            self._values[name] = self.builder.phi(self.context.get_value_type(self.typeof(name)))
-        return phis
-
-    def _pass_values(self, label: int, target: int) -> None:
-        for each in self._phis[target]:
-            phi = self._values[each.target.name]
-            source = each.value.incoming_values[each.value.incoming_blocks.index(label)]
-            is_unset = source is numba_ir.UNDEFINED
-            value = phi.type(None) if is_unset else self._cast_var(source, self.typeof(each.target.name))
-            phi.add_incoming(value, self.builder.block)
-
-    def _lower_statement(self, statement: Any) -> None:
-        self.loc = statement.loc
-        try:
-            if isinstance(statement, numba_ir.Assign):
-                name = statement.target.name
-                self._values[name] = self.lower_assign(self.typeof(name), statement)
-            elif isinstance(statement, numba_ir.Return):
-                result = self._cast_var(statement.value, self._result)
-                self.builder.ret(self.builder.insert_value(self.function.ftype.return_type(None), result, 1))
-            else:
-                self.lower_inst(statement)
-        except Exception as error:
-            raise errors.LoweringError(str(error), self.loc) from error
-
-    def loadvar(self, name: str) -> Any:
-        return self._values[name]
-
-    def _operands(self, variables: Any, signature: Any) -> list[Any]:
-        return [self._cast_var(*each) for each in zip(variables, signature.args, strict=True)]
-
-    def lower_binop(self, result_type: Any, expression: Any, operation: Any) -> Any:
-        if operation is operator.pow:  # numba has code of its own for a constant power
-            return super().lower_binop(result_type, expression, operation)
-        signature = self.fndesc.calltypes[expression]
-        values = self._operands((expression.lhs, expression.rhs), signature)
-        if operation in (operator.floordiv, operator.mod) and {*signature.args, result_type} == {types.int64}:
-            return _divide(self.builder, values[0], values[1], operation is operator.mod)
-        value = _operator(operation, signature.args)(self.builder, values)
-        return self.context.cast(self.builder, value, signature.return_type, result_type)
-
-    def lower_getitem(self, result_type: Any, expression: Any, whole: Any, index: Any, signature: Any) -> Any:
-        value = _operator(operator.getitem, signature.args)(
-            self.builder, self._operands((whole, index), signature)
-        )
-        return self.context.cast(self.builder, value, signature.return_type, result_type)
-
-    def lower_expr(self, result_type: Any, expression: Any) -> Any:
-        if expression.op != "getattr" or isinstance(result_type, types.BoundFunction):
-            return super().lower_expr(result_type, expression)
-        owner = self.typeof(expression.value.name)
-        read, kind = _attribute(owner, expression.attr)
-        if read is None:
-            return self.context.get_dummy_value()
-        value = read(self.context, self.builder, owner, self.loadvar(expression.value.name), expression.attr)
-        return self.context.cast(self.builder, value, kind, result_type)
-
-    def _lower_call_normal(self, function: Any, expression: Any, signature: Any) -> Any:
-        if expression.vararg or expression.kws or signature.pysig or signature.recvr:
-            return super()._lower_call_normal(function, expression, signature)
-        values = self._operands(expression.args, signature)
-        if not is_plain(function, signature.args):
-            return _implementation(function, signature)(self.builder, values, self.loc)
-        if function.typing_key is int:
-            return self.context.cast(self.builder, values[0], signature.args[0], signature.return_type)
-        is_better = operator.lt if function.typing_key is min else operator.gt
-        return do_minmax(self.context, self.builder, signature.args, values, is_better)
+def lower_export(entry: Callable[..., Any], arguments: tuple[Any, ...]) -> Code:
+    """The function that `loader.SYMBOL` describes."""
+    context, pointer, result_type = target_context(), ir.IntType(8).as_pointer(), declared_result(entry)
+    function = ir.Function(
+        context.create_module(SYMBOL), ir.FunctionType(pointer, [WORD.as_pointer()]), SYMBOL
+    )
+    builder, words = ir.IRBuilder(function.append_basic_block()), function.args[0]
+    values = load_arguments(context, builder, arguments, words)
+    exception, result = convention.call(builder, entry, arguments, values)
+    if result_type != types.none:
+        builder.store(context.cast(builder, result, result_type, types.int64), words)
+    builder.ret(builder.bitcast(exception, pointer))
+    return Code(SYMBOL, str(function.module))
