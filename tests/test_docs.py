@@ -6,7 +6,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import typer
 
 import kvsim
 from docs import generate
@@ -92,14 +91,13 @@ def test_pages_that_the_source_names_exist():
 
 
 def test_commands_and_their_options_exist():
-    root = typer.main.get_command(app)
     for page in PAGES:
         lines = re.findall(r"`kvsim ([a-z-][^`]*)`", prose(page))
         lines += re.findall(
             r"^(?:\$ |    )?kvsim ([a-z]+ [^`\n]*--.*)", read(page).replace("\\\n", ""), flags=re.MULTILINE
         )
         for line in lines:
-            command, words = root, shlex.split(line, comments=True)
+            command, words = app, shlex.split(line, comments=True)
             while hasattr(command, "commands") and words and not words[0].startswith("-"):
                 command = command.commands[words.pop(0)]
             known = {"--help", *(name for parameter in command.params for name in parameter.opts)}

@@ -1,58 +1,55 @@
 """The commands. Each file here imports the library inside its functions, which keeps `--help` quick."""
 
-from typing import Annotated
+import sys
+from typing import Any
 
-import typer
+import click
 
 from kvsim import __version__
-from kvsim.cli import check as _check
-from kvsim.cli import compare as _compare
-from kvsim.cli import curve as _curve
-from kvsim.cli import import_recipe as _import
-from kvsim.cli import list as _list
-from kvsim.cli import plan as _plan
-from kvsim.cli import run as _run
-from kvsim.cli import show as _show
-from kvsim.cli import sweep as _sweep
-from kvsim.cli import trace as _trace
+from kvsim.cli.check import check
+from kvsim.cli.compare import calibrate, compare
+from kvsim.cli.curve import curve
+from kvsim.cli.import_recipe import import_recipe
+from kvsim.cli.list import list_names
+from kvsim.cli.options import Commands
+from kvsim.cli.plan import plan
+from kvsim.cli.run import run
+from kvsim.cli.show import show
+from kvsim.cli.sweep import sweep
+from kvsim.cli.trace import trace_commands
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode="markdown",
-    context_settings={"help_option_names": ["-h", "--help"]},
+INTERRUPTED = 130
+
+
+class _Interruptible(Commands):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:  # for which click would exit with 1, as a failed check does
+            sys.exit(INTERRUPTED)
+
+
+@click.group(
+    cls=_Interruptible,
+    commands=[
+        run,
+        sweep,
+        plan,
+        check,
+        curve,
+        compare,
+        calibrate,
+        show,
+        list_names,
+        import_recipe,
+        trace_commands,
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 120},
 )
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"kvsim {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _kvsim(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
+@click.version_option(__version__, message="kvsim %(version)s", help="Print the version.")
+def app() -> None:
     """Simulate KV-cache offload for agentic workloads: what does a host DRAM tier buy?
 
-    Try: `kvsim sweep minimax-m2.5-h100 --concurrency 16,32,64 --vary host.size=0,1.5TB`
+    \b
+    Try: kvsim sweep minimax-m2.5-h100 --concurrency 16,32,64 --vary host.size=0,1.5TB
     """
-
-
-app.command()(_run.run)
-app.command()(_sweep.sweep)
-app.command()(_plan.plan)
-app.command()(_check.check)
-app.command()(_curve.curve)
-app.command()(_compare.compare)
-app.command()(_compare.calibrate)
-app.add_typer(_trace.app, name="trace")
-
-app.command()(_show.show)
-app.command("list")(_list.list_names)
-# Unknown options belong to a server command that was pasted without quotes.
-app.command("import", context_settings={"ignore_unknown_options": True})(_import.import_recipe)

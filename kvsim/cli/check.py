@@ -1,43 +1,47 @@
 """`kvsim check`."""
 
+import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from kvsim.cli import options
 from kvsim.util.errors import warn
 from kvsim.util.fields import to_json
 
 
+@click.command()
+@click.argument("folder", type=Path, metavar="DIR", help="A folder that `kvsim sweep --out` wrote.")
+@click.option(
+    "--tolerance",
+    multiple=True,
+    metavar="[METRIC=]SHARE",
+    help="How far a figure may move, as in `2%`, `any` or `p90_ttft_s=10%`. "
+    "Default: 0.5 points for hit rates, and 1% for the rest.",
+)
+@click.option("--junit", type=Path, metavar="FILE", help="Write the outcome as JUnit XML.")
+@options.OVERWRITE
+@click.option(
+    "--scenario", multiple=True, metavar="[NAME=]FILE", help="Where a scenario file is now, if it moved."
+)
+@click.option("--as-saved", is_flag=True, help="Run the saved settings, and read no scenario file.")
+@click.option("--trace", metavar="PATH", help="Where the trace is now, if it moved.")
+@options.SET
+@options.PLUGIN
+@options.JSON
+@options.THREADS
 def check(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `kvsim sweep --out` wrote.")],
-    tolerance: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="[METRIC=]SHARE",
-            help="How far a figure may move, as in `2%`, `any` or `p90_ttft_s=10%`. "
-            "Default: 0.5 points for hit rates, and 1% for the rest.",
-        ),
-    ] = None,
-    junit: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the outcome as JUnit XML.")
-    ] = None,
-    overwrite: options.OverwriteOption = False,
-    scenario: Annotated[
-        list[str] | None,
-        typer.Option(metavar="[NAME=]FILE", help="Where a scenario file is now, if it moved."),
-    ] = None,
-    as_saved: Annotated[
-        bool, typer.Option("--as-saved", help="Run the saved settings, and read no scenario file.")
-    ] = False,
-    trace: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Where the trace is now, if it moved.")
-    ] = None,
-    settings: options.SetOption = None,
-    plugin: options.PluginOption = None,
-    as_json: options.JsonOption = False,
-    threads: options.ThreadsOption = None,
+    folder: Path,
+    tolerance: Sequence[str],
+    junit: Path | None,
+    overwrite: bool,
+    scenario: Sequence[str],
+    as_saved: bool,
+    trace: str | None,
+    settings: Sequence[str],
+    as_json: bool,
+    threads: int | None,
 ) -> None:
     """Run a saved sweep again, and exit 1 if its figures have drifted."""
     import kvsim
@@ -62,4 +66,4 @@ def check(
 
         print_check(console(), checked._record)
     if not checked.passed:
-        raise typer.Exit(1)
+        sys.exit(1)

@@ -1,51 +1,54 @@
 """`kvsim compare` and `kvsim calibrate`, which read the same measurements."""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from kvsim.cli import options
 from kvsim.util.fields import to_json
 
-PointsArgument = Annotated[
-    list[str],
-    typer.Argument(
-        metavar="POINTS...",
-        help="A CSV of measured points; result files of `vllm bench serve`, `bench_serving`, aiperf or InferenceX; "
-        "two Prometheus scrapes, before and after; or a shipped table: `inferencex` or `fixed-length`.",
-    ),
-]
-ScenarioOption = Annotated[
-    str | None,
-    typer.Option(
-        "--scenario", metavar="SCENARIO", help="The settings that the points lack. Result files need it."
-    ),
-]
-SeedsOption = Annotated[
-    int | None,
-    typer.Option(metavar="N", help="Runs of each point. Default: 1 to 8, more at low concurrency."),
-]
-SkipBadOption = Annotated[
-    bool, typer.Option("--skip-bad", help="Drop rows that cannot be read, and say how many.")
-]
+POINTS_ARGUMENT = click.argument(
+    "points",
+    nargs=-1,
+    required=True,
+    metavar="POINTS...",
+    help="A CSV of measured points; result files of `vllm bench serve`, `bench_serving`, aiperf or InferenceX; "
+    "two Prometheus scrapes, before and after; or a shipped table: `inferencex` or `fixed-length`.",
+)
+SCENARIO = click.option(
+    "--scenario", metavar="SCENARIO", help="The settings that the points lack. Result files need it."
+)
+SEEDS = click.option(
+    "--seeds", type=int, metavar="N", help="Runs of each point. Default: 1 to 8, more at low concurrency."
+)
+SKIP_BAD = click.option("--skip-bad", is_flag=True, help="Drop rows that cannot be read, and say how many.")
 
 
+@click.command()
+@POINTS_ARGUMENT
+@SCENARIO
+@options.TRACE
+@options.SET
+@options.PLUGIN
+@SEEDS
+@options.ENSEMBLE
+@click.option("--out", type=Path, metavar="DIR", help="Save the tables and a report here.")
+@options.OVERWRITE
+@options.JSON
+@SKIP_BAD
 def compare(
-    points: PointsArgument,
-    scenario: ScenarioOption = None,
-    trace: options.TraceOption = None,
-    settings: options.SetOption = None,
-    plugin: options.PluginOption = None,
-    seeds: SeedsOption = None,
-    ensemble: options.EnsembleOption = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Save the tables and a report here.")
-    ] = None,
-    overwrite: options.OverwriteOption = False,
-    as_json: options.JsonOption = False,
-    skip_bad: SkipBadOption = False,
+    points: Sequence[str],
+    scenario: str | None,
+    trace: str | None,
+    settings: Sequence[str],
+    seeds: int | None,
+    ensemble: int | None,
+    out: Path | None,
+    overwrite: bool,
+    as_json: bool,
+    skip_bad: bool,
 ) -> None:
     """Predict measured points from their settings, score the errors, and audit their labels."""
     import kvsim
@@ -70,20 +73,30 @@ def compare(
     if out is not None:
         print(f"Saved in {out}", file=sys.stderr)
     if comparison.table["error"].count():
-        raise typer.Exit(1)
+        sys.exit(1)
 
 
+@click.command()
+@POINTS_ARGUMENT
+@click.option("--out", type=Path, required=True, metavar="FILE", help="The calibration to write, as TOML.")
+@SCENARIO
+@options.TRACE
+@options.SET
+@options.PLUGIN
+@SEEDS
+@options.OVERWRITE
+@options.JSON
+@SKIP_BAD
 def calibrate(
-    points: PointsArgument,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The calibration to write, as TOML.")],
-    scenario: ScenarioOption = None,
-    trace: options.TraceOption = None,
-    settings: options.SetOption = None,
-    plugin: options.PluginOption = None,
-    seeds: SeedsOption = None,
-    overwrite: options.OverwriteOption = False,
-    as_json: options.JsonOption = False,
-    skip_bad: SkipBadOption = False,
+    points: Sequence[str],
+    out: Path,
+    scenario: str | None,
+    trace: str | None,
+    settings: Sequence[str],
+    seeds: int | None,
+    overwrite: bool,
+    as_json: bool,
+    skip_bad: bool,
 ) -> None:
     """Fit step times to measured points."""
     import kvsim

@@ -2,11 +2,12 @@
 
 import shlex
 import sys
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from kvsim.cli.options import OverwriteOption, SetOption, parse_settings
+from kvsim.cli import options
 from kvsim.util.format import counted
 
 if TYPE_CHECKING:
@@ -14,36 +15,36 @@ if TYPE_CHECKING:
     from kvsim.importers.imported import Imported
 
 
+# Unknown options belong to a server command that was pasted without quotes.
+@click.command("import", context_settings={"ignore_unknown_options": True})
+@click.argument(
+    "recipe",
+    nargs=-1,
+    required=True,
+    metavar="RECIPE",
+    help="A recipe or a master config, as FILE or FILE:SELECTOR; an engine's launch command;"
+    " a file of commands; a compose file or Kubernetes manifest; or a run's folder.",
+)
+@click.option("--model", metavar="NAME", help="The model, or its config.json, if RECIPE lacks it.")
+@click.option("--gpu", metavar="NAME", help="The GPU, if RECIPE lacks it.")
+@click.option("--concurrency", metavar="N,N", help="The concurrencies, which also choose among variants.")
+@click.option("--recipes", metavar="PATH", help="The folder of a master config's recipes, or the one file.")
+@click.option("--log", metavar="FILE", help="The server's or a prefill worker's log, for the true pool.")
+@click.option("--decode-log", metavar="FILE", help="A decode worker's log.")
+@options.SET
+@click.option("--out", metavar="PATH", help="The file to write, or a folder for several scenarios.")
+@options.OVERWRITE
 def import_recipe(
-    recipe: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="RECIPE",
-            help="A recipe or a master config, as FILE or FILE:SELECTOR; an engine's launch command;"
-            " a file of commands; a compose file or Kubernetes manifest; or a run's folder.",
-        ),
-    ],
-    model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The model, or its config.json, if RECIPE lacks it.")
-    ] = None,
-    gpu: Annotated[str | None, typer.Option(metavar="NAME", help="The GPU, if RECIPE lacks it.")] = None,
-    concurrency: Annotated[
-        str | None, typer.Option(metavar="N,N", help="The concurrencies, which also choose among variants.")
-    ] = None,
-    recipes: Annotated[
-        str | None,
-        typer.Option(metavar="PATH", help="The folder of a master config's recipes, or the one file."),
-    ] = None,
-    log: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="The server's or a prefill worker's log, for the true pool."),
-    ] = None,
-    decode_log: Annotated[str | None, typer.Option(metavar="FILE", help="A decode worker's log.")] = None,
-    settings: SetOption = None,
-    out: Annotated[
-        str | None, typer.Option(metavar="PATH", help="The file to write, or a folder for several scenarios.")
-    ] = None,
-    overwrite: OverwriteOption = False,
+    recipe: Sequence[str],
+    model: str | None,
+    gpu: str | None,
+    concurrency: str | None,
+    recipes: str | None,
+    log: str | None,
+    decode_log: str | None,
+    settings: Sequence[str],
+    out: str | None,
+    overwrite: bool,
 ) -> None:
     """Turn an InferenceX or srt-slurm recipe, or a server's command line, into a scenario.
 
@@ -53,7 +54,7 @@ def import_recipe(
     from kvsim.importers.translate import Request
 
     source = recipe[0] if len(recipe) == 1 else shlex.join(recipe)
-    request = Request(model, gpu, concurrency, recipes, log, decode_log, parse_settings(settings))
+    request = Request(model, gpu, concurrency, recipes, log, decode_log, options.parse_settings(settings))
     conversion = convert_and_save(source, request, out, overwrite)
     if len(conversion.imported) > 1:
         _list(conversion, out)

@@ -1,9 +1,13 @@
 """`kvsim list`."""
 
-from kvsim.cli.options import JsonOption
+import click
+
+from kvsim.cli import options
 
 
-def list_names(as_json: JsonOption = False) -> None:
+@click.command("list")
+@options.JSON
+def list_names(as_json: bool) -> None:
     """List the built-in presets, models, GPUs and workloads."""
     from kvsim.api.list import entries
     from kvsim.report.text.console import console

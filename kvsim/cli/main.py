@@ -9,12 +9,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, NoReturn
 
-from kvsim.cli.app import app
+from kvsim.cli.app import INTERRUPTED, app
 from kvsim.util.errors import InputError, KvsimWarning
 from kvsim.util.terminal import EscapingStream
 
 BAD_INPUT = 2
-INTERRUPTED = 130
 
 
 def main(args: Sequence[str] | None = None) -> NoReturn:

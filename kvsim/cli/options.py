@@ -1,15 +1,22 @@
 """Arguments and options that several commands share, and their parsers."""
 
 import re
-from collections.abc import Iterable
-from typing import Annotated
+from collections.abc import Iterable, Sequence
 
-import typer
+import click
 
 from kvsim.util.errors import InputError
 
 
-def _load_plugins(context: typer.Context, paths: list[str] | None) -> list[str] | None:
+class Commands(click.Group):
+    """Lists its commands in the order in which they were added, each with its whole first sentence."""
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, each.get_short_help_str(200)) for name, each in self.commands.items()])
+
+
+def _load_plugins(context: click.Context, _option: click.Parameter, paths: Sequence[str]) -> None:
     """As the option is parsed, so a command need not read it."""
     if paths:
         from kvsim.config.policies import load_plugin, plugin_files
@@ -17,76 +24,80 @@ def _load_plugins(context: typer.Context, paths: list[str] | None) -> list[str] 
         context.call_on_close(plugin_files.clear)
         for path in paths:
             load_plugin(path)
-    return paths
 
 
-ScenarioArgument = Annotated[
-    str, typer.Argument(metavar="SCENARIO", help="A TOML file, or a preset from `kvsim list`.")
-]
-ScenariosArgument = Annotated[
-    list[str], typer.Argument(metavar="SCENARIO", help="TOML files, or presets from `kvsim list`.")
-]
-TraceOption = Annotated[
-    str | None,
-    typer.Option(
-        metavar="PATH",
-        help="A trace file or folder, or a workload from `kvsim list`, in place of the scenario's.",
-    ),
-]
-VaryOption = Annotated[
-    list[str] | None,
-    typer.Option(metavar="KEY=A,B", help="Try each value, as in `host.size=0,1.5TB`. Repeat it for a grid."),
-]
-ThreadsOption = Annotated[
-    int | None, typer.Option(metavar="N", help="Runs at once. Default: one for each core.")
-]
-SetOption = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in `host.size=1.5TB`. Repeatable."),
-]
-PluginOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="FILE",
-        callback=_load_plugins,
-        help="A Python file with eviction policies of your own. Repeatable.",
-    ),
-]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
-SkipBadOption = Annotated[
-    bool, typer.Option("--skip-bad", help="Drop the trace's broken records, and say how many.")
-]
-BlockSizeOption = Annotated[
-    int | None,
-    typer.Option(metavar="TOKENS", help="Tokens for each hash id, where the trace does not settle it."),
-]
-SeedsOption = Annotated[
-    int,
-    typer.Option(metavar="N", help="Repeat each point on N seeds, and report the mean and the spread."),
-]
-EnsembleOption = Annotated[
-    int | None,
-    typer.Option(metavar="N", help="The perturbed runs behind each range. Default: 8; 0 gives no ranges."),
-]
-SchedulerOption = Annotated[
-    str | None, typer.Option(metavar="ADDRESS", help="Run on the workers of this Dask scheduler.")
-]
-GpuPriceOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="[GPU=]DOLLARS", help="For an hour, as in `2.5` or `h100=2`. Default: the catalog's."
-    ),
-]
-DramPriceOption = Annotated[
-    str | None, typer.Option(metavar="DOLLARS", help="For a TB for an hour. Default: 0.30.")
-]
-DiskPriceOption = Annotated[
-    str | None,
-    typer.Option(metavar="DOLLARS", help="For a TB for an hour. Default: from the device's price."),
-]
-OverwriteOption = Annotated[
-    bool, typer.Option("--overwrite", help="Replace what is not this command's own, unedited output.")
-]
+SCENARIO_ARGUMENT = click.argument(
+    "scenario", metavar="SCENARIO", help="A TOML file, or a preset from `kvsim list`."
+)
+SCENARIOS_ARGUMENT = click.argument(
+    "scenarios",
+    nargs=-1,
+    required=True,
+    metavar="SCENARIO...",
+    help="TOML files, or presets from `kvsim list`.",
+)
+TRACE = click.option(
+    "--trace",
+    metavar="PATH",
+    help="A trace file or folder, or a workload from `kvsim list`, in place of the scenario's.",
+)
+VARY = click.option(
+    "--vary",
+    multiple=True,
+    metavar="KEY=A,B",
+    help="Try each value, as in `host.size=0,1.5TB`. Repeat it for a grid.",
+)
+THREADS = click.option("--threads", type=int, metavar="N", help="Runs at once. Default: one for each core.")
+SET = click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Change a setting, as in `host.size=1.5TB`. Repeatable.",
+)
+PLUGIN = click.option(
+    "--plugin",
+    multiple=True,
+    expose_value=False,
+    metavar="FILE",
+    callback=_load_plugins,
+    help="A Python file with eviction policies of your own. Repeatable.",
+)
+JSON = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
+SKIP_BAD = click.option("--skip-bad", is_flag=True, help="Drop the trace's broken records, and say how many.")
+BLOCK_SIZE = click.option(
+    "--block-size",
+    type=int,
+    metavar="TOKENS",
+    help="Tokens for each hash id, where the trace does not settle it.",
+)
+SEEDS = click.option(
+    "--seeds",
+    type=int,
+    default=1,
+    metavar="N",
+    help="Repeat each point on N seeds, and report the mean and the spread.",
+)
+ENSEMBLE = click.option(
+    "--ensemble",
+    type=int,
+    metavar="N",
+    help="The perturbed runs behind each range. Default: 8; 0 gives no ranges.",
+)
+SCHEDULER = click.option("--scheduler", metavar="ADDRESS", help="Run on the workers of this Dask scheduler.")
+GPU_PRICE = click.option(
+    "--gpu-price",
+    multiple=True,
+    metavar="[GPU=]DOLLARS",
+    help="For an hour, as in `2.5` or `h100=2`. Default: the catalog's.",
+)
+DRAM_PRICE = click.option("--dram-price", metavar="DOLLARS", help="For a TB for an hour. Default: 0.30.")
+DISK_PRICE = click.option(
+    "--disk-price", metavar="DOLLARS", help="For a TB for an hour. Default: from the device's price."
+)
+OVERWRITE = click.option(
+    "--overwrite", is_flag=True, help="Replace what is not this command's own, unedited output."
+)
 
 
 def joined(lists: Iterable[str] | None) -> str | None:

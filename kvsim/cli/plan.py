@@ -1,71 +1,84 @@
 """`kvsim plan`."""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from kvsim.cli import options
 from kvsim.util.fields import to_json
 
 
+@click.command()
+@options.SCENARIOS_ARGUMENT
+@click.option("--p90-ttft", metavar="TIME", help="The longest wait for a first token. Default: 5s.")
+@click.option(
+    "--p90-interactivity", metavar="RATE", help="The least output tokens a second; 0 for any. Default: 20."
+)
+@click.option(
+    "--concurrency",
+    multiple=True,
+    metavar="N",
+    help="The sessions to serve. For a given deployment, a list to choose from.",
+)
+@click.option(
+    "--rate", multiple=True, metavar="PER_S", help="The same, as sessions or requests that arrive a second."
+)
+@options.TRACE
+@options.SET
+@options.PLUGIN
+@click.option(
+    "--vary",
+    multiple=True,
+    metavar="KEY=A,B",
+    help="Plan for each value, as in `gpu=h100,b200`. `host.size` lists the sizes to choose from, "
+    "which otherwise go up to the scenario's own.",
+)
+@click.option(
+    "--pd/--no-pd",
+    default=None,
+    help="Also try separate prefill and decode workers. Default: if workers, tp and dp are all auto.",
+)
+@options.GPU_PRICE
+@options.DRAM_PRICE
+@options.DISK_PRICE
+@options.SEEDS
+@options.ENSEMBLE
+@click.option(
+    "--out",
+    type=Path,
+    metavar="DIR",
+    help="Save a report and the winning scenario here. The same command resumes.",
+)
+@options.OVERWRITE
+@options.JSON
+@options.THREADS
+@options.SCHEDULER
+@options.BLOCK_SIZE
+@options.SKIP_BAD
 def plan(
-    scenarios: options.ScenariosArgument,
-    p90_ttft: Annotated[
-        str | None, typer.Option(metavar="TIME", help="The longest wait for a first token. Default: 5s.")
-    ] = None,
-    p90_interactivity: Annotated[
-        str | None,
-        typer.Option(metavar="RATE", help="The least output tokens a second; 0 for any. Default: 20."),
-    ] = None,
-    concurrency: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="N",
-            help="The sessions to serve. For a given deployment, a list to choose from.",
-        ),
-    ] = None,
-    rate: Annotated[
-        list[str] | None,
-        typer.Option(metavar="PER_S", help="The same, as sessions or requests that arrive a second."),
-    ] = None,
-    trace: options.TraceOption = None,
-    settings: options.SetOption = None,
-    plugin: options.PluginOption = None,
-    vary: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="KEY=A,B",
-            help="Plan for each value, as in `gpu=h100,b200`. `host.size` lists the sizes to choose from, "
-            "which otherwise go up to the scenario's own.",
-        ),
-    ] = None,
-    pd: Annotated[
-        bool | None,
-        typer.Option(
-            "--pd/--no-pd",
-            help="Also try separate prefill and decode workers. Default: if workers, tp and dp are all auto.",
-            show_default=False,
-        ),
-    ] = None,
-    gpu_price: options.GpuPriceOption = None,
-    dram_price: options.DramPriceOption = None,
-    disk_price: options.DiskPriceOption = None,
-    seeds: options.SeedsOption = 1,
-    ensemble: options.EnsembleOption = None,
-    out: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR", help="Save a report and the winning scenario here. The same command resumes."
-        ),
-    ] = None,
-    overwrite: options.OverwriteOption = False,
-    as_json: options.JsonOption = False,
-    threads: options.ThreadsOption = None,
-    scheduler: options.SchedulerOption = None,
-    block_size: options.BlockSizeOption = None,
-    skip_bad: options.SkipBadOption = False,
+    scenarios: Sequence[str],
+    p90_ttft: str | None,
+    p90_interactivity: str | None,
+    concurrency: Sequence[str],
+    rate: Sequence[str],
+    trace: str | None,
+    settings: Sequence[str],
+    vary: Sequence[str],
+    pd: bool | None,
+    gpu_price: Sequence[str],
+    dram_price: str | None,
+    disk_price: str | None,
+    seeds: int,
+    ensemble: int | None,
+    out: Path | None,
+    overwrite: bool,
+    as_json: bool,
+    threads: int | None,
+    scheduler: str | None,
+    block_size: int | None,
+    skip_bad: bool,
 ) -> None:
     """Find the cheapest fleet for a demand, or the most that a deployment holds, within latency targets.
 
@@ -106,4 +119,4 @@ def plan(
     if out is not None:
         print(f"Saved in {out}", file=sys.stderr)
     if any(row["error"] for row in made._record.rows):
-        raise typer.Exit(1)
+        sys.exit(1)

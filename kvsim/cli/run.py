@@ -1,38 +1,46 @@
 """`kvsim run`."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from kvsim.cli import options
 from kvsim.util.fields import to_json
 
 
+@click.command()
+@options.SCENARIO_ARGUMENT
+@options.TRACE
+@click.option("--concurrency", metavar="N", help="Sessions at once. Default: the scenario's first.")
+@click.option(
+    "--rate", metavar="N", help="Sessions, or lone requests, that arrive in a second. Not with --concurrency."
+)
+@options.SET
+@options.PLUGIN
+@options.SEEDS
+@options.ENSEMBLE
+@click.option(
+    "--requests", type=Path, metavar="FILE", help="Save the per-request table: .parquet, .csv or .jsonl."
+)
+@options.OVERWRITE
+@options.JSON
+@options.BLOCK_SIZE
+@options.SKIP_BAD
 def run(
-    scenario: options.ScenarioArgument,
-    trace: options.TraceOption = None,
-    concurrency: Annotated[
-        str | None, typer.Option(metavar="N", help="Sessions at once. Default: the scenario's first.")
-    ] = None,
-    rate: Annotated[
-        str | None,
-        typer.Option(
-            metavar="N", help="Sessions, or lone requests, that arrive in a second. Not with --concurrency."
-        ),
-    ] = None,
-    settings: options.SetOption = None,
-    plugin: options.PluginOption = None,
-    seeds: options.SeedsOption = 1,
-    ensemble: options.EnsembleOption = None,
-    requests: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Save the per-request table: .parquet, .csv or .jsonl."),
-    ] = None,
-    overwrite: options.OverwriteOption = False,
-    as_json: options.JsonOption = False,
-    block_size: options.BlockSizeOption = None,
-    skip_bad: options.SkipBadOption = False,
+    scenario: str,
+    trace: str | None,
+    concurrency: str | None,
+    rate: str | None,
+    settings: Sequence[str],
+    seeds: int,
+    ensemble: int | None,
+    requests: Path | None,
+    overwrite: bool,
+    as_json: bool,
+    block_size: int | None,
+    skip_bad: bool,
 ) -> None:
     """Simulate one point, and say why each token was computed."""
     from kvsim.api import run as api

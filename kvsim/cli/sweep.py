@@ -1,47 +1,63 @@
 """`kvsim sweep`."""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from kvsim.cli import options
 from kvsim.util.fields import to_json
 
 
+@click.command()
+@options.SCENARIOS_ARGUMENT
+@options.TRACE
+@click.option(
+    "--concurrency", multiple=True, metavar="N,N,...", help="Sessions at once. Default: each scenario's list."
+)
+@click.option(
+    "--rate",
+    multiple=True,
+    metavar="N,N,...",
+    help="Sessions, or lone requests, that arrive in a second. Not with --concurrency.",
+)
+@options.SET
+@options.PLUGIN
+@options.VARY
+@options.GPU_PRICE
+@options.DRAM_PRICE
+@options.DISK_PRICE
+@options.SEEDS
+@options.ENSEMBLE
+@click.option(
+    "--out", type=Path, metavar="DIR", help="Save the results and a report here. The same command resumes."
+)
+@options.OVERWRITE
+@options.JSON
+@options.THREADS
+@options.SCHEDULER
+@options.BLOCK_SIZE
+@options.SKIP_BAD
 def sweep(
-    scenarios: options.ScenariosArgument,
-    trace: options.TraceOption = None,
-    concurrency: Annotated[
-        list[str] | None,
-        typer.Option(metavar="N,N,...", help="Sessions at once. Default: each scenario's list."),
-    ] = None,
-    rate: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="N,N,...",
-            help="Sessions, or lone requests, that arrive in a second. Not with --concurrency.",
-        ),
-    ] = None,
-    settings: options.SetOption = None,
-    plugin: options.PluginOption = None,
-    vary: options.VaryOption = None,
-    gpu_price: options.GpuPriceOption = None,
-    dram_price: options.DramPriceOption = None,
-    disk_price: options.DiskPriceOption = None,
-    seeds: options.SeedsOption = 1,
-    ensemble: options.EnsembleOption = None,
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Save the results and a report here. The same command resumes."),
-    ] = None,
-    overwrite: options.OverwriteOption = False,
-    as_json: options.JsonOption = False,
-    threads: options.ThreadsOption = None,
-    scheduler: options.SchedulerOption = None,
-    block_size: options.BlockSizeOption = None,
-    skip_bad: options.SkipBadOption = False,
+    scenarios: Sequence[str],
+    trace: str | None,
+    concurrency: Sequence[str],
+    rate: Sequence[str],
+    settings: Sequence[str],
+    vary: Sequence[str],
+    gpu_price: Sequence[str],
+    dram_price: str | None,
+    disk_price: str | None,
+    seeds: int,
+    ensemble: int | None,
+    out: Path | None,
+    overwrite: bool,
+    as_json: bool,
+    threads: int | None,
+    scheduler: str | None,
+    block_size: int | None,
+    skip_bad: bool,
 ) -> None:
     """Simulate a grid of points, for one scenario or several side by side, and give a verdict."""
     import kvsim
@@ -75,4 +91,4 @@ def sweep(
     if out is not None:
         print(f"Saved in {out}", file=sys.stderr)
     if len(study.results) < len(study._record.rows):
-        raise typer.Exit(1)
+        sys.exit(1)

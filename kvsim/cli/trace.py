@@ -1,43 +1,40 @@
 """`kvsim trace stats`, `convert` and `synth`."""
 
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from kvsim.cli.options import BlockSizeOption, JsonOption, SkipBadOption
+from kvsim.cli import options
 
-app = typer.Typer(no_args_is_help=True, help="Look at a trace, compile one, or generate one.")
+trace_commands = options.Commands("trace", help="Look at a trace, compile one, or generate one.")
 
-TraceArgument = Annotated[
-    str,
-    typer.Argument(
-        metavar="TRACE",
-        help="A file, a folder, an archive, an `hf://` address, `agentx`, `agentx-256k`, `chat` or `rag`.",
-    ),
-]
+TRACE_ARGUMENT = click.argument(
+    "trace",
+    metavar="TRACE",
+    help="A file, a folder, an archive, an `hf://` address, `agentx`, `agentx-256k`, `chat` or `rag`.",
+)
 
 
-@app.command()
+@trace_commands.command()
+@TRACE_ARGUMENT
+@options.BLOCK_SIZE
+@options.SKIP_BAD
+@click.option("--daily-users", metavar="N", help="Work out the rate and the live sessions at their peak.")
+@click.option("--per-user", metavar="N", help="A user's sessions, or lone requests, in a day. Default: 1.")
+@click.option(
+    "--peak-factor",
+    metavar="FACTOR",
+    help="The busiest hour's rate over the day's mean. Default: the trace's if it spans a day, else 3.",
+)
+@options.JSON
 def stats(
-    trace: TraceArgument,
-    block_size: BlockSizeOption = None,
-    skip_bad: SkipBadOption = False,
-    daily_users: Annotated[
-        str | None, typer.Option(metavar="N", help="Work out the rate and the live sessions at their peak.")
-    ] = None,
-    per_user: Annotated[
-        str | None,
-        typer.Option(metavar="N", help="A user's sessions, or lone requests, in a day. Default: 1."),
-    ] = None,
-    peak_factor: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FACTOR",
-            help="The busiest hour's rate over the day's mean. Default: the trace's if it spans a day, else 3.",
-        ),
-    ] = None,
-    as_json: JsonOption = False,
+    trace: str,
+    block_size: int | None,
+    skip_bad: bool,
+    daily_users: str | None,
+    per_user: str | None,
+    peak_factor: str | None,
+    as_json: bool,
 ) -> None:
     """Show a trace's lengths, pauses, reuse and load, to check that it was read as you meant."""
     from kvsim.api import trace as api
@@ -51,14 +48,15 @@ def stats(
         print_trace_stats(figures)
 
 
-@app.command()
-def convert(
-    trace: TraceArgument,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write it, as in `mine.kvtrace`.")],
-    block_size: BlockSizeOption = None,
-    skip_bad: SkipBadOption = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace whatever FILE holds.")] = False,
-) -> None:
+@trace_commands.command()
+@TRACE_ARGUMENT
+@click.option(
+    "--out", type=Path, required=True, metavar="FILE", help="Where to write it, as in `mine.kvtrace`."
+)
+@options.BLOCK_SIZE
+@options.SKIP_BAD
+@click.option("--overwrite", is_flag=True, help="Replace whatever FILE holds.")
+def convert(trace: str, out: Path, block_size: int | None, skip_bad: bool, overwrite: bool) -> None:
     """Compile a trace to one small file, which opens at once wherever a trace is asked for."""
     from kvsim.api import trace as api
     from kvsim.util.units import format_bytes
@@ -67,31 +65,45 @@ def convert(
     print(f"Wrote {out}: {requests:,} requests in {format_bytes(size_bytes)}.")
 
 
-@app.command()
+@trace_commands.command()
+@click.option(
+    "--out",
+    type=Path,
+    required=True,
+    metavar="FILE",
+    help="Where to write it: .jsonl, .jsonl.gz or .jsonl.xz.",
+)
+@click.option("--sessions", type=int, default=393, metavar="N", help="How many sessions to write.")
+@click.option("--seed", type=int, default=42, metavar="N", help="Which draw to write.")
+@click.option(
+    "--context-scale", type=float, default=1.0, metavar="FACTOR", help="Multiply the length of every prompt."
+)
+@click.option(
+    "--max-context", type=int, metavar="TOKENS", help="Leave out longer requests. 256000 gives agentx-256k."
+)
+@click.option(
+    "--think-time-scale",
+    type=float,
+    default=1.0,
+    metavar="FACTOR",
+    help="Multiply the time in which a session has nothing in flight.",
+)
+@click.option(
+    "--subagent-share",
+    type=float,
+    metavar="FRACTION",
+    help="The share of requests made by subagents. The corpus has 0.425.",
+)
+@click.option("--overwrite", is_flag=True, help="Replace whatever FILE holds.")
 def synth(
-    out: Annotated[
-        Path, typer.Option(metavar="FILE", help="Where to write it: .jsonl, .jsonl.gz or .jsonl.xz.")
-    ],
-    sessions: Annotated[int, typer.Option(metavar="N", help="How many sessions to write.")] = 393,
-    seed: Annotated[int, typer.Option(metavar="N", help="Which draw to write.")] = 42,
-    context_scale: Annotated[
-        float, typer.Option(metavar="FACTOR", help="Multiply the length of every prompt.")
-    ] = 1.0,
-    max_context: Annotated[
-        int | None,
-        typer.Option(metavar="TOKENS", help="Leave out longer requests. 256000 gives agentx-256k."),
-    ] = None,
-    think_time_scale: Annotated[
-        float,
-        typer.Option(metavar="FACTOR", help="Multiply the time in which a session has nothing in flight."),
-    ] = 1.0,
-    subagent_share: Annotated[
-        float | None,
-        typer.Option(
-            metavar="FRACTION", help="The share of requests made by subagents. The corpus has 0.425."
-        ),
-    ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace whatever FILE holds.")] = False,
+    out: Path,
+    sessions: int,
+    seed: int,
+    context_scale: float,
+    max_context: int | None,
+    think_time_scale: float,
+    subagent_share: float | None,
+    overwrite: bool,
 ) -> None:
     """Write the AgentX stand-in as WEKA JSONL. All 393 sessions take about 1.8 GB uncompressed."""
     from kvsim.api import trace as api

@@ -22,7 +22,7 @@ REPORT_IMPORTS = "import atexit, sys; atexit.register(lambda: print(*sys.modules
 def test_help_imports_nothing_heavy():
     done = kvsim_process("--help", before=REPORT_IMPORTS)
     assert "sweep" in done.stdout
-    assert "typer" in done.stderr.split()
+    assert "click" in done.stderr.split()
     assert not {*HEAVY, "numpy"} & set(done.stderr.split())
 
 
