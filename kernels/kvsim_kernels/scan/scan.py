@@ -1,6 +1,6 @@
 """The grammar: a sequence of objects, or one list of them. Each is a *record*."""
 
-from kvsim_kernels.jit import Ints, entry, kernel
+from kvsim_kernels.jit import Bytes, Ints, entry, kernel
 from kvsim_kernels.scan.state import MAX_TOKEN_BYTES, NO_KEY, Expect, Kind, Scanner, Status, Value
 from kvsim_kernels.scan.tokens import (
     CLOSE_LIST,
@@ -16,6 +16,7 @@ from kvsim_kernels.scan.tokens import (
     RETURN,
     SPACE,
     TAB,
+    WORD_BYTES,
     ZERO,
     byte_at,
     digest,
@@ -24,18 +25,27 @@ from kvsim_kernels.scan.tokens import (
     long_id,
     read_number_or_word,
     read_string,
+    word_at,
 )
 
 _BYTE_ORDER_MARK = tuple("\ufeff".encode())
 
 
 @kernel
-def key_slot(key_digests: Ints, key_slots: Ints, hashed: int) -> int:
+def _key_slot(key_digests: Ints, key_slots: Ints, hashed: int) -> int:
     """The slot of the key with this digest, or the empty one where it belongs."""
     slot = (hashed >> 32) & (len(key_slots) - 1)
     while key_slots[slot] != NO_KEY and key_digests[key_slots[slot]] != hashed:
         slot = (slot + 1) & (len(key_slots) - 1)
     return slot
+
+
+@entry
+def index_keys(names: Bytes, ends: Ints, key_digests: Ints, key_slots: Ints) -> None:
+    """Fill a `Scanner`'s tables of keys, whose names lie end to end. Key 0 has none."""
+    for key in range(1, len(ends)):
+        key_digests[key] = digest(names, ends[key - 1], ends[key])
+        key_slots[_key_slot(key_digests, key_slots, key_digests[key])] = key
 
 
 @kernel
@@ -73,6 +83,29 @@ def _add_id(s: Scanner, block_id: int) -> None:
 
 
 @kernel
+def _counted_on(s: Scanner, start: int, width: int, block_id: int) -> int:
+    """How many ids count on from `block_id`, whose text is these bytes with the comma, and keep its hundreds.
+
+    Their text is known beforehand, so each takes one comparison.
+    """
+    room = s.cursor.stop - start - WORD_BYTES
+    if width > WORD_BYTES or block_id < 10 or room < 0:
+        return 0
+    mask, one = -1 if width == WORD_BYTES else (1 << 8 * width) - 1, 1 << 8 * (width - 2)
+    text, units = word_at(s.data, start) & mask, block_id % 10
+    most = 99 - block_id % 100
+    if most * width > room:
+        most = room // width
+    for count in range(most):
+        text += one if units < 9 else (one >> 8) - 9 * one
+        units = units + 1 if units < 9 else 0
+        start += width
+        if word_at(s.data, start) & mask != text:
+            return count
+    return most
+
+
+@kernel
 def _plain_ids(s: Scanner) -> None:
     """A short cut through ids that are plain digits and have a comma after them: nearly all of a trace."""
     data, run = s.data, s.open_run
@@ -94,7 +127,9 @@ def _plain_ids(s: Scanner) -> None:
             block_id = long_id(data, block_id, rest, at) if at > rest else block_id
             run.length = wanted - run.first_id
             _add_id(s, block_id)
-        done, wanted = at + 1, block_id + 1
+        width = at + 1 - done
+        taken = 1 + _counted_on(s, done, width, block_id)
+        done, wanted = done + taken * width, block_id + taken
     s.cursor.at, run.length = done, wanted - run.first_id
 
 
@@ -183,7 +218,7 @@ def _key(s: Scanner) -> int:
     if status == Status.OK:
         if token.kind == Kind.TEXT and s.levels[cursor.depth - 1].value >= 0:
             hashed = digest(s.data, cursor.at + 1, token.stop - 1)
-            cursor.key = int(s.key_slots[key_slot(s.key_digests, s.key_slots, hashed)])
+            cursor.key = int(s.key_slots[_key_slot(s.key_digests, s.key_slots, hashed)])
         cursor.at, cursor.expect = token.stop, Expect.COLON.value
     return status
 

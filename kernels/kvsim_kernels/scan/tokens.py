@@ -9,6 +9,7 @@ from kvsim_kernels.scan.state import MAX_TOKEN_BYTES, Kind, Scanner, Status, Tok
 
 TAB, LINE_FEED, RETURN, SPACE, QUOTE, PLUS, COMMA, MINUS, POINT, ZERO, NINE = b'\t\n\r "+,-.09'
 COLON, OPEN_LIST, BACKSLASH, CLOSE_LIST, OPEN_OBJECT, CLOSE_OBJECT = b":[\\]{}"
+WORD_BYTES = 8
 EXACT_DIGITS = 18
 """An id of more digits, or a string that is no number, stands as a hash of its text, above all the exact ids."""
 
@@ -29,6 +30,19 @@ _MIX = np.uint64(0x2545F4914F6CDD1D)  # unsigned, since signed overflow is undef
 def byte_at(data: Bytes, at: int) -> int:
     # An unsigned index spares the test for a negative one.
     return int(np.int64(data[np.uint64(at)]))
+
+
+@kernel
+def _placed(data: Bytes, at: int, place: int) -> np.uint64:
+    return np.uint64(data[np.uint64(at) + np.uint64(place)]) << np.uint64(8 * place)
+
+
+@kernel
+def word_at(data: Bytes, at: int) -> int:
+    """`WORD_BYTES` bytes, the first of them lowest. The compiler makes one load of this, but not of a loop."""
+    low = _placed(data, at, 0) | _placed(data, at, 1) | _placed(data, at, 2) | _placed(data, at, 3)
+    high = _placed(data, at, 4) | _placed(data, at, 5) | _placed(data, at, 6) | _placed(data, at, 7)
+    return int(np.int64(low | high))
 
 
 @kernel

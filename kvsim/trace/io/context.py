@@ -1,6 +1,9 @@
 """What the steps of reading one trace share."""
 
+import contextlib
+import json
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import PurePath
 from typing import SupportsInt
 
@@ -22,12 +25,23 @@ class ReadContext:
     labels: Labels = field(default_factory=Labels)
     tree: PrefixTree = field(default_factory=PrefixTree)
     openings: list[IdRuns] = field(default_factory=list)  # the ids of rows that may open a session
-    field_names: list[str] = field(default_factory=list)  # of the first file's columns, or its first records
+    first_json: bytes = b""  # how the first file begins
     requests: int = 0  # in earlier batches
     records: int = 0  # in earlier batches
     skipped: int = 0
     first_fault: str = ""
     notes: list[str] = field(default_factory=list)
+
+    @cached_property
+    def field_names(self) -> list[str]:
+        """The keys under which the first records have something. A reader of tables sets it to their columns."""
+        text, decoder, end = self.first_json.decode(errors="replace"), json.JSONDecoder(), 0
+        names: dict[str, None] = {}
+        with contextlib.suppress(ValueError, RecursionError):
+            while (start := text.find("{", end)) >= 0:
+                record, end = decoder.raw_decode(text, start)
+                names |= dict.fromkeys(name for name, value in record.items() if value)
+        return list(names)
 
     def place(self, file: int, line: int) -> str:
         return f"{self.files[file]}, {'line' if self.container in ('JSON', 'CSV') else 'row'} {line}"

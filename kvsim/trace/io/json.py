@@ -1,7 +1,5 @@
 """Feeds JSON text to the compiled scanner, and gathers its output into batches of whole records."""
 
-import contextlib
-import functools
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,8 +12,8 @@ from kvsim.trace.io.token_batch import VALUE, Keys, TokenBatch
 from kvsim.util import limits
 from kvsim.util.errors import InputError
 from kvsim.util.files import decode_text
-from kvsim_kernels.jit import Ints, Table, assign
-from kvsim_kernels.scan.scan import key_slot, scan
+from kvsim_kernels.jit import Table, assign
+from kvsim_kernels.scan.scan import index_keys, scan
 from kvsim_kernels.scan.state import (
     MAX_TOKEN_BYTES,
     NO_KEY,
@@ -29,7 +27,6 @@ from kvsim_kernels.scan.state import (
     Token,
     Value,
 )
-from kvsim_kernels.scan.tokens import digest
 
 ROOM = 2**18
 """Values, and runs, that one call of the scanner may write."""
@@ -53,18 +50,10 @@ _FAULTS = {
 }
 
 
-@functools.lru_cache(maxsize=1)
-def _key_table(names: tuple[str, ...]) -> tuple[Ints, Ints]:
-    texts = [np.frombuffer(name.encode(), np.uint8) for name in ("", *names)]
-    key_digests = np.array([digest(text, 0, len(text)) for text in texts])
-    key_slots = np.full(512, NO_KEY)
-    for key in range(1, len(texts)):
-        key_slots[key_slot(key_digests, key_slots, key_digests[key])] = key
-    return key_digests, key_slots
-
-
 def _new_scanner(keys: Keys) -> Scanner:
-    key_digests, key_slots = _key_table(tuple(keys.codes))
+    names = [name.encode() for name in keys.codes]
+    key_digests, key_slots = np.zeros(1 + len(names), np.int64), np.full(512, NO_KEY)
+    index_keys(np.frombuffer(b"".join(names), np.uint8), np.cumsum([0, *map(len, names)]), key_digests, key_slots)
     return Scanner(
         data=np.zeros(1, np.uint8),
         key_digests=key_digests,
@@ -76,17 +65,6 @@ def _new_scanner(keys: Keys) -> Scanner:
         token=Token(),
         cursor=Cursor(id_keys=len(keys.id_keys), max_record_bytes=limits.MAX_RECORD_BYTES),
     )
-
-
-def _field_names(chunk: bytes) -> list[str]:
-    """The keys under which the first records have something. The scanner sees only those that it knows."""
-    text, decoder, end = chunk[:_SAMPLE_BYTES].decode(errors="replace"), json.JSONDecoder(), 0
-    names: dict[str, Any] = {}
-    with contextlib.suppress(ValueError, RecursionError):
-        while (start := text.find("{", end)) >= 0:
-            record, end = decoder.raw_decode(text, start)
-            names |= dict.fromkeys(name for name, value in record.items() if value)
-    return list(names)
 
 
 class JsonReader:
@@ -109,7 +87,7 @@ class JsonReader:
         last = b"\n"
         for number, chunk in enumerate(chunks):
             if not number and len(self._context.files) == 1:
-                self._context.field_names = _field_names(chunk)
+                self._context.first_json = chunk[:_SAMPLE_BYTES]
             yield from self._feed(chunk)
             last = chunk[-1:] or last
         # A final line feed ends any number or word, and spoils any open string.
@@ -194,23 +172,22 @@ class JsonReader:
         kinds, numbers = values["kind"], values["number"]
         lists, texts = kinds == Kind.IDS, np.flatnonzero(kinds == Kind.TEXT)
         numbers[lists] = written["digest"][lists] - self._runs_handed
-        digests, first, which = np.unique(written["digest"][texts], return_index=True, return_inverse=True)
-        known, labels = self._label_of_digest, self._context.labels
-        is_new = np.array([hashed not in known for hashed in digests.tolist()], bool)
-        if is_new.any():
-            listed = b"[%b]" % b",".join(self._tokens(written[texts[first[is_new]]]))
+        digests, known, labels = written["digest"][texts].tolist(), self._label_of_digest, self._context.labels
+        if new := sorted(set(digests).difference(known)):
+            first = dict(zip(reversed(digests), texts[::-1].tolist(), strict=True))
+            listed = b"[%b]" % b",".join(self._tokens(written[[first[hashed] for hashed in new]]))
             names = json.loads(decode_text(listed, self._context.files[-1]))
-            known.update(zip(digests[is_new].tolist(), map(labels.code, names), strict=True))
-        numbers[texts] = np.array([known[hashed] for hashed in digests.tolist()])[which]
-        long = np.flatnonzero(kinds == Kind.DIGITS)
-        tokens = self._tokens(written[long])
-        # A long whole number may be a name, so it stays text, which also serves as a number.
-        whole = [token.lstrip(b"-").isdigit() for token in tokens]
-        kinds[long] = np.where(whole, Kind.TEXT, Kind.NUMBER)
-        numbers[long] = [
-            labels.code(token.decode()) if is_whole else float(token)
-            for token, is_whole in zip(tokens, whole, strict=True)
-        ]
+            known.update(zip(new, map(labels.code, names), strict=True))
+        numbers[texts] = [known[hashed] for hashed in digests]
+        if len(long := np.flatnonzero(kinds == Kind.DIGITS)):
+            tokens = self._tokens(written[long])
+            # A long whole number may be a name, so it stays text, which also serves as a number.
+            whole = [token.lstrip(b"-").isdigit() for token in tokens]
+            kinds[long] = np.where(whole, Kind.TEXT, Kind.NUMBER)
+            numbers[long] = [
+                labels.code(token.decode()) if is_whole else float(token)
+                for token, is_whole in zip(tokens, whole, strict=True)
+            ]
         return values
 
     def _tokens(self, written: NDArray[Any]) -> list[bytes]:
