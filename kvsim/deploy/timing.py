@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from kvsim.engines.role import RoleConfig
 from kvsim.spec import Spread, StepCosts
@@ -18,6 +18,11 @@ _TUNED_PROCESSES = 8
 _UNLIMITED_PROCESSES = 256
 _WORKING_SET_DEVIATION = 0.08  # on a log scale, between the real workload's and the replayed one's
 _DERIVED_POOL_DEVIATION = 0.05  # of the memory arithmetic
+
+# The points of a study mostly share their system. A calibration counts by its identity, and never changes.
+_coefficients = lru_cache(maxsize=64)(Calibration.coefficients)
+_covariance = lru_cache(maxsize=64)(Calibration.covariance)
+_basis = lru_cache(maxsize=64)(Calibration.basis)
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Timing:
 
     @cached_property
     def coefficients(self) -> Coefficients:
-        return self.calibration.coefficients(self.system)
+        return _coefficients(self.calibration, self.system)
 
     @cached_property
     def prompt_tokens(self) -> int | None:
@@ -55,11 +60,11 @@ class Timing:
 
     @property
     def basis(self) -> Basis:
-        return self.calibration.basis(self.system, self.prompt_tokens or AGENT_PROMPT_TOKENS)
+        return _basis(self.calibration, self.system, self.prompt_tokens or AGENT_PROMPT_TOKENS)
 
     @cached_property
     def spread(self) -> Spread:
-        covariance = self.calibration.covariance(self.system, self.prompt_tokens or AGENT_PROMPT_TOKENS)
+        covariance = _covariance(self.calibration, self.system, self.prompt_tokens or AGENT_PROMPT_TOKENS)
         pool = math.hypot(
             _WORKING_SET_DEVIATION, 0 if self.roles[0].settings.kv_pool else _DERIVED_POOL_DEVIATION
         )

@@ -88,8 +88,9 @@ def plain_setting(key: str, value: object) -> Any:
 
 
 def _flatten(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    tables = sections()
     for key, value in table.items():
-        if key in sections():
+        if key in tables:
             with located(key):
                 members = {f"{key}.{name}": item for name, item in parse_table(value).items()}
             yield from _flatten(members)
@@ -98,7 +99,7 @@ def _flatten(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _parse_setting(key: str, value: object, folder: Path) -> Any:
-    if (parse := known_parsers().get(key)) is None:
+    if (parse := PARSERS.get(key) or known_parsers().get(key)) is None:
         raise InputError(f"unknown key {key}; {_suggest_key(key)}")
     with located(key, key=key):
         parsed = parse(value)

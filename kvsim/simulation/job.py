@@ -7,7 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from kvsim.simulation.metrics import MOST_REJECTED, Metrics, hides_waits, is_rejected, measure
+from kvsim.simulation.metrics import MOST_REJECTED, Metrics, hides_waits, measure
+from kvsim.simulation.sample import is_rejected
 from kvsim.simulation.simulate import Outcome, simulate
 from kvsim.spec import Deployment, Driver, LoadSpec, PagedOptions
 from kvsim.trace.trace import Trace
@@ -45,7 +46,7 @@ class Job:
         """Equal for jobs that give equal runs."""
         return hashlib.sha256(repr((self.deployment, self.spec, self.trace.fingerprint)).encode()).hexdigest()
 
-    @property
+    @cached_property
     def driver(self) -> Driver:
         return complete_spec(self.trace, self.spec).driver
 
@@ -166,11 +167,15 @@ def _describe_thrashing(outcome: Outcome) -> str | None:
     """It reads the warm-up too, since a run that thrashes may finish no measured request."""
     if not (started := outcome.rows["first_token_ps"] > 0).any():
         return None
-    names = ("first_token_ps", "sent_ps", "evicted_misses", "prompt_tokens")
-    rows = {name: outcome.rows[name][started] for name in names}
-    wait_s = np.median(rows["first_token_ps"] - rows["sent_ps"]) / PS_PER_S
-    lost = rows["evicted_misses"].sum(dtype=np.int64) / rows["prompt_tokens"].sum(dtype=np.int64)
-    if wait_s < _THRASHING_WAIT_S or lost < _THRASHING_SHARE:
+    rows = outcome.rows
+    evicted, prompt = (
+        rows[name][started].sum(dtype=np.int64) for name in ("evicted_misses", "prompt_tokens")
+    )
+    if (lost := evicted / prompt) < _THRASHING_SHARE:
+        return None
+    if (
+        wait_s := np.median((rows["first_token_ps"] - rows["sent_ps"])[started]) / PS_PER_S
+    ) < _THRASHING_WAIT_S:
         return None
     return (
         f"the cache thrashes: {lost:.0%} of prompt tokens are evicted before their next use, and half of all "

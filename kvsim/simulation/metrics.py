@@ -1,4 +1,4 @@
-"""The table of metrics, and how each follows from a run's requests.
+"""The table of metrics, and how each follows from a run's `Sample`.
 
 A new metric is one row of `SECTIONS`. From there it reaches `--json`, tables and saved sweeps, is averaged over
 seeds, is compared by `kvsim check`, and is listed in the docs. For a range, also name it in `uncertainty.RANGED`.
@@ -7,30 +7,20 @@ seeds, is compared by `kvsim check`, and is listed in the docs. For a range, als
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from kvsim.simulation.overload import is_overloaded
+from kvsim.simulation.sample import STATISTICS, HitWindow, Sample, ratio
 from kvsim.simulation.simulate import Outcome
 from kvsim.util.format import compact, count, dram, number, percent, rate, seconds, times
 from kvsim.util.units import format_bytes
-from kvsim.workload.replay.drivers import GRACE_S
 from kvsim.workload.replay.load import Load
-from kvsim_kernels.sim.drivers.agentx.state import PS_PER_US
-from kvsim_kernels.sim.state import PS_PER_S, Status
 
 Metrics = dict[str, Any]
 """By name. None stands for a figure that the run does not define, such as a mean of no requests."""
-HitWindow = Literal["profile", "with-warmup"]
 
 MOST_REJECTED = 0.01
-# A request starves if its wait is past both of these.
-_STARVED_S = 60
-_STARVED_TIMES_P90 = 10
-_Rows = NDArray[Any]
-_Mask = NDArray[np.bool_]
 
 
 class Tolerance(Enum):
@@ -73,7 +63,7 @@ class Metric:
     name: str
     unit: Unit
     meaning: str
-    formula: Callable[["Sample"], Any] | None = None  # None if it comes from a point or a study, not one run
+    formula: Callable[[Sample], Any] | None = None  # None if it comes from a point or a study, not one run
     is_checked: bool = True
 
     @property
@@ -120,69 +110,13 @@ LINKS = {
 """The metric of each kind of link, with its name in a sentence."""
 
 
-class Sample:
-    """What the formulas read: one run, and what several of them share."""
-
-    def __init__(self, outcome: Outcome, load: Load, gpus: int, hit_window: HitWindow) -> None:
-        self.outcome, self.load, self.gpus = outcome, load, gpus
-        self.rows = rows = outcome.rows
-        counted = is_counted(rows)
-        self.source = rows["source"][counted]  # each counted request's place in the load
-        self.rejected = _count_rejected(rows, load)
-
-        self._hit_window = rows["status"] == Status.DONE if hit_window == "with-warmup" else counted
-        self.prompt_tokens = self.tokens("prompt_tokens")
-        self.gpu_hit_tokens = self.tokens("gpu_hit_tokens")
-        self.host_hit_tokens = self.tokens("host_hit_tokens")
-
-        sent, first, finish, prompt, output = (
-            rows[name][counted]
-            for name in ("sent_ps", "first_token_ps", "finish_ps", "prompt_tokens", "output_tokens")
-        )
-        self.elapsed_s = int(finish.max() - sent.min()) / PS_PER_S if len(sent) else 0.0
-        self.served = counted  # the requests behind the throughputs
-        if load.is_steady_rate and len(sent):
-            assert load.duration_s
-            self.elapsed_s, since_s = load.duration_s, rows["finish_ps"] / PS_PER_S - outcome.window_s[0]
-            self.served = (rows["status"] == Status.DONE) & (since_s > 0) & (since_s <= load.duration_s)
-        self.input_tokens = _total(rows["prompt_tokens"], self.served)
-        self.output_tokens = _total(rows["output_tokens"], self.served)
-        latency_s = (finish - sent) / PS_PER_S
-        itl_s = _statistics((finish - first)[output > 1] / PS_PER_S / (output[output > 1] - 1))
-        self.is_overloaded = is_overloaded(outcome, load)
-        self.waits_s = _wait_percentiles(outcome, load)
-        self.statistics = {
-            "input_tokens": _statistics(prompt),
-            "output_tokens": _statistics(output),
-            "ttft_s": _statistics((first - sent) / PS_PER_S),
-            "itl_s": itl_s,
-            "latency_s": _statistics(latency_s),
-            "load_wait_s": _statistics(
-                rows["load_wait_ps"][counted & (rows["host_hit_tokens"] > 0)] / PS_PER_S
-            ),
-            "interactivity": _inverted(itl_s),
-            "e2e_interactivity": _inverted(_statistics(latency_s / output)),
-        }
-
-    def tokens(self, field: str) -> int:
-        """The total over the requests behind the hit rates."""
-        return _total(self.rows[field], self._hit_window)
-
-    def after_warmup(self, field: str) -> int:
-        return _total(self.rows[field], ~self.rows["warmup"])
-
-
-_PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
-_STATISTICS = ("mean", *_PERCENTILES)
-
-
 def _distribution(name: str, unit: Unit, meaning: str) -> Iterator[Metric]:
     """A row for each statistic of an entry of `Sample.statistics`. `{}` in `meaning` stands for the statistic."""
 
     def row(kind: str) -> Metric:
         return Metric(f"{kind}_{name}", unit, meaning.format(kind), lambda run: run.statistics[name][kind])
 
-    return map(row, _STATISTICS)
+    return map(row, STATISTICS)
 
 
 def _misses(cause: Cause) -> Metric:
@@ -195,42 +129,12 @@ def _of_outcome(name: str, unit: Unit, meaning: str) -> Metric:
     return Metric(name, unit, meaning, lambda run: getattr(run.outcome, name))
 
 
-def _live_sessions(run: Sample) -> float | None:
-    load, s = run.load, run.outcome.state
-    if load.driver not in ("sessions", "agentx") or not load.spec.rate:
-        return load.concurrency if load.driver != "sequential" else None
-    if run.is_overloaded:  # they pile up in the queue, and are not served
-        return None
-    start_us, end_us = s.driver_window.start_ps // PS_PER_US, s.driver_window.end_ps // PS_PER_US
-    lanes = s.driver_lanes.array[: s.driver_loop.lanes]
-    staying_us = np.clip(end_us - lanes["taken_us"][~lanes["vacant"]], 0, end_us - start_us)
-    return _ratio(s.driver_loop.session_us + int(staying_us.sum()), end_us - start_us)
-
-
-def _goodput(run: Sample) -> float | None:
-    spec, sent, first, finish, output = (
-        run.load.spec,
-        *(run.rows[name][run.served] for name in ("sent_ps", "first_token_ps", "finish_ps", "output_tokens")),
-    )
-    is_prompt = (first - sent) / PS_PER_S <= spec.slo_ttft_s
-    is_fluent = ((finish - first) / PS_PER_S <= spec.slo_itl_s * (output - 1)) | (output == 1)
-    return _ratio(int(np.count_nonzero(is_prompt & is_fluent)), run.elapsed_s)
-
-
-def _wear(run: Sample) -> float | None:
-    outcome, loaded_s = run.outcome, run.outcome.totals_s
-    # After the last request the clock may have run on, to a time-out that was no longer needed.
-    if not (run.rows["status"] == Status.UNFINISHED).any():
-        loaded_s = min(loaded_s, int(run.rows["finish_ps"].max(initial=0)) / PS_PER_S - outcome.window_s[0])
-    return _ratio(outcome.disk_written_bytes * 86_400, max(loaded_s, 0) * outcome.drive_bytes)
-
-
 def _busy(link: str, meaning: str) -> Metric:
     return Metric(f"{link}_busy", SHARE, meaning, lambda run: run.outcome.busy[f"{link}_busy"])
 
 
 def _is_valid(run: Sample) -> bool:
-    rejected_share = _ratio(run.rejected, run.rejected + len(run.source))
+    rejected_share = ratio(run.rejected, run.rejected + len(run.source))
     return rejected_share is not None and rejected_share <= MOST_REJECTED
 
 
@@ -274,7 +178,7 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
             COUNT,
             "Sessions under way, idle ones included: the concurrency, or at a rate their mean over the window. "
             "Null if that rate overloads the deployment",
-            _live_sessions,
+            Sample.live_sessions,
         ),
         Metric("requests", COUNT, "Requests that count", lambda run: len(run.source)),
         Metric(
@@ -301,19 +205,19 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
             "gpu_hit",
             SHARE,
             "The share of `prompt_tokens` found in the GPU pool. A P/D transfer is never a hit",
-            lambda run: _ratio(run.gpu_hit_tokens, run.prompt_tokens),
+            lambda run: ratio(run.gpu_hit_tokens, run.prompt_tokens),
         ),
         Metric(
             "host_hit",
             SHARE,
             "The share of `prompt_tokens` loaded from any tier: a host pool, a store or a disk",
-            lambda run: _ratio(run.host_hit_tokens, run.prompt_tokens),
+            lambda run: ratio(run.host_hit_tokens, run.prompt_tokens),
         ),
         Metric(
             "disk_hit",
             SHARE,
             "The share of `prompt_tokens` read from a disk. It is a part of `host_hit`",
-            lambda run: _ratio(run.tokens("disk_hit_tokens"), run.prompt_tokens),
+            lambda run: ratio(run.tokens("disk_hit_tokens"), run.prompt_tokens),
         ),
         Metric(
             "prefill_avoided",
@@ -352,7 +256,7 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
             SHARE,
             "The hit rate of an infinite cache, in the trace's blocks. A partial last block counts as a "
             "whole one, so with prompts of a few blocks `prefill_avoided` can exceed it",
-            lambda run: _ratio(
+            lambda run: ratio(
                 run.load.theoretical_hit_blocks[run.source].sum(), run.load.listed_blocks[run.source].sum()
             ),
         ),
@@ -369,32 +273,34 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
             "requests_per_s",
             RATE,
             "Requests served, over `elapsed_s`",
-            lambda run: _ratio(int(np.count_nonzero(run.served)), run.elapsed_s),
+            lambda run: ratio(len(run.served), run.elapsed_s),
         ),
-        Metric("goodput", RATE, "Those of them within `workload.slo_ttft` and `workload.slo_itl`", _goodput),
+        Metric(
+            "goodput", RATE, "Those of them within `workload.slo_ttft` and `workload.slo_itl`", Sample.goodput
+        ),
         Metric(
             "total_tokens_per_s",
             THROUGHPUT,
             "Input and output over `elapsed_s`, for the whole deployment",
-            lambda run: _ratio(run.input_tokens + run.output_tokens, run.elapsed_s),
+            lambda run: ratio(run.input_tokens + run.output_tokens, run.elapsed_s),
         ),
         Metric(
             "input_tokens_per_s",
             THROUGHPUT,
             "Input alone, cached tokens included",
-            lambda run: _ratio(run.input_tokens, run.elapsed_s),
+            lambda run: ratio(run.input_tokens, run.elapsed_s),
         ),
         Metric(
             "output_tokens_per_s",
             THROUGHPUT,
             "Output alone",
-            lambda run: _ratio(run.output_tokens, run.elapsed_s),
+            lambda run: ratio(run.output_tokens, run.elapsed_s),
         ),
         Metric(
             "tokens_per_s_per_gpu",
             THROUGHPUT,
             "The total, over all GPUs of both roles",
-            lambda run: _ratio(run.input_tokens + run.output_tokens, run.elapsed_s * run.gpus),
+            lambda run: ratio(run.input_tokens + run.output_tokens, run.elapsed_s * run.gpus),
         ),
         *_distribution("input_tokens", TOKENS, "The {} length of a prompt"),
         *_distribution("output_tokens", TOKENS, "The {} length of a reply"),
@@ -424,7 +330,7 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
             "unfinished",
             COUNT,
             "Requests that the end of the run cut off",
-            lambda run: int(np.count_nonzero(run.rows["status"] == Status.UNFINISHED)),
+            lambda run: run.unfinished,
         ),
         Metric(
             "rejected",
@@ -453,7 +359,7 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
             RATIO,
             "How often a day at this load would write the disk's whole capacity: `disk.size`, or that of `disk.count` "
             "devices. Null with no disk",
-            _wear,
+            Sample.drive_writes_per_day,
         ),
         _of_outcome("transferred_bytes", BYTES, "From prefill to decode"),
         *_distribution(
@@ -471,7 +377,7 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
             "writes_per_read",
             RATIO,
             "Bytes written for each byte read back, over host pools and stores; null if nothing was read",
-            lambda run: _ratio(
+            lambda run: ratio(
                 run.outcome.host_written_bytes + run.outcome.store_written_bytes,
                 run.outcome.host_read_bytes + run.outcome.store_read_bytes,
             ),
@@ -536,71 +442,6 @@ def measure(outcome: Outcome, load: Load, gpus: int, hit_window: HitWindow = "pr
     return {name: metric.formula(run) for name, metric in METRICS.items() if metric.formula}
 
 
-def is_counted(rows: _Rows) -> _Mask:
-    return (rows["status"] == Status.DONE) & ~rows["warmup"]
-
-
-def is_rejected(rows: _Rows) -> _Mask:
-    return (rows["status"] == Status.OVER_CONTEXT) | (rows["status"] == Status.OVER_POOL)
-
-
-def _count_rejected(rows: _Rows, load: Load) -> int:
-    """A lead-in is more of the same load, so it counts only if the run ended there."""
-    is_lead_in = rows["warmup"] & (load.driver != "agentx" and not rows["warmup"].all())
-    return int(np.count_nonzero(is_rejected(rows) & ~is_lead_in))
-
-
 def hides_waits(metrics: Mapping[str, Any]) -> bool:
     """Whether the TTFT flatters a run, because the requests that waited longest are too few, or never finished."""
     return bool(metrics["requests"] and metrics["p90_wait_s"] > 2 * metrics["p90_ttft_s"])
-
-
-def _wait_percentiles(outcome: Outcome, load: Load) -> Metrics:
-    """Of the TTFTs, with those of unfinished requests. One that has no token yet counts until the end of the run."""
-    rows, (start_s, end_s) = outcome.rows, outcome.window_s
-    if load.duration_s:
-        end_s = start_s + load.duration_s + GRACE_S
-    taken = ~is_rejected(rows)
-    sent, first = rows["sent_ps"][taken], rows["first_token_ps"][taken]
-    waits_s = np.where(first > 0, (first - sent) / PS_PER_S, end_s - sent / PS_PER_S)
-    found = _statistics(waits_s[~rows["warmup"][taken]])
-    if not load.spec.concurrency or found["p90"] is None:
-        return found
-    # A session that waits sends nothing more, so by requests it hardly counts. Here it counts by its time.
-    starved = np.flatnonzero(waits_s > max(_STARVED_S, _STARVED_TIMES_P90 * found["p90"]))
-    starved = starved[np.argsort(-waits_s[starved])]
-    since_s = sent[starved] / PS_PER_S
-    stuck_s = np.clip(since_s + waits_s[starved], start_s, end_s) - np.clip(since_s, start_s, end_s)
-    tenth_s = (1 - _PERCENTILES["p90"]) * load.spec.concurrency * (end_s - start_s)
-    if (at := np.searchsorted(np.cumsum(stuck_s), tenth_s, side="right")) == len(starved):
-        return found
-    wait_s = float(waits_s[starved[at]])
-    return found | {"p90": wait_s, "p99": max(found["p99"], wait_s)}
-
-
-def _statistics(values: NDArray[Any]) -> Metrics:
-    if not len(values):
-        return dict.fromkeys(_STATISTICS)
-    ordered = np.sort(values)
-    return {"mean": float(values.mean())} | {
-        kind: _quantile(ordered, share) for kind, share in _PERCENTILES.items()
-    }
-
-
-def _quantile(ordered: NDArray[Any], share: float) -> float:
-    """As `np.quantile`, whose overhead is a tenth of a small run."""
-    below, weight = divmod(share * (len(ordered) - 1), 1)
-    low, high = float(ordered[int(below)]), float(ordered[min(int(below) + 1, len(ordered) - 1)])
-    return low + weight * (high - low)
-
-
-def _inverted(statistics: Metrics) -> Metrics:
-    return {kind: _ratio(1, value) for kind, value in statistics.items()}
-
-
-def _total(column: NDArray[Any], chosen: _Mask) -> int:
-    return int(column[chosen].sum(dtype=np.int64))
-
-
-def _ratio(above: float, below: float | None) -> float | None:
-    return float(above / below) if below else None

@@ -22,11 +22,9 @@ class Queue:
 
     def __init__(self, rows: NDArray[Any], due_ps: NDArray[Any]) -> None:
         is_taken = (rows["status"] == Status.DONE) | (rows["status"] == Status.UNFINISHED)
-        rows = rows[is_taken]
+        first_ps = rows["first_token_ps"][is_taken]
         self._joins_s = np.sort(due_ps[is_taken]) / PS_PER_S
-        self._leaves_s = np.sort(
-            np.where(rows["first_token_ps"] > 0, rows["first_token_ps"] / PS_PER_S, np.inf)
-        )
+        self._leaves_s = np.sort(np.where(first_ps > 0, first_ps / PS_PER_S, np.inf))
 
     def mean(self, start_s: float, end_s: float) -> float:
         stays_s = np.clip(self._leaves_s, start_s, end_s) - np.clip(self._joins_s, start_s, end_s)
@@ -52,7 +50,7 @@ def is_overloaded(outcome: Outcome, load: Load) -> bool | None:
     queue = Queue(rows, _due_ps(outcome, load))
     if not spec.rate:
         # A recording has peaks and silences of its own. Its quarters hold equal numbers of requests, and each counts.
-        measured = rows[~rows["warmup"]]
+        measured = rows.compress(~rows["warmup"])
         edges_s = (
             np.quantile(measured["sent_ps"] / PS_PER_S, np.linspace(0, 1, 5))
             if len(measured)

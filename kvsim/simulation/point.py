@@ -1,5 +1,6 @@
 """A scenario at one load, with a workload for each of its seeds, and the members of its ensemble."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,7 @@ DEFAULT_MEMBERS = 8
 _MEMBERS_PER_DRAW = 3  # a draw of the stand-in costs as much as dozens of small runs
 _MEMBER_DURATION_SHARE = 0.25  # of a duration that kvsim chose to make one run steady
 _LEAST_MEMBER_DURATION_S = 3600.0
+_as_json = json.JSONEncoder(sort_keys=True).encode
 
 
 def member_draws(members: int) -> int:
@@ -65,6 +67,12 @@ class Point:
     @cached_property
     def members(self) -> tuple[Job, ...]:
         return member_jobs(self.deployed, self.jobs[0].spec, self.draws, self.ensemble)
+
+    @cached_property
+    def setting_texts(self) -> list[tuple[str, str]]:
+        """Each key with its value as JSON, in the order of the keys."""
+        settings = self.scenario.plain_settings()
+        return [(key, _as_json(settings[key])) for key in sorted(settings)]
 
     @property
     def warnings(self) -> list[str]:

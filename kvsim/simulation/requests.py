@@ -3,7 +3,8 @@
 import polars as pl
 
 from kvsim.simulation.job import Job
-from kvsim.simulation.metrics import CAUSES, is_counted
+from kvsim.simulation.metrics import CAUSES
+from kvsim.simulation.sample import is_counted
 from kvsim.simulation.simulate import Outcome
 from kvsim.workload.replay.load import Load
 from kvsim_kernels.sim.state import PS_PER_S, Status

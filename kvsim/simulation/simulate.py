@@ -61,8 +61,9 @@ def _grow_rows(s: Sim) -> None:
 
 
 def _thin_samples(s: Sim) -> None:
-    kept = s.samples.array[::2].copy()
-    s.samples.array[: len(kept)] = kept
+    samples = s.samples.array.view(f"V{s.samples.array.itemsize}")  # whole, and not field by field
+    kept = samples[::2].copy()
+    samples[: len(kept)] = kept
     s.sampler.count = len(kept)
     s.sampler.interval_ps *= 2
 

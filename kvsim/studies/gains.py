@@ -1,8 +1,7 @@
 """How two points that ran on the same seeds differ, and whether that is more than noise."""
 
-import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import stdev
 from typing import Any
@@ -123,17 +122,16 @@ def baselines(results: Sequence[PointResult]) -> Baselines:
     return {r: used[key] for r in results if (key := _identity(r, levels_of(r))) in used} | chosen
 
 
-def _identity(result: PointResult, kept: frozenset[Level]) -> tuple[frozenset[Level], str]:
+def _identity(result: PointResult, kept: frozenset[Level]) -> Hashable:
     """Of the point with only the levels `kept`. A disk with no DRAM still has the host's back end and links."""
     ignored = ("disk.",) * (DISK not in kept) + (
         () if DRAM in kept else DRAM.size_keys if kept else ("host.",)
     )
-    settings = {
-        key: value
-        for key, value in result.point.scenario.plain_settings().items()
-        if not key.startswith(ignored) and key not in ("name", "description")
-    }
-    return kept, json.dumps(settings, sort_keys=True)
+    return kept, tuple(
+        setting
+        for setting in result.point.setting_texts
+        if not setting[0].startswith(ignored) and setting[0] not in ("name", "description")
+    )
 
 
 def _lack(baseline: PointResult) -> str:

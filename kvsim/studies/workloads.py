@@ -14,6 +14,7 @@ from kvsim.trace.trace import Trace
 from kvsim.util.errors import InputError
 from kvsim.util.fields import parse_table
 from kvsim.util.limits import MAX_TRACE_REQUESTS
+from kvsim.util.once import Once
 from kvsim.workload import generator_of
 from kvsim.workload.base import WorkloadGenerator
 from kvsim.workload.sources import load_trace
@@ -61,7 +62,7 @@ class Workloads:
         self.skip_bad = skip_bad
         self._settings = {"workload.trace_block_size": block_size} if block_size is not None else {}
         self.path = os.fspath(trace) if is_named and trace is not None else None
-        self._loaded: dict[tuple[Any, ...], Trace] = {}
+        self._loaded = Once[Trace]()
 
     def resolve(
         self,
@@ -136,6 +137,4 @@ class Workloads:
 
     def _trace(self, scenario: Scenario, seed: int) -> Trace:
         key = trace_key(scenario, seed) if self.given is None else _read_options(scenario)
-        if key not in self._loaded:
-            self._loaded[key] = scenario_trace(scenario, seed, self.skip_bad, self.given)
-        return self._loaded[key]
+        return self._loaded.get(key, lambda: scenario_trace(scenario, seed, self.skip_bad, self.given))

@@ -60,7 +60,7 @@ class Measured:
         return self.model, self.gpu, self.engine
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Calibration:
     """A user's lies on top of the shipped one, its `base`, and has no `shared` coefficients."""
 

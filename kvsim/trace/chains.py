@@ -96,7 +96,7 @@ def cut_into_chains(
         nodes=nodes,
         branches=Table(Branch, len(nodes)),
         chains=Table(Chain, len(prompts)),
-        steps=steps[np.lexsort((-at_offset, -at_node))],
+        steps=steps[np.argsort(-at_node * (at_offset.max(initial=0) + 1) - at_offset, kind="stable")],
         end_node=np.ascontiguousarray(node),
         leaf=np.full(len(node), -1),
     )

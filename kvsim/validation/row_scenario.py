@@ -1,7 +1,6 @@
 """Builds the scenario of a measured point from its settings alone."""
 
 import os
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
@@ -12,11 +11,12 @@ from kvsim.config.scenario import Scenario
 from kvsim.deploy.deploy import ResolvedDeployment, deploy
 from kvsim.scenario.resolve import concurrencies, rates, resolve
 from kvsim.scenario.sources import Source, option_layer
-from kvsim.simulation.metrics import HitWindow
+from kvsim.simulation.sample import HitWindow
 from kvsim.studies.workloads import scenario_trace, trace_key
 from kvsim.timing.calibration import Calibration, load_calibration
 from kvsim.trace.trace import Trace
 from kvsim.util.errors import InputError
+from kvsim.util.once import Once
 from kvsim.validation.inferencex import assume_recipe_settings, with_sibling_settings
 from kvsim.validation.points.base import Point, Setup
 from kvsim.validation.points.read import shipped_points
@@ -40,17 +40,12 @@ class Context:
     siblings: Sequence[Point] = ()
     base: Source | None = None  # a scenario, which the row's cells amend
     overrides: Mapping[str, Any] = field(default_factory=dict)  # these win over the row
-    _traces: dict[object, Trace] = field(default_factory=dict, repr=False, compare=False)
-    _lock: threading.Lock = field(default_factory=threading.Lock, repr=False, compare=False)
+    _traces: Once[Trace] = field(default_factory=Once, repr=False, compare=False)
 
     def trace(self, scenario: Scenario, seed: int | None = None) -> Trace:
         """Each is built once, whichever thread or copy of the context asks. By default of the scenario's seed."""
         seed = scenario.workload.seed if seed is None else seed
-        key = trace_key(scenario, seed)
-        with self._lock:
-            if key not in self._traces:
-                self._traces[key] = scenario_trace(scenario, seed)
-            return self._traces[key]
+        return self._traces.get(trace_key(scenario, seed), lambda: scenario_trace(scenario, seed))
 
 
 @dataclass(frozen=True)

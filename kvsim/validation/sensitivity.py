@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from kvsim.deploy.timing import Timing
 from kvsim.engines.role import RoleConfig
-from kvsim.simulation.metrics import is_counted
+from kvsim.simulation.sample import is_counted
 from kvsim.simulation.simulate import Outcome
 from kvsim.spec import StepCosts, Vector
 from kvsim.timing.borrowing import DIRECTIONS

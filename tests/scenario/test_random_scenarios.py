@@ -13,7 +13,8 @@ from kvsim.deploy.deploy import deploy
 from kvsim.engines import ENGINES
 from kvsim.scenario.resolve import resolve
 from kvsim.simulation.job import Job
-from kvsim.simulation.metrics import CAUSES, is_counted, measure
+from kvsim.simulation.metrics import CAUSES, measure
+from kvsim.simulation.sample import is_counted
 
 TIERS = {
     "vllm": [

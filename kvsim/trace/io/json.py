@@ -53,7 +53,9 @@ _FAULTS = {
 def _new_scanner(keys: Keys) -> Scanner:
     names = [name.encode() for name in keys.codes]
     key_digests, key_slots = np.zeros(1 + len(names), np.int64), np.full(512, NO_KEY)
-    index_keys(np.frombuffer(b"".join(names), np.uint8), np.cumsum([0, *map(len, names)]), key_digests, key_slots)
+    index_keys(
+        np.frombuffer(b"".join(names), np.uint8), np.cumsum([0, *map(len, names)]), key_digests, key_slots
+    )
     return Scanner(
         data=np.zeros(1, np.uint8),
         key_digests=key_digests,
@@ -172,7 +174,11 @@ class JsonReader:
         kinds, numbers = values["kind"], values["number"]
         lists, texts = kinds == Kind.IDS, np.flatnonzero(kinds == Kind.TEXT)
         numbers[lists] = written["digest"][lists] - self._runs_handed
-        digests, known, labels = written["digest"][texts].tolist(), self._label_of_digest, self._context.labels
+        digests, known, labels = (
+            written["digest"][texts].tolist(),
+            self._label_of_digest,
+            self._context.labels,
+        )
         if new := sorted(set(digests).difference(known)):
             first = dict(zip(reversed(digests), texts[::-1].tolist(), strict=True))
             listed = b"[%b]" % b",".join(self._tokens(written[[first[hashed] for hashed in new]]))

@@ -1,6 +1,7 @@
 """From sessions to streams: strictly sequential lists of turns, with the root turns that spawn and join them."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,12 +34,12 @@ class Streams:
     spawn_turn: Ints  # -1 for a root
     join_turn: Ints  # -1 for a root, and for a child that runs in the background
 
-    @property
+    @cached_property
     def first_stream(self) -> Ints:
         """For each session that has any, and one more entry."""
         return run_starts(self.session)
 
-    @property
+    @cached_property
     def scope_starts(self) -> Ints:
         """The first stream of each top level and of each group, and one more entry."""
         return run_starts(self.session, self.group)
