@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvsim.catalog.gpu import Gpu
 from kvsim.catalog.lookup import GPUS, MODELS, Catalog
@@ -19,8 +19,7 @@ AUTO_KEYS = tuple(f"{role}.{name}" for role in schema.ROLES for name in ("worker
 """Those that may be left for a plan to choose."""
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(NamedTuple):
     label: str
     order: int  # a later source has a higher one
     is_estimate: bool

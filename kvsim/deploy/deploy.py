@@ -1,7 +1,7 @@
 """From a resolved scenario to the deployment that the core runs."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvsim.config.scenario import Scenario
 from kvsim.deploy.checkpoint import choose_checkpoint
@@ -44,8 +44,7 @@ class RoleMemory:
     node_dram_bytes: int  # on one node, with Engram tables
 
 
-@dataclass(frozen=True)
-class ResolvedDeployment:
+class ResolvedDeployment(NamedTuple):
     deployment: Deployment
     roles: tuple[RoleMemory, ...]
     store_tokens: int  # of context, in one store in DRAM

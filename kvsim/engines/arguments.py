@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvsim.config.schema import SIZE_FORMS
 from kvsim.util.errors import InputError
@@ -150,8 +150,7 @@ class Server:
         return values[0] if values else None
 
 
-@dataclass(frozen=True)
-class Unmodelled:
+class Unmodelled(NamedTuple):
     """A feature that would change the results, and the option that turns it on."""
 
     feature: str

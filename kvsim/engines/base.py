@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import date
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from kvsim.catalog.model import KvLayout, Model
 from kvsim.config.scenario import Scenario
@@ -25,16 +25,14 @@ NO_DRAFTS = "speculation.draft_tokens is 0"
 NO_STATES = "no layer is recurrent"
 
 
-@dataclass(frozen=True)
-class Switch:
+class Switch(NamedTuple):
     """A rule that has `value` from `release` on, and the opposite before."""
 
     value: bool
     release: str = "0"
 
 
-@dataclass(frozen=True)
-class Allowance:
+class Allowance(NamedTuple):
     """An engine may fill `fraction` of `base_bytes`, and `overheads` come out of that."""
 
     fraction: float

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from kvsim.catalog.gpu import Gpu
 from kvsim.catalog.model import BYTES_PER_PARAMETER, Attention, CacheFormat, Draft, KvLayout, Model, Precision
@@ -26,8 +26,7 @@ def version_number(version: str) -> tuple[int, ...]:
     return tuple(map(int, version.split(".")))
 
 
-@dataclass(frozen=True)
-class EngineRules:
+class EngineRules(NamedTuple):
     version: str  # the one asked for, or else the newest
     release: str  # the known one whose rules apply
     switches: dict[str, bool]  # the release's, with the scenario's changes
@@ -36,8 +35,7 @@ class EngineRules:
         return version_number(self.release) >= version_number(release)
 
 
-@dataclass(frozen=True)
-class Checkpoint:
+class Checkpoint(NamedTuple):
     """The weights that are loaded."""
 
     precision: Precision

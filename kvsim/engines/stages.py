@@ -1,14 +1,14 @@
 """What each stage of a pipeline holds. Without pipeline parallelism there is one stage, which holds everything."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from kvsim.engines.base import Pools
 from kvsim.engines.role import RoleConfig
 
 
-@dataclass(frozen=True)
-class Stage:
+class Stage(NamedTuple):
     """The first also holds the embedding, and the last the output head and the drafter."""
 
     number: int  # from 1

@@ -5,9 +5,8 @@ seeds, is compared by `kvsim check`, and is listed in the docs. For a range, als
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,8 +31,7 @@ class Tolerance(Enum):
     UNCHECKED = auto()  # words, and what follows from figures that are compared already
 
 
-@dataclass(frozen=True)
-class Unit:
+class Unit(NamedTuple):
     name: str
     write: Callable[[Any], str]
     write_short: Callable[[Any], str]  # for a column of a wide table
@@ -58,8 +56,7 @@ FLAG = Unit("flag", str, str, Tolerance.EXACT, bool)
 TEXT = Unit("text", str, str, Tolerance.EXACT, str)
 
 
-@dataclass(frozen=True)
-class Metric:
+class Metric(NamedTuple):
     name: str
     unit: Unit
     meaning: str
@@ -71,8 +68,7 @@ class Metric:
         return self.unit.tolerance if self.is_checked else Tolerance.UNCHECKED
 
 
-@dataclass(frozen=True)
-class Cause:
+class Cause(NamedTuple):
     """Why a prompt token was computed and not reused, and what a user can do about it."""
 
     name: str

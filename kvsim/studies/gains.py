@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from statistics import stdev
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvsim.simulation.metrics import Metrics
 from kvsim.simulation.uncertainty import gain_range, has_collapsed, ratio_range
@@ -28,8 +27,7 @@ _CHANCE_WORTH_A_WORD = 0.2
 _CLEAR_WAIT = 0.5  # among many members, a smaller fall in the wait turns up by luck
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(NamedTuple):
     ratio: float
     noise: float  # as a share
     low: float  # of the paired members' ratios; with no members, the ratio itself

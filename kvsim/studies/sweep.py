@@ -9,7 +9,6 @@ from kvsim.studies.evaluate import PointResult, describe_error
 from kvsim.studies.gains import fill_gains
 from kvsim.studies.grid import Cell
 from kvsim.studies.prices import CATALOG_PRICES, Prices
-from kvsim.studies.verdict import verdict
 from kvsim.util.format import counted
 
 
@@ -35,6 +34,8 @@ class StudyRecord:
 
     @cached_property
     def verdict(self) -> str:
+        from kvsim.studies.verdict import verdict
+
         return "\n".join(verdict(self.results, self.prices))
 
 

@@ -7,7 +7,7 @@ profile of each engine that can use it names it. It holds no state, and writes o
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from kvsim.catalog.gpu import Gpu
 from kvsim.config.scenario import Scenario
@@ -16,8 +16,7 @@ from kvsim.engines.role import RoleConfig
 from kvsim.spec import CacheGroup, EvictionName, HostTier, Link, PagedOptions, Scope, Tier, WritePolicy
 
 
-@dataclass(frozen=True)
-class HostSize:
+class HostSize(NamedTuple):
     """The DRAM that a scenario asks for: bytes for each GPU, or else a multiple of its pool."""
 
     size_bytes: int | None
@@ -44,8 +43,7 @@ class RoleHost:
         return self.pool_bytes + self.lent_bytes
 
 
-@dataclass(frozen=True)
-class DiskRules:
+class DiskRules(NamedTuple):
     """What a back end does with a disk under it, as it ships. [disk] then overrides some of this."""
 
     evictions: tuple[EvictionName, ...] = ()  # the default first. With none it fills, and then writes fail

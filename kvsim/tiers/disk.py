@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvsim.catalog.disk import Device
 from kvsim.catalog.lookup import DISKS
@@ -19,8 +19,7 @@ _EVICTION_KEYS = ("disk.eviction", "disk.ttl", "disk.high_watermark", "disk.evic
 _USUAL_DEVICES = {"node": "nvme-pcie5", "cluster": "shared-fs"}
 
 
-@dataclass(frozen=True)
-class DiskLevel:
+class DiskLevel(NamedTuple):
     tier: Tier
     device: Device
     size_bytes: int  # that KV may take, in the whole deployment

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from kvsim.config.scenario import Scenario
 from kvsim.engines import ENGINES
@@ -18,8 +19,7 @@ from kvsim.util.units import format_bytes
 _STAGING_RATIO = 1.2  # to the GPU pool, of a host pool that only stages a disk's pages
 
 
-@dataclass(frozen=True)
-class RoleCache:
+class RoleCache(NamedTuple):
     """All the cache of one role."""
 
     role: RoleConfig

@@ -6,6 +6,7 @@ the engine, one for the build, and so on. Fits and ranges both rest on that prio
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -58,8 +59,7 @@ def attention_of(model: Model) -> str:
     return "compressed" if model.traits.is_compressed else "sparse-mla" if sparse.latent_dim else "sparse-gqa"
 
 
-@dataclass(frozen=True)
-class Effect:
+class Effect(NamedTuple):
     """Systems that agree in `labels` share a factor on each name in `deviations`: a coefficient, a part or STEPS."""
 
     labels: tuple[str, ...]

@@ -1,7 +1,7 @@
 """The coefficients between a GPU's peaks and an engine's real step time. See docs/reference/timing.md."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,8 +10,7 @@ from kvsim.spec import Vector
 Coefficients = Mapping[str, float]
 
 
-@dataclass(frozen=True)
-class Coefficient:
+class Coefficient(NamedTuple):
     """`guess` and `deviation`, on a log scale, are the prior of the fit. With no deviation it is not fitted."""
 
     part: str | None  # of the `PARTS`, which a build's correction scales

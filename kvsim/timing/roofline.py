@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from statistics import NormalDist
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -32,8 +32,7 @@ _STATE_FLOPS = 8  # for each value of a recurrent state and each token: decay, r
 Phase = Literal["prefill", "decode"]
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """How one worker runs the model."""
 
     precision: Precision
@@ -102,8 +101,7 @@ def kernel_of(layers: Attention) -> str:
     return "mla" if layers.latent_dim else "gqa"
 
 
-@dataclass(frozen=True)
-class AttentionRoofline:
+class AttentionRoofline(NamedTuple):
     """What attention costs one GPU, for each kind of layer.
 
     Every cost is the longer of its arithmetic and its memory traffic, over the share of the peak that its kernel

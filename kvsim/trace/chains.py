@@ -3,8 +3,7 @@
 A block is its id together with the block before it.
 """
 
-from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -18,8 +17,7 @@ from kvsim_kernels.tree.cut import Branch, Chain, Cut, cut_chains
 from kvsim_kernels.tree.grow import Count, Node, Tree, add_prompts
 
 
-@dataclass(frozen=True, eq=False)
-class IdRuns:
+class IdRuns(NamedTuple):
     """Lists of ids, each coded as runs of consecutive numbers."""
 
     first_run: Ints  # for each list, and one more entry

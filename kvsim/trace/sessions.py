@@ -1,7 +1,7 @@
 """A trace's sessions as a population: their timeline, their lengths, and the clock that they share."""
 
 import heapq
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,7 @@ from kvsim_kernels.jit import Floats, Ints
 _LEAST_TURN_S = 1.0  # so that requests recorded without times still take some
 
 
-@dataclass(frozen=True, eq=False)
-class Timeline:
+class Timeline(NamedTuple):
     """The sessions end to end, each with its requests by start. File order and names have no effect."""
 
     request: Ints

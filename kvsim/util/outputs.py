@@ -12,9 +12,8 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvsim.util.errors import InputError
 from kvsim.util.files import GuardedPath, unreadable, write_atomically
@@ -24,8 +23,7 @@ _FOLDER_COMMANDS = ("sweep", "plan", "compare", "import")
 _CURE = "Choose another name, or replace it with --overwrite (overwrite=True in Python)."
 
 
-@dataclass(frozen=True)
-class _Claim:
+class _Claim(NamedTuple):
     command: str
     question: str | None  # a digest, or None if the command compares questions itself
     inputs: tuple[Path, ...]

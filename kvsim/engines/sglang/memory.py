@@ -1,7 +1,8 @@
 """SGLang's pools: full attention, window slots and recurrent states, each of a fixed size."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from kvsim.catalog.gpu import vendor_of
 from kvsim.catalog.model import BYTES_PER_PARAMETER
@@ -33,8 +34,7 @@ _AITER_SHARE = 0.85
 _USUAL_ENCODER_PARAMETERS = 12 * 24 * 1024**2  # of a ViT-L, which SGLang measures an encoder against
 
 
-@dataclass(frozen=True)
-class _SidePool:
+class _SidePool(NamedTuple):
     """A window or state pool: a fixed number of slots, or so many for each token of the full pool."""
 
     slot_bytes: float = 0.0

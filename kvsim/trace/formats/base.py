@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +22,7 @@ UNIX_TIMES_S = (1e9, 4e9)  # the years 2001 to 2096
 _UNITS = {1: "seconds", 10**3: "milliseconds", 10**6: "microseconds", 10**9: "nanoseconds"}
 
 
-@dataclass(frozen=True, eq=False)
-class Arranged:
+class Arranged(NamedTuple):
     """A trace before its block size is settled.
 
     The columns are in the trace's order: those of `file_and_line` and `prompts`, `start_s`, `input_tokens`,

@@ -2,9 +2,9 @@
 
 import csv
 from collections import defaultdict
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from kvsim.trace.trace import Trace
 
@@ -14,8 +14,7 @@ PAUSE_S = 60.0  # a longer gap between two request starts is a pause
 _SHORT_ID_CHARACTERS = 8  # some tables give no more of a session's id
 
 
-@dataclass(frozen=True)
-class GroupStats:
+class GroupStats(NamedTuple):
     spawn_s: float
     duration_s: float
     requests: int
@@ -24,16 +23,14 @@ class GroupStats:
     join_root_turn: int | None
 
 
-@dataclass(frozen=True)
-class LaneStart:
+class LaneStart(NamedTuple):
     """The instant at which the harness, with its seed of 42, starts a session on its lane."""
 
     time_share: float  # of the time from the first request's start to the last's
     root_share_256k: float  # of the root's turns in the 256k variant, those before it
 
 
-@dataclass(frozen=True)
-class SessionStats:
+class SessionStats(NamedTuple):
     id: str
     requests: int
     in_subagents: int

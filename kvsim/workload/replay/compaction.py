@@ -5,7 +5,8 @@ whole number of equal steps, taken from just after its preamble. What follows th
 the later turns: it matches only prompts that lost as much.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,8 +19,7 @@ KEPT_SHARE = 0.25
 """Of the limit. The 198 compactions at 120k to 200k tokens in the kv-cache-tester sessions keep a median of 27%."""
 
 
-@dataclass(frozen=True, eq=False)
-class Cuts:
+class Cuts(NamedTuple):
     """For each request, in tokens that make whole blocks: it loses `length` from `start` on."""
 
     start: Ints

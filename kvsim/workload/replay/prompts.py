@@ -5,6 +5,7 @@ Where sessions are played again and again, only a part of each prompt is the sam
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +23,7 @@ from kvsim_kernels.sim.drivers.send import Prompt
 from kvsim_kernels.tree.grow import Node
 
 
-@dataclass(frozen=True, eq=False)
-class Prompts:
+class Prompts(NamedTuple):
     chains: Chains
     shared_tokens: Ints  # for each request: the prefix that is the same in every play
 
