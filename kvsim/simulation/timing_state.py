@@ -1,10 +1,11 @@
 """The times in the core's initial state: seconds as picoseconds, and the step costs."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from kvsim.spec import Deployment
+from kvsim.spec import Deployment, StepCosts
 from kvsim_kernels.jit import Ints, Table
 from kvsim_kernels.sim.pipeline import Pipeline
 from kvsim_kernels.sim.state import ACCEPTANCE_BITS, HORIZON_PS, PS_PER_S
@@ -18,6 +19,13 @@ def picoseconds(seconds: float) -> int:
 
 def scaled_acceptance(deployment: Deployment) -> int:
     return round((deployment.acceptance_length if deployment.draft_tokens else 1) * 2**ACCEPTANCE_BITS)
+
+
+@lru_cache(
+    maxsize=32
+)  # the points of a study mostly share their costs, and so does each member of their ensembles
+def _weights_ps(costs: StepCosts, most_tokens: int) -> Ints:
+    return np.rint(costs.weights_at(np.arange(most_tokens + 1)) * PS_PER_S).astype(np.int64)
 
 
 def timing_members(deployment: Deployment) -> dict[str, Any]:
@@ -45,7 +53,7 @@ def timing_members(deployment: Deployment) -> dict[str, Any]:
                 },
             )
         )
-        weights.append(np.rint(costs.weights_at(np.arange(most_tokens + 1)) * PS_PER_S).astype(np.int64))
+        weights.append(_weights_ps(costs, most_tokens))
     return {
         "costs": Table.of(Costs, records),
         "weights_ps": np.concatenate(weights),

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from kvsim_kernels.jit import Ints
+from kvsim_kernels.jit import Floats, Ints
 
 
 def offsets_of(counts: Ints) -> Ints:
@@ -28,6 +28,18 @@ def run_starts(*columns: NDArray[np.generic]) -> Ints:
 def run_heads(starts: Ints) -> Ints:
     """For each row, the first row of its run."""
     return np.repeat(starts[:-1], np.diff(starts))
+
+
+def order_within(group: Ints, *keys: Ints | Floats) -> Ints:
+    """The rows by `group`, then by each key in turn, and then as they stand. No value may pass 2**53.
+
+    `np.lexsort` sorts each key across all groups, which takes several times as long where they are nearly in order.
+    """
+    order, pairs = np.arange(len(group)), np.empty(len(group), complex)  # which sort by their real part first
+    for key in reversed(keys):
+        pairs.real, pairs.imag = group[order], key[order]
+        order = order[np.argsort(pairs, kind="stable")]
+    return order
 
 
 def ranges(starts: Ints, counts: Ints) -> Ints:

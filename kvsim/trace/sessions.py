@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvsim.spec import IDLE_TIMEOUT_S
-from kvsim.trace.columns import run_numbers, run_starts
+from kvsim.trace.columns import order_within, run_numbers, run_starts
 from kvsim.trace.trace import Trace, once_per_trace
 from kvsim_kernels.jit import Floats, Ints
 
@@ -49,7 +49,7 @@ def _content_ranks(trace: Trace) -> Ints:
 @once_per_trace
 def timeline(trace: Trace, idle_timeout_s: float) -> Timeline:
     requests, session = trace._requests, session_of_requests(trace)
-    request = np.lexsort((requests.start_s, _content_ranks(trace)[session]))
+    request = order_within(_content_ranks(trace)[session], requests.start_s)
     first = run_starts(session[request])
     gap_s = np.minimum(np.diff(requests.start_s[request], prepend=0.0), idle_timeout_s)
     gap_s[first[:-1]] = 0.0

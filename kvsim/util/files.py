@@ -27,11 +27,9 @@ def cache_folder(name: str) -> Path:
 
 def decode_text(data: bytes, name: object) -> str:
     """From UTF-8, UTF-16, UTF-32 or Windows-1252, with or without a byte-order mark."""
-    encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252"]
-    if encodings[0] == "utf-8" and data.isascii():
-        return data.decode()
     from charset_normalizer import from_bytes
 
+    encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252"]
     # Its judgement of how text reads would turn some valid UTF-8, such as "5 €", into Windows-1252. A sample of
     # one character switches that off, and leaves the first encoding in which all the bytes are valid.
     match = from_bytes(

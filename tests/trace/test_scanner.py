@@ -126,6 +126,19 @@ def test_numbers_convert_exactly(number):
     assert scanned(f'{{"t":{number}}}'.encode()) == [{"t": expected(json.loads(number))}]
 
 
+@settings(max_examples=200)
+@given(
+    st.builds(lambda power, below: max(10**power - below, 0), st.integers(0, 9), st.integers(0, 130)),
+    st.sampled_from([",", ", "]),
+    st.dictionaries(st.integers(0, 249), st.sampled_from([-100, -10, -1, 1, 10, 100, 10**6]), max_size=3),
+    st.sampled_from([61, 1 << 20]),
+)
+def test_ids_that_count_on_are_read_up_to_each_break(first, comma, slips, chunk_bytes):
+    record = {"hash_ids": [first + at + slips.get(at, 0) for at in range(250)]}
+    text = json.dumps(record, separators=(comma, ":"))
+    assert scanned(text.encode(), chunk_bytes) == [expected(record)]
+
+
 def test_escaped_keys_count_and_the_last_of_two_wins():
     assert scanned(rb'{"\u0069\u006E": 1, "t": 2, "t": 3, "\\u0074": 4}') == [{"in": "1.0", "t": "3.0"}]
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from kvsim.spec import Driver
 from kvsim.trace.chains import common_blocks, cut_into_chains, path_members, seen_blocks
-from kvsim.trace.columns import run_heads
+from kvsim.trace.columns import order_within, run_heads
 from kvsim.trace.sessions import session_of_requests
 from kvsim.trace.trace import Chains, Trace, once_per_trace
 from kvsim.workload.replay.compaction import compact, cut_chains, output_lengths
@@ -121,8 +121,8 @@ def replayed_prompts(trace: Trace, fork_effect: bool) -> Prompts:
 def recorded_order(trace: Trace) -> Ints:
     """The requests that are replayed: session by session, in recorded order."""
     requests, request = trace._requests, split_streams(trace).request
-    keys = (requests.outer, requests.start_s, session_of_requests(trace))
-    return request[np.lexsort([key[request] for key in keys])]
+    session = session_of_requests(trace)[request]
+    return request[order_within(session, requests.start_s[request], requests.outer[request])]
 
 
 def replayed_hit_blocks(trace: Trace) -> Ints:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvsim.trace.columns import run_heads, run_numbers, run_starts
+from kvsim.trace.columns import order_within, run_heads, run_numbers, run_starts
 from kvsim.trace.sessions import session_of_requests
 from kvsim.trace.trace import Trace, once_per_trace
 from kvsim.util import limits
@@ -34,7 +34,7 @@ class ReplaySchedule(NamedTuple):
 def _cut_gaps(trace: Trace, streams: Streams, max_gap_s: float) -> Floats:
     """The start of each turn, once every gap between neighbouring starts in a session is at most `max_gap_s`."""
     start_s, session = trace._requests.start_s[streams.request], session_of_requests(trace)[streams.request]
-    by_time = np.lexsort((start_s, session))
+    by_time = order_within(session, start_s)
     cut_s = np.cumsum(np.maximum(np.diff(start_s[by_time], prepend=0.0) - max_gap_s, 0.0))
     start_s[by_time] -= cut_s - cut_s[run_heads(run_starts(session))]
     return start_s
@@ -62,8 +62,8 @@ def _barriers(trace: Trace, streams: Streams, start_ms: Floats, end_ms: Floats) 
         end_ms=end_ms,
         stream=streams.stream,
         ended=np.empty(len(scope), np.int64),
-        by_start=np.lexsort((start_ms, scope)),
-        by_end=np.lexsort((start_ms, end_ms, scope)),
+        by_start=order_within(scope, start_ms),
+        by_end=order_within(scope, end_ms, start_ms),
         scope_starts=scope_starts,
         listed_for=np.zeros(len(streams.session), np.int64),
         waiter=np.empty(0, np.int64),

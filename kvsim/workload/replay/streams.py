@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvsim.trace.chains import path_members
-from kvsim.trace.columns import offsets_of, ranges, run_heads, run_numbers, run_starts
+from kvsim.trace.columns import offsets_of, order_within, ranges, run_heads, run_numbers, run_starts
 from kvsim.trace.sessions import session_of_requests
 from kvsim.trace.trace import Trace, once_per_trace
 from kvsim.util import limits
@@ -48,7 +48,7 @@ class Streams:
 def _split(trace: Trace) -> tuple[Ints, Ints, NDArray[np.bool_]]:
     """The requests in turn order, each stream's first turn, and which turns are opening side calls."""
     requests, session = trace._requests, session_of_requests(trace)
-    by_time = np.lexsort((requests.start_s, requests.group, session))
+    by_time = order_within(session, requests.group, requests.start_s)
     scope_starts = run_starts(session[by_time], requests.group[by_time])
     scope = run_numbers(scope_starts)
     calls = Table(Call, len(trace))
@@ -66,7 +66,7 @@ def _split(trace: Trace) -> tuple[Ints, Ints, NDArray[np.bool_]]:
     split = Split(
         **path_members(trace),
         calls=calls,
-        in_file_order=np.lexsort((by_time, scope)),
+        in_file_order=order_within(scope, by_time),
         threads=Table(Thread, limits.MAX_SESSION_CONTEXTS),
     )
     if (done := split_scopes(split, firsts, ends)) < len(firsts):
@@ -76,7 +76,7 @@ def _split(trace: Trace) -> tuple[Ints, Ints, NDArray[np.bool_]]:
             f"{limits.MAX_SESSION_CONTEXTS:,} of its requests continue no earlier one, which is the limit. "
             "Divide it into several sessions."
         )
-    order = np.lexsort((calls.array["rank"], calls.array["stream"], scope))
+    order = order_within(scope, calls.array["stream"], calls.array["rank"])
     return by_time[order], run_starts(scope, calls.array["stream"][order]), calls.array["is_side_call"][order]
 
 
