@@ -1,6 +1,7 @@
 """How the cost of a run scales with its size, its duration, its blocks, its outputs and the cores.
 
-    python -m benchmarks.scaling weka100
+    python -m benchmarks.scaling weka100            # every part
+    python -m benchmarks.scaling weka100 cores      # or some: presets, largest, duration, blocks, cores
 
 Times are CPU seconds, and the best of a few repeats; only the comparison of cores uses wall time.
 """
@@ -8,9 +9,11 @@ Times are CPU seconds, and the best of a few repeats; only the comparison of cor
 import argparse
 import multiprocessing
 import resource
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import kvsim
@@ -18,16 +21,20 @@ from benchmarks import cases
 from kvsim.simulation.job import Job
 
 _POOL_TOKENS = 42_779 * 64
+_FLEET = {
+    "model": "llama-3.3-70b",
+    "gpu": "h200",
+    "precision": "fp8",
+    "serving": {"workers": "auto", "tp": "auto"},
+}
 
 
-def _best_s(
-    work: Callable[[], object], repeats: int, clock: Callable[[], float] = time.process_time
-) -> float:
+def _best_s(work: Callable[[], object], repeats: int) -> float:
     times_s = []
     for _ in range(repeats):
-        start_s = clock()
+        start_s = time.process_time()
         work()
-        times_s.append(clock() - start_s)
+        times_s.append(time.process_time() - start_s)
     return min(times_s)
 
 
@@ -107,37 +114,68 @@ def blocks_and_outputs(trace: kvsim.Trace) -> None:
         )
 
 
+def _two_against_one(name: str, study: Callable[..., kvsim.Study | kvsim.Plan], repeats: int) -> None:
+    """A CPU time that grows with the second thread is work done in vain, or cores that slow each other."""
+    times_s: dict[int, list[tuple[float, float]]] = {1: [], 2: []}
+    tables = []
+    for threads in (1, 2) * repeats:
+        wall_s, cpu_s = time.perf_counter(), time.process_time()
+        result = study(threads=threads)
+        times_s[threads].append((time.perf_counter() - wall_s, time.process_time() - cpu_s))
+        tables.append(result.table)
+    if not all(table.equals(tables[0]) for table in tables):
+        sys.exit(f"{name}: the answer depends on the threads")
+    (one_s, one_cpu_s), (two_s, two_cpu_s) = map(min, times_s.values())
+    print(
+        f"Two cores against one, {name}: {one_s / two_s:.2f}x ({one_s:.2f} s on one), with "
+        f"{two_cpu_s / two_s:.2f} cores busy and {two_cpu_s / one_cpu_s:.2f}x the CPU time",
+        flush=True,
+    )
+
+
 def cores(trace: kvsim.Trace) -> None:
-    sweeps = {
-        "the six-point job": lambda threads: kvsim.sweep(
-            cases.PEER_PRESET,
-            trace=trace,
-            settings=cases.PEER_SETTINGS,
-            concurrency=cases.PEER_CONCURRENCIES,
-            vary={"host.size": cases.PEER_HOST_SIZES},
-            threads=threads,
-            ensemble=0,
-        ),
-        "deepseek-v4-b200-pd on four tier sizes": lambda threads: kvsim.sweep(
-            "deepseek-v4-b200-pd", vary={"host.ratio": [2, 4, 6, 8]}, threads=threads, ensemble=0
-        ),
-    }
-    for name, sweep in sweeps.items():
-        one_s, two_s = (_best_s(lambda n=n, sweep=sweep: sweep(n), 5, time.perf_counter) for n in (1, 2))
-        print(f"Two cores against one, {name}: {one_s / two_s:.2f}x ({one_s:.2f} s on one)")
+    six_points = partial(
+        kvsim.sweep,
+        cases.PEER_PRESET,
+        trace=trace,
+        settings=cases.PEER_SETTINGS,
+        concurrency=cases.PEER_CONCURRENCIES,
+        vary={"host.size": cases.PEER_HOST_SIZES},
+        ensemble=0,
+    )
+    _two_against_one("the six-point job", six_points, 5)
+    tiers = partial(kvsim.sweep, "deepseek-v4-b200-pd", vary={"host.ratio": [2, 4, 6, 8]}, ensemble=0)
+    _two_against_one("deepseek-v4-b200-pd on four tier sizes", tiers, 5)
+    for sessions in (200, 2000):
+        search = partial(
+            kvsim.plan, _FLEET, trace=trace, concurrency=sessions, p90_ttft=5, p90_interactivity=0
+        )
+        _two_against_one(f"the search for a fleet for {sessions:,} sessions", search, 2)
+
+
+def durations() -> None:
+    for preset in cases.PRESET_POINTS:
+        duration(preset)
 
 
 def main() -> None:
+    parts: dict[str, Callable[[], None]] = {
+        "presets": presets,
+        "largest": largest_point,
+        "duration": durations,
+        "blocks": lambda: blocks_and_outputs(trace),
+        "cores": lambda: cores(trace),
+    }
     parser = argparse.ArgumentParser(description="Measure how kvsim's cost scales.")
     parser.add_argument("weka100", type=Path, help="from benchmarks/inputs.py")
-    trace = kvsim.load_trace(parser.parse_args().weka100)
+    parser.add_argument("parts", nargs="*", metavar="part", help=f"{', '.join(parts)}. Default: all")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - parts.keys():
+        parser.error(f"no part is called {min(unknown)}; choose from {', '.join(parts)}")
+    trace = kvsim.load_trace(arguments.weka100)
     cases.silence_warnings()
-    presets()
-    largest_point()
-    for preset in cases.PRESET_POINTS:
-        duration(preset)
-    blocks_and_outputs(trace)
-    cores(trace)
+    for part in arguments.parts or parts:
+        parts[part]()
 
 
 if __name__ == "__main__":

@@ -75,7 +75,7 @@ def _run_peer(peer: Path, weka100: Path, lanes: int, size: str) -> tuple[dict[st
 
 
 def _run_kvsim(weka100: Path, *options: str) -> tuple[list[dict[str, Any]], float, float]:
-    """With compiled kernels, but with no trace in the cache, so that the time includes parsing."""
+    """With compiled kernels and bytecode, as after installing, but no trace in the cache: the time includes parsing."""
     command = [sys.executable, "-m", "kvsim", "sweep", cases.PEER_PRESET, "--trace", weka100, "--json"]
     command += ["--concurrency", ",".join(map(str, cases.PEER_CONCURRENCIES))]
     command += [word for key, value in cases.PEER_SETTINGS.items() for word in ("--set", f"{key}={value}")]
@@ -83,7 +83,7 @@ def _run_kvsim(weka100: Path, *options: str) -> tuple[list[dict[str, Any]], floa
     command += ["--vary", "host.size=" + ",".join(cases.PEER_HOST_SIZES)]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernels").symlink_to(cache_folder("kernels"))
-        output, cpu_s, peak_mib = run_command(command, KVSIM_CACHE_DIR=folder)
+        output, cpu_s, peak_mib = run_command(command, KVSIM_CACHE_DIR=folder, PYTHONDONTWRITEBYTECODE="")
     return json.loads(output), cpu_s, peak_mib
 
 

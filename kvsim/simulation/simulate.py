@@ -22,8 +22,9 @@ from kvsim_kernels.sim.loop import Sim, Stop, advance
 from kvsim_kernels.sim.state import HORIZON_PS, NEVER, PS_PER_S, RequestRecord
 from kvsim_kernels.sim.step_time import TERMS
 
-_EVENTS_PER_CALL = 100_000  # a fraction of a second, so that Ctrl-C and progress get their turn
-_MOST_EVENTS_AT_ONCE = 20  # for each request
+_EVENTS_PER_CALL = 20_000  # some milliseconds, so that progress gets its turn and a run can be stopped
+_MOST_EVENTS_AT_ONCE = 20  # for each request, and for `_SPARE_REQUESTS` more
+_SPARE_REQUESTS = 100_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +83,7 @@ def _run(s: Sim, load: Load, on_progress: Callable[[float], None] | None) -> Non
     while (stop := advance(s, _EVENTS_PER_CALL)) != Stop.FINISHED:
         if s.run.now_ps > since_ps:
             since_ps, since_events = s.run.now_ps, s.run.event_count
-        elif s.run.event_count - since_events > _MOST_EVENTS_AT_ONCE * (s.run.rows + _EVENTS_PER_CALL):
+        elif s.run.event_count - since_events > _MOST_EVENTS_AT_ONCE * (s.run.rows + _SPARE_REQUESTS):
             raise RuntimeError("the simulated clock has stopped. This is a fault in kvsim; please report it.")
         row_limit.check(s)
         if stop == Stop.ROWS_FULL:

@@ -32,6 +32,26 @@ def test_a_sweep_that_saves_nothing_needs_no_tables(shared_toy):
     assert set(HEAVY) & set(done.stderr.split()) <= {"numba", "llvmlite", "scipy"}  # numba imports scipy
 
 
+def test_a_sweep_that_prints_json_loads_nothing_for_words(shared_toy):
+    loaded = kvsim_process("sweep", shared_toy, "--json", before=REPORT_IMPORTS).stderr.split()
+    assert "kvsim.studies.sweep" in loaded
+    assert not {"rich", "jinja2", "pydantic", "kvsim.studies.verdict", "kvsim.studies.planner"} & set(loaded)
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["swep"], "'sweep'"),
+        (["sweep", "x", "--seed", 2], "'--seeds'"),
+        (["run", "x", "--seeds", "a"], "integer"),
+    ],
+)
+def test_a_slip_in_a_command_exits_2_with_a_hint(cli, args, words):
+    printed = cli(*args)
+    assert printed.code == 2
+    assert words in printed.err
+
+
 def test_the_module_runs_as_the_command():
     printed = subprocess.check_output([sys.executable, "-m", "kvsim", "--version"], text=True)
     assert printed == f"kvsim {kvsim.__version__}\n"

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvsim
-from kvsim.studies.planner import fleet
+from kvsim.studies.planner import fleet, trials
 from kvsim.studies.planner.search import first_holding
 from tests.studies import toys
 
@@ -67,6 +67,13 @@ def test_a_layout_that_does_not_fit_is_skipped_with_its_reason_and_never_run(pla
     assert first(plan)["skipped"][0].startswith("TP1: minimax-m2.5 does not fit")
     assert "TP1: minimax-m2.5 does not fit" in str(plan)
     assert not plan.probes["layout"].str.contains("TP1$").any()
+
+
+def test_a_fleet_that_fails_on_a_fresh_seed_gets_no_further_batch(shared_toy, monkeypatch):
+    holds = trials.FleetTrials.holds
+    monkeypatch.setattr(trials.FleetTrials, "holds", lambda *args: holds(*args) and args[2:] != (1,))
+    probes = kvsim.plan(shared_toy, settings=WORKERS | ONE_ROUTER, **ASKED).probes
+    assert set(probes["trial"]) == {0, 1}
 
 
 def test_growth_and_the_models_error_are_simulated(plan, shared_toy):

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 from kvsim.config.scenario import Scenario
@@ -192,7 +192,7 @@ class Space:
         return dict(router * first) | ({"router.decode_policy": "least-tokens"} if any(decode) else {})
 
 
-@cache
+@lru_cache(maxsize=256)
 def _ladder(
     fixed: tuple[int | None, ...], layouts: tuple[Layout, ...], weights: tuple[float, ...]
 ) -> Sequence[tuple[int, ...]]:

@@ -12,9 +12,11 @@ from dataclasses import dataclass, field, replace
 from kvsim.simulation.point import Point
 from kvsim.studies.planner import estimate
 from kvsim.studies.planner.candidates import SPEEDUP, Candidate, Demand, Fleet, Layout
+from kvsim.studies.planner.runner import Runs
 from kvsim.studies.planner.search import first_holding
 from kvsim.studies.planner.trials import FRESH_SEEDS, FleetTrials
 from kvsim.util.errors import InputError
+from kvsim.util.once import Once
 
 _IDLE_REQUESTS = (
     0.1  # in flight on each rank. A fleet that misses its targets like this gains nothing by growing
@@ -40,17 +42,29 @@ class FleetSearch(FleetTrials):
     explored: Fleet | None = None  # the cheapest that holds on the scenario's own seeds
     confirmed: list[Fleet] = field(default_factory=list)
     _guesses: dict[tuple[int, Layout], float] = field(default_factory=dict)  # of workers, by role and layout
+    _affordable: Once[Fleet | None] = field(default_factory=Once)
 
     def at(self, demand: Demand, fresh_seeds: int = FRESH_SEEDS) -> "FleetSearch":
         """The same candidates under another demand. Its runs count as this search's."""
         parts = self.space, demand, self.targets, self.prices, self.evaluator, self.runner, fresh_seeds
         share = demand.amount / self.demand.amount
         guesses = {key: workers * share for key, workers in self._guesses.items()}
-        return FleetSearch(*parts, job_keys=self.job_keys, layouts=self.layouts, _guesses=guesses)
+        return FleetSearch(
+            *parts,
+            job_keys=self.job_keys,
+            layouts=self.layouts,
+            _guesses=guesses,
+            _deployed=self._deployed,
+            _fresh_jobs=self._fresh_jobs,
+            _affordable=self._affordable,
+        )
+
+    def anew(self, runner: Runs) -> "FleetSearch":
+        """As it was after its `survey`. What it does leaves this one as it is."""
+        return replace(self.at(self.demand), runner=runner, job_keys=set())
 
     def find(self) -> None:
-        """Fills `explored`, and `confirmed` with the size of that candidate which holds on fresh seeds."""
-        self._survey()
+        """After `survey`: fills `explored`, and `confirmed` with the size of it which holds on fresh seeds."""
         if not all(self.layouts):
             return
         guess = self._guess(self._first_candidate())
@@ -104,6 +118,10 @@ class FleetSearch(FleetTrials):
 
     def affordable(self, candidate: Candidate, weights: Weights, budget: float) -> Fleet | None:
         """The largest fleet of a candidate that may cost less than `budget`."""
+        key = self.demand, candidate, *weights, budget
+        return self._affordable.get(key, lambda: self._largest_within(candidate, weights, budget))
+
+    def _largest_within(self, candidate: Candidate, weights: Weights, budget: float) -> Fleet | None:
         ladder = self.space.ladder(candidate, weights)
 
         def last_within(gpus: float) -> int:
@@ -129,7 +147,7 @@ class FleetSearch(FleetTrials):
 
     # Arithmetic.
 
-    def _survey(self) -> None:
+    def survey(self) -> None:
         """Keeps the layouts that deploy and that arithmetic does not rule out, and notes why the rest are skipped."""
         space, traffic = self.space, None
         errors: list[InputError] = []

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -10,13 +9,13 @@ from typing import Any, TypeVar
 from kvsim.simulation.point import Point
 from kvsim.studies.describe import layout_text, router_text
 from kvsim.studies.evaluate import Evaluator, PointResult, describe_error, raise_if_all_failed
-from kvsim.studies.execute import map_on_threads
 from kvsim.studies.grid import setup_name
 from kvsim.studies.planner.bottleneck import bottleneck, bottleneck_text
 from kvsim.studies.planner.candidates import CONCURRENCY, RATE, Demand, Fleet, Space
 from kvsim.studies.planner.fleet import FleetSearch
+from kvsim.studies.planner.lookahead import looking_ahead
 from kvsim.studies.planner.objective import BASIS, Targets
-from kvsim.studies.planner.runner import MOST_SEARCHES, Runner
+from kvsim.studies.planner.runner import Runner, Runs
 from kvsim.studies.planner.trials import FRESH_SEEDS
 from kvsim.studies.prices import Prices, unpriced_warning
 from kvsim.util.errors import InputError
@@ -174,14 +173,24 @@ def plan_fleets(
         FleetSearch(replace(space, skipped={}), demand, targets, prices, evaluator, runner)
         for space, demand in asked
     ]
-    errors = dict(zip(searches, _each(FleetSearch.find, searches), strict=True))
+    errors = dict(zip(searches, runner.each(FleetSearch.survey, searches), strict=True))
+
+    def rehearse(runs: Runs) -> None:
+        _search({search.anew(runs): error for search, error in errors.items()}, runs)
+
+    with looking_ahead(runner, rehearse):
+        return FleetRecord(_search(errors, runner), targets, prices)
+
+
+def _search(surveyed: dict[FleetSearch, BaseException | None], runs: Runs) -> list[DemandRecord]:
+    """Each search comes with the error of its survey."""
+    sound = [search for search, error in surveyed.items() if not error]
+    errors = surveyed | dict(zip(sound, runs.each(FleetSearch.find, sound), strict=True))
     raise_if_all_failed(list(errors.values()))
-    by_demand = group(searches, lambda search: search.demand)
+    by_demand = group(errors, lambda search: search.demand)
     records = [DemandRecord(demand, by_demand[demand]) for demand in sorted(by_demand)]
-    for error in _each(lambda record: _decide(record, errors), records):
-        if error:
-            raise error
-    return FleetRecord(records, targets, prices)
+    _all(runs, lambda record: _decide(record, errors, runs), records)
+    return records
 
 
 def check_prices(spaces: Sequence[Space], prices: Prices) -> None:
@@ -194,23 +203,16 @@ def check_prices(spaces: Sequence[Space], prices: Prices) -> None:
         )
 
 
-def _each(work: Callable[[T], object], items: Sequence[T]) -> list[BaseException | None]:
-    """Does the work side by side, and gives the error of each item."""
-    with closing(map_on_threads(lambda at, _: work(items[at]), range(len(items)), MOST_SEARCHES)) as futures:
-        errors = {at: future.exception() for at, future in futures}
-    return [errors[at] for at in range(len(items))]
-
-
-def _all(work: Callable[[T], object], items: Sequence[T]) -> None:
-    if error := next(filter(None, _each(work, items)), None):
+def _all(runs: Runs, work: Callable[[T], object], items: Sequence[T]) -> None:
+    if error := next(filter(None, runs.each(work, items)), None):
         raise error
 
 
-def _decide(record: DemandRecord, errors: dict[FleetSearch, BaseException | None]) -> None:
+def _decide(record: DemandRecord, errors: dict[FleetSearch, BaseException | None], runs: Runs) -> None:
     found = [search for search in record.searches if search.explored and not errors[search]]
     least = min((search.cost(search.confirmed[0]) for search in found if search.confirmed), default=math.inf)
     contenders = [search for search in found if search.explored and search.cost(search.explored) <= least]
-    _all(lambda search: search.confirm_rivals(max(FINALISTS - len(found), 1)), contenders)
+    _all(runs, lambda search: search.confirm_rivals(max(FINALISTS - len(found), 1)), contenders)
     answers = [
         Answer(search, fleet, has_margin=bool(search.confirmed))
         for search in found
@@ -250,7 +252,7 @@ def _explain(answers: Sequence[Answer]) -> None:
         for answer in others:
             answer.lacks = _lacks(answer, winner.cost)
 
-    _all(lambda work: work(), [double, allow_for_error])
+    _all(search.runner, lambda work: work(), [double, allow_for_error])
 
 
 def _result(search: FleetSearch, fleet: Fleet) -> PointResult:

@@ -1,8 +1,7 @@
 """A plan: the set-ups that are asked about, the search that suits them, and for given deployments a row each."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -17,7 +16,6 @@ from kvsim.spec import OfferedLoad
 from kvsim.studies import grid
 from kvsim.studies.describe import layout_text
 from kvsim.studies.evaluate import Evaluator, PointResult, describe_error, raise_if_all_failed
-from kvsim.studies.execute import map_on_threads
 from kvsim.studies.planner.candidates import (
     CONCURRENCY,
     RATE,
@@ -28,8 +26,9 @@ from kvsim.studies.planner.candidates import (
     spaces_of,
 )
 from kvsim.studies.planner.fleet_plan import FleetRecord, check_prices, plan_fleets
+from kvsim.studies.planner.lookahead import looking_ahead
 from kvsim.studies.planner.objective import BASIS, Targets
-from kvsim.studies.planner.runner import MOST_SEARCHES, Runner
+from kvsim.studies.planner.runner import Runner, Runs
 from kvsim.studies.planner.setup_search import (
     CONCURRENCIES,
     FEW_SESSIONS,
@@ -181,12 +180,17 @@ class Question:
             return plan_fleets(self.spaces, targets, self.prices, self.evaluator, runner)
         planners = list(self._planners(targets))
 
-        def work(index: int, _check_stop: Callable[[], None]) -> Answer:
-            return planners[index].search(runner)
+        answers: dict[int, Answer] = {}
 
-        with closing(map_on_threads(work, range(len(planners)), MOST_SEARCHES)) as futures:
-            answers = {index: future.exception() or future.result() for index, future in futures}
-        searches = [planner.record(answers[index]) for index, planner in enumerate(planners)]
+        def search(at: int) -> None:
+            answers[at] = planners[at].search(runner)
+
+        def rehearse(runs: Runs) -> None:
+            runs.each(lambda planner: planner.anew().search(runs), planners)
+
+        with looking_ahead(runner, rehearse):
+            errors = runner.each(search, range(len(planners)))
+        searches = [planner.record(errors[at] or answers[at]) for at, planner in enumerate(planners)]
         raise_if_all_failed([search.answer for search in searches])
         return PlanRecord(searches, targets, self.prices)
 

@@ -3,13 +3,11 @@
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Literal
 
 from kvsim.config.scenario import Scenario
-from kvsim.deploy.deploy import deploy
 from kvsim.scenario.sources import Source
 from kvsim.simulation.job import Job
 from kvsim.simulation.point import Point, member_draws
@@ -18,9 +16,10 @@ from kvsim.studies.evaluate import Evaluator, PointResult
 from kvsim.studies.grid import Cell, Settings, setup_name
 from kvsim.studies.planner.bottleneck import bottleneck, bottleneck_text
 from kvsim.studies.planner.objective import Targets, members_needed
-from kvsim.studies.planner.runner import Runner, fresh_job
+from kvsim.studies.planner.runner import Runs, fresh_job
 from kvsim.studies.planner.search import last_holding
 from kvsim.util.errors import InputError
+from kvsim.util.once import Once
 
 RUNGS_PER_DOUBLING = 8
 CONCURRENCIES = (*range(1, 8), *(step << power for power in range(11) for step in range(8, 16)), 2**14)
@@ -91,12 +90,19 @@ class Planner:
     targets: Targets
     evaluator: Evaluator
     probes: Probes = field(default_factory=dict)
-    runner: Runner = field(init=False)
+    runner: Runs = field(init=False)
     _job_keys: set[str] = field(default_factory=set)
-    _points: dict[tuple[Amount, Size], Point] = field(default_factory=dict)
     _failed_trials: list[int] = field(default_factory=list)  # the latest first
+    # Shared with the copies that `anew` makes.
+    _points: Once[Point | InputError] = field(default_factory=Once)
+    _fresh_jobs: Once[Job] = field(default_factory=Once)
+    _stretches: Once[list[range]] = field(default_factory=Once)
 
-    def search(self, runner: Runner) -> Answer:
+    def anew(self) -> "Planner":
+        """As it was before its search. What it does leaves this one as it is."""
+        return replace(self, probes={}, _job_keys=set(), _failed_trials=[])
+
+    def search(self, runner: Runs) -> Answer:
         self.runner = runner
         largest = self.largest
         most = self._greatest_load(largest, self.first_guess)
@@ -196,7 +202,7 @@ class Planner:
         def holds(rung: int) -> bool:
             return self._holds(rung, size)
 
-        for rungs in reversed(self._stretches):
+        for rungs in reversed(self._stretches.get((), self._find_stretches)):
             inside = min(max(start, rungs[0]), rungs[-1])
             found = last_holding(holds, rungs, inside, stride)
             # Neither a low answer nor "none" is believed while a load near it is untried.
@@ -208,8 +214,7 @@ class Planner:
                 return found
         return None
 
-    @cached_property
-    def _stretches(self) -> list[range]:
+    def _find_stretches(self) -> list[range]:
         """Runs of rungs with equal settings. Where `[[points]]` add GPUs, more sessions can be the easier load."""
 
         def settings(rung: int) -> Settings:
@@ -221,7 +226,7 @@ class Planner:
     def _least_size(self, rung: int, enough: Size, holds: Callable[[int, Size], bool]) -> Size:
         sizes: list[Size] = list(self.sizes or ())
         if not sizes:
-            own = deploy(self.scenario(self.loads[rung])).host_bytes
+            own = self._point(self.loads[rung], None).deployed.host_bytes
             sizes = [*(size for size in SIZES_BYTES if size < 0.95 * own), None]
         sizes = sizes[sizes.index(enough) :: -1] if enough in sizes else [enough]
         return sizes[last_holding(lambda at: holds(rung, sizes[at]), range(len(sizes)), 0, len(sizes)) or 0]
@@ -309,13 +314,15 @@ class Planner:
         return self.runner.evaluate(point, jobs)
 
     def _point(self, amount: Amount, size: Size) -> Point:
-        if (amount, size) not in self._points:
+        def prepare() -> Point | InputError:
             scenario = self.scenario(amount, {} if size is None else {"host.size": size})
-            point = self.evaluator.prepare(Cell(self.name, self.source, scenario, self.varied))
-            if isinstance(point, InputError):
-                raise point
-            self._points[amount, size] = point
-        return self._points[amount, size]
+            return self.evaluator.prepare(Cell(self.name, self.source, scenario, self.varied))
+
+        if isinstance(point := self._points.get((amount, size), prepare), InputError):
+            raise point
+        return point
 
     def _trial(self, point: Point, trial: int) -> Job:
-        return point.members[trial - 1] if self.ensemble else fresh_job(self.evaluator, point, trial)
+        if self.ensemble:
+            return point.members[trial - 1]
+        return self._fresh_jobs.get((point, trial), lambda: fresh_job(self.evaluator, point, trial))

@@ -11,9 +11,10 @@ from kvsim.studies.evaluate import Evaluator, PointResult
 from kvsim.studies.grid import Cell
 from kvsim.studies.planner.candidates import Demand, Fleet, Space
 from kvsim.studies.planner.objective import Targets, members_needed
-from kvsim.studies.planner.runner import Runner, fresh_job
+from kvsim.studies.planner.runner import Runs, fresh_job
 from kvsim.studies.prices import Prices
 from kvsim.util.errors import InputError
+from kvsim.util.once import Once
 
 FRESH_SEEDS = 7
 _SEED_BATCHES = (1, 2, 4)  # a fleet that fails mostly does so early, and the rest can run side by side
@@ -29,26 +30,21 @@ class FleetTrials:
     targets: Targets
     prices: Prices
     evaluator: Evaluator
-    runner: Runner
+    runner: Runs
     fresh_seeds: int = FRESH_SEEDS
     # By fleet and trial: 0 is the scenario's own seeds, then come the fresh seeds, and then the ensemble's members.
     probes: dict[tuple[Fleet, int], Probe] = field(default_factory=dict)
     job_keys: set[str] = field(default_factory=set)
     points: dict[Fleet, Point | InputError] = field(default_factory=dict)
     _hard_trials: list[int] = field(default_factory=list)  # that have failed, the latest first
+    # Shared with the searches that stem from this one.
+    _deployed: Once[Point | InputError] = field(default_factory=Once)
+    _fresh_jobs: Once[Job] = field(default_factory=Once)
 
     def point(self, fleet: Fleet) -> Point | InputError:
-        if fleet not in self.points:
-            space = self.space
-            try:
-                scenario = space.resolve(space.settings(fleet, self.demand))
-            except InputError as error:
-                self.points[fleet] = error
-            else:
-                self.points[fleet] = self.evaluator.prepare(
-                    Cell(space.name, space.source, scenario, space.varied)
-                )
-        return self.points[fleet]
+        if (point := self.points.get(fleet)) is None:
+            point = self.points[fleet] = self._deployed.get((fleet, self.demand), lambda: self._deploy(fleet))
+        return point
 
     def least_cost(self, fleet: Fleet) -> float:
         """Dollars an hour if it wears out no drive, which takes no run.
@@ -138,6 +134,14 @@ class FleetTrials:
     def _member_trials(self) -> range:
         return range(FRESH_SEEDS + 1, FRESH_SEEDS + 1 + self.evaluator.ensemble)
 
+    def _deploy(self, fleet: Fleet) -> Point | InputError:
+        space = self.space
+        try:
+            scenario = space.resolve(space.settings(fleet, self.demand))
+        except InputError as error:
+            return error
+        return self.evaluator.prepare(Cell(space.name, space.source, scenario, space.varied))
+
     def _batches(self, fleet: Fleet, trials: range) -> Iterator[list[int]]:
         """Starts each and yields it. The trials that other fleets have failed come first."""
         waiting = list(dict.fromkeys([*filter(trials.__contains__, self._hard_trials), *trials]))
@@ -151,7 +155,9 @@ class FleetTrials:
     def _jobs(self, point: Point, trial: int) -> Sequence[Job]:
         if trial > FRESH_SEEDS:
             jobs: Sequence[Job] = [point.members[trial - FRESH_SEEDS - 1]]
+        elif trial:
+            jobs = [self._fresh_jobs.get((point, trial), lambda: fresh_job(self.evaluator, point, trial))]
         else:
-            jobs = [fresh_job(self.evaluator, point, trial)] if trial else point.jobs
+            jobs = point.jobs
         self.job_keys.update(job.key for job in jobs)
         return jobs
