@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import click
 
@@ -98,6 +99,17 @@ DISK_PRICE = click.option(
 OVERWRITE = click.option(
     "--overwrite", is_flag=True, help="Replace what is not this command's own, unedited output."
 )
+
+
+def study_arguments(given: dict[str, Any]) -> dict[str, Any]:
+    """The options of `sweep` or `plan`, as the function of that name takes them."""
+    return given | {
+        "concurrency": joined(given["concurrency"]),
+        "rate": joined(given["rate"]),
+        "settings": parse_settings(given["settings"]),
+        "vary": parse_varied(given["vary"]),
+        "gpu_price": parse_named(given["gpu_price"]),
+    }
 
 
 def joined(lists: Iterable[str] | None) -> str | None:

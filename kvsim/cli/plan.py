@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -57,29 +58,7 @@ from kvsim.util.fields import to_json
 @options.SCHEDULER
 @options.BLOCK_SIZE
 @options.SKIP_BAD
-def plan(
-    scenarios: Sequence[str],
-    p90_ttft: str | None,
-    p90_interactivity: str | None,
-    concurrency: Sequence[str],
-    rate: Sequence[str],
-    trace: str | None,
-    settings: Sequence[str],
-    vary: Sequence[str],
-    pd: bool | None,
-    gpu_price: Sequence[str],
-    dram_price: str | None,
-    disk_price: str | None,
-    seeds: int,
-    ensemble: int | None,
-    out: Path | None,
-    overwrite: bool,
-    as_json: bool,
-    threads: int | None,
-    scheduler: str | None,
-    block_size: int | None,
-    skip_bad: bool,
-) -> None:
+def plan(scenarios: Sequence[str], out: Path | None, as_json: bool, **given: Any) -> None:
     """Find the cheapest fleet for a demand, or the most that a deployment holds, within latency targets.
 
     For a fleet, set `workers` to `auto`, and `tp`, `dp` or `pp` too if they are open:
@@ -87,28 +66,7 @@ def plan(
     """
     import kvsim
 
-    made = kvsim.plan(
-        scenarios,
-        p90_ttft=p90_ttft,
-        p90_interactivity=p90_interactivity,
-        concurrency=options.joined(concurrency),
-        rate=options.joined(rate),
-        trace=trace,
-        settings=options.parse_settings(settings),
-        vary=options.parse_varied(vary),
-        pd=pd,
-        gpu_price=options.parse_named(gpu_price),
-        dram_price=dram_price,
-        disk_price=disk_price,
-        seeds=seeds,
-        ensemble=ensemble,
-        out=out,
-        overwrite=overwrite,
-        threads=threads,
-        scheduler=scheduler,
-        block_size=block_size,
-        skip_bad=skip_bad,
-    )
+    made = kvsim.plan(scenarios, out=out, **options.study_arguments(given))
     if as_json:
         print(to_json(made._record.rows))
     else:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -39,48 +40,11 @@ from kvsim.util.fields import to_json
 @options.SCHEDULER
 @options.BLOCK_SIZE
 @options.SKIP_BAD
-def sweep(
-    scenarios: Sequence[str],
-    trace: str | None,
-    concurrency: Sequence[str],
-    rate: Sequence[str],
-    settings: Sequence[str],
-    vary: Sequence[str],
-    gpu_price: Sequence[str],
-    dram_price: str | None,
-    disk_price: str | None,
-    seeds: int,
-    ensemble: int | None,
-    out: Path | None,
-    overwrite: bool,
-    as_json: bool,
-    threads: int | None,
-    scheduler: str | None,
-    block_size: int | None,
-    skip_bad: bool,
-) -> None:
+def sweep(scenarios: Sequence[str], out: Path | None, as_json: bool, **given: Any) -> None:
     """Simulate a grid of points, for one scenario or several side by side, and give a verdict."""
     import kvsim
 
-    study = kvsim.sweep(
-        scenarios,
-        trace=trace,
-        concurrency=options.joined(concurrency),
-        rate=options.joined(rate),
-        settings=options.parse_settings(settings),
-        vary=options.parse_varied(vary),
-        gpu_price=options.parse_named(gpu_price),
-        dram_price=dram_price,
-        disk_price=disk_price,
-        seeds=seeds,
-        ensemble=ensemble,
-        out=out,
-        overwrite=overwrite,
-        threads=threads,
-        scheduler=scheduler,
-        block_size=block_size,
-        skip_bad=skip_bad,
-    )
+    study = kvsim.sweep(scenarios, out=out, **options.study_arguments(given))
     if as_json:
         print(to_json(study._record.rows))
     else:

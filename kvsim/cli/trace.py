@@ -1,6 +1,7 @@
 """`kvsim trace stats`, `convert` and `synth`."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -95,28 +96,10 @@ def convert(trace: str, out: Path, block_size: int | None, skip_bad: bool, overw
     help="The share of requests made by subagents. The corpus has 0.425.",
 )
 @click.option("--overwrite", is_flag=True, help="Replace whatever FILE holds.")
-def synth(
-    out: Path,
-    sessions: int,
-    seed: int,
-    context_scale: float,
-    max_context: int | None,
-    think_time_scale: float,
-    subagent_share: float | None,
-    overwrite: bool,
-) -> None:
+def synth(out: Path, **given: Any) -> None:
     """Write the AgentX stand-in as WEKA JSONL. All 393 sessions take about 1.8 GB uncompressed."""
     from kvsim.api import trace as api
 
-    written = api.synth(
-        out,
-        sessions=sessions,
-        seed=seed,
-        context_scale=context_scale,
-        max_context=max_context,
-        think_time_scale=think_time_scale,
-        subagent_share=subagent_share,
-        overwrite=overwrite,
-    )
+    written = api.synth(out, **given)
     counts = ", ".join(f"{count:,} {what}" for what, count in written.items())
     print(f"Wrote a stand-in for AgentX, not a recording, to {out}: {counts}.")

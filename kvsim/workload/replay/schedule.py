@@ -1,6 +1,6 @@
 """When the turns of each stream are due: delays, the launch of children, and barriers between streams."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,8 @@ from kvsim_kernels.jit import Floats, Ints
 from kvsim_kernels.replay.barriers import Barriers, find_barriers
 
 
-class ReplaySchedule(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class ReplaySchedule:
     """Times are float milliseconds, as in the harness, because ties between them decide the barriers."""
 
     streams: Streams
