@@ -12,10 +12,11 @@ import pytest
 
 from kvsim_kernels.jit import Floats, kernel, progress
 from kvsim_kernels.jit.cache import TRIED_NUMBA
+from kvsim_kernels.jit.functions import is_set
 from kvsim_kernels.jit.loader import load
 
-if ".".join(version("numba").split(".")[:2]) not in TRIED_NUMBA:
-    pytest.skip("this numba compiles with stock njit", allow_module_level=True)
+if ".".join(version("numba").split(".")[:2]) not in TRIED_NUMBA or is_set("NUMBA_DISABLE_JIT"):
+    pytest.skip("kvsim's own compiler is not in use", allow_module_level=True)
 
 from numba.core.errors import TypingError
 
@@ -107,7 +108,7 @@ def children(monkeypatch):
     """The processes that have been started."""
     started, start = [], subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(start(*a, **k)) or started[-1])
-    monkeypatch.setattr(builders, "_spare_cores", lambda: 2)
+    monkeypatch.setattr(builders.children, "spare_cores", lambda: 2)
     return started
 
 
@@ -148,7 +149,7 @@ def test_without_other_processes_all_parts_are_built_here(
     small_parts, children, built_here, monkeypatch, tmp_path, fault
 ):
     if fault == "one core":
-        monkeypatch.setattr(builders, "_spare_cores", lambda: 0)
+        monkeypatch.setattr(builders.children, "spare_cores", lambda: 0)
     elif fault == "no Python":
         monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     else:
@@ -176,7 +177,7 @@ def test_a_child_ends_when_its_parent_has_gone():
 
 def test_progress_rises_to_the_whole(small_parts, monkeypatch):
     shares, note = [], progress.note
-    monkeypatch.setattr(builders, "_spare_cores", lambda: 0)
+    monkeypatch.setattr(builders.children, "spare_cores", lambda: 0)
     monkeypatch.setattr(progress, "note", lambda *a: (note(*a), shares.append(progress.compiled_share())))
     with progress.compiling([swapped, before_last, search, checked, mixed]):
         check_operations()

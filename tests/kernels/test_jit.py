@@ -40,6 +40,7 @@ def read(s: Cells, at: int) -> int:
 def main(at):
     print(read(Cells(cells=Table.of(Cell, [Cell(value=21)])), at))
 """
+MANY_MORE = "@kernel\ndef more() -> None: pass\n" * 100
 
 
 @pytest.fixture
@@ -67,9 +68,9 @@ def start(tmp_path):
 
 
 @own_compiler
-@pytest.mark.parametrize(("more_kernels", "messages"), [(0, 0), (100, 1)])
+@pytest.mark.parametrize(("more_kernels", "messages"), [("", 0), (MANY_MORE, 1)], ids=["small", "large"])
 def test_it_compiles_once_and_says_so_if_that_takes_long(start, tmp_path, more_kernels, messages):
-    (tmp_path / "sample.py").write_text(MODULE + "@kernel\ndef more() -> None: pass\n" * more_kernels)
+    (tmp_path / "sample.py").write_text(MODULE + more_kernels)
     out, err = start().communicate()
     assert (out.split(), err.count("compiling")) == (["42", "True"], messages)
     out, err = start().communicate()
@@ -95,6 +96,37 @@ def test_a_changed_callee_or_a_damaged_file_compiles_again(start, tmp_path):
 def test_bounds_checks_never_get_unchecked_code(start):
     start().communicate()
     assert "IndexError" in start(at=1, NUMBA_BOUNDSCHECK="1").communicate()[1]
+
+
+AHEAD = (
+    "from kvsim_kernels.jit import ahead, children, compile_ahead; children.spare_cores = lambda: 1; "
+    "compile_ahead(sample.read, sample.Cells, int); started = list(ahead._children.values())"
+)
+
+
+@own_compiler
+def test_another_process_compiles_ahead_unless_the_code_is_cached(start, tmp_path):
+    (tmp_path / "sample.py").write_text(MODULE + MANY_MORE)
+    for children in "10":
+        assert answer(start(before=f"{AHEAD}; print(len(started))")) == [children, "42", "False"]
+
+
+@own_compiler
+def test_if_that_process_fails_this_one_compiles(start, tmp_path):
+    (tmp_path / "sample.py").write_text(MODULE + MANY_MORE)
+    assert answer(start(before=f"{AHEAD}; started[0].kill()")) == ["42", "True"]
+
+
+@own_compiler
+@pytest.mark.parametrize("leave", ["sys.exit()", "os._exit(0)"])
+def test_that_process_does_not_outlive_its_parent(start, tmp_path, leave):
+    """It shares the parent's standard error here, which therefore closes once both have ended."""
+    never_ends = "import sys, time\nif sys.flags.no_site:\n    time.sleep(120)\n"
+    (tmp_path / "sample.py").write_text(MODULE + never_ends)
+    before = (
+        f"import subprocess; subprocess.DEVNULL = None; {AHEAD}; print(len(started), flush=True); {leave}"
+    )
+    assert start(before=before).communicate(timeout=60) == ("1\n", "")
 
 
 def answer(process):

@@ -6,6 +6,7 @@ Code is kept only if it is certain to be what its key says.
 """
 
 import contextlib
+import functools
 import hashlib
 import logging
 import os
@@ -67,30 +68,53 @@ def _cannot_keep(error: OSError) -> None:
     )
 
 
-def load_entry(
-    function: Callable[..., Any], kinds: tuple[Any, ...], sources: Sources | None
-) -> Callable[[list[int]], int]:
+def _path(function: Callable[..., Any], kinds: tuple[Any, ...], sources: Sources) -> Path:
+    return folder.private_folder() / f"{function.__name__}-{_key(function, kinds, sources)}.bin"
+
+
+def _is_numba_tried() -> bool:
+    from importlib.metadata import version
+
+    return ".".join(version("numba").split(".")[:2]) in TRIED_NUMBA
+
+
+@functools.cache
+def start_entry(entry: Any, kinds: tuple[Any, ...]) -> None:
+    """Begin to compile what `load_entry` will not find."""
+    try:
+        path = entry.sources and _path(entry.__wrapped__, kinds, entry.sources)
+    except OSError:  # which `load_entry` reports
+        return
+    if path and not path.exists() and _is_numba_tried():
+        from kvsim_kernels.jit import ahead
+
+        ahead.start(path, functools.partial(load_entry, entry, kinds))
+
+
+def load_entry(entry: Any, kinds: tuple[Any, ...]) -> Callable[[list[int]], int]:
     """The entry as a function of two words for each argument."""
-    path = None
+    function, sources, path = entry.__wrapped__, entry.sources, None
     if sources is None:
         _announce("kvsim: compiling kernels for this process, since their files changed after it started.")
     else:
         try:
-            path = folder.private_folder() / f"{function.__name__}-{_key(function, kinds, sources)}.bin"
+            path = _path(function, kinds, sources)
         except OSError as error:
             _cannot_keep(error)
     if path and (code := folder.read(path)):
         return load(code)
-    from importlib.metadata import version
-
-    if ".".join(version("numba").split(".")[:2]) not in TRIED_NUMBA:
+    if not _is_numba_tried():
         return _load_stock(function, kinds, sources, path)
     kernels = kernels_under(function, kinds)
     if len(kernels) < _MANY_KERNELS:
         return load(_compile(function, kinds, sources, path))
-    if path:
-        _announce("kvsim: compiling the simulator for this machine, once. That takes about 10 seconds.")
+    from kvsim_kernels.jit import ahead
+
     with progress.compiling(kernels):
+        if path:
+            _announce("kvsim: compiling the simulator for this machine, once. That takes about 10 seconds.")
+            for share in ahead.follow(path):
+                progress.note(kernels, share)
         return load(_compile(function, kinds, sources, path))
 
 

@@ -58,7 +58,6 @@ def entry(function: Callable[P, T]) -> Callable[P, T]:
     """
     loaded: dict[tuple[Any, ...], Callable[[list[int]], int]] = {}
     returns_int = function.__annotations__.get("return") is not None
-    sources = imported_sources(function)
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
@@ -70,7 +69,7 @@ def entry(function: Callable[P, T]) -> Callable[P, T]:
                 if kinds not in loaded:
                     from kvsim_kernels.jit.cache import load_entry
 
-                    loaded[kinds] = load_entry(function, kinds, sources)
+                    loaded[kinds] = load_entry(call, kinds)
         vectors = [value.addresses if isinstance(value, State) else value for value in arguments]
         words: list[int] = []
         for value in vectors:
@@ -78,4 +77,13 @@ def entry(function: Callable[P, T]) -> Callable[P, T]:
         result = loaded[kinds](words)
         return result if returns_int else None
 
+    call.sources = imported_sources(function)  # type: ignore[attr-defined]
     return call  # type: ignore[return-value]
+
+
+def compile_ahead(function: Callable[..., Any], *kinds: type) -> None:
+    """Have another core start on an entry that will be called with these classes of state, or `int`."""
+    if not is_set("NUMBA_DISABLE_JIT"):
+        from kvsim_kernels.jit.cache import start_entry
+
+        start_entry(function, kinds)

@@ -1,5 +1,6 @@
 """The source files of an entry, as they were when Python imported them."""
 
+import functools
 import hashlib
 import os
 import sys
@@ -27,6 +28,15 @@ def _stamps(paths: Iterable[str]) -> Stamps:
 _BEFORE_IMPORTS = _stamps(_files_under(_PACKAGE))
 
 
+@functools.cache
+def _loads_its_source(loader: SourceFileLoader) -> bool:
+    try:
+        fresh = loader.source_to_code(loader.get_data(loader.path), loader.path)
+        return loader.get_code(loader.name) == fresh
+    except (OSError, SyntaxError):
+        return False
+
+
 @dataclass(frozen=True)
 class Sources:
     digest: bytes
@@ -36,13 +46,10 @@ class Sources:
         """Slow. False after an edit, or if Python took a module from bytecode that it wrongly thought current."""
         for name, module in list(sys.modules.items()):
             loader = vars(module).get("__loader__") if hasattr(module, "__dict__") else None
-            if isinstance(loader, SourceFileLoader) and loader.path in self.stamps and loader.name == name:
-                try:
-                    fresh = loader.source_to_code(loader.get_data(loader.path), loader.path)
-                    if loader.get_code(name) != fresh:
-                        return False
-                except (OSError, SyntaxError):
-                    return False
+            if not isinstance(loader, SourceFileLoader) or loader.name != name:
+                continue
+            if loader.path in self.stamps and not _loads_its_source(loader):
+                return False
         return _stamps(self.stamps) == self.stamps
 
 

@@ -2,10 +2,11 @@
 
 import ctypes
 import functools
+import inspect
 import mmap
 import struct
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar, get_args, get_origin
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +37,12 @@ def _address(buffer: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer)) if len(buffer) else 0
 
 
+def _hints(kind: type) -> dict[str, Any]:
+    """`typing.get_type_hints` takes several times as long, at every start."""
+    each_base = (inspect.get_annotations(base, eval_str=True) for base in reversed(kind.__mro__))
+    return {name: hint for hints in each_base for name, hint in hints.items()}
+
+
 def _field(code: str, offset: int) -> property:
     packing = struct.Struct(code)
     return property(
@@ -53,8 +60,7 @@ class Record:
     dtype: ClassVar[np.dtype[Any]]
 
     def __init_subclass__(cls) -> None:
-        hints = get_type_hints(cls, include_extras=True)
-        codes = {name: _FIELD_CODES[hint] for name, hint in hints.items() if name != "dtype"}
+        codes = {name: _FIELD_CODES[hint] for name, hint in _hints(cls).items() if name != "dtype"}
         cls.dtype = np.dtype(list(codes.items()), align=True)
         for name, (_, offset, *_) in (cls.dtype.fields or {}).items():
             setattr(cls, name, _field(codes[name], offset))
@@ -142,7 +148,7 @@ class State:
 
     def __init_subclass__(cls) -> None:
         cls.layout, cls._makers = {}, {}
-        for name, hint in get_type_hints(cls).items():
+        for name, hint in _hints(cls).items():
             if get_origin(hint) is Table:
                 cls.layout[name] = (get_args(hint)[0].dtype, False)
                 cls._makers[name] = functools.partial(Table, get_args(hint)[0], 0)

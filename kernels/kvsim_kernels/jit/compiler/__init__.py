@@ -24,7 +24,7 @@ from kvsim_kernels.jit.compiler.program import Program
 from kvsim_kernels.jit.extension import numba_type
 from kvsim_kernels.jit.functions import is_set, kernels_under
 
-_OBJECTS_PER_COLLECTION = 5_000
+_OBJECTS_PER_COLLECTION = 5_000  # with far more, or with no collection until the end, it takes longer
 
 
 def follows_environment() -> bool:

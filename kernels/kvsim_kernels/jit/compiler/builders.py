@@ -1,19 +1,16 @@
 """Turns parts into machine code on the other cores, while this process lowers the next.
 
-llvmlite lets one thread at a time into LLVM, so that takes processes. They are plain children, which a daemon or a
-notebook can start too, and each ends when its input does.
+llvmlite lets one thread at a time into LLVM, so that takes processes. Each ends when its input does.
 """
 
-import contextlib
-import os
 import pickle
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
+from kvsim_kernels.jit import children
 from kvsim_kernels.jit.compiler import machine_code
 from kvsim_kernels.jit.compiler.machine_code import Part
 from kvsim_kernels.jit.loader import SYMBOL
@@ -21,16 +18,11 @@ from kvsim_kernels.jit.loader import SYMBOL
 _MOST_PROCESSES = 4  # more would wait for the lowering
 
 
-def _spare_cores() -> int:
-    return (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1) - 1
-
-
 class Builders:
     """What no child has built is built in this process, which is also where a part's error is raised."""
 
     def __init__(self) -> None:
-        has_python = sys.executable and not getattr(sys, "frozen", False)
-        self._processes = min(_spare_cores(), _MOST_PROCESSES) if has_python else 0
+        self._processes = min(children.spare_cores(), _MOST_PROCESSES)
         self._pool = ThreadPoolExecutor(max(1, self._processes))
         self._children: dict[int, subprocess.Popen[bytes]] = {}  # by thread
         self._parts: list[tuple[Part, Callable[[], None], Future[bytes | None]]] = []
@@ -44,20 +36,13 @@ class Builders:
             child.kill()
         self._pool.shutdown()
         for child in self._children.values():
-            with contextlib.suppress(OSError), child:  # closes its pipes, and waits for it
-                pass
+            children.end(child)
 
     def _ask_child(self, part: Part, on_built: Callable[[], None]) -> bytes | None:
         thread = threading.get_ident()
         try:
             if thread not in self._children:
-                self._children[thread] = subprocess.Popen(
-                    [sys.executable, "-P", "-S", machine_code.__file__],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.DEVNULL,
-                    env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-                )
+                self._children[thread] = children.start(machine_code.__file__)
             child: Any = self._children[thread]
             child.stdin.write(pickle.dumps(part))
             child.stdin.flush()

@@ -71,10 +71,8 @@ class Lower(lowering.Lower):
         self._values: dict[str, Any] = {}
 
     def lower_body(self, arguments: tuple[Any, ...], result: Any) -> None:
-        self.fnargs, self._result = (
-            packer(arguments).from_arguments(self.builder, self.function.args),
-            result,
-        )
+        self.fnargs = packer(arguments).from_arguments(self.builder, self.function.args)
+        self._result = result
         order = compute_cfg_from_blocks(self.blocks).topo_order()
         self.blkmap = {label: self.function.append_basic_block() for label in order}
         self.builder.branch(self.blkmap[order[0]])
@@ -140,9 +138,8 @@ class Lower(lowering.Lower):
         return self.context.cast(self.builder, value, signature.return_type, result_type)
 
     def lower_getitem(self, result_type: Any, expression: Any, whole: Any, index: Any, signature: Any) -> Any:
-        value = _operator(operator.getitem, signature.args)(
-            self.builder, self._operands((whole, index), signature)
-        )
+        values = self._operands((whole, index), signature)
+        value = _operator(operator.getitem, signature.args)(self.builder, values)
         return self.context.cast(self.builder, value, signature.return_type, result_type)
 
     def lower_expr(self, result_type: Any, expression: Any) -> Any:
