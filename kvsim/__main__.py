@@ -1,6 +1,6 @@
 """`python -m kvsim`."""
 
-from kvsim.cli import main
+from kvsim.cli import program
 
 if __name__ == "__main__":
-    main()
+    program()

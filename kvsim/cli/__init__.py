@@ -1,5 +1,5 @@
 """The `kvsim` command. Each subcommand parses its arguments, calls `api` and prints."""
 
-from kvsim.cli.main import main
+from kvsim.cli.main import main, program
 
-__all__ = ["main"]
+__all__ = ["main", "program"]

@@ -16,6 +16,24 @@ from kvsim.util.terminal import EscapingStream
 BAD_INPUT = 2
 
 
+def program() -> NoReturn:
+    """`main` as a process of its own, which after a success does not take its modules apart one by one."""
+    codes: list[object] = []
+
+    def leave() -> None:
+        if codes == [0]:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(0)
+
+    atexit.register(leave)  # before any library's, so it runs after theirs, and after the threads have ended
+    try:
+        main()
+    except SystemExit as stop:
+        codes.append(stop.code)
+        raise
+
+
 def main(args: Sequence[str] | None = None) -> NoReturn:
     """Run the command line. Exits 0 when done, 1 if a check or a point failed, 2 on bad input."""
     if args is None:
@@ -57,7 +75,7 @@ def _run(args: Sequence[str] | None) -> NoReturn:
 
 def _spare_the_collector() -> None:
     """Imports make some 100,000 objects that live to the end. Scanning them is a fifth of a short sweep."""
-    gc.set_threshold(100_000)
+    gc.set_threshold(200_000)
     atexit.register(gc.freeze)
 
 

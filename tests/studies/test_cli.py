@@ -57,6 +57,19 @@ def test_the_module_runs_as_the_command():
     assert printed == f"kvsim {kvsim.__version__}\n"
 
 
+@pytest.mark.parametrize(("scenario", "code"), [("minimax-m2.5-h100", 0), ("no-such-preset", 2)])
+def test_the_process_keeps_its_code_and_runs_a_plugins_last_words(tmp_path, scenario, code):
+    plugin = tmp_path / "plugin.py"
+    plugin.write_text(
+        "import atexit, kvsim\natexit.register(print, 'last words', end='')\n"
+        "@kvsim.eviction_policy\ndef oldest(now_s, created_s, hits, start_token, end_token, hint):\n    return now_s\n"
+    )
+    command = [sys.executable, "-m", "kvsim", "show", scenario, "--plugin", plugin]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONUNBUFFERED": ""})
+    assert done.returncode == code
+    assert done.stdout.endswith("last words")
+
+
 def test_editors_see_every_export():
     tree = ast.parse(Path(kvsim.__file__).read_text())
     imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
