@@ -3,14 +3,12 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from kvsim import spec
 from kvsim.simulation.link_state import LinkBuilder, Place, stored_bytes
 from kvsim.simulation.timing_state import picoseconds
 from kvsim_kernels.jit import Table
 from kvsim_kernels.sim.cache.backlog import Backlog, Hold
-from kvsim_kernels.sim.cache.extents import NO_NAMESPACE, Extent, ExtentAllocator, Pool
+from kvsim_kernels.sim.cache.extents import NO_NAMESPACE, Bucket, Extent, ExtentAllocator, Pool
 from kvsim_kernels.sim.cache.stores import Store
 from kvsim_kernels.sim.cache.tiers import Tier
 from kvsim_kernels.sim.lists import NIL, FreeList
@@ -138,7 +136,7 @@ class CacheBuilder:
         return {
             "extent_allocator": ExtentAllocator(),
             "extents": Table(Extent, 8 * buckets),
-            "buckets": np.zeros(buckets, np.int32),
+            "buckets": Table(Bucket, buckets // 2),
             "pools": Table.of(Pool, self._pools),
             **self.links.members(),
             "backlogs": Table.of(Backlog, self._backlogs),

@@ -41,6 +41,7 @@ _RULES = {
 _ENGINE_ORDERS = ("lfu", "slru", "fifo", "priority")  # under which a tree does not refresh waiting prefixes
 _MOST_HITS = 2**30
 _GHOST_NAMESPACES = 2**28  # between a cache's namespace and that of each of its lists of ghosts
+_PLACES_PER_POLICY = 256
 _TRACKED_CHUNKS = 64_000  # by a store threshold
 
 
@@ -50,6 +51,7 @@ class _Builder:
         self.levels: list[Level] = []
         self.namespaces: dict[int, Namespace] = {}
         self.stores_done: set[int] = set()
+        self.first_group = 0  # of the role whose rank is being added
 
     def add_ghosts(self, capacity: int, number: int) -> int:
         self.ghosts.append(Ghosts(capacity=capacity, namespace_offset=number * _GHOST_NAMESPACES))
@@ -87,10 +89,8 @@ class _Builder:
         named, policy = eviction.policy, self.policies[policy_id]
         reads = named.reads if isinstance(named, UserPolicy) else _RULES[named][1]
         most_hits = (1 if policy.rule in (Rule.SEGMENTED, Rule.ADAPTIVE) else _MOST_HITS) * policy.reads_hits
-        for number, (span, checkpoint) in enumerate(_positions(role), first):
-            namespace = self.namespaces.setdefault(
-                number, Namespace(span=span, keyed_tokens=span, checkpoint=checkpoint)
-            )
+        for number, blank in enumerate(_namespaces(role, self.first_group), first):
+            namespace = self.namespaces.setdefault(number, blank)
             namespace.most_hits = max(namespace.most_hits, most_hits)
             namespace.dates |= "created_s" in reads
         return policy
@@ -137,15 +137,23 @@ class _Builder:
             assign(store, threshold=tier.store_threshold, offers=self.add_ghosts(_TRACKED_CHUNKS * unit, 3))
 
 
-def _positions(role: spec.Role) -> list[tuple[int, int]]:
-    """For each of a cache's namespaces, the tokens of a position, and the positions of a checkpoint."""
-    point = 1 if isinstance(role.engine, PagedOptions) else role.groups[0].span_tokens
-    positions = [(role.groups[0].span_tokens, 0)]
-    for group in role.groups[1:]:
+def _namespaces(role: spec.Role, first_group: int) -> list[Namespace]:
+    """One for each cache group, and one for partial attention blocks."""
+
+    def numbered_by(index: int, checkpoint: int) -> Namespace:
+        span = role.groups[index].span_tokens
+        return Namespace(group=first_group + index, span=span, keyed_tokens=span, checkpoint=checkpoint)
+
+    def points() -> Namespace:
+        is_paged = isinstance(role.engine, PagedOptions)
+        return Namespace(group=-1, span=1, keyed_tokens=1, checkpoint=1) if is_paged else numbered_by(0, 1)
+
+    namespaces = [numbered_by(0, 0)]
+    for index, group in enumerate(role.groups[1:], 1):
         # One block more, since drafting looks past the end of a hit.
-        window = (group.span_tokens, math.ceil(group.window_tokens / group.span_tokens) + 1)
-        positions.append(window if group.kind == "window" else (point, 1))
-    return [*positions, (point, 1)]
+        blocks = math.ceil(group.window_tokens / group.span_tokens) + 1
+        namespaces.append(numbered_by(index, blocks) if group.kind == "window" else points())
+    return [*namespaces, points()]
 
 
 def eviction_members(
@@ -166,6 +174,7 @@ def eviction_members(
     builder, first_level, tree_policies = _Builder(members), [0], []
     for rank_id, rank in enumerate(members["ranks"]):
         role, tier_id = deployment.roles[rank.role], rank.first_tier
+        builder.first_group = members["roles"][rank.role].first_group
         if isinstance(role.engine, PagedOptions):
             builder.add_paged(role, rank_id)
         else:
@@ -181,6 +190,8 @@ def eviction_members(
                 rank.role
             ].store_renews_at_admission = False  # its ARC acts at a request's end
         first_level.append(len(builder.levels))
+    if any(policy.foresees or policy.rule == Rule.FUNCTION for policy in builder.policies):
+        members["groups"].array["period"] = 0  # these value each window by its own place
     if any(policy.foresees for policy in builder.policies):
         blank |= foresight_members(load, members, deployment.serving.engine.lookahead_tokens, scale)
     namespaces = [
@@ -191,6 +202,7 @@ def eviction_members(
         "policing": Policing(active=True),
         "policies": Table.of(Policy, builder.policies),
         "standings": Table(Standing, len(members["extents"])),
+        "last_placed": np.zeros(_PLACES_PER_POLICY << (len(builder.policies) - 1).bit_length(), np.int32),
         "namespaces": Table.of(Namespace, namespaces),
         "ghosts": Table.of(Ghosts, builder.ghosts),
         "levels": Table.of(Level, builder.levels),

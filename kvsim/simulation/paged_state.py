@@ -1,6 +1,7 @@
 """The paged scheduler's part of the core's initial state."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from kvsim_kernels.sim.lists import FreeList, LinkedList
 from kvsim_kernels.sim.paged import state
 from kvsim_kernels.sim.paged.state import DENSE, GroupRules, HostMode, Rules
 from kvsim_kernels.sim.paths import ENDLESS
+from kvsim_kernels.sim.state import GroupKind
 
 _LARGE_TIER_TOKENS = 2**22
 _SWITCHES = (
@@ -135,6 +137,21 @@ def _group_rules(deployment: Deployment, role: Role, rules: Rules, group: CacheG
         chunked=group.chunked,
         admission_cap=math.ceil(widest / span) + slides,
     )
+
+
+def pack_windows(members: Mapping[str, Any]) -> None:
+    """Pack each group that all roles, which may share a store, keep alike at every position where a hit can end."""
+    roles = list(zip(members["roles"], members["paged_rules"], strict=False))
+    for index in range(1, min((role.groups for role, _ in roles), default=0)):
+        groups = [members["groups"][role.first_group + index] for role, _ in roles]
+        patterns = set()
+        for group, (role, rules) in zip(groups, roles, strict=True):
+            kept = members["group_rules"][role.first_group + index]
+            is_dense = kept.need < kept.period == rules.alignment // group.span
+            packs = is_dense and group.kind == GroupKind.WINDOW and group.cached and not kept.chunked
+            patterns.add((kept.period, kept.need, kept.need - kept.shift) if packs else (0, 0, 0))
+        for group in groups if len(patterns) == 1 else ():
+            group.period, group.kept, group.lead = next(iter(patterns))
 
 
 def paged_members(deployment: Deployment, caches: CacheBuilder, slots: int) -> dict[str, Any]:

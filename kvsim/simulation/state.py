@@ -7,7 +7,7 @@ import numpy as np
 from kvsim.simulation.cache_state import CacheBuilder
 from kvsim.simulation.eviction_state import eviction_members
 from kvsim.simulation.link_state import Place, stored_bytes
-from kvsim.simulation.paged_state import paged_members
+from kvsim.simulation.paged_state import pack_windows, paged_members
 from kvsim.simulation.radix_state import radix_members
 from kvsim.simulation.room import Room, first_rows
 from kvsim.simulation.timing_state import picoseconds, scaled_acceptance, timing_members
@@ -143,6 +143,7 @@ def _cluster(deployment: Deployment, caches: CacheBuilder) -> dict[str, Any]:
     return {
         "roles": Table.of(state.Role, roles),
         "groups": Table.of(state.Group, groups),
+        "points": state.Group(span=1),
         "workers": Table.of(state.Worker, workers),
         "ranks": Table.of(state.Rank, ranks),
         "rank_loads": Table(state.RankLoad, len(ranks)),
@@ -164,6 +165,7 @@ def initial_state(
     members |= paged_members(deployment, caches, slots) | radix_members(
         deployment, slots, 8 * entries * room.nodes
     )
+    pack_windows(members)
     members |= caches.members(entries) | load.members(room.driver)
     members |= eviction_members(deployment, load, members, room.driver)
     kind = PagedSim if isinstance(deployment.serving.engine, PagedOptions) else RadixSim

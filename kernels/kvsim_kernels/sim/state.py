@@ -115,6 +115,10 @@ class Group(Record):
     copies: int
     block_bytes: int
     store_bytes: int
+    # See `positions.py`.
+    period: int  # 0 unless it is packed
+    kept: int
+    lead: int  # the blocks of the first window that lie before the first token
 
 
 class Role(Record):
@@ -226,6 +230,7 @@ class Core(State):
     run: Globals
     roles: Table[Role]
     groups: Table[Group]
+    points: Group
     workers: Table[Worker]
     ranks: Table[Rank]
     rank_loads: Table[RankLoad]

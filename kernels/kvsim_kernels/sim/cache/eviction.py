@@ -3,32 +3,12 @@
 from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim.arithmetic import round_down, round_up
 from kvsim_kernels.sim.cache import ghosts, order
-from kvsim_kernels.sim.cache.extents import Caches, Pool, last_cached, search_start
+from kvsim_kernels.sim.cache.extents import Caches, Pool, last_cached, older_copy, search_start
 from kvsim_kernels.sim.cache.foresight import NEVER_DUE, SCRATCH_SLOT, UNCLAIMED, lay_found_path, next_use
-from kvsim_kernels.sim.cache.policy import Rule, is_pinned, rank_of, value_of
+from kvsim_kernels.sim.cache.policy import Rule, group_of, is_pinned, rank_of, value_of
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paths import ENDLESS, segment
 from kvsim_kernels.sim.state import NEVER, PS_PER_S
-
-
-@kernel
-def _older_copy(s: Caches, extent_id: int) -> tuple[bool, int]:
-    """Whether a lookup of an extent's first block would find another copy, and up to where that stays so."""
-    own = s.extents[extent_id]
-    covered, clear = own.start, own.end
-    other_id = search_start(s, own.namespace, own.key, own.end)
-    while other_id != NIL and s.extents[other_id].end > own.start:
-        other = s.extents[other_id]
-        if (
-            other.key == own.key
-            and other.namespace == own.namespace
-            and other.insert_order < own.insert_order
-        ):
-            if other.start <= own.start:
-                covered = max(covered, other.end)
-            clear = min(clear, other.start)
-        other_id = other.lower
-    return covered > own.start, (covered if covered > own.start else clear)
 
 
 @kernel
@@ -40,7 +20,7 @@ def _due(s: Caches, extent_id: int, spares_copies: bool) -> tuple[float, int]:
     extent = s.extents[extent_id]
     namespace, until = s.namespaces[extent.namespace], extent.end
     if spares_copies:
-        is_spare, end = _older_copy(s, extent_id)
+        is_spare, end = older_copy(s, extent_id, extent.start)
         until = min(until, end)
         if is_spare:
             return NEVER_DUE, until
@@ -51,7 +31,7 @@ def _due(s: Caches, extent_id: int, spares_copies: bool) -> tuple[float, int]:
     if namespace.checkpoint > 0 and due < UNCLAIMED:
         end = lay_found_path(s) // namespace.span
         needed = (
-            last_cached(s, extent.namespace, namespace.span, SCRATCH_SLOT, extent.start, end)
+            last_cached(s, extent.namespace, group_of(s, namespace), SCRATCH_SLOT, extent.start, end)
             - namespace.checkpoint
         )
         if extent.start < needed:

@@ -1,24 +1,24 @@
 """Extents, and the index that finds them by content.
 
 An extent is a run of cached blocks on one chain. The chain's key and a position stand for a block's hash. A
-*namespace* is one cache group of one cache. In most, positions count blocks. In *point* namespaces, which are for
-recurrent states and partial attention blocks, a block whose hash ends at token n is the extent [n - 1, n).
+*namespace* is one cache group of one cache, whose blocks `positions.py` numbers.
 
 Copies of one range may coexist, and a chain may have holes. A bucket lists its extents by falling `end`: a
 conversation works at the tip of its chain, so most searches stop after a few entries. Windows and states can
 leave hundreds of short extents on a chain, which are visited in turn. A search among those starts where the last
-one did, and one for the lowest position of some kind goes upwards in doubling strides.
+one ended, or at an end of the bucket if that is nearer.
 """
 
-from kvsim_kernels.jit import Int32, Ints32, Table, kernel
+from kvsim_kernels.jit import Int32, Record, Table, kernel
 from kvsim_kernels.sim import lists
 from kvsim_kernels.sim.arithmetic import mix
 from kvsim_kernels.sim.cache.policy import Policies
 from kvsim_kernels.sim.lists import NIL, FreeList, Linked, LinkedList
 from kvsim_kernels.sim.paths import segment, segment_before, segment_start
+from kvsim_kernels.sim.positions import positions_in, token_end
+from kvsim_kernels.sim.state import Group
 
 NO_NAMESPACE = 0
-_FIRST_STRIDE = 4  # in lengths of the longest extent of a bucket
 
 
 class Extent(Linked):
@@ -33,8 +33,6 @@ class Extent(Linked):
     bucket: Int32
     higher: Int32  # neighbours in the bucket
     lower: Int32
-    finger: Int32  # of a bucket's head: where the last search below it began, or NIL
-    longest: Int32  # of a bucket's head: no extent in the bucket is longer
     pool: Int32
     ref_count: Int32
     above: Int32  # the piece that was split off its end; valid only inside a range that is still pinned
@@ -43,6 +41,13 @@ class Extent(Linked):
     is_alias: bool
     tail_first: bool  # the end from which it erodes
     copying: bool
+
+
+class Bucket(Record):
+    highest: Int32
+    lowest: Int32
+    finger: Int32  # where the last long search ended, or NIL
+    overlap: Int32  # no extent starts further than this before the end of the one below it
 
 
 class Pool(LinkedList):
@@ -64,7 +69,7 @@ class ExtentAllocator(FreeList):
 class Caches(Policies):
     extent_allocator: ExtentAllocator
     extents: Table[Extent]
-    buckets: Ints32  # a power of two of them
+    buckets: Table[Bucket]  # a power of two of them
     pools: Table[Pool]
 
 
@@ -115,62 +120,58 @@ def _bucket(s: Caches, namespace: int, key: int) -> int:
 
 
 @kernel
-def _head(s: Caches, namespace: int, key: int) -> int:
-    return int(s.buckets[_bucket(s, namespace, key)])
-
-
-@kernel
-def _last_past(s: Caches, head_id: int, position: int) -> int:
-    """The lowest extent of a bucket that ends after `position`, as its head does."""
-    head, found = s.extents[head_id], head_id
-    if head.finger != NIL and position - s.extents[head.finger].end < head.end - position:
-        found = head.finger
+def _lowest_past(s: Caches, bucket: Bucket, position: int) -> int:
+    """The lowest extent of a bucket that ends after `position`, or NIL."""
+    found = bucket.highest
+    if found == NIL or s.extents[found].end <= position:
+        return NIL
+    if found == bucket.lowest or s.extents[s.extents[found].lower].end <= position:
+        return found
+    if bucket.finger != NIL and position - s.extents[bucket.finger].end < s.extents[found].end - position:
+        found = bucket.finger
+    if position - s.extents[bucket.lowest].end < s.extents[found].end - position:
+        found = bucket.lowest
     while s.extents[found].end <= position:
         found = s.extents[found].higher
         s.run.extent_operations += 1
-    while s.extents[found].lower != NIL and s.extents[s.extents[found].lower].end > position:
+    while found != bucket.lowest and s.extents[s.extents[found].lower].end > position:
         found = s.extents[found].lower
         s.run.extent_operations += 1
-    head.finger = found
+    bucket.finger = found
     return found
 
 
 @kernel
-def _first_under(s: Caches, head_id: int, end: int) -> int:
-    head = s.extents[head_id]
-    if head_id == NIL or head.end < end + head.longest:
-        return head_id
-    return int(s.extents[_last_past(s, head_id, end + head.longest - 1)].lower)
+def _first_under(s: Caches, bucket: Bucket, end: int) -> int:
+    found = _lowest_past(s, bucket, end + bucket.overlap - 1)
+    return found if found != NIL else bucket.highest
 
 
 @kernel
 def search_start(s: Caches, namespace: int, key: int, end: int) -> int:
     """Where a walk down a chain's bucket can begin, if it wants only extents that start before `end`."""
-    return _first_under(s, _head(s, namespace, key), end)
-
-
-@kernel
-def _note_length(s: Caches, extent: Extent) -> None:
-    head = s.extents[s.buckets[extent.bucket]]
-    head.longest = max(head.longest, extent.end - extent.start)
+    return _first_under(s, s.buckets[_bucket(s, namespace, key)], end)
 
 
 @kernel
 def link_below(s: Caches, extent_id: int, higher: int) -> None:
-    """Put an extent in its bucket, in order, searching down from `higher`, or from the head if that is NIL."""
+    """Put an extent in its bucket, in order, searching down from `higher`, or from the top if that is NIL."""
     extent = s.extents[extent_id]
-    lower = s.extents[higher].lower if higher != NIL else s.buckets[extent.bucket]
+    bucket = s.buckets[extent.bucket]
+    lower = s.extents[higher].lower if higher != NIL else bucket.highest
     while lower != NIL and s.extents[lower].end > extent.end:
         higher, lower = lower, s.extents[lower].lower
     extent.higher, extent.lower = higher, lower
     if higher == NIL:
-        s.buckets[extent.bucket] = extent_id
-        extent.finger, extent.longest = s.extents[lower].finger, s.extents[lower].longest
+        bucket.highest = extent_id
     else:
         s.extents[higher].lower = extent_id
-    if lower != NIL:
+        bucket.overlap = max(bucket.overlap, extent.end - s.extents[higher].start)
+    if lower == NIL:
+        bucket.lowest = extent_id
+    else:
         s.extents[lower].higher = extent_id
-    _note_length(s, extent)
+        bucket.overlap = max(bucket.overlap, s.extents[lower].end - extent.start)
 
 
 @kernel
@@ -180,43 +181,55 @@ def index(s: Caches, extent_id: int) -> None:
     s.extent_allocator.insertions += 1
     extent.insert_order = s.extent_allocator.insertions
     extent.bucket = _bucket(s, extent.namespace, extent.key)
-    head_id = s.buckets[extent.bucket]
-    is_highest = head_id == NIL or s.extents[head_id].end <= extent.end
-    link_below(s, extent_id, NIL if is_highest else _last_past(s, head_id, extent.end))
+    link_below(s, extent_id, _lowest_past(s, s.buckets[extent.bucket], extent.end))
 
 
 @kernel
 def unindex(s: Caches, extent_id: int) -> None:
     extent = s.extents[extent_id]
-    head = s.extents[s.buckets[extent.bucket]]
-    if head.finger == extent_id:
-        head.finger = extent.higher
+    bucket = s.buckets[extent.bucket]
+    if bucket.finger == extent_id:
+        bucket.finger = extent.higher
     if extent.higher == NIL:
-        s.buckets[extent.bucket] = extent.lower
+        bucket.highest = extent.lower
     else:
         s.extents[extent.higher].lower = extent.lower
-    if extent.lower != NIL:
-        lower = s.extents[extent.lower]
-        lower.higher, lower.finger, lower.longest = extent.higher, head.finger, head.longest
+    if extent.lower == NIL:
+        bucket.lowest = extent.higher
+    else:
+        s.extents[extent.lower].higher = extent.higher
+    if bucket.highest == bucket.lowest:
+        bucket.overlap = 0
+
+
+@kernel
+def _note_overlap(s: Caches, extent: Extent, overlap: int) -> None:
+    if overlap > 0:
+        s.buckets[extent.bucket].overlap = max(s.buckets[extent.bucket].overlap, overlap)
 
 
 @kernel
 def set_start(s: Caches, extent: Extent, start: int) -> None:
     """Lengthen an extent that is in a bucket downwards."""
     extent.start = start
-    _note_length(s, extent)
+    if extent.lower != NIL:
+        _note_overlap(s, extent, s.extents[extent.lower].end - start)
 
 
 @kernel
 def set_end(s: Caches, extent_id: int, end: int) -> None:
     extent = s.extents[extent_id]
-    extent.end, higher = end, extent.higher
-    _note_length(s, extent)
-    while higher != NIL and s.extents[higher].end < end:
+    higher, is_longer = extent.higher, end > extent.end
+    extent.end = end
+    while is_longer and higher != NIL and s.extents[higher].end < end:
         higher = s.extents[higher].higher
-    if higher != extent.higher or (extent.lower != NIL and s.extents[extent.lower].end > end):
+    if higher != extent.higher or (
+        not is_longer and extent.lower != NIL and s.extents[extent.lower].end > end
+    ):
         unindex(s, extent_id)
         link_below(s, extent_id, higher)
+    elif is_longer and higher != NIL:
+        _note_overlap(s, extent, end - s.extents[higher].start)
 
 
 @kernel
@@ -230,52 +243,39 @@ def add_alias(s: Caches, owner: int, namespace: int, key: int, position: int) ->
 
 
 @kernel
-def _first_gap(s: Caches, head_id: int, namespace: int, key: int, start: int, end: int) -> int:
-    missing = covered_from = end
-    extent_id = _first_under(s, head_id, end)
-    while extent_id != NIL and s.extents[extent_id].end > start and covered_from > start:
-        extent = s.extents[extent_id]
-        if extent.key == key and extent.namespace == namespace:
-            if extent.end < covered_from:
-                missing = extent.end
-            covered_from = min(covered_from, extent.start)
-        extent_id = extent.lower
-        s.run.extent_operations += 1
-    return start if covered_from > start else missing
-
-
-@kernel
 def first_missing(s: Caches, namespace: int, key: int, start: int, end: int) -> int:
     """The first position in [start, end) that is not cached, or `end`."""
-    head_id = _head(s, namespace, key)
-    stride = _FIRST_STRIDE * s.extents[head_id].longest
-    while start < end and head_id != NIL:
-        stop = min(end, start + stride)
-        start = _first_gap(s, head_id, namespace, key, start, stop)
-        if start < stop:
-            break
-        stride *= 2
+    bucket = s.buckets[_bucket(s, namespace, key)]
+    extent_id = _lowest_past(s, bucket, start)
+    while extent_id != NIL:
+        extent = s.extents[extent_id]
+        if extent.key == key and extent.namespace == namespace and extent.start <= start:
+            start = extent.end
+        s.run.extent_operations += 1
+        bucket.finger = extent_id
+        extent_id = extent.higher if extent.end - bucket.overlap <= start < end else NIL
     return min(start, end)
 
 
 @kernel
 def first_present(s: Caches, namespace: int, key: int, start: int, end: int) -> int:
     """The first position in [start, end) that is cached, or `end`."""
-    head_id = _head(s, namespace, key)
-    stride = _FIRST_STRIDE * s.extents[head_id].longest
-    while start < end and head_id != NIL and s.extents[head_id].end > start:
-        found = stop = min(end, start + stride)
-        extent_id = _first_under(s, head_id, stop)
-        while extent_id != NIL and s.extents[extent_id].end > start:
-            extent = s.extents[extent_id]
-            if extent.key == key and extent.namespace == namespace:
-                found = min(found, max(start, extent.start))
-            extent_id = extent.lower
-            s.run.extent_operations += 1
-        if found < stop:
-            return found
-        start, stride = stop, 2 * stride
+    bucket = s.buckets[_bucket(s, namespace, key)]
+    extent_id = _lowest_past(s, bucket, start) if start < end else NIL
+    while extent_id != NIL:
+        extent = s.extents[extent_id]
+        if extent.key == key and extent.namespace == namespace:
+            end = min(end, max(start, extent.start))
+        s.run.extent_operations += 1
+        extent_id = extent.higher if max(start, extent.end - bucket.overlap) < end else NIL
     return end
+
+
+@kernel
+def missing_run(s: Caches, namespace: int, key: int, start: int, end: int) -> tuple[int, int]:
+    """The first stretch of [start, end) that is not cached. It is empty, at `end`, if there is none."""
+    start = first_missing(s, namespace, key, start, end)
+    return start, first_present(s, namespace, key, start, end)
 
 
 @kernel
@@ -314,6 +314,26 @@ def oldest_copy(s: Caches, namespace: int, key: int, start: int, end: int) -> tu
 
 
 @kernel
+def older_copy(s: Caches, extent_id: int, position: int) -> tuple[bool, int]:
+    """Whether a lookup of one of an extent's positions would find another copy, and up to where that stays so."""
+    own = s.extents[extent_id]
+    covered, clear = position, own.end
+    other_id = search_start(s, own.namespace, own.key, own.end)
+    while other_id != NIL and s.extents[other_id].end > position:
+        other = s.extents[other_id]
+        if (
+            other.key == own.key
+            and other.namespace == own.namespace
+            and other.insert_order < own.insert_order
+        ):
+            if other.start <= position:
+                covered = max(covered, other.end)
+            clear = min(clear, other.start)
+        other_id = other.lower
+    return covered > position, (covered if covered > position else clear)
+
+
+@kernel
 def can_share_insert_order(s: Caches, first: int, second: int) -> bool:
     """Whether two adjoining extents can become one without changing which copy of any block is oldest."""
     one, other = s.extents[first], s.extents[second]
@@ -335,11 +355,11 @@ def can_share_insert_order(s: Caches, first: int, second: int) -> bool:
 
 
 @kernel
-def cached_run(s: Caches, namespace: int, span: int, slot: int, start: int, end: int) -> int:
-    """The first block of a request's path in [start, end) that a namespace lacks, or `end`."""
-    segment_id = segment_before(s, slot, (start + 1) * span)
+def cached_run(s: Caches, namespace: int, group: Group, slot: int, start: int, end: int) -> int:
+    """The first position of a request's path in [start, end) that a namespace lacks, or `end`."""
+    segment_id = segment_before(s, slot, token_end(group, start))
     while start < end:
-        stop = min(end, segment(s, slot, segment_id).end // span)
+        stop = min(end, positions_in(group, segment(s, slot, segment_id).end))
         if stop > start:
             start = first_missing(s, namespace, segment(s, slot, segment_id).key, start, stop)
             if start < stop:
@@ -349,11 +369,11 @@ def cached_run(s: Caches, namespace: int, span: int, slot: int, start: int, end:
 
 
 @kernel
-def last_cached(s: Caches, namespace: int, span: int, slot: int, start: int, end: int) -> int:
-    """One past the last block of a request's path in [start, end) that a namespace has, or `start`."""
-    segment_id = segment_before(s, slot, end * span)
+def last_cached(s: Caches, namespace: int, group: Group, slot: int, start: int, end: int) -> int:
+    """One past the last position of a request's path in [start, end) that a namespace has, or `start`."""
+    segment_id = segment_before(s, slot, token_end(group, end - 1))
     while end > start:
-        low = max(start, segment_start(s, slot, segment_id) // span)
+        low = max(start, positions_in(group, segment_start(s, slot, segment_id)))
         if end > low:
             found = last_present(s, namespace, segment(s, slot, segment_id).key, low, end)
             if found > low:

@@ -1,7 +1,8 @@
 """The two indexes over the queue of a pool that has a policy.
 
-The queue stays a linked list, sorted by rank and tie, so that all which reads it works under any policy. A treap
-over the same extents finds where one belongs. A second list, by the time of use, finds what expires next.
+The queue stays a linked list, sorted by rank and tie, so that all which reads it works under any policy. Most extents
+belong just behind the last one of their rank. For the others, a treap over a quarter of the queue finds a place close
+by. A second list, by the time of use, finds what expires next.
 """
 
 from kvsim_kernels.jit import kernel
@@ -9,6 +10,8 @@ from kvsim_kernels.sim.arithmetic import mix
 from kvsim_kernels.sim.cache.extents import Caches, Pool
 from kvsim_kernels.sim.cache.policy import Policy, Standing, is_pinned, rank_of
 from kvsim_kernels.sim.lists import NIL
+
+_TREAP_PRIORITIES = 2**29  # of the 2**31 that an extent can draw
 
 
 @kernel
@@ -33,7 +36,38 @@ def last_up_to(s: Caches, pool: Pool, rank: int, tie: int) -> int:
             found, node = node, s.standings[node].right
         else:
             node = s.standings[node].left
+    following = s.extents[found].next if found != NIL else pool.head
+    while following != NIL and _is_no_later(s.standings[following], rank, tie):
+        found, following = following, s.extents[following].next
     return found
+
+
+@kernel
+def _place_key(s: Caches, extent_id: int) -> int:
+    return mix(s.standings[extent_id].rank, s.extents[extent_id].pool) & (len(s.last_placed) - 1)
+
+
+@kernel
+def note_place(s: Caches, extent_id: int) -> None:
+    s.last_placed[_place_key(s, extent_id)] = extent_id
+
+
+@kernel
+def place_for(s: Caches, pool: Pool, extent_id: int) -> int:
+    """As `last_up_to`, by the rank and the tie that an extent has."""
+    rank, tie = s.standings[extent_id].rank, s.standings[extent_id].tie
+    guess = s.last_placed[_place_key(s, extent_id)]
+    if s.standings[guess].is_ranked and s.extents[guess].pool == s.extents[extent_id].pool:
+        following = s.extents[guess].next
+        if _is_no_later(s.standings[guess], rank, tie):
+            if following == NIL or not _is_no_later(s.standings[following], rank, tie):
+                return int(guess)
+    return last_up_to(s, pool, rank, tie)
+
+
+@kernel
+def _is_in_treap(extent_id: int) -> bool:
+    return mix(extent_id, 0) < _TREAP_PRIORITIES
 
 
 @kernel
@@ -78,14 +112,22 @@ def _list_by_use(s: Caches, policy: Policy, older: int, extent_id: int) -> None:
 
 @kernel
 def enter(s: Caches, policy: Policy, extent_id: int) -> None:
-    """Index an extent that has just been linked into the queue. Its neighbours there give its place in the treap."""
-    extent, standing = s.extents[extent_id], s.standings[extent_id]
-    before = s.standings[extent.previous]
-    standing.is_ranked, standing.left, standing.right = True, NIL, NIL
-    if before.is_ranked and before.right == NIL:
-        before.right, standing.parent = extent_id, extent.previous
-    elif extent.next != NIL:
-        s.standings[extent.next].left, standing.parent = extent_id, extent.next
+    """Index an extent that has just been linked into the queue. Those ahead of it give its place in the treap."""
+    standing = s.standings[extent_id]
+    standing.is_ranked = True
+    if not _is_in_treap(extent_id):
+        return
+    standing.left = standing.right = NIL
+    before = s.extents[extent_id].previous
+    while s.standings[before].is_ranked and not _is_in_treap(before):
+        before = s.extents[before].previous
+    after = s.standings[before].right if s.standings[before].is_ranked else policy.root
+    if after != NIL:
+        while s.standings[after].left != NIL:
+            after = s.standings[after].left
+        s.standings[after].left, standing.parent = extent_id, after
+    elif s.standings[before].is_ranked:
+        s.standings[before].right, standing.parent = extent_id, before
     else:
         policy.root, standing.parent = extent_id, NIL
     while standing.parent != NIL and mix(extent_id, 0) < mix(standing.parent, 0):
@@ -105,10 +147,11 @@ def watch_expiry(s: Caches, policy: Policy, extent_id: int, near: int) -> None:
 @kernel
 def leave(s: Caches, policy: Policy, extent_id: int) -> None:
     standing = s.standings[extent_id]
-    while standing.left != NIL and standing.right != NIL:
-        is_left = mix(standing.left, 0) < mix(standing.right, 0)
-        _rotate_up(s, policy, standing.left if is_left else standing.right)
-    _replace_child(s, policy, standing.parent, extent_id, max(standing.left, standing.right))
+    if _is_in_treap(extent_id):
+        while standing.left != NIL and standing.right != NIL:
+            is_left = mix(standing.left, 0) < mix(standing.right, 0)
+            _rotate_up(s, policy, standing.left if is_left else standing.right)
+        _replace_child(s, policy, standing.parent, extent_id, max(standing.left, standing.right))
     if standing.can_expire:
         if standing.older == NIL:
             policy.oldest = standing.newer

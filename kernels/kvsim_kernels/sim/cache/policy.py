@@ -11,7 +11,7 @@ import numpy as np
 from kvsim_kernels.jit import Int32, Ints32, Record, Table, call_address, kernel
 from kvsim_kernels.sim.cache.foresight import Foresight
 from kvsim_kernels.sim.lists import LinkedList
-from kvsim_kernels.sim.state import PS_PER_S
+from kvsim_kernels.sim.state import PS_PER_S, Group
 
 _PINNED_RANK = 2**62
 _MAGNITUDE = 2**63 - 1
@@ -80,7 +80,8 @@ class Standing(Record):
 
 
 class Namespace(Record):
-    span: int  # the tokens of one position
+    group: int  # the row of the group that numbers its positions; -1 for points
+    span: int  # the tokens of one block, or of one point
     keyed_tokens: int  # that are one object under the key of their last: a position, or a store's chunk
     checkpoint: int  # windows and states: the positions before the end of a hit that it needs. Else 0
     most_hits: int  # that any policy tells apart. Extents whose counts differ cannot merge
@@ -121,11 +122,19 @@ class Policies(Foresight):
     policing: Policing
     policies: Table[Policy]
     standings: Table[Standing]
+    last_placed: (
+        Ints32  # by a hash of pool and rank: the extent that last joined a queue. A power of two of them
+    )
     namespaces: Table[Namespace]
     ghosts: Table[Ghosts]
     levels: Table[Level]
     first_level: Ints32  # for each rank, and one more entry
     arrivals_to_review: Ints32  # for each rank
+
+
+@kernel
+def group_of(s: Policies, namespace: Namespace) -> Group:
+    return s.groups[namespace.group] if namespace.group >= 0 else s.points
 
 
 @kernel

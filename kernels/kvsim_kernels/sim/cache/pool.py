@@ -89,8 +89,9 @@ def split(s: Caches, extent_id: int, position: int) -> int:
     if lower.namespace == NO_NAMESPACE:
         lower.end = position
     else:
-        link_below(s, upper_id, lower.higher)
+        higher = lower.higher
         set_end(s, extent_id, position)
+        link_below(s, upper_id, higher)
     if lower.ref_count == 0:
         pool = s.pools[lower.pool]
         lists.insert_after(s.extents, pool, lower.previous if lower.tail_first else extent_id, upper_id)
@@ -168,14 +169,15 @@ def _merge(s: Caches, pool: Pool, last_id: int, extent_id: int) -> bool:
 @kernel
 def _sort_in(s: Caches, pool: Pool, extent_id: int, merges: bool) -> None:
     """Queue an extent by the rank and the tie that it has."""
-    policy, standing = s.policies[pool.policy], s.standings[extent_id]
-    previous = indexes.last_up_to(s, pool, standing.rank, standing.tie)
+    policy = s.policies[pool.policy]
+    previous = indexes.place_for(s, pool, extent_id)
     policy.reorders |= previous != pool.tail
     _count_recent(s, pool, extent_id, s.extents[extent_id].end - s.extents[extent_id].start)
     if not (merges and eviction.follows_on(s, previous, extent_id) and _merge(s, pool, previous, extent_id)):
         lists.insert_after(s.extents, pool, previous, extent_id)
         indexes.enter(s, policy, extent_id)
         indexes.watch_expiry(s, policy, extent_id, policy.newest)
+        indexes.note_place(s, extent_id)
 
 
 @kernel
@@ -187,7 +189,7 @@ def set_rank(s: Caches, extent_id: int, rank: int) -> None:
     _dequeue(s, pool, extent_id)
     standing.rank = rank
     _count_recent(s, pool, extent_id, extent.end - extent.start)
-    lists.insert_after(s.extents, pool, indexes.last_up_to(s, pool, rank, standing.tie), extent_id)
+    lists.insert_after(s.extents, pool, indexes.place_for(s, pool, extent_id), extent_id)
     indexes.enter(s, policy, extent_id)
     indexes.watch_expiry(s, policy, extent_id, older)
     s.run.extent_operations += 1
@@ -235,6 +237,19 @@ def _enqueue_early(s: Caches, pool: Pool, previous: int, extent_id: int) -> None
     lists.insert_after(s.extents, pool, previous, extent_id)
     if pool.last_early == previous:
         pool.last_early = extent_id
+
+
+@kernel
+def join_uncached(s: Caches, extent_id: int) -> None:
+    """Let uncached blocks in the queue take in those just ahead of them. A cursor on those is lost."""
+    extent, previous = s.extents[extent_id], s.extents[extent_id].previous
+    if previous != NIL and s.extents[previous].namespace == extent.namespace == NO_NAMESPACE:
+        extent.start, extent.end = (
+            0,
+            extent.end - extent.start + s.extents[previous].end - s.extents[previous].start,
+        )
+        _dequeue(s, s.pools[extent.pool], previous)
+        discard(s, previous)
 
 
 @kernel

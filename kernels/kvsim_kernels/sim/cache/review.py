@@ -10,11 +10,12 @@ from kvsim_kernels.sim.cache import eviction, ghosts, stores
 from kvsim_kernels.sim.cache.extents import Pool, search_start
 from kvsim_kernels.sim.cache.foresight import present
 from kvsim_kernels.sim.cache.order import is_recent
-from kvsim_kernels.sim.cache.policy import Level, Policy, Rule, is_pinned, rank_of, unpinned
+from kvsim_kernels.sim.cache.policy import Level, Policy, Rule, group_of, is_pinned, rank_of, unpinned
 from kvsim_kernels.sim.cache.pool import cut_at, drop, pin, release_ranked, set_rank
 from kvsim_kernels.sim.cache.stores import Stores
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paths import segment, segment_start
+from kvsim_kernels.sim.positions import positions_in
 
 _WAITING_PER_REVIEW = (
     64  # all that waiting requests need is overdue, so a long queue is gone through less often
@@ -101,11 +102,11 @@ def _count(s: Stores, namespace: int, key: int, start: int, end: int, owner: int
 
 @kernel
 def _count_path(s: Stores, namespace: int, slot: int, start: int, end: int, owner: int) -> None:
-    span, unit = s.namespaces[namespace].span, s.namespaces[namespace].keyed_tokens
+    group, unit = group_of(s, s.namespaces[namespace]), s.namespaces[namespace].keyed_tokens
     for segment_id in range(s.requests[slot].depth - 1):
         part = segment(s, slot, segment_id)
-        low = max(start, round_down(segment_start(s, slot, segment_id), unit)) // span
-        high = min(end, round_down(part.end, unit)) // span
+        low = positions_in(group, max(start, round_down(segment_start(s, slot, segment_id), unit)))
+        high = positions_in(group, min(end, round_down(part.end, unit)))
         if low < high:
             _count(s, namespace, part.key, low, high, owner)
 

@@ -10,9 +10,8 @@ from kvsim_kernels.sim.arithmetic import ceil_div
 from kvsim_kernels.sim.cache import ghosts
 from kvsim_kernels.sim.cache.extents import (
     Caches,
-    first_missing,
-    first_present,
     index,
+    missing_run,
     new_extent,
     search_start,
 )
@@ -147,8 +146,7 @@ def next_wanted(s: Stores, store: Store, namespace: int, key: int, start: int, e
     """The first run of [start, end) that the store lacks and would take. It is empty, at `end`, if there is none."""
     if store.offers != NIL:
         return ghosts.next_offered(s, s.ghosts[store.offers], namespace, key, start, end, store.threshold)
-    start = first_missing(s, namespace, key, start, end)
-    return start, (first_present(s, namespace, key, start, end) if start < end else end)
+    return missing_run(s, namespace, key, start, end)
 
 
 @kernel

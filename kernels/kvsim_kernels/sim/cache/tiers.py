@@ -22,14 +22,17 @@ from kvsim_kernels.sim.cache.extents import (
     first_present,
     index,
     last_cached,
+    missing_run,
     new_extent,
     oldest_copy,
 )
+from kvsim_kernels.sim.cache.policy import Rule
 from kvsim_kernels.sim.cache.stores import Store, Stores
 from kvsim_kernels.sim.links import Links
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paths import key_before, segment, segment_before
-from kvsim_kernels.sim.state import Group, Rank
+from kvsim_kernels.sim.positions import positions_in, token_end, window_start
+from kvsim_kernels.sim.state import NEVER, Group, Rank
 
 _VIEW_NAMESPACES = 2**10  # more than any role has cache groups
 
@@ -88,22 +91,22 @@ def view_of(tier_id: int, with_lower: bool) -> int:
 
 @kernel
 def _blocks_under(
-    s: Tiers, store: Store, group_id: int, span: int, slot: int, segment_id: int, start: int, end: int
+    s: Tiers, store: Store, group_id: int, group: Group, slot: int, segment_id: int, start: int, end: int
 ) -> int:
     """Where those of one group's blocks [start, end) end that lie under a segment's key."""
     if group_id == 0:
         return stores.keyed_blocks(s, store, slot, segment_id, start, end)[1]
-    return min(end, segment(s, slot, segment_id).end // span)
+    return min(end, positions_in(group, segment(s, slot, segment_id).end))
 
 
 @kernel
-def _own_run(s: Tiers, tier: Tier, group_id: int, span: int, slot: int, start: int, end: int) -> int:
+def _own_run(s: Tiers, tier: Tier, group_id: int, group: Group, slot: int, start: int, end: int) -> int:
     store = _swept(s, tier)
     pinned(s, s.backlogs[tier.writing])
-    segment_id = segment_before(s, slot, (start + 1) * span)
+    segment_id = segment_before(s, slot, token_end(group, start))
     while start < end:
         key = segment(s, slot, segment_id).key
-        stop = _blocks_under(s, store, group_id, span, slot, segment_id, start, end)
+        stop = _blocks_under(s, store, group_id, group, slot, segment_id, start, end)
         if stop > start:
             held = first_missing(s, store.first_namespace + group_id, key, start, stop)
             if held > start:
@@ -115,12 +118,12 @@ def _own_run(s: Tiers, tier: Tier, group_id: int, span: int, slot: int, start: i
 
 
 @kernel
-def _own_last(s: Tiers, tier: Tier, group_id: int, span: int, slot: int, start: int, end: int) -> int:
+def _own_last(s: Tiers, tier: Tier, group_id: int, group: Group, slot: int, start: int, end: int) -> int:
     pinned(s, s.backlogs[tier.writing])
     while end > start:
-        end = last_cached(s, _swept(s, tier).first_namespace + group_id, span, slot, start, end)
+        end = last_cached(s, _swept(s, tier).first_namespace + group_id, group, slot, start, end)
         if end > start:
-            key = key_before(s, slot, end * span)
+            key = key_before(s, slot, token_end(group, end - 1))
             mark = oldest_copy(s, tier.first_mark_namespace + group_id, key, end - 1, end)[0]
             if mark == NIL:
                 return end
@@ -129,14 +132,14 @@ def _own_last(s: Tiers, tier: Tier, group_id: int, span: int, slot: int, start: 
 
 
 @kernel
-def readable_run(s: Tiers, namespace: int, span: int, slot: int, start: int, end: int) -> int:
+def readable_run(s: Tiers, namespace: int, group: Group, slot: int, start: int, end: int) -> int:
     """As `cached_run`, which it is for any namespace but a view's."""
     if namespace >= 0:
-        return cached_run(s, namespace, span, slot, start, end)
+        return cached_run(s, namespace, group, slot, start, end)
     first_id, with_lower = -(namespace // _VIEW_NAMESPACES) // 2, namespace // _VIEW_NAMESPACES % 2 == 1
     tier_id, stuck_id = first_id, NIL  # the tier that last got anywhere, and so lacks the next block
     while start < end and tier_id != stuck_id:
-        reached = _own_run(s, s.tiers[tier_id], namespace % _VIEW_NAMESPACES, span, slot, start, end)
+        reached = _own_run(s, s.tiers[tier_id], namespace % _VIEW_NAMESPACES, group, slot, start, end)
         if reached > start or stuck_id == NIL:
             start, stuck_id = reached, tier_id
         tier_id = s.tiers[tier_id].below if with_lower and s.tiers[tier_id].below != NIL else first_id
@@ -144,13 +147,13 @@ def readable_run(s: Tiers, namespace: int, span: int, slot: int, start: int, end
 
 
 @kernel
-def last_readable(s: Tiers, namespace: int, span: int, slot: int, start: int, end: int) -> int:
+def last_readable(s: Tiers, namespace: int, group: Group, slot: int, start: int, end: int) -> int:
     """As `last_cached`, which it is for any namespace but a view's."""
     if namespace >= 0:
-        return last_cached(s, namespace, span, slot, start, end)
+        return last_cached(s, namespace, group, slot, start, end)
     tier_id, with_lower = -(namespace // _VIEW_NAMESPACES) // 2, namespace // _VIEW_NAMESPACES % 2 == 1
     while tier_id != NIL:
-        start = _own_last(s, s.tiers[tier_id], namespace % _VIEW_NAMESPACES, span, slot, start, end)
+        start = _own_last(s, s.tiers[tier_id], namespace % _VIEW_NAMESPACES, group, slot, start, end)
         tier_id = s.tiers[tier_id].below if with_lower else NIL
     return start
 
@@ -161,9 +164,7 @@ def match(s: Tiers, tier_id: int, with_lower: bool, slot: int, start: int, end: 
 
     Which windows and states a hit needs is the scheduler's rule. It looks for them through `view_of`.
     """
-    return readable_run(
-        s, view_of(tier_id, with_lower), _group(s, store_of(s, tier_id), 0).span, slot, start, end
-    )
+    return readable_run(s, view_of(tier_id, with_lower), _group(s, store_of(s, tier_id), 0), slot, start, end)
 
 
 @kernel
@@ -185,8 +186,7 @@ def missing_bytes(s: Tiers, tier_id: int, slot: int, start: int, end: int) -> in
         key = segment(s, slot, segment_id).key
         low, high = stores.keyed_blocks(s, store, slot, segment_id, start // group.span, end // group.span)
         while low < high:
-            low = first_missing(s, store.first_namespace, key, low, high)
-            stop = first_present(s, store.first_namespace, key, low, high) if low < high else high
+            low, stop = missing_run(s, store.first_namespace, key, low, high)
             blocks, low = blocks + stop - low, stop
     return blocks * group.store_bytes
 
@@ -255,9 +255,9 @@ def _next_wanted(s: Tiers, tier_id: int, group_id: int, key: int, start: int, en
     low, high = stores.next_wanted(s, store, store.first_namespace + group_id, key, start, end)
     while low < end and below_id != NIL and not (s.tiers[below_id].promotes or s.tiers[below_id].staged):
         namespace = store_of(s, below_id).first_namespace + group_id
-        low = first_missing(s, namespace, key, low, high)
+        low, stop = missing_run(s, namespace, key, low, high)
         if low < high:
-            return low, first_present(s, namespace, key, low, high)
+            return low, stop
         low, high = stores.next_wanted(s, store, store.first_namespace + group_id, key, high, end)
     return low, high
 
@@ -323,11 +323,33 @@ def touch_path(s: Tiers, tier_id: int, slot: int, start: int, end: int) -> None:
 
 
 @kernel
+def _bytes_at_once(s: Tiers, tier_id: int) -> int:
+    """How much a chain takes in the same way whether it is offered in one piece or in many."""
+    most_bytes = NEVER
+    while tier_id != NIL:
+        tier, store = s.tiers[tier_id], store_of(s, tier_id)
+        if store.offers != NIL or s.policies[s.pools[store.written_pool].policy].rule == Rule.ADAPTIVE:
+            return 0
+        if tier.write_renews or (store.tail_first and not store.appends_head_first):
+            return 0
+        most_bytes = min(most_bytes, room_bytes(s, tier_id), store.high_bytes - store.used_bytes)
+        tier_id = tier.below
+    return most_bytes
+
+
+@kernel
 def write(s: Tiers, tier_id: int, group_id: int, key: int, start: int, end: int) -> None:
-    """Write one group's blocks [start, end) of a chain, where they are missing."""
+    """Write one group's positions [start, end) of a chain, where they are missing. Each packed window is an offer."""
     store = store_of(s, tier_id)
-    stores.offer(s, store, store.first_namespace + group_id, key, start, end)
-    _put(s, tier_id, group_id, key, start, end, NIL)
+    group = _group(s, store, group_id)
+    while start < end:
+        stop = end
+        if group.period > 0:
+            reach = start + min(end, _bytes_at_once(s, tier_id) // group.store_bytes)
+            stop = min(end, window_start(group, max(reach, start + group.kept)))
+        stores.offer(s, store, store.first_namespace + group_id, key, start, stop)
+        _put(s, tier_id, group_id, key, start, stop, NIL)
+        start = stop
 
 
 @kernel
@@ -382,17 +404,16 @@ def _gather_run(s: Tiers, first_id: int, group_id: int, key: int, start: int, en
 
 
 @kernel
-def gather(s: Tiers, tier_id: int, slot: int, group_id: int, span: int, start: int, end: int) -> int:
+def gather(s: Tiers, tier_id: int, slot: int, group_id: int, group: Group, start: int, end: int) -> int:
     """Batch the reads of one group's blocks [start, end) of a hit that the first store lacks. Returns their number."""
     namespace = store_of(s, tier_id).first_namespace + group_id
-    blocks, segment_id = 0, segment_before(s, slot, (start + 1) * span)
+    blocks, segment_id = 0, segment_before(s, slot, token_end(group, start))
     while start < end:
         part = segment(s, slot, segment_id)
-        high = _blocks_under(s, store_of(s, tier_id), group_id, span, slot, segment_id, start, end)
+        high = _blocks_under(s, store_of(s, tier_id), group_id, group, slot, segment_id, start, end)
         while start < high:
-            start = first_missing(s, namespace, part.key, start, high)
+            start, missing_end = missing_run(s, namespace, part.key, start, high)
             if start < high:
-                missing_end = first_present(s, namespace, part.key, start, high)
                 stop = _gather_run(s, tier_id, group_id, part.key, start, missing_end)
                 blocks, start = blocks + stop - start, stop
         segment_id += 1
@@ -419,8 +440,7 @@ def gather_all(s: Tiers, tier_id: int, slot: int, start: int, end: int) -> None:
         low, high = stores.keyed_blocks(s, store, slot, segment_id, start, end)
         stores.renew_in_order(s, lower, lower.first_namespace, key, low, high, False)
         while low < high and below.promotes:
-            low = first_missing(s, store.first_namespace, key, low, high)
-            stop = first_present(s, store.first_namespace, key, low, high) if low < high else high
+            low, stop = missing_run(s, store.first_namespace, key, low, high)
             kept = _insert(s, tier_id, 0, key, low, stop, NIL)
             if kept > low:
                 first.promoted_marks = _mark(s, first, 0, key, low, kept, first.promoted_marks)

@@ -21,6 +21,7 @@ from kvsim_kernels.sim.paged.host import pin_host_hit, refresh_host, release_hos
 from kvsim_kernels.sim.paged.loads import defers_load, start_load, store_hit
 from kvsim_kernels.sim.paged.lookup import joint_hit, partial_hit, pin_hit, window_hit
 from kvsim_kernels.sim.paged.state import HostMode, PagedState, await_time, block_table
+from kvsim_kernels.sim.positions import position_of
 from kvsim_kernels.sim.requests import add_decode, add_prefill, await_transfer, num_tokens, record_admission
 from kvsim_kernels.sim.state import NEVER, GroupKind, RoleKind
 
@@ -42,7 +43,10 @@ def _only_attention_diverges(s: PagedState, slot: int, attention: int) -> bool:
         group_row = s.roles[role_id].first_group + group_id
         group, rules = s.groups[group_row], s.group_rules[group_row]
         if group.kind == GroupKind.STATE:
-            if last_cached(s, namespace + group_id, 1, slot, attention, num_tokens(request) - 1) > attention:
+            if (
+                last_cached(s, namespace + group_id, s.points, slot, attention, num_tokens(request) - 1)
+                > attention
+            ):
                 return False
         elif (
             group.cached
@@ -109,7 +113,7 @@ def _lay_out(s: PagedState, slot: int, local: int, total: int) -> None:
         table.has_draft_states = False
         table.stored = table.moved_state = 0
         if not s.paged_rules[role_id].host_stores_last_step:
-            table.stored = max(0, total - 1) if group.kind == GroupKind.STATE else first
+            table.stored = max(0, total - 1) if group.kind == GroupKind.STATE else position_of(group, first)
 
 
 @kernel

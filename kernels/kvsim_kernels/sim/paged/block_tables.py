@@ -7,6 +7,8 @@ from kvsim_kernels.sim.cache.pool import Order, free, pin, split, split_range, u
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paged.state import BlockTable, PagedState
 from kvsim_kernels.sim.paths import key_before, segment, segment_before, segment_start
+from kvsim_kernels.sim.positions import positions_in, token_end
+from kvsim_kernels.sim.state import Group
 
 
 @kernel
@@ -35,7 +37,7 @@ def piece_at(s: PagedState, extent_id: int, position: int) -> int:
 
 @kernel
 def release_below(s: PagedState, pool: Pool, table: BlockTable, limit: int, order: int) -> int:
-    """Release the blocks of the table's ranges before `limit`, and return how many there were."""
+    """Release the blocks of the table's ranges before the position `limit`, and return how many there were."""
     range_id, last = table.head, NIL
     while range_id != NIL and s.block_ranges[range_id].start < limit:
         held = s.block_ranges[range_id]
@@ -63,16 +65,16 @@ def release_below(s: PagedState, pool: Pool, table: BlockTable, limit: int, orde
 
 @kernel
 def pin_range(
-    s: PagedState, table: BlockTable, namespace: int, span: int, slot: int, start: int, end: int, dry: bool
+    s: PagedState, table: BlockTable, namespace: int, group: Group, slot: int, start: int, end: int, dry: bool
 ) -> int:
-    """Pin the cached blocks [start, end) of a request's path onto the end of a table.
+    """Pin the cached positions [start, end) of a request's path onto the end of a table.
 
     A dry run changes nothing, and returns how many of them are free blocks now.
     """
     idle, previous = 0, table.tail
-    index = segment_before(s, slot, end * span)
+    index = segment_before(s, slot, token_end(group, end - 1))
     while end > start:
-        low, key = max(start, segment_start(s, slot, index) // span), segment(s, slot, index).key
+        low, key = max(start, positions_in(group, segment_start(s, slot, index))), segment(s, slot, index).key
         while end > low:
             extent_id, reach = oldest_copy(s, namespace, key, low, end)
             if dry:

@@ -14,6 +14,7 @@ from kvsim_kernels.sim.paged.exclusive import take_blocks
 from kvsim_kernels.sim.paged.hashes import cache_state
 from kvsim_kernels.sim.paged.state import DENSE, BlockTable, GroupRules, PagedState, Rules, block_table
 from kvsim_kernels.sim.paths import ENDLESS
+from kvsim_kernels.sim.positions import position_of
 from kvsim_kernels.sim.requests import num_tokens
 from kvsim_kernels.sim.state import Group, GroupKind
 
@@ -76,7 +77,7 @@ def decode_state(rules: Rules, prompt: int, tokens: int) -> int:
 
 @kernel
 def _release(s: PagedState, pool: Pool, group: Group, table: BlockTable, limit: int, order: int) -> None:
-    held = release_below(s, pool, table, limit, order) if table.head != NIL else 0
+    held = release_below(s, pool, table, position_of(group, limit), order) if table.head != NIL else 0
     if group.kind != GroupKind.STATE:
         free(pool, (min(limit, table.allocated) - table.first) * group.copies - held)
         table.first, table.allocated = limit, max(table.allocated, limit)

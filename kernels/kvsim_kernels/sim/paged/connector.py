@@ -15,6 +15,7 @@ from kvsim_kernels.sim.cache import tiers
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paged.state import PagedState
 from kvsim_kernels.sim.paths import ENDLESS, segment, segment_start
+from kvsim_kernels.sim.positions import positions_in
 from kvsim_kernels.sim.state import GroupKind, Rank
 
 
@@ -40,11 +41,12 @@ def _renew_side_groups(s: PagedState, slot: int, start: int) -> None:
     store = tiers.store_of(s, tier_id)
     for group_id in range(1, store.groups + (store.groups > 1)):
         group = s.groups[store.first_group + group_id % store.groups]
-        span = group.span if group.kind == GroupKind.WINDOW else 1
+        numbered = group if group.kind == GroupKind.WINDOW else s.points
         first = start - (group.window if group.kind == GroupKind.WINDOW else 1)
         for index in range(request.depth - 1 if group.cached else 0):
             low, part = max(first, segment_start(s, slot, index)), segment(s, slot, index)
-            tiers.touch(s, tier_id, group_id, part.key, low // span, part.end // span)
+            low, high = positions_in(numbered, low), positions_in(numbered, part.end)
+            tiers.touch(s, tier_id, group_id, part.key, low, high)
 
 
 @kernel

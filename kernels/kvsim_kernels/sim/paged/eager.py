@@ -1,7 +1,7 @@
 """The host pool's eager mode: each cached block is copied in the step after it was computed or hit."""
 
 from kvsim_kernels.jit import kernel
-from kvsim_kernels.sim.cache.extents import first_present, oldest_copy
+from kvsim_kernels.sim.cache.extents import first_present, older_copy, oldest_copy
 from kvsim_kernels.sim.cache.pool import allocate, free
 from kvsim_kernels.sim.lists import NIL, LinkedList
 from kvsim_kernels.sim.paged.block_tables import piece_at
@@ -16,8 +16,9 @@ from kvsim_kernels.sim.paged.host import (
 )
 from kvsim_kernels.sim.paged.state import BlockTable, PagedState, block_table
 from kvsim_kernels.sim.paths import copy_path, segment, segment_before
+from kvsim_kernels.sim.positions import position_of, positions_in, token_end, window_start
 from kvsim_kernels.sim.requests import new_request, num_tokens
-from kvsim_kernels.sim.state import GroupKind
+from kvsim_kernels.sim.state import Group, GroupKind
 
 
 @kernel
@@ -51,18 +52,24 @@ def _copy_held(
 
 @kernel
 def _copy_checkpoints(
-    s: PagedState, slot: int, group_id: int, copies: LinkedList, span: int, end: int, room: int
+    s: PagedState, slot: int, group_id: int, copies: LinkedList, group: Group, end: int, room: int
 ) -> int:
     """The same for window blocks or states that the request has released: the GPU is searched for them."""
     rank, table = s.requests[slot].rank, block_table(s, slot, group_id)
     namespace = s.paged_schedulers[rank].gpu_namespace + group_id
     while table.stored < end and room > 0:
-        part = segment(s, slot, segment_before(s, slot, (table.stored + 1) * span))
-        stop = min(end, part.end // span)
+        part = segment(s, slot, segment_before(s, slot, token_end(group, table.stored)))
+        stop = min(end, positions_in(group, part.end))
         start = first_present(s, namespace, part.key, table.stored, stop)
         if start < stop:
             source, _ = oldest_copy(s, namespace, part.key, start, start + 1)
-            start, stop = host_gap(s, rank, source, start, min(stop, s.extents[source].end))
+            stop = min(stop, s.extents[source].end)
+            if group.period > 0:  # each window comes from the oldest copy of its first block
+                older = older_copy(s, source, start)[1]
+                stop = (
+                    min(stop, window_start(group, max(older, start + group.kept))) if older < stop else stop
+                )
+            start, stop = host_gap(s, rank, source, start, stop)
             if start < stop and not s.extents[source].copying:
                 stop = min(stop, start + room)
                 room -= stop - start
@@ -114,13 +121,14 @@ def copy_computed(s: PagedState, slot: int, copies: LinkedList, pinned: bool) ->
         group = s.groups[role.first_group + group_id]
         if group.cached and group.kind == GroupKind.WINDOW:
             table = block_table(s, slot, group_id)
-            end = min(tokens // group.span, table.num_cached)
-            room = _copy_checkpoints(s, slot, group_id, copies, group.span, min(end, table.first), room)
+            end = position_of(group, min(tokens // group.span, table.num_cached))
+            released = min(end, position_of(group, table.first))
+            room = _copy_checkpoints(s, slot, group_id, copies, group, released, room)
             room = _copy_held(s, request.rank, table, copies, end, room, True)
             if room > 0:
                 table.stored = max(table.stored, end)
         elif group.cached and not rules.host_stores_last_step:
-            room = _copy_checkpoints(s, slot, group_id, copies, 1, tokens, room)
+            room = _copy_checkpoints(s, slot, group_id, copies, s.points, tokens, room)
     blocks = host.free - room
     # Only now: the search above has to see the blocks that these copies evict.
     allocate(s, host, blocks)

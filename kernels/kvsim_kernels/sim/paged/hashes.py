@@ -20,7 +20,8 @@ from kvsim_kernels.sim.paged.block_tables import add_range
 from kvsim_kernels.sim.paged.connector import write_attention, write_side_blocks
 from kvsim_kernels.sim.paged.state import BlockTable, GroupRules, PagedState, Rules, block_table
 from kvsim_kernels.sim.paths import ENDLESS, key_before, segment, segment_before
-from kvsim_kernels.sim.state import GroupKind
+from kvsim_kernels.sim.positions import position_of, positions_in, token_end
+from kvsim_kernels.sim.state import Group, GroupKind
 
 
 @kernel
@@ -58,12 +59,15 @@ def next_kept(
 
 @kernel
 def _cache_range(
-    s: PagedState, slot: int, table: BlockTable, namespace: int, span: int, start: int, end: int
+    s: PagedState, slot: int, table: BlockTable, namespace: int, group: Group, start: int, end: int
 ) -> None:
     scheduler = s.paged_schedulers[s.requests[slot].rank]
-    segment_id = segment_before(s, slot, (start + 1) * span)
+    segment_id = segment_before(s, slot, token_end(group, start))
     while start < end:
-        key, stop = segment(s, slot, segment_id).key, min(end, segment(s, slot, segment_id).end // span)
+        key, stop = (
+            segment(s, slot, segment_id).key,
+            min(end, positions_in(group, segment(s, slot, segment_id).end)),
+        )
         segment_id += 1
         if stop <= start:
             continue
@@ -105,12 +109,12 @@ def cache_attention(s: PagedState, slot: int, tokens: int) -> None:
     request = s.requests[slot]
     rank, scheduler = s.ranks[request.rank], s.paged_schedulers[request.rank]
     role, rules, table = s.roles[rank.role], s.paged_rules[rank.role], block_table(s, slot, 0)
-    span = s.groups[role.first_group].span
+    group, span = s.groups[role.first_group], s.groups[role.first_group].span
     full = tokens // span
     tail = prompt_checkpoint(rules, request.prompt, rules.alignment) if rules.alignment < span else 0
     block = tail // span
     if tail % span != 0 and tail <= tokens and block >= table.num_cached:
-        _cache_range(s, slot, table, scheduler.gpu_namespace, span, table.num_cached, block)
+        _cache_range(s, slot, table, scheduler.gpu_namespace, group, table.num_cached, block)
         table.num_cached = block
         if table.tail == NIL or s.block_ranges[table.tail].end <= block:
             extent = _cache_point(s, slot, scheduler.gpu_namespace + role.groups, tail)
@@ -126,7 +130,7 @@ def cache_attention(s: PagedState, slot: int, tokens: int) -> None:
             index(s, extent_id)
             table.num_cached = block + 1
     if full > table.num_cached:
-        _cache_range(s, slot, table, scheduler.gpu_namespace, span, table.num_cached, full)
+        _cache_range(s, slot, table, scheduler.gpu_namespace, group, table.num_cached, full)
         table.num_cached = full
     write_attention(s, slot, tokens)
 
@@ -204,6 +208,8 @@ def cache_blocks(s: PagedState, slot: int, tokens: int, known: int, checkpoint: 
                 start, stop = next_kept(
                     s, slot, rules, group_rules, group.span, max(table.num_cached, table.first)
                 )
-                table.num_cached = min(stop, full)
-                if start < table.num_cached:
-                    _cache_range(s, slot, table, namespace, group.span, start, table.num_cached)
+                keeps_all = group.period > 0 and stop >= group.period  # that have a position
+                table.num_cached = full if keeps_all else min(stop, full)
+                start, stop = position_of(group, start), position_of(group, table.num_cached)
+                if start < stop:
+                    _cache_range(s, slot, table, namespace, group, start, stop)

@@ -10,7 +10,7 @@ An eager copy of output takes its time on the link when its request ends, which 
 
 from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim import links, lists
-from kvsim_kernels.sim.cache.extents import add_alias, first_missing, first_present, index, new_extent
+from kvsim_kernels.sim.cache.extents import add_alias, index, missing_run, new_extent
 from kvsim_kernels.sim.cache.pool import Order, allocate, open_front, pin, split_range, unpin, unpin_run
 from kvsim_kernels.sim.lists import NIL, LinkedList
 from kvsim_kernels.sim.paged.block_tables import release_below
@@ -35,8 +35,7 @@ def host_gap(s: PagedState, rank: int, source: int, start: int, end: int) -> tup
     """The first stretch of a GPU extent's [start, end) that the host lacks. It is empty if there is none."""
     scheduler, extent = s.paged_schedulers[rank], s.extents[source]
     namespace = extent.namespace - scheduler.gpu_namespace + scheduler.host_namespace
-    start = first_missing(s, namespace, extent.key, start, end)
-    return start, (first_present(s, namespace, extent.key, start, end) if start < end else end)
+    return missing_run(s, namespace, extent.key, start, end)
 
 
 @kernel

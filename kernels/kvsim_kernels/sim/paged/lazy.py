@@ -2,7 +2,7 @@
 
 from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim.cache.extents import NO_NAMESPACE, first_missing, last_present
-from kvsim_kernels.sim.cache.pool import allocate, open_front, split_range
+from kvsim_kernels.sim.cache.pool import allocate, join_uncached, open_front, split_range
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paged.host import host_gap, start_copy
 from kvsim_kernels.sim.paged.state import PagedState
@@ -59,6 +59,7 @@ def scan(s: PagedState, rank: int) -> bool:
             room -= blocks
         start = extent.end - blocks if extent.tail_first else extent.start
         last = split_range(s, extent_id, start, start + blocks)
+        join_uncached(s, last)
         extent_id = s.extents[last].next
         depth -= blocks
         if copied:

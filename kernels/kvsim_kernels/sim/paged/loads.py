@@ -12,6 +12,7 @@ from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paged.lookup import joint_hit
 from kvsim_kernels.sim.paged.state import PagedState, await_time
 from kvsim_kernels.sim.paths import key_before
+from kvsim_kernels.sim.positions import position_of
 from kvsim_kernels.sim.requests import record_disk_hit
 from kvsim_kernels.sim.state import GroupKind
 
@@ -71,14 +72,14 @@ def _gather_attention(s: PagedState, slot: int, local: int, total: int) -> int:
     """Whole chunks are read. Returns the tokens of [local, total) among them."""
     rank, paged = s.ranks[s.requests[slot].rank], s.paged_requests[slot]
     tier_id, store = rank.first_tier, tiers.store_of(s, rank.first_tier)
-    span = s.groups[store.first_group].span
+    group, span = s.groups[store.first_group], s.groups[store.first_group].span
     first, end = (local - local % store.chunk) // span, paged.found_to // span
     if store.appends_head_first:
         tiers.gather_all(s, tier_id, slot, max(first, paged.near_to // span), end)
         return min(total, end * span) - max(local, paged.near_to - paged.near_to % span)
-    tiers.gather(s, tier_id, slot, 0, span, first, local // span)
-    tokens = span * tiers.gather(s, tier_id, slot, 0, span, local // span, total // span)
-    return tokens + total % span * tiers.gather(s, tier_id, slot, 0, span, total // span, end)
+    tiers.gather(s, tier_id, slot, 0, group, first, local // span)
+    tokens = span * tiers.gather(s, tier_id, slot, 0, group, local // span, total // span)
+    return tokens + total % span * tiers.gather(s, tier_id, slot, 0, group, total // span, end)
 
 
 @kernel
@@ -100,19 +101,23 @@ def _gather(s: PagedState, slot: int, base: int, hit: int) -> None:
         tokens += more
     request.disk_tokens += tokens
     if found_to % span != 0:
-        request.disk_tokens += hit % span * tiers.gather(s, tier_id, slot, role.groups, 1, hit - 1, hit)
+        request.disk_tokens += (
+            hit % span * tiers.gather(s, tier_id, slot, role.groups, s.points, hit - 1, hit)
+        )
     base = first
     for group_id in range(1, role.groups):
         group = s.groups[role.first_group + group_id]
         if group.cached and group.kind == GroupKind.STATE:
-            tiers.gather(s, tier_id, slot, group_id, 1, hit - 1, hit)
+            tiers.gather(s, tier_id, slot, group_id, s.points, hit - 1, hit)
         elif group.cached:
             window = s.group_rules[role.first_group + group_id]
             first = (
                 max(base, hit - (hit % group.window if window.chunked else group.window - 1)) // group.span
             )
             end = hit // group.span + window.shift * (not window.chunked)
-            tiers.gather(s, tier_id, slot, group_id, group.span, first, end)
+            tiers.gather(
+                s, tier_id, slot, group_id, group, position_of(group, first), position_of(group, end)
+            )
 
 
 @kernel

@@ -12,6 +12,7 @@ from kvsim_kernels.sim.history import Topic, remembered_prefix
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paged.block_tables import pin_point, pin_range
 from kvsim_kernels.sim.paged.state import BlockTable, GroupRules, HostMode, PagedState
+from kvsim_kernels.sim.positions import position_of, positions_in, token_end
 from kvsim_kernels.sim.requests import num_tokens
 from kvsim_kernels.sim.state import Group, GroupKind
 
@@ -34,16 +35,17 @@ def window_hit(
     span = group.span
     if rules.chunked and hit > base:  # the start of a chunk needs nothing
         found = span * readable_run(
-            s, namespace, span, slot, max(base, hit - hit % group.window) // span, hit // span
+            s, namespace, group, slot, max(base, hit - hit % group.window) // span, hit // span
         )
         return max(found - found % alignment, base)
     while hit > base:
         end = hit // span + rules.shift
-        start = max(base // span, end - rules.need)
-        missing = readable_run(s, namespace, span, slot, start, end)
+        start, end = position_of(group, max(base // span, end - rules.need)), position_of(group, end)
+        missing = readable_run(s, namespace, group, slot, start, end)
         if missing == end:
             break
-        hit = (last_readable(s, namespace, span, slot, base // span, missing) - rules.shift) * span
+        found = last_readable(s, namespace, group, slot, positions_in(group, base), missing)
+        hit = token_end(group, found - 1) - rules.shift * span
         hit -= hit % alignment
     return max(hit, base)
 
@@ -52,7 +54,7 @@ def window_hit(
 def _state_hit(s: PagedState, namespace: int, slot: int, base: int, hit: int, alignment: int) -> int:
     """Mirrors `MambaManager.find_longest_cache_hit`."""
     while hit > base:
-        found = last_readable(s, namespace, 1, slot, base, hit)
+        found = last_readable(s, namespace, s.points, slot, base, hit)
         hit = found - found % alignment
         if hit == found:
             break
@@ -64,10 +66,13 @@ def _attention_hit(
     s: PagedState, role: int, namespace: int, slot: int, base: int, limit: int, alignment: int
 ) -> int:
     """Mirrors `FullAttentionManager.find_longest_cache_hit`."""
-    span = s.groups[s.roles[role].first_group].span
-    hit = span * readable_run(s, namespace, span, slot, base // span, limit // span)
+    group = s.groups[s.roles[role].first_group]
+    span = group.span
+    hit = span * readable_run(s, namespace, group, slot, base // span, limit // span)
     if alignment < span:
-        hit = last_readable(s, namespace + s.roles[role].groups, 1, slot, hit, min(hit + span - 1, limit))
+        hit = last_readable(
+            s, namespace + s.roles[role].groups, s.points, slot, hit, min(hit + span - 1, limit)
+        )
     return hit
 
 
@@ -142,40 +147,49 @@ def pin_hit(
     if group.kind == GroupKind.WINDOW:
         is_chunked = s.group_rules[role.first_group + group_id].chunked
         start = max(start, (hit - (hit % group.window if is_chunked else group.window - 1)) // group.span)
-    idle = pin_range(s, table, namespace + group_id, group.span, slot, start, hit // group.span, dry)
+    start, end = position_of(group, start), positions_in(group, hit)
+    idle = pin_range(s, table, namespace + group_id, group, slot, start, end, dry)
     if hit % group.span != 0:
-        idle += _pin_tail(s, table, namespace, role.groups, group.span, slot, hit, dry)
+        idle += _pin_tail(s, table, namespace, role.groups, group, slot, hit, dry)
     return idle
 
 
 @kernel
 def _pin_tail(
-    s: PagedState, table: BlockTable, namespace: int, groups: int, span: int, slot: int, hit: int, dry: bool
+    s: PagedState,
+    table: BlockTable,
+    namespace: int,
+    groups: int,
+    group: Group,
+    slot: int,
+    hit: int,
+    dry: bool,
 ) -> int:
     """Pin the attention block in which a hit ends: the one that the lookup found, whose hash ends there or later."""
+    span = group.span
     block, limit = hit // span, num_tokens(s.requests[slot]) - 1
-    if (block + 1) * span <= limit and cached_run(s, namespace, span, slot, block, block + 1) > block:
-        return pin_range(s, table, namespace, span, slot, block, block + 1, dry)
+    if (block + 1) * span <= limit and cached_run(s, namespace, group, slot, block, block + 1) > block:
+        return pin_range(s, table, namespace, group, slot, block, block + 1, dry)
     position = last_cached(
-        s, namespace + groups, 1, slot, hit - 1, max(hit, min((block + 1) * span - 1, limit))
+        s, namespace + groups, s.points, slot, hit - 1, max(hit, min((block + 1) * span - 1, limit))
     )
     if position < hit:  # only a lookup that ran past `limit` can have found the whole block
-        return pin_range(s, table, namespace, span, slot, block, block + 1, dry)
+        return pin_range(s, table, namespace, group, slot, block, block + 1, dry)
     return pin_point(s, table, namespace + groups, span, slot, position, dry)
 
 
 @kernel
 def cached_prefix(s: PagedState, rank: int, slot: int) -> tuple[int, int]:
     role, scheduler = s.ranks[rank].role, s.paged_schedulers[rank]
-    span = s.groups[s.roles[role].first_group].span
-    blocks = (s.requests[slot].prompt - 1) // span
-    gpu = host = cached_run(s, scheduler.gpu_namespace, span, slot, 0, blocks)
+    group = s.groups[s.roles[role].first_group]
+    blocks = (s.requests[slot].prompt - 1) // group.span
+    gpu = host = cached_run(s, scheduler.gpu_namespace, group, slot, 0, blocks)
     if s.paged_rules[role].host_mode != HostMode.NONE:
-        host = cached_run(s, scheduler.host_namespace, span, slot, gpu, blocks)
+        host = cached_run(s, scheduler.host_namespace, group, slot, gpu, blocks)
     else:
         tier_id = s.ranks[rank].first_tier
         while tier_id != NIL:
             if not tiers.store_of(s, tier_id).shared:
                 host = max(host, tiers.match(s, tier_id, False, slot, gpu, blocks))
             tier_id = s.tiers[tier_id].below
-    return gpu * span, (host - gpu) * span
+    return gpu * group.span, (host - gpu) * group.span

@@ -80,7 +80,7 @@ class GroupRules(Record):
 
 
 class BlockRange(Linked):
-    """Blocks [start, end) of a block table, pinned from the start of `extent` on."""
+    """Positions [start, end) of a block table, pinned from the start of `extent` on. A state has its block's number."""
 
     extent: Int32  # NIL for a recurrent state that is not cached
     start: Int32
@@ -97,7 +97,7 @@ class BlockTable(LinkedList):
     first: Int32
     allocated: Int32
     num_cached: Int32  # blocks below this have had their chance to be cached
-    stored: Int32  # and these, to be copied to the host
+    stored: Int32  # and the positions below this, to be copied to the host
     moved_state: Int32  # the extent of a partial state that it has just left to the cache; offered likewise
     copy_on_write: bool  # its last block is cached as partial, so the request has to go on in a copy
     has_draft_states: bool

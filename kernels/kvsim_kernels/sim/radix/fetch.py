@@ -38,15 +38,15 @@ def _reach_pages(s: RadixState, rank: int, kind: int) -> int:
 def _resumable_end(s: RadixState, slot: int, low: int, high: int) -> int:
     """The last page boundary in (low, high] for which the tiers have the window and the state, or `low`."""
     rank = s.requests[slot].rank
-    page = nodes.rules_of(s, rank).page
+    pages = s.groups[s.roles[s.ranks[rank].role].first_group]
     kind = WINDOW
     while kind < KINDS and high > low:
         end = high
         if nodes.pool_of(s, rank, kind).reach:
             namespace = tiers.view_of(s.ranks[rank].first_tier, True) + nodes.pool_of(s, rank, kind).group
-            end = tiers.last_readable(s, namespace, page, slot, low, high)
+            end = tiers.last_readable(s, namespace, pages, slot, low, high)
             end = tiers.readable_run(
-                s, namespace, page, slot, max(low, end - _reach_pages(s, rank, kind)), end
+                s, namespace, pages, slot, max(low, end - _reach_pages(s, rank, kind)), end
             )
         kind = kind + 1 if end == high else WINDOW
         high = end
@@ -150,15 +150,15 @@ def _read_next(s: RadixState, rank: int) -> None:
         end = min(end, start + max(_BATCH_PAGES, _LEAST_BATCH_TOKENS // page))
     scheduler.read_to = tiers.match(s, tier_id, True, slot, start, end)
     scheduler.reads_last = scheduler.read_to < end or end == radix.fetch_high  # a page may have left since
-    has_lower = s.tiers[tier_id].below != NIL
-    below = tiers.gather(s, tier_id, slot, 0, page, start, scheduler.read_to) if has_lower else 0
+    has_lower, pages = s.tiers[tier_id].below != NIL, s.groups[s.roles[s.ranks[rank].role].first_group]
+    below = tiers.gather(s, tier_id, slot, 0, pages, start, scheduler.read_to) if has_lower else 0
     scheduler.read_from_disk = page * (scheduler.read_to - start if s.tiers[tier_id].is_disk else below)
     size_bytes = (scheduler.read_to - start) * page * nodes.pool_of(s, rank, FULL).unit_bytes
     for kind in range(WINDOW, KINDS if scheduler.read_to == radix.fetch_high else WINDOW):
         pool, first = nodes.pool_of(s, rank, kind), max(radix.fetch_low, end - _reach_pages(s, rank, kind))
         size_bytes += (end - first) * (page if kind == WINDOW else 1) * pool.unit_bytes
         if has_lower:
-            below += tiers.gather(s, tier_id, slot, pool.group, page, first, end)
+            below += tiers.gather(s, tier_id, slot, pool.group, pages, first, end)
     end_ps, below_bytes = s.run.now_ps, 0
     if below > 0:
         end_ps, below_bytes = tiers.send_gathered(s, tier_id, s.ranks[rank], False)
