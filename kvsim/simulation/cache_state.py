@@ -14,6 +14,8 @@ from kvsim_kernels.sim.cache.tiers import Tier
 from kvsim_kernels.sim.lists import NIL, FreeList
 from kvsim_kernels.sim.state import NEVER
 
+_FIRST_BUCKETS = 2**10
+
 
 def _holder(tier: spec.Tier, role: spec.Role, role_id: int, rank: int) -> tuple[int, ...]:
     """Equal for the ranks that share a store. `rank` counts within its role."""
@@ -134,9 +136,9 @@ class CacheBuilder:
     def members(self, buckets: int) -> dict[str, Any]:
         """`buckets` is a power of two."""
         return {
-            "extent_allocator": ExtentAllocator(),
+            "extent_allocator": ExtentAllocator(bucket_mask=min(buckets, _FIRST_BUCKETS) - 1),
             "extents": Table(Extent, 8 * buckets),
-            "buckets": Table(Bucket, buckets // 2),
+            "buckets": Table(Bucket, buckets),
             "pools": Table.of(Pool, self._pools),
             **self.links.members(),
             "backlogs": Table.of(Backlog, self._backlogs),

@@ -4,6 +4,7 @@ from enum import IntEnum
 
 from kvsim_kernels.jit import entry, kernel
 from kvsim_kernels.sim import disagg, engines, events, links, workers
+from kvsim_kernels.sim.cache.extents import spread_buckets
 from kvsim_kernels.sim.cache.foresight import note_send
 from kvsim_kernels.sim.drivers.driver import driver_fire, driver_next_ps, driver_window_ps
 from kvsim_kernels.sim.events import Kind
@@ -53,6 +54,7 @@ def _send(s: Sim) -> None:
         measure(s, s.window_totals[0], s.run.now_ps)
         for rank in range(len(s.ranks)):
             s.ranks[rank].peak_usage = 0.0
+    spread_buckets(s)
     note_send(s, send)
     slot = new_request(s, row_id, send.ticket, send.conversation)
     lay_path(s, slot, send, s.roles[0].lookahead)

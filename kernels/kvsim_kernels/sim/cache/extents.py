@@ -64,6 +64,8 @@ class Pool(LinkedList):
 
 class ExtentAllocator(FreeList):
     insertions: int  # into the index, so far
+    bucket_mask: int  # the buckets in use, less one. They start few, so that a small run touches little memory
+    filled_buckets: int
 
 
 class Caches(Policies):
@@ -116,7 +118,7 @@ def discard(s: Caches, extent_id: int) -> None:
 @kernel
 def _bucket(s: Caches, namespace: int, key: int) -> int:
     """Keys are made, and used, in sequence, so sixteen in a row have adjacent buckets."""
-    return (mix(key >> 4, namespace) + key) & (len(s.buckets) - 1)
+    return (mix(key >> 4, namespace) + key) & s.extent_allocator.bucket_mask
 
 
 @kernel
@@ -164,6 +166,7 @@ def link_below(s: Caches, extent_id: int, higher: int) -> None:
     extent.higher, extent.lower = higher, lower
     if higher == NIL:
         bucket.highest = extent_id
+        s.extent_allocator.filled_buckets += lower == NIL
     else:
         s.extents[higher].lower = extent_id
         bucket.overlap = max(bucket.overlap, extent.end - s.extents[higher].start)
@@ -200,6 +203,25 @@ def unindex(s: Caches, extent_id: int) -> None:
         s.extents[extent.lower].higher = extent.higher
     if bucket.highest == bucket.lowest:
         bucket.overlap = 0
+        s.extent_allocator.filled_buckets -= bucket.highest == NIL
+
+
+@kernel
+def spread_buckets(s: Caches) -> None:
+    """Double the buckets once a quarter are filled. No walk over one may be under way."""
+    allocator, buckets = s.extent_allocator, s.extent_allocator.bucket_mask + 1
+    if 4 * allocator.filled_buckets < buckets or buckets == len(s.buckets):
+        return
+    allocator.bucket_mask, allocator.filled_buckets = 2 * buckets - 1, 0
+    for bucket_id in range(buckets):
+        bucket = s.buckets[bucket_id]
+        extent_id = bucket.lowest
+        bucket.highest = bucket.lowest = bucket.finger = bucket.overlap = 0
+        while extent_id != NIL:
+            extent, higher = s.extents[extent_id], s.extents[extent_id].higher
+            extent.bucket = _bucket(s, extent.namespace, extent.key)
+            link_below(s, extent_id, NIL)
+            extent_id = higher
 
 
 @kernel
