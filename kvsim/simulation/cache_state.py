@@ -3,18 +3,18 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from kvsim import spec
 from kvsim.simulation.link_state import LinkBuilder, Place, stored_bytes
 from kvsim.simulation.timing_state import picoseconds
 from kvsim_kernels.jit import Table
 from kvsim_kernels.sim.cache.backlog import Backlog, Hold
-from kvsim_kernels.sim.cache.extents import NO_NAMESPACE, Bucket, Extent, ExtentAllocator, Pool
+from kvsim_kernels.sim.cache.extents import NO_NAMESPACE, CachedChain, Extent, ExtentAllocator, Pool
 from kvsim_kernels.sim.cache.stores import Store
 from kvsim_kernels.sim.cache.tiers import Tier
 from kvsim_kernels.sim.lists import NIL, FreeList
 from kvsim_kernels.sim.state import NEVER
-
-_FIRST_BUCKETS = 2**10
 
 
 def _holder(tier: spec.Tier, role: spec.Role, role_id: int, rank: int) -> tuple[int, ...]:
@@ -136,9 +136,11 @@ class CacheBuilder:
     def members(self, buckets: int) -> dict[str, Any]:
         """`buckets` is a power of two."""
         return {
-            "extent_allocator": ExtentAllocator(bucket_mask=min(buckets, _FIRST_BUCKETS) - 1),
+            "extent_allocator": ExtentAllocator(),
             "extents": Table(Extent, 8 * buckets),
-            "buckets": Table(Bucket, buckets),
+            "cached_chains": Table(CachedChain, 4 * buckets),
+            "free_cached_chains": FreeList(),
+            "buckets": np.zeros(buckets, np.int32),
             "pools": Table.of(Pool, self._pools),
             **self.links.members(),
             "backlogs": Table.of(Backlog, self._backlogs),

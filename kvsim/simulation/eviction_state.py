@@ -202,7 +202,7 @@ def eviction_members(
         "policing": Policing(active=True),
         "policies": Table.of(Policy, builder.policies),
         "standings": Table(Standing, len(members["extents"])),
-        "last_placed": np.zeros(_PLACES_PER_POLICY << (len(builder.policies) - 1).bit_length(), np.int32),
+        "last_placed": np.zeros(_PLACES_PER_POLICY << (len(builder.policies) - 1).bit_length(), np.int64),
         "namespaces": Table.of(Namespace, namespaces),
         "ghosts": Table.of(Ghosts, builder.ghosts),
         "levels": Table.of(Level, builder.levels),

@@ -49,6 +49,7 @@ class Room:
         if s.driver_loop.cursors > len(s.driver_cursors):
             return replace(self, driver=_GROWTH * self.driver)
         is_full = s.extent_allocator.used >= len(s.extents) or s.free_holds.used >= len(s.holds)
+        is_full |= s.free_cached_chains.used >= len(s.cached_chains)
         if is_full or s.free_history.used >= len(s.history):
             return replace(self, buckets=buckets)
         if self.buckets >= _MOST_FIRST_BUCKETS and 2 * s.radix_shared.nodes >= len(s.nodes):

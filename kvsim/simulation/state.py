@@ -15,7 +15,7 @@ from kvsim.spec import Deployment, PagedOptions, Role
 from kvsim.workload.replay.load import Load
 from kvsim_kernels.jit import Table
 from kvsim_kernels.sim import routers, state
-from kvsim_kernels.sim.history import RANK_CLASSES, Lane, PrefixHistory
+from kvsim_kernels.sim.history import TARGET_CLASSES, Lane, PrefixHistory
 from kvsim_kernels.sim.lists import FreeList, LinkedList
 from kvsim_kernels.sim.loop import PagedSim, RadixSim, Sim
 from kvsim_kernels.sim.routers import Policy
@@ -89,11 +89,15 @@ def _role(
     )
 
 
+def _target_ranks(role: Role) -> int:
+    return 1 if role.router.dp_aware else role.ranks_per_worker
+
+
 def _router(role: Role) -> routers.Router:
     router = role.router
     return routers.Router(
         policy=_POLICIES[router.policy],
-        target_ranks=1 if router.dp_aware else role.ranks_per_worker,
+        target_ranks=_target_ranks(role),
         rank_policy=_POLICIES[
             role.engine.rank_policy if isinstance(role.engine, PagedOptions) else "round-robin"
         ],
@@ -116,6 +120,7 @@ def _rank(
     return state.Rank(
         worker=worker,
         role=place.role_id,
+        target_class=place.rank // _target_ranks(place.role) % TARGET_CLASSES,
         first_tier=caches.add_tiers(deployment.tiers, place, first_group),
         host_read_route=caches.links.add_host_route(place, writes=False),
         host_write_route=caches.links.add_host_route(place, writes=True),
@@ -148,8 +153,8 @@ def _cluster(deployment: Deployment, caches: CacheBuilder) -> dict[str, Any]:
         "ranks": Table.of(state.Rank, ranks),
         "rank_loads": Table(state.RankLoad, len(ranks)),
         "routers": Table.of(routers.Router, [_router(role) for role in deployment.roles]),
-        "most_shared": np.zeros(min(len(ranks), RANK_CLASSES), np.int64),
-        "most_overlap": np.zeros(min(len(ranks), RANK_CLASSES)),
+        "most_shared": np.zeros(min(len(ranks), TARGET_CLASSES), np.int64),
+        "shortlist": Table(routers.Candidate, len(ranks)),
         "inboxes": Table(LinkedList, len(workers)),
         **{queue: Table(LinkedList, len(ranks)) for queue in ("waiting", "waiting_for_kv", "running")},
     }

@@ -8,7 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from kvsim.spec import Parallelism, Router
-from kvsim_kernels.sim.history import RANK_CLASSES
+from kvsim_kernels.sim.history import TARGET_CLASSES
 from tests.reference.cluster import Cluster
 from tests.reference.request import Request
 from tests.simulation.strategies import clusters, disaggregated, one_of, streams
@@ -90,7 +90,7 @@ def test_kv_cost_on_a_large_fleet_equals_the_reference_that_asks_every_rank(dp, 
     system = replace(one_rank, serving=serving)
     reference = reference_requests(system, lines, range(len(lines)))
     rows = serve(system, lines, True)
-    assert rows["rank"].max() >= RANK_CLASSES
+    assert rows["rank"].max() >= TARGET_CLASSES
     assert rows["finish_ps"].tolist() == [request.finish_ps for request in reference]
 
 

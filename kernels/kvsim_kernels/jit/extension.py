@@ -61,7 +61,7 @@ class _Fields(AttributeTemplate):
     key = RecordType
 
     def generic_resolve(self, record_type: RecordType, name: str) -> Any:
-        return record_type.field(name) if name in record_type.layout else None
+        return _widen(record_type.field(name)) if name in record_type.layout else None
 
 
 def _field_address(context: Any, builder: Any, record_type: RecordType, record: Any, name: str) -> Any:
@@ -79,8 +79,10 @@ def _tag(module: Any, field: str) -> Any:
 def _read_field(context: Any, builder: Any, record_type: RecordType, record: Any, name: str) -> Any:
     value = builder.load(_field_address(context, builder, record_type, record, name))
     value.set_metadata("tbaa", _tag(builder.module, f"{record_type}.{name}"))
-    is_flag = record_type.field(name) == types.boolean
-    return builder.icmp_unsigned("!=", value, value.type(0)) if is_flag else value
+    kind = record_type.field(name)
+    if kind == types.boolean:
+        return builder.icmp_unsigned("!=", value, value.type(0))
+    return context.cast(builder, value, kind, _widen(kind))
 
 
 @lower_setattr_generic(RecordType)

@@ -22,6 +22,12 @@ def round_up(tokens: int, page: int) -> int:
 
 
 @kernel
+def scatter(value: int) -> int:
+    """A hash in one multiplication, whose low 24 bits are good enough for an index."""
+    return (value & _LOW) * 0x9E3779B1 >> 24
+
+
+@kernel
 def mix(first: int, second: int) -> int:
     """31 well-mixed bits of two integers."""
     value = (first & _LOW) * 0x5BD1E995 + ((first >> 31) & _LOW) * 0x2C1B3C6D + (second & _LOW) * 0x297A2D39

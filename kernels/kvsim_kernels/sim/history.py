@@ -9,8 +9,10 @@ from kvsim_kernels.sim.lists import NIL, FreeList, Hashed, Listed
 from kvsim_kernels.sim.paths import segment
 from kvsim_kernels.sim.state import Core
 
-RANK_CLASSES = 63  # a rank's class is its number modulo this, so that a set of classes fits one word
-_ALL_CLASSES = 2**RANK_CLASSES - 1
+TARGET_CLASSES = (
+    63  # a router's targets are numbered modulo this, so that a set of their classes fits one word
+)
+_ALL_CLASSES = 2**TARGET_CLASSES - 1
 
 
 class Topic(IntEnum):
@@ -27,7 +29,7 @@ class PrefixHistory(Listed, Hashed):
     time_ps: int
     end: Int32
     rank: Int32
-    rank_classes: int  # a bit for the class of each rank that has had any of the chain
+    target_classes: int  # a bit for the class of each target that has had any of the chain
 
 
 class Lane(Record):
@@ -66,7 +68,7 @@ def remember(s: History, topic: int, key: int, lane: int) -> PrefixHistory:
         return s.history[entry_id]
     entry_id = lists.new_row(s.history, s.free_history)
     made = s.history[entry_id]
-    made.key, made.topic, made.end, made.rank_classes = key, topic, 0, 0
+    made.key, made.topic, made.end, made.target_classes = key, topic, 0, 0
     lists.add_to_bucket(s.history, s.history_buckets, _bucket(s, topic, key), entry_id)
     if lane >= 0:
         made.next, s.lanes[lane].first_entry = s.lanes[lane].first_entry, entry_id
@@ -104,7 +106,7 @@ def remember_prompt(s: History, topic: int, slot: int) -> None:
         part = segment(s, slot, segment_id)
         chain = remember(s, topic, part.key, request.lane if part.key >= len(s.chain_start) else -1)
         chain.end, chain.rank, chain.time_ps = max(chain.end, part.end), request.rank, s.run.now_ps
-        chain.rank_classes |= 1 << (request.rank % RANK_CLASSES)
+        chain.target_classes |= 1 << s.ranks[request.rank].target_class
 
 
 @kernel
@@ -124,17 +126,17 @@ def remembered_prefix(s: History, topic: int, slot: int, since_ps: int) -> tuple
 
 @kernel
 def _set_reach(reach: Ints, classes: int, tokens: int) -> None:
-    rank_class = 0
-    while classes >> rank_class != 0:
-        if (classes >> rank_class) & 1:
-            reach[rank_class] = tokens
-        rank_class += 1
+    target_class = 0
+    while classes >> target_class != 0:
+        if (classes >> target_class) & 1:
+            reach[target_class] = tokens
+        target_class += 1
 
 
 @kernel
 def bound_prefixes(s: History, topic: int, slot: int, reach: Ints) -> None:
-    """For each class of ranks, a length that no prefix of the prompt which one of them has had can pass."""
-    request, classes, tokens = s.requests[slot], _ALL_CLASSES >> (RANK_CLASSES - len(reach)), 0
+    """For each class of targets, a length that no prefix of the prompt which one of them has had can pass."""
+    request, classes, tokens = s.requests[slot], _ALL_CLASSES >> (TARGET_CLASSES - len(reach)), 0
     lane = s.lanes[request.lane]
     if lane.is_resumed or lane.play != s.rows[request.row].play:
         _set_reach(reach, classes, request.prompt)
@@ -145,6 +147,6 @@ def bound_prefixes(s: History, topic: int, slot: int, reach: Ints) -> None:
         if found == NIL:
             break
         chain = s.history[found]
-        _set_reach(reach, classes & ~chain.rank_classes, tokens)
-        classes, tokens = classes & chain.rank_classes, min(part.end, chain.end)
+        _set_reach(reach, classes & ~chain.target_classes, tokens)
+        classes, tokens = classes & chain.target_classes, min(part.end, chain.end)
     _set_reach(reach, classes, tokens)

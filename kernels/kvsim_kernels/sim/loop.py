@@ -4,7 +4,6 @@ from enum import IntEnum
 
 from kvsim_kernels.jit import entry, kernel
 from kvsim_kernels.sim import disagg, engines, events, links, workers
-from kvsim_kernels.sim.cache.extents import spread_buckets
 from kvsim_kernels.sim.cache.foresight import note_send
 from kvsim_kernels.sim.drivers.driver import driver_fire, driver_next_ps, driver_window_ps
 from kvsim_kernels.sim.events import Kind
@@ -54,7 +53,6 @@ def _send(s: Sim) -> None:
         measure(s, s.window_totals[0], s.run.now_ps)
         for rank in range(len(s.ranks)):
             s.ranks[rank].peak_usage = 0.0
-    spread_buckets(s)
     note_send(s, send)
     slot = new_request(s, row_id, send.ticket, send.conversation)
     lay_path(s, slot, send, s.roles[0].lookahead)
@@ -95,7 +93,7 @@ def _handle(s: Sim, kind: int) -> None:
     if kind == Kind.STEP_END:
         if epoch == s.workers[subject].epoch:
             workers.end_step(s, subject)
-            if min(events.next_event(s)[0], driver_next_ps(s)) > s.run.now_ps:
+            if min(events.next_event(s)[0], s.run.timer_ps) > s.run.now_ps:
                 workers.start_step(s, subject)  # nothing else happens at this instant
             else:
                 workers.wake(s, subject)
@@ -115,9 +113,10 @@ def _handle(s: Sim, kind: int) -> None:
 
 @kernel
 def _advance(s: Sim, max_events: int) -> int:
+    s.run.timer_ps = driver_next_ps(s)
     for _ in range(max_events):
         event_ps, kind = events.next_event(s)
-        timer_ps = driver_next_ps(s)
+        timer_ps = s.run.timer_ps
         now_ps = min(event_ps, timer_ps)
         if now_ps == NEVER or now_ps > driver_window_ps(s)[1]:
             measure(s, s.window_totals[1], s.run.now_ps)
@@ -133,6 +132,7 @@ def _advance(s: Sim, max_events: int) -> int:
         if timer_ps < event_ps or (timer_ps == event_ps and kind >= Kind.ARRIVAL):
             if driver_fire(s, now_ps):
                 _send(s)
+            s.run.timer_ps = driver_next_ps(s)
         else:
             _handle(s, kind)
     return Stop.PAUSED.value

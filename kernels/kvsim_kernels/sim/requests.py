@@ -6,7 +6,7 @@ from kvsim_kernels.sim.arithmetic import ceil_div
 from kvsim_kernels.sim.cache.foresight import Stage, note_stage
 from kvsim_kernels.sim.cache.review import count_hits
 from kvsim_kernels.sim.cache.tiers import Tiers
-from kvsim_kernels.sim.drivers.driver import DriverState, driver_complete
+from kvsim_kernels.sim.drivers.driver import DriverState, driver_complete, driver_next_ps
 from kvsim_kernels.sim.events import Kind, post
 from kvsim_kernels.sim.history import History, Topic, find_history, remember_prompt, remembered_prefix
 from kvsim_kernels.sim.lists import NIL
@@ -196,14 +196,20 @@ def steps_to_sample(role: Role, request: Request, tokens: int) -> int:
 
 
 @kernel
-def decode(s: Server, rank: Rank, request: Request, steps: int) -> None:
+def decode_pace(s: Server, rank: Rank, steps: int) -> tuple[int, int]:
+    """What `steps` decode steps add to a request: fixed-point tokens, and the time of reading its context."""
+    return steps * s.roles[rank.role].acceptance, steps * s.costs[rank.role].decode_growth
+
+
+@kernel
+def decode(request: Request, pace: tuple[int, int]) -> None:
     """Run decode steps. The last sampled token has no KV yet."""
-    role = s.roles[rank.role]
-    tokens = accepted(role, request, steps)
-    request.carry = (request.carry + steps * role.acceptance) & ((1 << ACCEPTANCE_BITS) - 1)
+    drafted = request.carry + pace[0]
+    tokens = min(drafted >> ACCEPTANCE_BITS, request.output - request.generated)
+    request.carry = drafted & ((1 << ACCEPTANCE_BITS) - 1)
     request.generated += tokens
     request.computed += tokens
-    request.context_ps += steps * s.costs[rank.role].decode_growth
+    request.context_ps += pace[1]
 
 
 @kernel
@@ -235,6 +241,7 @@ def close(s: Server, slot: int, status: int) -> None:
     row.finish_ps, row.status = s.run.now_ps, status
     note_stage(s, slot, Stage.CLOSED)
     driver_complete(s, request.ticket, s.run.now_ps, status == Status.DONE)
+    s.run.timer_ps = driver_next_ps(s)
     free_request(s, slot)
 
 

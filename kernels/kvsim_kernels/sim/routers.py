@@ -7,18 +7,17 @@ picks the rank. A target is named by its first rank.
 import math
 from enum import IntEnum
 
-from kvsim_kernels.jit import Floats, Ints, Record, Table, kernel
+from kvsim_kernels.jit import Ints, Record, Table, kernel
 from kvsim_kernels.sim.arithmetic import mix
 from kvsim_kernels.sim.engines import Engines, cached_prefix, most_cached
 from kvsim_kernels.sim.history import (
-    RANK_CLASSES,
+    TARGET_CLASSES,
     Topic,
     bound_prefixes,
     remember,
     remember_prompt,
     remembered_prefix,
 )
-from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.requests import book, unshared_tokens
 from kvsim_kernels.sim.state import NEVER, Role, RoleKind
 
@@ -56,11 +55,16 @@ class Router(Record):
     choices: int
 
 
+class Candidate(Record):
+    target: int
+    least_cost: float
+
+
 class Routing(Engines):
     routers: Table[Router]  # for each role
-    # For each class of ranks, bounds on what one of them has of the prompt that is being routed.
-    most_shared: Ints
-    most_overlap: Floats
+    # Scratch, for the prompt that is being routed.
+    most_shared: Ints  # for each class of targets: the most of it that one of them has been sent
+    shortlist: Table[Candidate]
 
 
 @kernel
@@ -86,19 +90,10 @@ def _overlap(s: Routing, router: Router, role: int, rank: int, slot: int) -> flo
 
 
 @kernel
-def _bound_overlaps(s: Routing, router: Router, role_id: int, slot: int) -> None:
-    """A rank can only hold what it has been sent."""
-    bound_prefixes(s, Topic.ROUTED + role_id, slot, s.most_shared)
+def _most_overlap(s: Routing, router: Router, role_id: int, slot: int, tokens: int) -> float:
+    """With KV events, on a rank that has been sent only `tokens` of a prompt."""
     credit = max(router.overlap_credit, router.host_credit * _ROUNDING_MARGIN)
-    tokens, overlap = -1, 0.0
-    for rank_class in range(len(s.most_shared)):
-        if router.kv_events and s.most_shared[rank_class] != tokens:
-            tokens = s.most_shared[rank_class]
-            overlap = credit * most_cached(s, role_id, slot, tokens)
-        s.most_overlap[rank_class] = overlap
-    if not router.kv_events:
-        overlap, rank = _guess(s, router, role_id, slot)
-        s.most_overlap[max(0, rank) % RANK_CLASSES] = overlap
+    return credit * most_cached(s, role_id, slot, tokens) if router.kv_events else 0.0
 
 
 @kernel
@@ -126,42 +121,71 @@ def _target_cost(s: Routing, router: Router, role_id: int, target: int, slot: in
 
 
 @kernel
-def _least_cost(s: Routing, router: Router, role_kind: int, target: int, prompt: int) -> float:
-    """A lower bound on `_target_cost` that takes no lookup."""
-    held = queued = shared = 0
-    overlap = 0.0
-    for rank_id in range(target, target + router.target_ranks):
-        load, rank_class = s.rank_loads[rank_id], rank_id % RANK_CLASSES
-        held += load.tokens
-        queued += load.queued_prefill
-        shared = max(shared, s.most_shared[rank_class] * (load.first_listed != NIL))
-        overlap = max(overlap, s.most_overlap[rank_class])
-    return _kv_cost(router, role_kind, held + prompt - shared, queued + prompt, overlap)
+def _booked(s: Routing, target: int, ranks: int) -> tuple[int, int]:
+    """The tokens that a target holds, and those that it has yet to prefill."""
+    held, queued = s.rank_loads[target].tokens, s.rank_loads[target].queued_prefill
+    for rank_id in range(target + 1, target + ranks):
+        held += s.rank_loads[rank_id].tokens
+        queued += s.rank_loads[rank_id].queued_prefill
+    return held, queued
+
+
+@kernel
+def _shortlist(s: Routing, router: Router, role_id: int, slot: int, most: float) -> int:
+    """List the targets whose cost can be the lowest and at most `most`, each with a bound that takes no lookup.
+
+    A rank can only hold what it has been sent. Returns their number.
+    """
+    role, prompt, ranks = s.roles[role_id], s.requests[slot].prompt, router.target_ranks
+    guess, guessed = 0.0, -1
+    if role.kind != RoleKind.DECODE:
+        bound_prefixes(s, Topic.ROUTED + role_id, slot, s.most_shared)
+        if not router.kv_events:
+            guess, guessed = _guess(s, router, role_id, slot)
+    count, tokens, cached = 0, 0, 0.0
+    for target_class in range(min(TARGET_CLASSES, role.ranks // ranks)):
+        if role.kind != RoleKind.DECODE and s.most_shared[target_class] != tokens:
+            tokens = s.most_shared[target_class]
+            cached = _most_overlap(s, router, role_id, slot, tokens)
+        overlap = guess if guessed >= 0 and s.ranks[guessed].target_class == target_class else cached
+        target = role.first_rank + target_class * ranks
+        while target < role.first_rank + role.ranks:
+            held, queued = _booked(s, target, ranks)
+            least = _kv_cost(router, role.kind, held + prompt - tokens * (held > 0), queued + prompt, overlap)
+            if least <= most:
+                s.shortlist[count].target, s.shortlist[count].least_cost = target, least
+                count += 1
+                most = min(most, _kv_cost(router, role.kind, held + prompt, queued + prompt, 0.0))
+            target += TARGET_CLASSES * ranks
+    return count
 
 
 @kernel
 def _cheapest(s: Routing, router: Router, role_id: int, slot: int) -> int:
     """The target with the lowest `_kv_cost`. A tie goes to the first, counted from the router's turn."""
-    role, prompt = s.roles[role_id], s.requests[slot].prompt
-    likely, likely_cost = (
-        -1,
-        math.inf,
-    )  # the target that last had most of the prompt, which rules most others out
-    if role.kind != RoleKind.DECODE:
-        _bound_overlaps(s, router, role_id, slot)
-        last_rank = remembered_prefix(s, Topic.ROUTED + role_id, slot, 0)[1]
-        if last_rank >= 0:
-            likely = _target_of(router, role, last_rank)
-            likely_cost = _target_cost(s, router, role_id, likely, slot)
-    end, lowest = role.first_rank + role.ranks, math.inf
-    best = target = role.first_rank + router.choices * router.target_ranks % role.ranks
-    for _ in range(role.ranks // router.target_ranks):
-        least = _least_cost(s, router, role.kind, target, prompt)
-        if least <= likely_cost and least < lowest:
-            cost = likely_cost if target == likely else _target_cost(s, router, role_id, target, slot)
-            if cost < lowest:
-                best, lowest = target, cost
-        target = target + router.target_ranks if target + router.target_ranks < end else role.first_rank
+    role = s.roles[role_id]
+    turn = role.first_rank + router.choices * router.target_ranks % role.ranks
+    best, lowest = -1, math.inf
+    # The target that last had most of the prompt rules most others out.
+    last_rank = (
+        remembered_prefix(s, Topic.ROUTED + role_id, slot, 0)[1] if role.kind != RoleKind.DECODE else -1
+    )
+    if last_rank >= 0:
+        best = _target_of(router, role, last_rank)
+        lowest = _target_cost(s, router, role_id, best, slot)
+    likely, count, first = best, _shortlist(s, router, role_id, slot, lowest), 0
+    for place in range(count):  # and so does the one with the lowest bound
+        if s.shortlist[place].least_cost < s.shortlist[first].least_cost:
+            first = place
+    for place in range(first, first + count):
+        listed = s.shortlist[place if place < count else place - count]
+        wins_tie = (listed.target < turn, listed.target) < (best < turn, best)
+        if listed.target != likely and (
+            listed.least_cost < lowest or (listed.least_cost == lowest and wins_tie)
+        ):
+            cost = _target_cost(s, router, role_id, listed.target, slot)
+            if cost < lowest or (cost == lowest and wins_tie):
+                best, lowest = listed.target, cost
     return best
 
 
@@ -183,20 +207,26 @@ def _least_loaded(s: Routing, policy: int, first: int, ranks: int, target_ranks:
     """The target with the lowest load among `ranks` ranks. A tie goes to the first, counted from `turn`."""
     best = target = first + turn * target_ranks % ranks
     lowest = math.inf
-    for _ in range(ranks // target_ranks):
-        load = _load(s, policy, target, target_ranks)
-        if load < lowest:
-            best, lowest = target, load
-        target = target + target_ranks if target + target_ranks < first + ranks else first
+    for end in (first + ranks, target):
+        while target < end:
+            # What is booked on its first rank alone rules most targets out.
+            booked = s.rank_loads[target]
+            if (booked.tokens if policy == Policy.LEAST_TOKENS else booked.requests) < lowest:
+                load = _load(s, policy, target, target_ranks)
+                if load < lowest:
+                    best, lowest = target, load
+            target += target_ranks
+        target = first
     return best
 
 
 @kernel
 def _unbalanced(s: Routing, router: Router, role: Role) -> bool:
-    least, most = float(NEVER), 0.0
-    for target in range(role.first_rank, role.first_rank + role.ranks, router.target_ranks):
-        load = _load(s, router.policy, target, router.target_ranks)
-        least, most = min(least, load), max(most, load)
+    least, most, load, left = NEVER, 0, 0, router.target_ranks
+    for rank_id in range(role.first_rank, role.first_rank + role.ranks):
+        load, left = load + s.rank_loads[rank_id].requests, left - 1
+        if left == 0:
+            least, most, load, left = min(least, load), max(most, load), 0, router.target_ranks
     return most - least > router.balance_absolute and most > least * router.balance_relative
 
 

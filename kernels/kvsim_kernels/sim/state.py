@@ -69,31 +69,32 @@ class RequestRecord(Record):
 class Request(Linked):
     """A request on one rank, in at most one queue. Under P/D each has two: a prefill and a decode phase."""
 
-    prompt: int
-    output: int  # tokens to sample in this phase
-    computed: int  # tokens whose KV is in place, hits included
-    generated: int
-    carry: int  # the fraction of a token accepted so far
-    scheduled: int  # tokens in the step under way, where a decode counts 1; 0 if it sits the step out
+    # What a walk over a batch reads comes first, in one cache line.
     context_ps: int  # what reading its context adds to its next decode step
+    prompt: Int32
+    output: Int32  # tokens to sample in this phase
+    computed: Int32  # tokens whose KV is in place, hits included
+    generated: Int32
+    carry: Int32  # the fraction of a token accepted so far
+    scheduled: Int32  # tokens in the step under way, where a decode counts 1; 0 if it sits the step out
+    rank: Int32
+    row: Int32
+    depth: Int32  # segments in its path
+    redo_until: Int32  # tokens that it had computed before a preemption
+    next_listed: Int32  # on its rank, if the router counts a shared prefix once
     decoding: bool  # it has sampled a token since its latest admission
     admitted: bool  # its first admission is recorded
-    rank: int
-    row: int
+    handed_over: bool  # P/D: this phase is ready for the transfer
+    holds_binding: bool  # its conversation's affinity cannot lapse before it ends
     ticket: int
     lane: int
     conversation: int
-    depth: int  # segments in its path
-    redo_until: int  # tokens that it had computed before a preemption
     ready_ps: int  # when the load or transfer that it waits for ends
     disk_tokens: int  # that have been read from a disk for it
-    peer: int  # its other phase
-    handed_over: bool  # P/D: this phase is ready for the transfer
     transfer_bytes: int  # P/D, in a decode phase: what it lacks, on one GPU
-    routed_prefill: int  # the prefill tokens that the router booked for it
-    next_listed: int  # on its rank, if the router counts a shared prefix once
-    holds_binding: bool  # its conversation's affinity cannot lapse before it ends
-    elsewhere: int  # tokens of its prompt that another rank held when it arrived
+    peer: int  # its other phase
+    routed_prefill: Int32  # the prefill tokens that the router booked for it
+    elsewhere: Int32  # tokens of its prompt that another rank held when it arrived
 
 
 class Segment(Record):
@@ -143,31 +144,30 @@ class Role(Record):
 
 
 class Rank(Record):
-    worker: int
-    role: int
-    first_tier: int  # the nearest tier below its own pools; NIL if it uses none
-    host_read_route: int  # from its own host pool
-    host_write_route: int
-    transfer_route: int  # P/D
-    unwritten: int  # the backlog of GPU memory that finished requests pin until their writes end
-    copies_end_ps: (
-        int  # of those that the step being planned has started, if the scheduler has to see that end
-    )
+    worker: Int32
+    role: Int32
+    first_tier: Int32  # the nearest tier below its own pools; NIL if it uses none
+    host_read_route: Int32  # from its own host pool
+    host_write_route: Int32
+    transfer_route: Int32  # P/D
+    unwritten: Int32  # the backlog of GPU memory that finished requests pin until their writes end
+    target_class: Int32  # see `history.TARGET_CLASSES`
+    copies_end_ps: int  # of those that the planned step has started, if the scheduler has to see that end
     peak_usage: float
-    # The step under way.
-    prefill_tokens: int
-    prefill_chunks: int
-    prefill_context: int
-    prefill_pairs: int
-    decodes: int
-    decode_context_ps: int
-    stall_ps: int  # host copies that overlap the step, which lasts at least this long
-    blocked_ps: int  # host copies that the step has to wait for first
     # Totals of its own host pool, in bytes on one GPU.
     host_written: int
     host_read: int
-    # What vLLM's balancer sees.
-    reported_usage: float  # of its GPU pool, when it last prefilled or its batch changed
+    # The step under way.
+    prefill_chunks: Int32
+    decodes: Int32
+    prefill_tokens: int
+    prefill_context: int
+    prefill_pairs: int
+    decode_context_ps: int
+    stall_ps: int  # host copies that overlap the step, which lasts at least this long
+    blocked_ps: int  # host copies that the step has to wait for first
+    # What vLLM's balancer sees, as of the last step that prefilled or changed the batch.
+    reported_usage: float  # of its GPU pool
     reported_requests: int
 
 
@@ -181,13 +181,13 @@ class RankLoad(Record):
 
 
 class Worker(Record):
-    role: int
-    first_rank: int
-    ranks: int
-    choices: int  # requests for which its engine has picked the rank
-    step: int  # steps finished so far
+    role: Int32
+    first_rank: Int32
+    ranks: Int32
     busy: bool
     start_pending: bool
+    choices: int  # requests for which its engine has picked the rank
+    step: int  # steps finished so far
     epoch: int  # tells the live end-of-step event from one that an arrival overtook
     started_ps: int
     steps: int  # in the jump under way
@@ -205,6 +205,7 @@ class Event(Record):
 
 class Globals(Record):
     now_ps: int
+    timer_ps: int  # `driver_next_ps`, as of the driver's last change
     measuring: bool
     max_context: int
     max_depth: int  # the most segments in a path

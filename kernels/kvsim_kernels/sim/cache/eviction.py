@@ -3,9 +3,10 @@
 from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim.arithmetic import round_down, round_up
 from kvsim_kernels.sim.cache import ghosts, order
-from kvsim_kernels.sim.cache.extents import Caches, Pool, last_cached, older_copy, search_start
+from kvsim_kernels.sim.cache.extents import Caches, Pool
 from kvsim_kernels.sim.cache.foresight import NEVER_DUE, SCRATCH_SLOT, UNCLAIMED, lay_found_path, next_use
 from kvsim_kernels.sim.cache.policy import Rule, group_of, is_pinned, rank_of, value_of
+from kvsim_kernels.sim.cache.search import last_cached, older_copy, search_start
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paths import ENDLESS, segment
 from kvsim_kernels.sim.state import NEVER, PS_PER_S
@@ -113,7 +114,7 @@ def _deepest_owned(s: Caches, oldest: int) -> int:
             is_alike = (
                 standing.is_ranked and standing.owner == slot and standing.rank == s.standings[oldest].rank
             )
-            if is_alike and extent.key == key and extent.namespace == namespace:
+            if is_alike:
                 return extent_id
             extent_id = extent.lower
     return oldest

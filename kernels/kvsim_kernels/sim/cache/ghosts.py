@@ -8,16 +8,15 @@ from kvsim_kernels.sim import lists
 from kvsim_kernels.sim.cache.extents import (
     Caches,
     discard,
-    first_missing,
-    first_present,
     index,
+    lengthen,
     new_extent,
-    search_start,
-    set_end,
     set_start,
+    shorten,
     unindex,
 )
 from kvsim_kernels.sim.cache.policy import Ghosts, Policy
+from kvsim_kernels.sim.cache.search import first_missing, first_present, search_start
 from kvsim_kernels.sim.lists import NIL
 
 
@@ -28,7 +27,7 @@ def _find(s: Caches, ghosts: Ghosts, namespace: int, key: int, start: int, end: 
     found, extent_id = NIL, search_start(s, namespace, key, end)
     while extent_id != NIL and s.extents[extent_id].end > start and not (highest and found != NIL):
         extent = s.extents[extent_id]
-        if extent.key == key and extent.namespace == namespace and extent.start < end:
+        if extent.start < end:
             found = extent_id
         extent_id = extent.lower
         s.run.extent_operations += 1
@@ -53,7 +52,7 @@ def _cut(s: Caches, ghosts: Ghosts, extent_id: int, start: int, end: int) -> Non
             previous = extent.previous if extent.tail_first else extent_id
             upper = s.extents[_add(s, ghosts, previous, extent.namespace, extent.key, end, extent.end)]
             upper.tag, upper.tail_first = extent.tag, extent.tail_first
-        set_end(s, extent_id, start)
+        shorten(s, extent_id, start)
     elif end < extent.end:
         extent.start = end
     else:
@@ -82,7 +81,7 @@ def remember(
     if goes_on and last.tail_first and tail_first and last.start == end:
         set_start(s, last, start)
     elif goes_on and not last.tail_first and not tail_first and last.end == start:
-        set_end(s, ghosts.tail, end)
+        lengthen(s, ghosts.tail, end)
     else:
         made = s.extents[_add(s, ghosts, ghosts.tail, namespace, key, start, end)]
         made.tag, made.tail_first = count, tail_first

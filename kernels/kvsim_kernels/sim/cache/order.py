@@ -1,8 +1,8 @@
 """The two indexes over the queue of a pool that has a policy.
 
 The queue stays a linked list, sorted by rank and tie, so that all which reads it works under any policy. Most extents
-belong just behind the last one of their rank. For the others, a treap over a quarter of the queue finds a place close
-by. A second list, by the time of use, finds what expires next.
+belong at its back, behind the last one of their rank, or where they were. For the others, a treap over a quarter of
+the queue finds a place close by. A second list, by the time of use, finds what expires next.
 """
 
 from kvsim_kernels.jit import kernel
@@ -11,7 +11,7 @@ from kvsim_kernels.sim.cache.extents import Caches, Pool
 from kvsim_kernels.sim.cache.policy import Policy, Standing, is_pinned, rank_of
 from kvsim_kernels.sim.lists import NIL
 
-_TREAP_PRIORITIES = 2**29  # of the 2**31 that an extent can draw
+_PRIORITIES = 2**32
 
 
 @kernel
@@ -28,8 +28,6 @@ def _is_no_later(standing: Standing, rank: int, tie: int) -> bool:
 @kernel
 def last_up_to(s: Caches, pool: Pool, rank: int, tie: int) -> int:
     """The extent behind which one of this rank and tie belongs, or NIL."""
-    if s.standings[pool.tail].is_ranked and _is_no_later(s.standings[pool.tail], rank, tie):
-        return pool.tail
     found, node = pool.last_early, s.policies[pool.policy].root
     while node != NIL:
         if _is_no_later(s.standings[node], rank, tie):
@@ -56,18 +54,25 @@ def note_place(s: Caches, extent_id: int) -> None:
 def place_for(s: Caches, pool: Pool, extent_id: int) -> int:
     """As `last_up_to`, by the rank and the tie that an extent has."""
     rank, tie = s.standings[extent_id].rank, s.standings[extent_id].tie
-    guess = s.last_placed[_place_key(s, extent_id)]
-    if s.standings[guess].is_ranked and s.extents[guess].pool == s.extents[extent_id].pool:
-        following = s.extents[guess].next
-        if _is_no_later(s.standings[guess], rank, tie):
-            if following == NIL or not _is_no_later(s.standings[following], rank, tie):
-                return int(guess)
+    if s.standings[pool.tail].is_ranked and _is_no_later(s.standings[pool.tail], rank, tie):
+        return pool.tail
+    for guess in (s.last_placed[_place_key(s, extent_id)], s.extents[extent_id].previous):
+        is_queued = s.standings[guess].is_ranked and s.extents[guess].pool == s.extents[extent_id].pool
+        if is_queued and _is_no_later(s.standings[guess], rank, tie):
+            if not _is_no_later(s.standings[s.extents[guess].next], rank, tie):
+                return guess
     return last_up_to(s, pool, rank, tie)
 
 
 @kernel
+def _priority(extent_id: int) -> int:
+    """The lowest is the root."""
+    return extent_id * 0x9E3779B1 & (_PRIORITIES - 1)
+
+
+@kernel
 def _is_in_treap(extent_id: int) -> bool:
-    return mix(extent_id, 0) < _TREAP_PRIORITIES
+    return _priority(extent_id) < _PRIORITIES // 4
 
 
 @kernel
@@ -130,7 +135,7 @@ def enter(s: Caches, policy: Policy, extent_id: int) -> None:
         s.standings[before].right, standing.parent = extent_id, before
     else:
         policy.root, standing.parent = extent_id, NIL
-    while standing.parent != NIL and mix(extent_id, 0) < mix(standing.parent, 0):
+    while standing.parent != NIL and _priority(extent_id) < _priority(standing.parent):
         _rotate_up(s, policy, extent_id)
 
 
@@ -149,7 +154,7 @@ def leave(s: Caches, policy: Policy, extent_id: int) -> None:
     standing = s.standings[extent_id]
     if _is_in_treap(extent_id):
         while standing.left != NIL and standing.right != NIL:
-            is_left = mix(standing.left, 0) < mix(standing.right, 0)
+            is_left = _priority(standing.left) < _priority(standing.right)
             _rotate_up(s, policy, standing.left if is_left else standing.right)
         _replace_child(s, policy, standing.parent, extent_id, max(standing.left, standing.right))
     if standing.can_expire:

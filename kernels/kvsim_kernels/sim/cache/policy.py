@@ -8,7 +8,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from kvsim_kernels.jit import Int32, Ints32, Record, Table, call_address, kernel
+from kvsim_kernels.jit import Int32, Ints, Ints32, Record, Table, call_address, kernel
 from kvsim_kernels.sim.cache.foresight import Foresight
 from kvsim_kernels.sim.lists import LinkedList
 from kvsim_kernels.sim.state import PS_PER_S, Group
@@ -122,9 +122,7 @@ class Policies(Foresight):
     policing: Policing
     policies: Table[Policy]
     standings: Table[Standing]
-    last_placed: (
-        Ints32  # by a hash of pool and rank: the extent that last joined a queue. A power of two of them
-    )
+    last_placed: Ints  # by a hash of pool and rank, the extent that last joined a queue; a power of two
     namespaces: Table[Namespace]
     ghosts: Table[Ghosts]
     levels: Table[Level]

@@ -8,7 +8,7 @@ their value instead.
 
 from enum import IntEnum
 
-from kvsim_kernels.jit import kernel
+from kvsim_kernels.jit import kernel, prefetch
 from kvsim_kernels.sim import lists
 from kvsim_kernels.sim.cache import eviction, ghosts
 from kvsim_kernels.sim.cache import order as indexes
@@ -16,16 +16,16 @@ from kvsim_kernels.sim.cache.extents import (
     NO_NAMESPACE,
     Caches,
     Pool,
-    can_share_insert_order,
     discard,
+    lengthen,
     link_below,
     new_extent,
-    search_start,
-    set_end,
     set_start,
+    shorten,
     unindex,
 )
 from kvsim_kernels.sim.cache.policy import Rule
+from kvsim_kernels.sim.cache.search import can_share_insert_order, search_start
 from kvsim_kernels.sim.lists import NIL
 
 
@@ -83,14 +83,14 @@ def split(s: Caches, extent_id: int, position: int) -> int:
     upper_id = new_extent(s, lower.pool, lower.namespace, lower.key, position, lower.end)
     upper = s.extents[upper_id]
     upper.insert_order, upper.tag = lower.insert_order, lower.tag
-    upper.ref_count, upper.bucket = lower.ref_count, lower.bucket
+    upper.ref_count, upper.chain = lower.ref_count, lower.chain
     upper.tail_first, upper.copying = lower.tail_first, lower.copying
     upper.above, lower.above = lower.above, upper_id
     if lower.namespace == NO_NAMESPACE:
         lower.end = position
     else:
         higher = lower.higher
-        set_end(s, extent_id, position)
+        shorten(s, extent_id, position)
         link_below(s, upper_id, higher)
     if lower.ref_count == 0:
         pool = s.pools[lower.pool]
@@ -118,7 +118,7 @@ def cut_at(s: Caches, namespace: int, key: int, position: int) -> None:
     extent_id = search_start(s, namespace, key, position)
     while extent_id != NIL and s.extents[extent_id].end > position:
         extent = s.extents[extent_id]
-        if extent.key == key and extent.namespace == namespace and extent.start < position:
+        if extent.start < position:
             extent_id = split(s, extent_id, position)
         extent_id = s.extents[extent_id].lower
 
@@ -141,7 +141,7 @@ def _merge(s: Caches, pool: Pool, last_id: int, extent_id: int) -> bool:
     if last_id == NIL or last_id == pool.last_early or last_id == pool.cursor:
         return False
     extent, last = s.extents[extent_id], s.extents[last_id]
-    if last.key != extent.key or last.namespace != extent.namespace or last.tag != extent.tag:
+    if last.chain != extent.chain or last.tag != extent.tag:
         return False
     downwards = last.start == extent.end
     if not (downwards or last.end == extent.start) or last.alias != NIL or extent.alias != NIL:
@@ -161,7 +161,7 @@ def _merge(s: Caches, pool: Pool, last_id: int, extent_id: int) -> bool:
     if downwards:
         set_start(s, last, extent.start)
     else:
-        set_end(s, last_id, extent.end)
+        lengthen(s, last_id, extent.end)
     discard(s, extent_id)
     return True
 
@@ -258,6 +258,7 @@ def open_front(s: Caches, pool_id: int) -> None:
     pool = s.pools[pool_id]
     if pool.uncached_free > 0:
         uncached = new_extent(s, pool_id, NO_NAMESPACE, 0, 0, pool.uncached_free)
+        s.extents[uncached].chain = NIL
         s.extents[uncached].ref_count = pool.uncached_free = 0
         _enqueue_early(s, pool, NIL, uncached)
     pool.last_front = NIL
@@ -340,27 +341,45 @@ def evict_head(s: Caches, pool: Pool, blocks: int) -> int:
 
 
 @kernel
+def _erode(s: Caches, extent_id: int, blocks: int) -> None:
+    extent = s.extents[extent_id]
+    if extent.tail_first:
+        shorten(s, extent_id, extent.end - blocks)
+    else:
+        extent.start += blocks
+    s.run.extent_operations += 1
+
+
+@kernel
 def drop(s: Caches, pool: Pool, extent_id: int, blocks: int) -> int:
     """Take up to `blocks` blocks of a queued extent out of the cache, and return how many that was."""
     extent = s.extents[extent_id]
-    s.run.extent_operations += 1
     if blocks < extent.end - extent.start:
-        if extent.tail_first:
-            set_end(s, extent_id, extent.end - blocks)
-        else:
-            extent.start += blocks
+        _erode(s, extent_id, blocks)
         if pool.policy != NIL and s.standings[extent_id].is_ranked:
             s.standings[extent_id].tie += blocks
             _count_recent(s, pool, extent_id, -blocks)
         return blocks
+    s.run.extent_operations += 1
     _dequeue(s, pool, extent_id)
     if extent.namespace != NO_NAMESPACE:
         unindex(s, extent_id)
     if extent.alias != NIL:
         unindex(s, extent.alias)
         discard(s, extent.alias)
+    following = s.extents[extent.next]
+    prefetch(s.extents, following.next)
+    prefetch(s.cached_chains, following.chain)
+    if pool.policy != NIL:
+        prefetch(s.standings, following.next)
     discard(s, extent_id)
     return extent.end - extent.start
+
+
+@kernel
+def _evict(s: Caches, pool: Pool, blocks: int) -> None:
+    while blocks > 0:
+        blocks -= drop(s, pool, pool.head, blocks) if pool.policy == NIL else evict_head(s, pool, blocks)
 
 
 @kernel
@@ -370,8 +389,11 @@ def allocate(s: Caches, pool: Pool, blocks: int) -> None:
     uncached = min(blocks, pool.uncached_free)
     pool.uncached_free -= uncached
     blocks -= uncached
-    while blocks > 0:
-        blocks -= evict_head(s, pool, blocks)
+    if blocks > 0:
+        if pool.policy == NIL and blocks < s.extents[pool.head].end - s.extents[pool.head].start:
+            _erode(s, pool.head, blocks)
+        else:
+            _evict(s, pool, blocks)
 
 
 @kernel

@@ -7,11 +7,12 @@ That step is never inside a jump, so jumps stay exact.
 from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim.arithmetic import round_down
 from kvsim_kernels.sim.cache import eviction, ghosts, stores
-from kvsim_kernels.sim.cache.extents import Pool, search_start
+from kvsim_kernels.sim.cache.extents import Pool
 from kvsim_kernels.sim.cache.foresight import present
 from kvsim_kernels.sim.cache.order import is_recent
 from kvsim_kernels.sim.cache.policy import Level, Policy, Rule, group_of, is_pinned, rank_of, unpinned
 from kvsim_kernels.sim.cache.pool import cut_at, drop, pin, release_ranked, set_rank
+from kvsim_kernels.sim.cache.search import search_start
 from kvsim_kernels.sim.cache.stores import Stores
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paths import segment, segment_start
@@ -85,7 +86,7 @@ def _count(s: Stores, namespace: int, key: int, start: int, end: int, owner: int
     extent_id = search_start(s, namespace, key, end)
     while extent_id != NIL and s.extents[extent_id].end > start:
         extent, standing = s.extents[extent_id], s.standings[extent_id]
-        if extent.key == key and extent.namespace == namespace and extent.start < end and not extent.is_alias:
+        if extent.start < end and not extent.is_alias:
             policy_id = s.pools[extent.pool].policy
             standing.hits = min(standing.hits + 1, s.namespaces[namespace].most_hits)
             if standing.is_ranked and s.policies[policy_id].rule != Rule.ADAPTIVE:

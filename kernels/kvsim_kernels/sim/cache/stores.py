@@ -8,13 +8,7 @@ use passes the watermark, a whole batch goes. A policy sorts the first queue, wh
 from kvsim_kernels.jit import Record, Table, kernel
 from kvsim_kernels.sim.arithmetic import ceil_div
 from kvsim_kernels.sim.cache import ghosts
-from kvsim_kernels.sim.cache.extents import (
-    Caches,
-    index,
-    missing_run,
-    new_extent,
-    search_start,
-)
+from kvsim_kernels.sim.cache.extents import Caches, index, new_extent
 from kvsim_kernels.sim.cache.order import is_recent
 from kvsim_kernels.sim.cache.policy import Rule
 from kvsim_kernels.sim.cache.pool import (
@@ -28,6 +22,7 @@ from kvsim_kernels.sim.cache.pool import (
     split_range,
     unpin,
 )
+from kvsim_kernels.sim.cache.search import missing_run, search_start
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paths import segment, segment_before, segment_start
 
@@ -158,12 +153,7 @@ def _shield(s: Stores, store: Store, slot: int, key: int, start: int, end: int, 
     extent_id = search_start(s, store.first_namespace, key, end)
     while extent_id != NIL and s.extents[extent_id].end > start:
         extent, standing = s.extents[extent_id], s.standings[extent_id]
-        if (
-            extent.key == key
-            and extent.namespace == store.first_namespace
-            and extent.start < end
-            and standing.is_ranked
-        ):
+        if extent.start < end and standing.is_ranked:
             pin(s, extent_id)
             if is_recent(standing):
                 standing.owner = slot
@@ -254,7 +244,7 @@ def renew_in_order(
     extent_id = search_start(s, namespace, key, end)
     while extent_id != NIL and s.extents[extent_id].end > start and end > start:
         extent, lower = s.extents[extent_id], s.extents[extent_id].lower
-        if extent.key == key and extent.namespace == namespace and extent.start < end:
+        if extent.start < end:
             extent_id = split_range(s, extent_id, max(start, extent.start), min(end, extent.end))
             pin(s, extent_id)
             piece = s.extents[extent_id]

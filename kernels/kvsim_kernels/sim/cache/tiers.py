@@ -16,17 +16,16 @@ from kvsim_kernels.jit import Record, Table, kernel
 from kvsim_kernels.sim import links
 from kvsim_kernels.sim.cache import stores
 from kvsim_kernels.sim.cache.backlog import Backlogs, add_hold, pinned
-from kvsim_kernels.sim.cache.extents import (
+from kvsim_kernels.sim.cache.extents import index, new_extent
+from kvsim_kernels.sim.cache.policy import Rule
+from kvsim_kernels.sim.cache.search import (
     cached_run,
     first_missing,
     first_present,
-    index,
     last_cached,
     missing_run,
-    new_extent,
     oldest_copy,
 )
-from kvsim_kernels.sim.cache.policy import Rule
 from kvsim_kernels.sim.cache.stores import Store, Stores
 from kvsim_kernels.sim.links import Links
 from kvsim_kernels.sim.lists import NIL

@@ -6,8 +6,8 @@ from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim import links, lists
 from kvsim_kernels.sim.arithmetic import ceil_div
 from kvsim_kernels.sim.cache.backlog import next_end_ps, pinned
-from kvsim_kernels.sim.cache.extents import last_cached
 from kvsim_kernels.sim.cache.pool import Order
+from kvsim_kernels.sim.cache.search import last_cached
 from kvsim_kernels.sim.events import wake_at
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paged.block_tables import point_extent
@@ -254,11 +254,9 @@ def admit(s: PagedState, slot: int, budget: int, throttled: bool) -> int:
     if (rank.first_tier != NIL or rules.exclusive_host) and defers_load(s, slot, local, total):
         return Refusal.DEFERRED.value
     start = end = total
-    checkpoint = reserved = spare = copied = 0
+    checkpoint = spare = copied = 0
     waits_for_kv = total > local and not rules.store_copies_in_step
-    if waits_for_kv:
-        reserved = _reserved(s, request.rank)
-    else:
+    if not waits_for_kv:
         copied = partial_hit(s, slot, total, limit) if rules.partial_hits else 0
         start, spare = max(0, total - rules.replay) + copied, role.drafts
         if rules.whole_prompts and budget < num_tokens(request) - start <= role.chunk:
@@ -270,7 +268,10 @@ def admit(s: PagedState, slot: int, budget: int, throttled: bool) -> int:
         return Refusal.NOT_NOW.value
     _lay_out(s, slot, local, total)
     whole = _prompt_needs(s, slot, total, 0)
-    blocks = max(whole, blocks_needed(s, slot, max(end, total), spare, checkpoint, False) + reserved)
+    blocks = blocks_needed(s, slot, max(end, total), spare, checkpoint, False)
+    if waits_for_kv and max(whole, blocks) <= pool.free:  # or else it is refused in any case
+        blocks += _reserved(s, request.rank)
+    blocks = max(whole, blocks)
     if rules.reserves_output:
         blocks = max(blocks, promised_blocks(s, slot))
     unwritten = pinned(s, s.backlogs[rank.unwritten])

@@ -2,8 +2,9 @@
 
 from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim import lists
-from kvsim_kernels.sim.cache.extents import Pool, oldest_copy
+from kvsim_kernels.sim.cache.extents import Pool
 from kvsim_kernels.sim.cache.pool import Order, free, pin, split, split_range, unpin_run
+from kvsim_kernels.sim.cache.search import oldest_copy
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paged.state import BlockTable, PagedState
 from kvsim_kernels.sim.paths import key_before, segment, segment_before, segment_start

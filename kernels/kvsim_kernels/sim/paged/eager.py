@@ -1,8 +1,8 @@
 """The host pool's eager mode: each cached block is copied in the step after it was computed or hit."""
 
 from kvsim_kernels.jit import kernel
-from kvsim_kernels.sim.cache.extents import first_present, older_copy, oldest_copy
 from kvsim_kernels.sim.cache.pool import allocate, free
+from kvsim_kernels.sim.cache.search import first_present, older_copy, oldest_copy
 from kvsim_kernels.sim.lists import NIL, LinkedList
 from kvsim_kernels.sim.paged.block_tables import piece_at
 from kvsim_kernels.sim.paged.hashes import prompt_checkpoint

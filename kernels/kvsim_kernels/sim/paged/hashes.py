@@ -5,16 +5,8 @@ would need at the prompt's end, at the request's fork, and at each multiple of i
 """
 
 from kvsim_kernels.jit import kernel
-from kvsim_kernels.sim.cache.extents import (
-    add_alias,
-    can_grow,
-    date,
-    index,
-    last_present,
-    new_extent,
-    set_end,
-    unindex,
-)
+from kvsim_kernels.sim.cache.extents import add_alias, can_grow, date, index, lengthen, new_extent, unindex
+from kvsim_kernels.sim.cache.search import last_present
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paged.block_tables import add_range
 from kvsim_kernels.sim.paged.connector import write_attention, write_side_blocks
@@ -76,7 +68,7 @@ def _cache_range(
         grows = table.tail != NIL and held.end == start and last.end == start and last.key == key
         grows = grows and last.namespace == namespace and last.ref_count == 1 and last.alias == NIL
         if grows and can_grow(s, held.extent, slot) and last_present(s, namespace, key, start, stop) == start:
-            set_end(s, held.extent, stop)
+            lengthen(s, held.extent, stop)
             held.end = stop
         else:
             extent = new_extent(s, scheduler.gpu_pool, namespace, key, start, stop)

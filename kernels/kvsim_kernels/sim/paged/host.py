@@ -10,8 +10,9 @@ An eager copy of output takes its time on the link when its request ends, which 
 
 from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim import links, lists
-from kvsim_kernels.sim.cache.extents import add_alias, index, missing_run, new_extent
+from kvsim_kernels.sim.cache.extents import add_alias, index, new_extent
 from kvsim_kernels.sim.cache.pool import Order, allocate, open_front, pin, split_range, unpin, unpin_run
+from kvsim_kernels.sim.cache.search import missing_run
 from kvsim_kernels.sim.lists import NIL, LinkedList
 from kvsim_kernels.sim.paged.block_tables import release_below
 from kvsim_kernels.sim.paged.lookup import joint_hit, pin_hit

@@ -1,8 +1,9 @@
 """The host pool's lazy mode: each step looks at the blocks that are next to be evicted, and copies those."""
 
 from kvsim_kernels.jit import kernel
-from kvsim_kernels.sim.cache.extents import NO_NAMESPACE, first_missing, last_present
+from kvsim_kernels.sim.cache.extents import NO_NAMESPACE
 from kvsim_kernels.sim.cache.pool import allocate, join_uncached, open_front, split_range
+from kvsim_kernels.sim.cache.search import first_missing, last_present
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paged.host import host_gap, start_copy
 from kvsim_kernels.sim.paged.state import PagedState

@@ -7,7 +7,7 @@ such a hit. Under a connector that copies inside the step, the whole batch waits
 
 from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim.cache import tiers
-from kvsim_kernels.sim.cache.extents import oldest_copy
+from kvsim_kernels.sim.cache.search import oldest_copy
 from kvsim_kernels.sim.lists import NIL
 from kvsim_kernels.sim.paged.lookup import joint_hit
 from kvsim_kernels.sim.paged.state import PagedState, await_time

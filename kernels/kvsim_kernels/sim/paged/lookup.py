@@ -6,7 +6,7 @@ window and every state group its state. If there is none the hit is empty, howev
 
 from kvsim_kernels.jit import kernel
 from kvsim_kernels.sim.cache import tiers
-from kvsim_kernels.sim.cache.extents import cached_run, last_cached
+from kvsim_kernels.sim.cache.search import cached_run, last_cached
 from kvsim_kernels.sim.cache.tiers import last_readable, readable_run
 from kvsim_kernels.sim.history import Topic, remembered_prefix
 from kvsim_kernels.sim.lists import NIL

@@ -34,11 +34,12 @@ from kvsim_kernels.sim.requests import (
     add_decode,
     add_prefill,
     decode,
+    decode_pace,
     end_prefill,
     finish,
     num_tokens,
 )
-from kvsim_kernels.sim.state import ACCEPTANCE_BITS, NEVER, GroupKind, RoleKind
+from kvsim_kernels.sim.state import ACCEPTANCE_BITS, NEVER, GroupKind, Rank, RoleKind
 from kvsim_kernels.sim.step_time import MAX_JUMP
 
 
@@ -81,6 +82,25 @@ def _is_throttled(s: PagedState, rank_id: int) -> bool:
 
 
 @kernel
+def _plan_decodes(s: PagedState, rank: Rank, slot: int, budget: int) -> tuple[int, int, int, int]:
+    """Put a decode that has its blocks in the step, and those behind it whose blocks do not change.
+
+    Returns the first request and the budget that are left, and the distances of `_plan_running`.
+    """
+    tokens, to_finish, to_change = 1 + s.roles[rank.role].drafts, NEVER, NEVER
+    while True:
+        request = s.requests[slot]
+        add_decode(rank, request)
+        to_finish = min(to_finish, ((request.output - request.generated) << ACCEPTANCE_BITS) - request.carry)
+        quiet = s.paged_requests[slot].quiet_until + 1 - request.computed
+        to_change = min(to_change, (quiet << ACCEPTANCE_BITS) - request.carry)
+        slot, budget = request.next, budget - tokens
+        request = s.requests[slot]  # NIL does not decode
+        if budget <= 0 or not request.decoding or request.computed > s.paged_requests[slot].quiet_until:
+            return slot, budget, to_finish, to_change
+
+
+@kernel
 def _plan_running(s: PagedState, rank_id: int, cap: int, throttled: bool) -> tuple[int, int, bool, int, int]:
     """Give each running request its tokens.
 
@@ -110,19 +130,12 @@ def _plan_running(s: PagedState, rank_id: int, cap: int, throttled: bool) -> tup
             s.changed[changed] = slot
             changed += 1
         if request.decoding:
-            add_decode(rank, request)
-            to_finish = min(
-                to_finish, ((request.output - request.generated) << ACCEPTANCE_BITS) - request.carry
-            )
-            to_change = min(
-                to_change,
-                ((s.paged_requests[slot].quiet_until + 1 - request.computed) << ACCEPTANCE_BITS)
-                - request.carry,
-            )
-        elif tokens > 0:
-            add_prefill(s, slot, tokens)
-        budget -= tokens
-        slot = request.next
+            slot, budget, first_finish, first_change = _plan_decodes(s, rank, slot, budget)
+            to_finish, to_change = min(to_finish, first_finish), min(to_change, first_change)
+        else:
+            if tokens > 0:
+                add_prefill(s, slot, tokens)
+            slot, budget = request.next, budget - tokens
     return budget, changed, preempted, to_finish, to_change
 
 
@@ -339,12 +352,12 @@ def _settle(s: PagedState, rank_id: int, steps: int, last: bool) -> None:
     role = s.roles[rank.role]
     end_copies(s, rank_id)
     s.paged_schedulers[rank_id].passes += 1
-    slot = s.running[rank_id].head
+    slot, pace = s.running[rank_id].head, decode_pace(s, rank, steps)
     while slot != NIL:
         request = s.requests[slot]
         if request.scheduled > 0:
             since = request.computed
-            decode(s, rank, request, steps)
+            decode(request, pace)
             if request.computed > s.paged_requests[slot].quiet_until and not extend(s, slot):
                 _catch_up(
                     s, slot, since, last and request.generated + accepted(role, request, 1) == request.output
@@ -384,6 +397,19 @@ def _finish(s: PagedState, slot: int) -> None:
 
 
 @kernel
+def _sample_decodes(s: PagedState, slot: int, pace: tuple[int, int]) -> int:
+    """Sample from a request on, as far as they decode and do not finish. Returns the first that is left."""
+    request = s.requests[slot]  # NIL does not decode
+    while request.decoding and request.scheduled > 0:
+        if request.generated + ((request.carry + pace[0]) >> ACCEPTANCE_BITS) >= request.output:
+            break
+        decode(request, pace)
+        request.scheduled, slot = 0, request.next
+        request = s.requests[slot]
+    return slot
+
+
+@kernel
 def _sample(s: PagedState, rank_id: int) -> None:
     rank = s.ranks[rank_id]
     slot = s.running[rank_id].head
@@ -392,15 +418,15 @@ def _sample(s: PagedState, rank_id: int) -> None:
         while slot != NIL:
             note_writes(s, slot)
             slot = s.requests[slot].next
-        slot = s.running[rank_id].head
+    pace = decode_pace(s, rank, 1)
+    slot = _sample_decodes(s, s.running[rank_id].head, pace)
     while slot != NIL:
         request, following = s.requests[slot], s.requests[slot].next
         if request.scheduled > 0:
             if request.decoding:
                 known = request.computed + 1
-                decode(s, rank, request, 1)
-                if request.generated == request.output:
-                    cache_blocks(s, slot, known, known, 0)  # quiet steps leave its own blocks uncached
+                decode(request, pace)
+                cache_blocks(s, slot, known, known, 0)  # quiet steps leave its own blocks uncached
             else:
                 request.computed += request.scheduled
                 if request.computed == num_tokens(request):
@@ -410,7 +436,7 @@ def _sample(s: PagedState, rank_id: int) -> None:
             request.scheduled = 0
             if request.generated == request.output:
                 _finish(s, slot)
-        slot = following
+        slot = _sample_decodes(s, following, pace)
 
 
 @kernel

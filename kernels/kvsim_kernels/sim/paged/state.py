@@ -106,32 +106,32 @@ class BlockTable(LinkedList):
 class PagedRequest(Record):
     """What the paged scheduler knows of a request."""
 
-    quiet_until: int  # a decode step from up to this many computed tokens changes no block
-    plain_until: int  # and from up to this many, only the number of its attention blocks
-    careful_at: int  # settling a jump has to pass through this position
-    fork: int  # where attention KV matched further than the other groups
-    resumed_at: int  # the state that it hit on the GPU
-    newest_state: int
-    first_computed: int  # where the first block starts that no cache had at its admission
-    in_flight: int  # asynchronous scheduling: tokens of the chunk that the scheduler has not seen end
-    hit_end: int
-    near_to: int  # where the first tier's own hit ended at its latest lookup
-    found_to: int  # and that of all tiers, which the GPU's may pass
-    reads_below: bool  # its hit needs more than the first tier
-    deferred_ps: int  # it waits in the queue until then, for a disk or a latency; 0 if it has not had to
-    stagings: int  # since it was last admitted; the latest was of the tokens between the next two
-    staged_from: int
-    staged_to: int
-    store_from: int  # it touches the tiers' blocks from here on
-    store_written: int  # and has written them up to here; ENDLESS if it writes none
-    store_offered: int  # its attention blocks up to here are written when it ends, if they are not yet
-    is_writing: bool  # to the tiers, in the step under way
-    written_ps: int  # when its latest write to them ends
-    output_bytes: int  # of its copies to the host that take their time on the link when it ends
-    skips_store: bool  # it will write none once it is admitted
-    host_reserved: int  # host blocks that stand for output which is yet to be copied
-    copies_step: int  # the last step in which it started a copy to the host
+    quiet_until: Int32  # a decode step from up to this many computed tokens changes no block
+    plain_until: Int32  # and from up to this many, only the number of its attention blocks
+    careful_at: Int32  # settling a jump has to pass through this position
+    fork: Int32  # where attention KV matched further than the other groups
+    resumed_at: Int32  # the state that it hit on the GPU
+    newest_state: Int32
+    first_computed: Int32  # where the first block starts that no cache had at its admission
+    in_flight: Int32  # asynchronous scheduling: tokens of the chunk that the scheduler has not seen end
+    host_reserved: Int32  # host blocks that stand for output which is yet to be copied
     loading: bool
+    reads_below: bool  # its hit needs more than the first tier
+    is_writing: bool  # to the tiers, in the step under way
+    skips_store: bool  # it will write none once it is admitted
+    copies_step: int  # the last step in which it started a copy to the host
+    output_bytes: int  # of its copies to the host that take their time on the link when it ends
+    deferred_ps: int  # it waits in the queue until then, for a disk or a latency; 0 if it has not had to
+    written_ps: int  # when its latest write to the tiers ends
+    hit_end: Int32
+    near_to: Int32  # where the first tier's own hit ended at its latest lookup
+    found_to: Int32  # and that of all tiers, which the GPU's may pass
+    stagings: int  # since it was last admitted; the latest was of the tokens between the next two
+    staged_from: Int32
+    staged_to: Int32
+    store_from: int  # it touches the tiers' blocks from here on
+    store_written: Int32  # and has written them up to here; ENDLESS if it writes none
+    store_offered: Int32  # its attention blocks up to here are written when it ends, if they are not yet
 
 
 class Copy(Linked):
@@ -146,22 +146,22 @@ class Copy(Linked):
 class Scheduler(Record):
     """One rank's scheduler."""
 
-    gpu_pool: int
-    host_pool: int
-    gpu_namespace: int
-    host_namespace: int
-    passes: int
+    gpu_pool: Int32
+    host_pool: Int32
+    gpu_namespace: Int32
+    host_namespace: Int32
+    stalls: Int32  # times that a request which ran alone has preempted itself, since the last one finished
     empty: bool  # it had no request at all in its last pass
-    first_insert_order: int  # extents from this one on were cached in the step being planned
-    stalls: int  # times that a request which ran alone has preempted itself, since the last one finished
     backlog: bool  # the last step that allowed prefill left requests waiting
-    held_until: int  # the step at which prompts that are held back start in any case; 0 if none is
     frees_blocks: bool  # blocks become free after admission has been tried in this step
-    scanned_ps: int  # the time of the last lazy scan
-    scans: int  # and how many there were at that time
     cursor_copied: bool
+    passes: int
+    first_insert_order: int  # extents from this one on were cached in the step being planned
+    held_until: int  # the step at which prompts that are held back start in any case; 0 if none is
     sent_bytes: int  # of `host_written`, what has been put on the link or set aside
     awaits_ps: int  # the latest time for which it has asked to be woken
+    scanned_ps: int  # the time of the last lazy scan
+    scans: int  # and how many there were at that time
 
 
 class PagedState(Server):

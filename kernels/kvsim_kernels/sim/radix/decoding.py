@@ -11,7 +11,7 @@ from kvsim_kernels.sim.cache import heap
 from kvsim_kernels.sim.cache.foresight import Stage, note_stage
 from kvsim_kernels.sim.radix import evict, insert, nodes, requests
 from kvsim_kernels.sim.radix.state import FULL, RETIRE_INTERVAL, WINDOW, RadixState
-from kvsim_kernels.sim.requests import decode, finish, record_preemption, steps_to_sample
+from kvsim_kernels.sim.requests import decode, decode_pace, finish, record_preemption, steps_to_sample
 from kvsim_kernels.sim.state import RoleKind
 
 _ROW_BITS = 24  # a heap key is the step, then finishes before the rest, then the order of sending
@@ -21,7 +21,7 @@ _ROW_BITS = 24  # a heap key is the step, then finishes before the rest, then th
 def _sync(s: RadixState, slot: int) -> None:
     request = s.requests[slot]
     steps = s.radix_schedulers[request.rank].decode_steps
-    decode(s, s.ranks[request.rank], request, steps - s.radix_requests[slot].synced_step)
+    decode(request, decode_pace(s, s.ranks[request.rank], steps - s.radix_requests[slot].synced_step))
     s.radix_requests[slot].synced_step = steps
 
 
