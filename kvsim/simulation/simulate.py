@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvsim.simulation.room import Room, RowLimit
-from kvsim.simulation.state import initial_state
+from kvsim.simulation.state import initial_state, state_class
 from kvsim.simulation.user_policy import failure_of
 from kvsim.spec import Deployment
 from kvsim.util import limits
 from kvsim.util.errors import InputError
 from kvsim.workload.replay.load import Load
-from kvsim_kernels.jit import Table
+from kvsim_kernels.jit import Table, compile_ahead
 from kvsim_kernels.sim.cache.policy import PolicyFailed
 from kvsim_kernels.sim.drivers.driver import driver_window_ps
 from kvsim_kernels.sim.lists import OutOfRoom
@@ -124,6 +124,11 @@ def _outcome(s: Sim, deployment: Deployment) -> Outcome:
         extent_operations=s.run.extent_operations,
         state=s,
     )
+
+
+def expect_runs(deployment: Deployment) -> None:
+    """If its simulator has not been compiled yet, have another core begin."""
+    compile_ahead(advance, state_class(deployment), int)
 
 
 def simulate(

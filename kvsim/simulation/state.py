@@ -160,6 +160,10 @@ def _cluster(deployment: Deployment, caches: CacheBuilder) -> dict[str, Any]:
     }
 
 
+def state_class(deployment: Deployment) -> type[Sim]:
+    return PagedSim if isinstance(deployment.serving.engine, PagedOptions) else RadixSim
+
+
 def initial_state(
     deployment: Deployment, load: Load, seed: int, record_terms: bool, jumps: bool, room: Room
 ) -> Sim:
@@ -173,8 +177,7 @@ def initial_state(
     pack_windows(members)
     members |= caches.members(entries) | load.members(room.driver)
     members |= eviction_members(deployment, load, members, room.driver)
-    kind = PagedSim if isinstance(deployment.serving.engine, PagedOptions) else RadixSim
-    return kind(
+    return state_class(deployment)(
         **members,
         **timing_members(deployment),
         run=state.Globals(

@@ -7,6 +7,7 @@ from typing import Any
 from kvsim.deploy.deploy import deploy
 from kvsim.simulation.job import Job, Run
 from kvsim.simulation.point import Point, member_draws
+from kvsim.simulation.simulate import expect_runs
 from kvsim.simulation.uncertainty import padding, ranged_metrics
 from kvsim.studies.execute import Progress, no_progress, run_jobs
 from kvsim.studies.grid import Cell
@@ -54,6 +55,7 @@ class Evaluator:
             deployed = deploy(cell.scenario)
         except InputError as error:
             return error
+        expect_runs(deployed.deployment)
         counts = self.seeds, member_draws(self.ensemble)
         traces, draws = (self.workloads.traces(cell.scenario, count) for count in counts)
         try:
