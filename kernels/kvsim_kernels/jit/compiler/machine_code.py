@@ -30,6 +30,8 @@ def build(part: Part) -> bytes:
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name not in part["exported"]:
             value.linkage = "internal"
+            if value.is_function:
+                value.add_function_attribute("alwaysinline")
     options = llvm.create_pipeline_tuning_options(speed_level=3)
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
     builder = llvm.create_pass_builder(machine, options)

@@ -13,8 +13,8 @@ from kvsim_kernels.jit.compiler import lowering
 from kvsim_kernels.jit.compiler.machine_code import Part
 
 # In LLVM's instructions before it optimises them. None depends on the number of cores, so neither does the code.
-_MOST_INLINED = 2_000
-_MOST_INLINED_IF_SHARED = 300  # beyond this, LLVM seldom inlines a function that has several callers
+_MOST_INLINED = 2_500
+_MOST_INLINED_IF_SHARED = 800  # of a function that has several callers
 _PART_SIZE = 9_000
 
 

@@ -40,7 +40,7 @@ def _divide(builder: Any, value: Any, divisor: Any, is_remainder: bool) -> Any:
     result = cgutils.alloca_once(builder, WORD)
     is_zero = builder.icmp_signed("==", divisor, zero)
     is_power = builder.icmp_unsigned(">", builder.xor(divisor, mask), mask)
-    with builder.if_else(is_power) as (power, other):
+    with builder.if_else(is_power, likely=True) as (power, other):
         with power:
             shifted = builder.ashr(value, builder.cttz(divisor, cgutils.true_bit))
             builder.store(builder.and_(value, mask) if is_remainder else shifted, result)

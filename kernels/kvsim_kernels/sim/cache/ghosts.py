@@ -125,6 +125,8 @@ def recall(
             high // policy.unit_blocks - low // policy.unit_blocks
         ):  # so that it rounds as the engine's
             policy.target = min(policy.target + step, limit) if was_recent else max(policy.target - step, 0.0)
+            if policy.target == limit * was_recent:
+                break
         _cut(s, own, extent_id, low, high)
         own.returning += high - low
 
