@@ -8,7 +8,7 @@ import numpy as np
 from kvsim import spec
 from kvsim.simulation.link_state import LinkBuilder, Place, stored_bytes
 from kvsim.simulation.timing_state import picoseconds
-from kvsim_kernels.jit import Table
+from kvsim_kernels.jit import Table, zeros
 from kvsim_kernels.sim.cache.backlog import Backlog, Hold
 from kvsim_kernels.sim.cache.extents import NO_NAMESPACE, CachedChain, Extent, ExtentAllocator, Pool
 from kvsim_kernels.sim.cache.stores import Store
@@ -140,7 +140,7 @@ class CacheBuilder:
             "extents": Table(Extent, 8 * buckets),
             "cached_chains": Table(CachedChain, 4 * buckets),
             "free_cached_chains": FreeList(),
-            "buckets": np.zeros(buckets, np.int32),
+            "buckets": zeros(buckets, np.dtype(np.int32)),
             "pools": Table.of(Pool, self._pools),
             **self.links.members(),
             "backlogs": Table.of(Backlog, self._backlogs),

@@ -93,7 +93,7 @@ def _target_ranks(role: Role) -> int:
     return 1 if role.router.dp_aware else role.ranks_per_worker
 
 
-def _router(role: Role) -> routers.Router:
+def _router(role: Role, kind: RoleKind) -> routers.Router:
     router = role.router
     return routers.Router(
         policy=_POLICIES[router.policy],
@@ -105,7 +105,8 @@ def _router(role: Role) -> routers.Router:
         affinity_from_send=router.affinity_from == "send",
         kv_events=router.kv_events,
         guess_ttl_ps=picoseconds(router.guess_ttl_s),
-        prefill_load_scale=router.prefill_load_scale,
+        held_weight=kind != RoleKind.PREFILL,
+        prefill_weight=router.prefill_load_scale * (kind != RoleKind.DECODE),
         overlap_credit=router.overlap_credit,
         host_credit=router.host_credit,
         cache_threshold=router.cache_threshold,
@@ -152,7 +153,7 @@ def _cluster(deployment: Deployment, caches: CacheBuilder) -> dict[str, Any]:
         "workers": Table.of(state.Worker, workers),
         "ranks": Table.of(state.Rank, ranks),
         "rank_loads": Table(state.RankLoad, len(ranks)),
-        "routers": Table.of(routers.Router, [_router(role) for role in deployment.roles]),
+        "routers": Table.of(routers.Router, list(map(_router, deployment.roles, kinds))),
         "most_shared": np.zeros(min(len(ranks), TARGET_CLASSES), np.int64),
         "shortlist": Table(routers.Candidate, len(ranks)),
         "inboxes": Table(LinkedList, len(workers)),
@@ -200,7 +201,9 @@ def initial_state(
         row_terms=np.zeros(rows * 2 * TERMS * record_terms),
         free_history=FreeList(),
         history=Table(PrefixHistory, 2 * entries),
-        history_buckets=np.zeros(entries // 2, np.int32),
+        history_buckets=np.zeros(
+            max(entries // 2, min(2 * entries, 128 << load.width.bit_length())), np.int32
+        ),
         lanes=Table(Lane, load.lanes),
         sampler=Sampler(interval_ps=picoseconds(_FIRST_SAMPLE_INTERVAL_S)),
         samples=Table(Sample, _SAMPLES),

@@ -24,6 +24,7 @@ from kvsim_kernels.jit.state import (
     assign,
     call_address,
     prefetch,
+    zeros,
 )
 
 __all__ = [
@@ -41,4 +42,5 @@ __all__ = [
     "entry",
     "kernel",
     "prefetch",
+    "zeros",
 ]

@@ -1,5 +1,6 @@
 """Mutable state that reads the same in compiled code and in Python: records, tables and their bundle."""
 
+import contextlib
 import ctypes
 import functools
 import inspect
@@ -22,15 +23,23 @@ _ARRAY_DTYPES: dict[Any, Any] = {Ints: np.int64, Ints32: np.int32, Floats: np.fl
 
 
 _SMALL_BYTES = 2**16
-_HUGE_BYTES = 2**26
+_SMALL_PAGES_BYTES = 2**19  # at the start of an array
 
 
-def _zeros(rows: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """numpy would clear a middling array at once, or by huge pages, though a short run touches little of it."""
+def zeros(rows: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """An array that fills from its start: a short run clears only the small pages that it touches, and a long one
+    goes on in huge pages, which spare it misses in the processor's page tables."""
     size_bytes = rows * dtype.itemsize
-    if _SMALL_BYTES < size_bytes < _HUGE_BYTES:
-        return np.frombuffer(mmap.mmap(-1, size_bytes, access=mmap.ACCESS_COPY), dtype)
-    return np.zeros(rows, dtype)
+    if size_bytes <= _SMALL_BYTES:
+        return np.zeros(rows, dtype)
+    try:
+        pages = mmap.mmap(-1, size_bytes, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError from error
+    if size_bytes > _SMALL_PAGES_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE, _SMALL_PAGES_BYTES)
+    return np.frombuffer(pages, dtype)
 
 
 def _address(buffer: memoryview) -> int:
@@ -95,7 +104,7 @@ class Table(Generic[R]):
 
     def __init__(self, record: type[R], rows: int) -> None:
         self._record = record
-        self.array = _zeros(rows, record.dtype)
+        self.array = zeros(rows, record.dtype)
         self._buffer = np.frombuffer(self.array, np.uint8).data
 
     def __len__(self) -> int:

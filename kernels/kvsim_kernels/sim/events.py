@@ -23,7 +23,7 @@ class Kind(IntEnum):
 
 @kernel
 def _precedes(event: Event, time_ps: int, order: int) -> bool:
-    return event.time_ps < time_ps or (event.time_ps == time_ps and event.order < order)
+    return (event.time_ps < time_ps) | ((event.time_ps == time_ps) & (event.order < order))
 
 
 @kernel
@@ -69,10 +69,8 @@ def pop(s: Core) -> tuple[int, int]:
     place = 0
     while 2 * place + 1 < count:
         child = 2 * place + 1
-        if child + 1 < count and _precedes(
-            s.events[child + 1], s.events[child].time_ps, s.events[child].order
-        ):
-            child += 1
+        if child + 1 < count:
+            child += _precedes(s.events[child + 1], s.events[child].time_ps, s.events[child].order)
         event = s.events[child]
         if not _precedes(event, last.time_ps, last.order):
             break

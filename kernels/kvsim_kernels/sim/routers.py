@@ -46,7 +46,8 @@ class Router(Record):
     affinity_from_send: bool
     kv_events: bool
     guess_ttl_ps: int
-    prefill_load_scale: float
+    held_weight: float  # 0 for a role that only prefills
+    prefill_weight: float  # 0 for one that only decodes
     overlap_credit: float
     host_credit: float
     cache_threshold: float
@@ -97,12 +98,11 @@ def _most_overlap(s: Routing, router: Router, role_id: int, slot: int, tokens: i
 
 
 @kernel
-def _kv_cost(router: Router, role_kind: int, held: int, prefill: int, overlap: float) -> float:
+def _kv_cost(router: Router, held: int, prefill: int, overlap: float) -> float:
     """Dynamo's: the prefill that a target would have ahead of it, and the tokens that it would hold."""
-    cost = float(held) if role_kind != RoleKind.PREFILL else 0.0
-    if role_kind != RoleKind.DECODE:
-        cost += router.prefill_load_scale * max(0.0, prefill - overlap)
-    return cost
+    return router.held_weight * held + router.prefill_weight * (
+        prefill - overlap if prefill > overlap else 0.0
+    )
 
 
 @kernel
@@ -117,7 +117,7 @@ def _target_cost(s: Routing, router: Router, role_id: int, target: int, slot: in
         added = min(added, unshared_tokens(s, load, slot))
         if role_kind != RoleKind.DECODE:
             overlap = max(overlap, _overlap(s, router, role_id, rank_id, slot))
-    return _kv_cost(router, role_kind, held + added, queued + prompt, overlap)
+    return _kv_cost(router, held + added, queued + prompt, overlap)
 
 
 @kernel
@@ -150,12 +150,16 @@ def _shortlist(s: Routing, router: Router, role_id: int, slot: int, most: float)
         overlap = guess if guessed >= 0 and s.ranks[guessed].target_class == target_class else cached
         target = role.first_rank + target_class * ranks
         while target < role.first_rank + role.ranks:
-            held, queued = _booked(s, target, ranks)
-            least = _kv_cost(router, role.kind, held + prompt - tokens * (held > 0), queued + prompt, overlap)
-            if least <= most:
+            booked = s.rank_loads[target]  # its first rank alone rules most targets out
+            if (
+                _kv_cost(router, booked.tokens + prompt - tokens, booked.queued_prefill + prompt, overlap)
+                <= most
+            ):
+                held, queued = _booked(s, target, ranks)
+                least = _kv_cost(router, held + prompt - tokens * (held > 0), queued + prompt, overlap)
                 s.shortlist[count].target, s.shortlist[count].least_cost = target, least
-                count += 1
-                most = min(most, _kv_cost(router, role.kind, held + prompt, queued + prompt, 0.0))
+                count += least <= most
+                most = min(most, _kv_cost(router, held + prompt, queued + prompt, 0.0))
             target += TARGET_CLASSES * ranks
     return count
 

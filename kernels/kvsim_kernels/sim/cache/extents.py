@@ -65,6 +65,7 @@ class Pool(LinkedList):
 
 class ExtentAllocator(FreeList):
     insertions: int  # into the index, so far
+    bucket_mask: int  # the buckets in use, less one. Few of them stay in the processor's caches
 
 
 class Caches(Policies):
@@ -119,7 +120,7 @@ def discard(s: Caches, extent_id: int) -> None:
 @kernel
 def _bucket(s: Caches, namespace: int, key: int) -> int:
     """Keys are made, and used, in sequence, so sixteen in a row have adjacent buckets."""
-    return (scatter((key >> 4) + namespace * _NAMESPACE_STRIDE) + key) & (len(s.buckets) - 1)
+    return (scatter((key >> 4) + namespace * _NAMESPACE_STRIDE) + key) & s.extent_allocator.bucket_mask
 
 
 @kernel
@@ -130,6 +131,28 @@ def find_chain(s: Caches, namespace: int, key: int) -> int:
         s.cached_chains[chain_id].key != key or s.cached_chains[chain_id].namespace != namespace
     ):
         chain_id = s.cached_chains[chain_id].next_in_bucket
+    return chain_id
+
+
+@kernel
+def _double_buckets(s: Caches) -> None:
+    buckets = s.extent_allocator.bucket_mask + 1
+    s.extent_allocator.bucket_mask += buckets
+    for bucket in range(buckets):
+        chain_id, s.buckets[bucket] = int(s.buckets[bucket]), NIL
+        while chain_id != NIL:
+            chain, following = s.cached_chains[chain_id], s.cached_chains[chain_id].next_in_bucket
+            lists.add_to_bucket(s.cached_chains, s.buckets, _bucket(s, chain.namespace, chain.key), chain_id)
+            chain_id = following
+
+
+@kernel
+def _new_chain(s: Caches, namespace: int, key: int) -> int:
+    if s.extent_allocator.bucket_mask < min(4 * s.free_cached_chains.used, len(s.buckets) - 1):
+        _double_buckets(s)
+    chain_id = lists.new_row(s.cached_chains, s.free_cached_chains)
+    s.cached_chains[chain_id].key, s.cached_chains[chain_id].namespace = key, namespace
+    lists.add_to_bucket(s.cached_chains, s.buckets, _bucket(s, namespace, key), chain_id)
     return chain_id
 
 
@@ -184,14 +207,7 @@ def index(s: Caches, extent_id: int) -> None:
     extent.insert_order = s.extent_allocator.insertions
     extent.chain = find_chain(s, extent.namespace, extent.key)
     if extent.chain == NIL:
-        extent.chain = lists.new_row(s.cached_chains, s.free_cached_chains)
-        s.cached_chains[extent.chain].key, s.cached_chains[extent.chain].namespace = (
-            extent.key,
-            extent.namespace,
-        )
-        lists.add_to_bucket(
-            s.cached_chains, s.buckets, _bucket(s, extent.namespace, extent.key), extent.chain
-        )
+        extent.chain = _new_chain(s, extent.namespace, extent.key)
     link_below(s, extent_id, lowest_past(s, s.cached_chains[extent.chain], extent.end))
 
 

@@ -30,7 +30,7 @@ def resumable(s: RadixState, rank: int, node: int, limit: int, host_too: bool) -
             if s.nodes[gap].end <= max(0, end - window):
                 return node
             node = gap
-        node = nodes.ascend(s, node)
+        node = s.nodes[node].parent
     return node
 
 

@@ -25,10 +25,10 @@ def set_timer(timers: Table[Timer], base: int, owners: int, owner: int, due_us: 
     row = owners + owner
     while row:
         timer = timers[base + row]
-        if timer.due_us == due_us and timer.owner == owner:
+        if (timer.due_us == due_us) & (timer.owner == owner):
             break
         timer.due_us, timer.owner = due_us, owner
         rival = timers[base + (row ^ 1)]
-        if rival.due_us < due_us or (rival.due_us == due_us and rival.owner < owner):
-            due_us, owner = rival.due_us, rival.owner
+        loses = (rival.due_us < due_us) | ((rival.due_us == due_us) & (rival.owner < owner))
+        due_us, owner = min(due_us, rival.due_us), owner + loses * (rival.owner - owner)  # with no branch
         row >>= 1
