@@ -12,13 +12,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")
 POINTS = ("host pool", "store", "radix tree")
 # Extent operations at each of the points.
 CEILINGS = {
-    ("eviction", "lfu"): (178, 112, 175),
-    ("eviction", "slru"): (155, 105, 160),
-    ("eviction", "arc"): (219, 142, None),
-    ("eviction", "fifo"): (2760, 324, 55),
+    ("eviction", "lfu"): (170, 110, 175),
+    ("eviction", "slru"): (137, 94, 160),
+    ("eviction", "arc"): (200, 142, None),
+    ("eviction", "fifo"): (715, 324, 51),
     ("eviction", "priority"): (138, 90, 55),
-    ("eviction", "optimal"): (349, 291, 143),
-    ("ttl", 300): (306, 113, 88),
+    ("eviction", "optimal"): (320, 269, 143),
+    ("ttl", 300): (200, 112, 80),
     ("store_threshold", 2): (None, 64, None),
 }
 CASES = [

@@ -17,13 +17,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::kvsim.KvsimWarning")
 
 COSTS = StepCosts(step_s=0.015, prefill_token_s=2e-5, decode_request_s=1e-4, front_end_s=0.01)
 CEILINGS = {
-    "minimax-m2.5-h100": (9, 94),
-    "kimi-k3-b300": (9, 136),
-    "muse-spark-h100": (19, 220),
+    "minimax-m2.5-h100": (9, 89),
+    "kimi-k3-b300": (8, 120),
+    "muse-spark-h100": (19, 194),
     "deepseek-v4-b200": (13, 18),
     "deepseek-v4-b200-pd": (17, 32),
-    "deepseek-v4-gb300-mooncake": (18, 600),
-    "deepseek-v4.1-flash-gb300-pd": (15, 849),
+    "deepseek-v4-gb300-mooncake": (18, 442),
+    "deepseek-v4.1-flash-gb300-pd": (15, 49),
 }
 
 
@@ -51,7 +51,7 @@ def test_each_preset_stays_under_its_ceiling(preset):
 
 def test_hits_on_whole_blocks_stay_under_their_own_ceiling():
     outcome = replay("kimi-k3-b300", PRESET_POINTS["kimi-k3-b300"], switches__dcp_implies_match_unit=False)
-    assert work(outcome)[1] <= 77
+    assert work(outcome)[1] <= 73
 
 
 def test_kv_cost_does_not_look_a_prompt_up_on_every_worker():
@@ -69,8 +69,11 @@ def test_kv_cost_does_not_look_a_prompt_up_on_every_worker():
     assert large[1] <= 1.3 * small[1]
 
 
-@pytest.mark.parametrize(("point", "ceiling"), [("0.35, eager", 680), ("0.27, lazy", 16_600)])
-def test_a_search_among_many_windows_does_not_start_at_the_tip(point, ceiling):
+@pytest.mark.parametrize(
+    ("point", "ceiling"),
+    [("0.35, eager", 470), ("0.27, eager", 300), ("0.27, Mooncake", 192), ("0.27, lazy", 4560)],
+)
+def test_many_windows_stay_under_their_ceiling(point, ceiling):
     job = window_job(point)
     assert (
         work(replace(job, spec=replace(job.spec, concurrency=12, duration_s=600)).replay()[0])[1] <= ceiling

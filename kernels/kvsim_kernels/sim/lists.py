@@ -5,7 +5,7 @@ Row 0 of such a table is unused, so that 0 means "none" and zeroed memory is a v
 
 from typing import TypeVar
 
-from kvsim_kernels.jit import Int32, Ints32, Record, Table, kernel
+from kvsim_kernels.jit import Int32, Ints32, Record, Table, kernel, prefetch
 
 NIL = 0
 
@@ -49,6 +49,7 @@ def new_row(rows: Table[ListedRow], free_list: FreeList) -> int:
     row_id = free_list.first_free
     if row_id != NIL:
         free_list.first_free = rows[row_id].next
+        prefetch(rows, free_list.first_free)
         return row_id
     free_list.used += 1
     if free_list.used == len(rows):

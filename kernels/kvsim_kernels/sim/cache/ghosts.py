@@ -19,6 +19,8 @@ from kvsim_kernels.sim.cache.policy import Ghosts, Policy
 from kvsim_kernels.sim.cache.search import first_missing, first_present, search_start
 from kvsim_kernels.sim.lists import NIL
 
+_SINGLE_STEPS = 64  # of ARC's target, so that it rounds as the engine's where a small cache would show that
+
 
 @kernel
 def _find(s: Caches, ghosts: Ghosts, namespace: int, key: int, start: int, end: int, highest: bool) -> int:
@@ -121,12 +123,12 @@ def recall(
         low, high = max(start, s.extents[extent_id].start), min(end, s.extents[extent_id].end)
         step = max(1.0, (rival.blocks + rival.returning) / (own.blocks + own.returning))
         limit = float(own.capacity // policy.unit_blocks)
-        for _ in range(
-            high // policy.unit_blocks - low // policy.unit_blocks
-        ):  # so that it rounds as the engine's
-            policy.target = min(policy.target + step, limit) if was_recent else max(policy.target - step, 0.0)
-            if policy.target == limit * was_recent:
-                break
+        units = high // policy.unit_blocks - low // policy.unit_blocks
+        singly = min(units, _SINGLE_STEPS)
+        step = step if was_recent else -step
+        policy.target += (units - singly) * step
+        for _ in range(singly):
+            policy.target = max(0.0, min(policy.target + step, limit))
         _cut(s, own, extent_id, low, high)
         own.returning += high - low
 

@@ -111,7 +111,7 @@ def _lay_out(s: PagedState, slot: int, local: int, total: int) -> None:
         table.num_cached = max(first, hit // group.span)
         table.copy_on_write = hit % group.span != 0
         table.has_draft_states = False
-        table.stored = table.moved_state = 0
+        table.stored = table.moved_state = table.kept_until = 0
         if not s.paged_rules[role_id].host_stores_last_step:
             table.stored = max(0, total - 1) if group.kind == GroupKind.STATE else position_of(group, first)
 

@@ -80,7 +80,7 @@ def _watch(s: PagedState, slot: int, took_attention: bool) -> None:
         group, table = s.groups[role.first_group + group_id], block_table(s, slot, group_id)
         group_rules = s.group_rules[role.first_group + group_id]
         if group.cached:
-            block = next_kept(s, slot, rules, group_rules, group.span, table.num_cached)[0]
+            block = next_kept(s, slot, rules, group_rules, table, group.span, table.num_cached)[0]
             end = (block + 1) * group.span
             if group_rules.shift == 0 or block * group.span % whole != 0:
                 end = ceil_div(end, whole) * whole

@@ -28,12 +28,7 @@ def state_checkpoint(rules: Rules, prompt: int, alignment: int) -> int:
 
 
 @kernel
-def next_kept(
-    s: PagedState, slot: int, rules: Rules, group: GroupRules, span: int, block: int
-) -> tuple[int, int]:
-    """The next range of blocks, from `block` on, that retention keeps. Mirrors `reachable_block_mask`."""
-    if group.period > 0 and group.need >= group.period:
-        return block, ENDLESS
+def _kept_until(s: PagedState, slot: int, rules: Rules, group: GroupRules, span: int, block: int) -> int:
     end = ENDLESS
     if group.period > 0:
         end = (max(0, block - group.shift) // group.period + 1) * group.period + group.shift
@@ -46,7 +41,19 @@ def next_kept(
         boundary = position // rules.alignment * rules.alignment // span + group.shift
         if position > 0 and boundary > block:
             end = min(end, boundary)
-    return max(block, end - group.need), end
+    return end
+
+
+@kernel
+def next_kept(
+    s: PagedState, slot: int, rules: Rules, group: GroupRules, table: BlockTable, span: int, block: int
+) -> tuple[int, int]:
+    """The next range of blocks, from `block` on, that retention keeps. Mirrors `reachable_block_mask`."""
+    if group.period > 0 and group.need >= group.period:
+        return block, ENDLESS
+    if not table.kept_from <= block < table.kept_until:
+        table.kept_from, table.kept_until = block, _kept_until(s, slot, rules, group, span, block)
+    return max(block, table.kept_until - group.need), table.kept_until
 
 
 @kernel
@@ -153,7 +160,7 @@ def _cache_states(s: PagedState, slot: int, group_id: int, tokens: int, checkpoi
     while range_id != NIL:
         block, position = s.block_ranges[range_id].start, 0
         kept = table.num_cached <= block < tokens // span
-        kept = kept and next_kept(s, slot, rules, group, span, block)[0] == block
+        kept = kept and next_kept(s, slot, rules, group, table, span, block)[0] == block
         if checkpoint > 0 and s.block_ranges[range_id].next == table.tail:
             wanted = checkpoint in (
                 state_checkpoint(rules, request.prompt, rules.alignment),
@@ -198,7 +205,7 @@ def cache_blocks(s: PagedState, slot: int, tokens: int, known: int, checkpoint: 
             namespace = s.paged_schedulers[s.requests[slot].rank].gpu_namespace + group_id
             while table.num_cached < full:
                 start, stop = next_kept(
-                    s, slot, rules, group_rules, group.span, max(table.num_cached, table.first)
+                    s, slot, rules, group_rules, table, group.span, max(table.num_cached, table.first)
                 )
                 keeps_all = group.period > 0 and stop >= group.period  # that have a position
                 table.num_cached = full if keeps_all else min(stop, full)

@@ -203,11 +203,8 @@ def _sort_copies(s: PagedState, rank: int) -> bool:
 
 
 @kernel
-def end_copies(s: PagedState, rank: int) -> None:
-    """Mirrors `SimpleCPUOffloadScheduler._process_store_completion`."""
+def _end_due_copies(s: PagedState, rank: int) -> None:
     copies, scheduler, rules = s.copying[rank], s.paged_schedulers[rank], s.paged_rules[s.ranks[rank].role]
-    if not has_due_copies(s, rank):
-        return
     cursor_follows, scheduler.cursor_copied = _sort_copies(s, rank) and scheduler.cursor_copied, False
     to_front = rules.host_mode == HostMode.LAZY and rules.lazy_scans_from_front
     if to_front and copies.head != NIL:
@@ -227,3 +224,10 @@ def end_copies(s: PagedState, rank: int) -> None:
         lists.free_row(s.copies, s.free_copies, copy_id)
     if cursor_follows:
         s.pools[scheduler.gpu_pool].cursor = s.pools[scheduler.gpu_pool].tail
+
+
+@kernel
+def end_copies(s: PagedState, rank: int) -> None:
+    """Mirrors `SimpleCPUOffloadScheduler._process_store_completion`."""
+    if has_due_copies(s, rank):
+        _end_due_copies(s, rank)

@@ -272,9 +272,7 @@ def _plan(s: PagedState, rank_id: int) -> int:
     rank, scheduler = s.ranks[rank_id], s.paged_schedulers[rank_id]
     role, rules = s.roles[rank.role], s.paged_rules[rank.role]
     queued = s.waiting[rank_id].count + s.waiting_for_kv[rank_id].count
-    was_empty, scheduler.empty = scheduler.empty, queued + s.running[rank_id].count == 0
-    if was_empty and scheduler.empty:
-        return int(has_due_copies(s, rank_id))  # one step follows the last request, and one each late batch
+    scheduler.empty = queued + s.running[rank_id].count == 0
     scheduler.passes += 1
     scheduler.first_insert_order, scheduler.frees_blocks = s.extent_allocator.insertions + 1, False
     end_loads(s, rank_id)
@@ -322,7 +320,10 @@ def schedule(s: PagedState, worker_id: int) -> int:
     worker = s.workers[worker_id]
     steps, active = MAX_JUMP, False
     for rank in range(worker.first_rank, worker.first_rank + worker.ranks):
-        repeats = _plan(s, rank)
+        # One step follows the last request, and one each late batch.
+        requests = s.waiting[rank].count + s.waiting_for_kv[rank].count + s.running[rank].count
+        is_idle = requests == 0 and s.paged_schedulers[rank].empty
+        repeats = int(has_due_copies(s, rank)) if is_idle else _plan(s, rank)
         if repeats > 0:
             steps, active = min(steps, repeats), True
     return steps if active else 0
@@ -451,7 +452,8 @@ def complete(s: PagedState, worker_id: int, steps: int) -> None:
             if apart:
                 _settle(s, rank, steps - 2, False)
             _settle(s, rank, 1 if apart else steps - 1, True)
-        _sample(s, rank)
+        if s.running[rank].count > 0:
+            _sample(s, rank)
         end_loads(s, rank)
         end_copies(s, rank)
 

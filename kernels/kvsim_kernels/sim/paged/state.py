@@ -98,6 +98,8 @@ class BlockTable(LinkedList):
     allocated: Int32
     num_cached: Int32  # blocks below this have had their chance to be cached
     stored: Int32  # and the positions below this, to be copied to the host
+    kept_from: Int32  # `next_kept` gives the same end, `kept_until`, for all blocks from here to there
+    kept_until: Int32
     moved_state: Int32  # the extent of a partial state that it has just left to the cache; offered likewise
     copy_on_write: bool  # its last block is cached as partial, so the request has to go on in a copy
     has_draft_states: bool
