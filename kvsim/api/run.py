@@ -130,7 +130,8 @@ def run(
     if others and (concurrency is not None or rate is not None):
         raise InputError(f"--{kind}: a run takes one value; a sweep takes several")
     evaluator = Evaluator(workloads, parse_seeds(seeds), parse_ensemble(ensemble))
-    if isinstance(point := evaluator.prepare(cell), InputError):
+    (point,) = evaluator.prepare_all([cell], progress_bar)
+    if isinstance(point, InputError):
         raise point
     warn(*setup_warnings([point]))
     chosen = []

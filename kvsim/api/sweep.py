@@ -134,7 +134,7 @@ def sweep(
     cells = expand(sources, workloads, concurrency, settings, vary, rate)
     prices.check_names({cell.scenario.gpu.name for cell in cells})
     evaluator = Evaluator(workloads, seeds, members)
-    points = list(map(evaluator.prepare, cells))
+    points = evaluator.prepare_all(cells, progress_bar)
     raise_if_all_failed(points)
     warn(*setup_warnings(points))
     store = None

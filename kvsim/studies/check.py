@@ -120,7 +120,7 @@ class Rerun:
     def check(self, threads: int | None, progress: Progress) -> CheckRecord:
         manifest, cells = self._manifest, self._cells
         evaluator = Evaluator(self._workloads, parse_seeds(manifest.seeds), ensemble=0)
-        points = list(map(evaluator.prepare, cells))
+        points = evaluator.prepare_all(cells, progress)
         of_format = []
         if manifest.format_version == 1:
             of_format.append(

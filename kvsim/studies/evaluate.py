@@ -64,6 +64,11 @@ class Evaluator:
             return error
         return Point(cell.name, cell.scenario, deployed, traces, cell.varied, self.ensemble, draws)
 
+    def prepare_all(self, cells: Sequence[Cell], progress: Progress) -> list[Point | InputError]:
+        """Reading or generating a trace for the first time takes seconds."""
+        with progress("Preparing the workload", None):
+            return list(map(self.prepare, cells))
+
     def evaluate_all(
         self,
         points: Sequence[Point | InputError],

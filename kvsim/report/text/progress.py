@@ -2,9 +2,10 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
+from typing import Any
 
-from kvsim.util.terminal import escape_controls
+from kvsim.util.terminal import EscapingStream, escape_controls
 
 
 @contextmanager
@@ -32,15 +33,26 @@ def progress_bar(label: str, total: float | None, *, shown: bool = True) -> Iter
             share = compiled_share()
             return Text("" if share is None else f"compiling: {share:.0%}")
 
-    # With no total, the count so far stands in for the share.
-    done = TaskProgressColumn(text_format_no_percentage="{task.completed:,.0f}")
+    class DoneColumn(TaskProgressColumn):
+        def render(self, task: Task) -> Text:
+            """With no total, the count so far stands in for the share."""
+            if task.total is None:
+                return Text(f"{task.completed:,.0f}" if task.completed else "")
+            return super().render(task)
+
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
-        done,
+        DoneColumn(),
         TimeElapsedColumn(),
         CompilingColumn(),
     )
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+    # The bar's own control characters go past every stand-in for the stream. Any other text is still escaped.
+    terminal: Any = sys.stderr
+    while hasattr(terminal, "rich_proxied_file"):
+        terminal = terminal.rich_proxied_file
+    with Progress(*columns, console=Console(file=terminal), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(escape_controls(label), total=total)
-        yield lambda amount: bar.advance(task, amount)
+        above_the_bar: Any = EscapingStream(sys.stderr)
+        with redirect_stderr(above_the_bar):
+            yield lambda amount: bar.advance(task, amount)
