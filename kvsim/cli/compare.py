@@ -21,7 +21,10 @@ SCENARIO = click.option(
     "--scenario", metavar="SCENARIO", help="The settings that the points lack. Result files need it."
 )
 SEEDS = click.option(
-    "--seeds", type=int, metavar="N", help="Runs of each point. Default: 1 to 8, more at low concurrency."
+    "--seeds",
+    type=options.WHOLE_NUMBER,
+    metavar="N",
+    help="Runs of each point. Default: 1 to 8, more at low concurrency.",
 )
 SKIP_BAD = click.option("--skip-bad", is_flag=True, help="Drop rows that cannot be read, and say how many.")
 

@@ -37,7 +37,10 @@ from kvsim.util.fields import to_json
     help="Serve several sessions at a time, or requests by their start times, or as listed.",
 )
 @click.option(
-    "--concurrency", type=int, metavar="N", help="The sessions that are interleaved. The default is 32."
+    "--concurrency",
+    type=options.WHOLE_NUMBER,
+    metavar="N",
+    help="The sessions that are interleaved. The default is 32.",
 )
 @options.SKIP_BAD
 @options.JSON

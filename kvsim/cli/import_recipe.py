@@ -15,8 +15,18 @@ if TYPE_CHECKING:
     from kvsim.importers.imported import Imported
 
 
-# Unknown options belong to a server command that was pasted without quotes.
-@click.command("import", context_settings={"ignore_unknown_options": True})
+class _TakesAServerCommand(click.Command):
+    """Unknown options belong to a server command that was pasted without quotes."""
+
+    ignore_unknown_options = True
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """`-h` is no declared option, or click would find it among the letters of `-cc.cudagraph_mode`."""
+        own = args.index("--") if "--" in args else len(args)
+        return super().parse_args(ctx, ["--help"] if "-h" in args[:own] else args)
+
+
+@click.command("import", cls=_TakesAServerCommand, context_settings={"help_option_names": ["--help"]})
 @click.argument(
     "recipe",
     nargs=-1,

@@ -21,7 +21,7 @@ def program() -> NoReturn:
     codes: list[object] = []
 
     def leave() -> None:
-        if codes == [0]:
+        if codes == [0] and not _runs_a_plugin():
             sys.stdout.flush()
             sys.stderr.flush()
             os._exit(0)
@@ -40,7 +40,10 @@ def main(args: Sequence[str] | None = None) -> NoReturn:
         _spare_the_collector()
         # kvsim multiplies only tiny matrices, and an idle BLAS thread spins on each core.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    for stream in (sys.stdout, sys.stderr):
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed, as by `2>&-`
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+        stream = getattr(sys, name)
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     out: Any = EscapingStream(sys.stdout)
@@ -76,7 +79,13 @@ def _run(args: Sequence[str] | None) -> NoReturn:
 def _spare_the_collector() -> None:
     """Imports make some 100,000 objects that live to the end. Scanning them is a fifth of a short sweep."""
     gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
+    if not _runs_a_plugin():
+        atexit.register(gc.freeze)
+
+
+def _runs_a_plugin() -> bool:
+    """It may leave a file open, which is flushed only if Python collects everything as it exits."""
+    return any(word.partition("=")[0] == "--plugin" for word in sys.argv)
 
 
 def _fail(message: str, code: int) -> NoReturn:

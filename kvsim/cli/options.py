@@ -12,9 +12,25 @@ from kvsim.util.errors import InputError
 class Commands(click.Group):
     """Lists its commands in the order in which they were added, each with its whole first sentence."""
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not args and not ctx.resilient_parsing:
+            click.echo(ctx.get_help())  # click would print it on standard error, past a pager
+            ctx.exit(2)
+        return super().parse_args(ctx, args)
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
             formatter.write_dl([(name, each.get_short_help_str(200)) for name, each in self.commands.items()])
+
+
+class _WholeNumber(click.types.IntParamType):
+    """Also takes `4.0`, as a script may write it."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(re.sub(r"(?<=\d)\.0+\s*$", "", str(value)), param, ctx)
+
+
+WHOLE_NUMBER = _WholeNumber()
 
 
 def _load_plugins(context: click.Context, _option: click.Parameter, paths: Sequence[str]) -> None:
@@ -48,7 +64,9 @@ VARY = click.option(
     metavar="KEY=A,B",
     help="Try each value, as in `host.size=0,1.5TB`. Repeat it for a grid.",
 )
-THREADS = click.option("--threads", type=int, metavar="N", help="Runs at once. Default: one for each core.")
+THREADS = click.option(
+    "--threads", type=WHOLE_NUMBER, metavar="N", help="Runs at once. Default: one for each core."
+)
 SET = click.option(
     "--set",
     "settings",
@@ -68,20 +86,20 @@ JSON = click.option("--json", "as_json", is_flag=True, help="Print JSON, and not
 SKIP_BAD = click.option("--skip-bad", is_flag=True, help="Drop the trace's broken records, and say how many.")
 BLOCK_SIZE = click.option(
     "--block-size",
-    type=int,
+    type=WHOLE_NUMBER,
     metavar="TOKENS",
     help="Tokens for each hash id, where the trace does not settle it.",
 )
 SEEDS = click.option(
     "--seeds",
-    type=int,
+    type=WHOLE_NUMBER,
     default=1,
     metavar="N",
     help="Repeat each point on N seeds, and report the mean and the spread.",
 )
 ENSEMBLE = click.option(
     "--ensemble",
-    type=int,
+    type=WHOLE_NUMBER,
     metavar="N",
     help="The perturbed runs behind each range. Default: 8; 0 gives no ranges.",
 )

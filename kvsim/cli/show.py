@@ -10,7 +10,10 @@ from kvsim.cli import options
 @click.command()
 @options.SCENARIO_ARGUMENT
 @click.option(
-    "--concurrency", type=int, metavar="N", help="The point to show. Default: the scenario's first."
+    "--concurrency",
+    type=options.WHOLE_NUMBER,
+    metavar="N",
+    help="The point to show. Default: the scenario's first.",
 )
 @click.option("--rate", metavar="N", help="In place of a concurrency.")
 @options.SET

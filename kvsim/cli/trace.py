@@ -74,13 +74,18 @@ def convert(trace: str, out: Path, block_size: int | None, skip_bad: bool, overw
     metavar="FILE",
     help="Where to write it: .jsonl, .jsonl.gz or .jsonl.xz.",
 )
-@click.option("--sessions", type=int, default=393, metavar="N", help="How many sessions to write.")
-@click.option("--seed", type=int, default=42, metavar="N", help="Which draw to write.")
+@click.option(
+    "--sessions", type=options.WHOLE_NUMBER, default=393, metavar="N", help="How many sessions to write."
+)
+@click.option("--seed", type=options.WHOLE_NUMBER, default=42, metavar="N", help="Which draw to write.")
 @click.option(
     "--context-scale", type=float, default=1.0, metavar="FACTOR", help="Multiply the length of every prompt."
 )
 @click.option(
-    "--max-context", type=int, metavar="TOKENS", help="Leave out longer requests. 256000 gives agentx-256k."
+    "--max-context",
+    type=options.WHOLE_NUMBER,
+    metavar="TOKENS",
+    help="Leave out longer requests. 256000 gives agentx-256k.",
 )
 @click.option(
     "--think-time-scale",

@@ -70,6 +70,48 @@ def test_the_process_keeps_its_code_and_runs_a_plugins_last_words(tmp_path, scen
     assert done.stdout.endswith("last words")
 
 
+@pytest.mark.parametrize("option", [["--plugin", "plugin.py"], ["--plugin=plugin.py"]])
+def test_a_file_that_a_plugin_left_open_is_flushed(tmp_path, option):
+    (tmp_path / "plugin.py").write_text(
+        "import kvsim, sys\nsys.log = open('log', 'w')\nsys.log.write('kept')\n"
+        "import tempfile\nscratch = tempfile.NamedTemporaryFile(dir='.')\n"
+        "@kvsim.eviction_policy\ndef oldest(now_s, created_s, hits, start_token, end_token, hint):\n    return now_s\n"
+    )
+    command = [sys.executable, "-m", "kvsim", "show", "minimax-m2.5-h100", *option]
+    subprocess.run(command, cwd=tmp_path, capture_output=True, check=True)
+    assert {path.name for path in tmp_path.iterdir()} == {"plugin.py", "log"}
+    assert (tmp_path / "log").read_text() == "kept"
+
+
+@pytest.mark.parametrize("closed", [1, 2])
+def test_a_closed_stream_is_no_error(shared_toy, closed):
+    command = [sys.executable, "-m", "kvsim", "run", shared_toy, "--concurrency", "16", "--json"]
+    done = subprocess.run(["sh", "-c", f'"$@" {closed}>&-', "sh", *command], capture_output=True, text=True)
+    assert done.returncode == 0
+    assert ("prefill_avoided" in done.stdout) == (closed == 2)
+
+
+def test_a_whole_number_may_end_in_a_zero_fraction(cli):
+    whole, same, broken = (
+        cli("show", "qwen3.5-b200", "--concurrency", text) for text in ("40", "40.0", "40.5")
+    )
+    assert (same.code, same.out, broken.code) == (0, whole.out, 2)
+
+
+@pytest.mark.parametrize("group", [[], ["trace"]])
+def test_no_command_prints_the_help_where_a_pager_gets_it(cli, group):
+    printed = cli(*group)
+    assert (printed.code, printed.out) == (2, cli(*group, "-h").out)
+
+
+def test_a_pasted_flag_with_an_h_asks_for_no_help(cli):
+    server = "vllm serve Qwen/Qwen3-32B -tp 2 -cc.cudagraph_mode=NONE"
+    pasted = cli("import", "--gpu", "h100", *server.split())
+    assert "tp = 2" in pasted.out
+    assert pasted.out == cli("import", "--gpu", "h100", server).out
+    assert cli("import", "-h").out.startswith("Usage: kvsim import")
+
+
 def test_editors_see_every_export():
     tree = ast.parse(Path(kvsim.__file__).read_text())
     imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
