@@ -27,7 +27,8 @@ class _WholeNumber(click.types.IntParamType):
     """Also takes `4.0`, as a script may write it."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        return super().convert(re.sub(r"(?<=\d)\.0+\s*$", "", str(value)), param, ctx)
+        value = re.sub(r"(?<=\d)\.0+\s*$", "", str(value))
+        return super().convert(value, param, ctx)
 
 
 WHOLE_NUMBER = _WholeNumber()
