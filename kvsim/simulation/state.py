@@ -121,7 +121,7 @@ def _rank(
     return state.Rank(
         worker=worker,
         role=place.role_id,
-        target_class=place.rank // _target_ranks(place.role) % TARGET_CLASSES,
+        target=place.rank // _target_ranks(place.role),
         first_tier=caches.add_tiers(deployment.tiers, place, first_group),
         host_read_route=caches.links.add_host_route(place, writes=False),
         host_write_route=caches.links.add_host_route(place, writes=True),

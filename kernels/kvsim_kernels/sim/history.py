@@ -12,6 +12,7 @@ from kvsim_kernels.sim.state import Core
 TARGET_CLASSES = (
     63  # a router's targets are numbered modulo this, so that a set of their classes fits one word
 )
+_OTHER_CLASSES = 61  # few targets share their classes under both numbers
 _ALL_CLASSES = 2**TARGET_CLASSES - 1
 
 
@@ -30,6 +31,7 @@ class PrefixHistory(Listed, Hashed):
     end: Int32
     rank: Int32
     target_classes: int  # a bit for the class of each target that has had any of the chain
+    other_classes: int
 
 
 class Lane(Record):
@@ -68,7 +70,8 @@ def remember(s: History, topic: int, key: int, lane: int) -> PrefixHistory:
         return s.history[entry_id]
     entry_id = lists.new_row(s.history, s.free_history)
     made = s.history[entry_id]
-    made.key, made.topic, made.end, made.target_classes = key, topic, 0, 0
+    made.key, made.topic, made.end = key, topic, 0
+    made.target_classes = made.other_classes = 0
     lists.add_to_bucket(s.history, s.history_buckets, _bucket(s, topic, key), entry_id)
     if lane >= 0:
         made.next, s.lanes[lane].first_entry = s.lanes[lane].first_entry, entry_id
@@ -102,11 +105,13 @@ def begin_play(s: History, lane: Lane, play: int) -> None:
 def remember_prompt(s: History, topic: int, slot: int) -> None:
     """Remember that the request's rank has its whole prompt."""
     request = s.requests[slot]
+    target = s.ranks[request.rank].target
     for segment_id in range(request.depth - 1):
         part = segment(s, slot, segment_id)
         chain = remember(s, topic, part.key, request.lane if part.key >= len(s.chain_start) else -1)
         chain.end, chain.rank, chain.time_ps = max(chain.end, part.end), request.rank, s.run.now_ps
-        chain.target_classes |= 1 << s.ranks[request.rank].target_class
+        chain.target_classes |= 1 << target % TARGET_CLASSES
+        chain.other_classes |= 1 << target % _OTHER_CLASSES
 
 
 @kernel
@@ -125,6 +130,28 @@ def remembered_prefix(s: History, topic: int, slot: int, since_ps: int) -> tuple
 
 
 @kernel
+def _is_forgotten(s: History, slot: int) -> bool:
+    """Whether some of what was remembered of a request's play has gone."""
+    lane = s.lanes[s.requests[slot].lane]
+    return lane.is_resumed or lane.play != s.rows[s.requests[slot].row].play
+
+
+@kernel
+def bound_prefix(s: History, topic: int, slot: int, target: int) -> int:
+    """A length that no prefix of the prompt which a target has had can pass."""
+    if _is_forgotten(s, slot):
+        return s.requests[slot].prompt
+    tokens, own, other = 0, 1 << target % TARGET_CLASSES, 1 << target % _OTHER_CLASSES
+    for segment_id in range(s.requests[slot].depth - 1):
+        part = segment(s, slot, segment_id)
+        chain = s.history[find_history(s, topic, part.key)]  # NIL has no class
+        if not (chain.target_classes & own and chain.other_classes & other):
+            break
+        tokens = min(part.end, chain.end)
+    return tokens
+
+
+@kernel
 def _set_reach(reach: Ints, classes: int, tokens: int) -> None:
     target_class = 0
     while classes >> target_class != 0:
@@ -135,10 +162,9 @@ def _set_reach(reach: Ints, classes: int, tokens: int) -> None:
 
 @kernel
 def bound_prefixes(s: History, topic: int, slot: int, reach: Ints) -> None:
-    """For each class of targets, a length that no prefix of the prompt which one of them has had can pass."""
+    """As `bound_prefix`, for each class of targets as a whole."""
     request, classes, tokens = s.requests[slot], _ALL_CLASSES >> (TARGET_CLASSES - len(reach)), 0
-    lane = s.lanes[request.lane]
-    if lane.is_resumed or lane.play != s.rows[request.row].play:
+    if _is_forgotten(s, slot):
         _set_reach(reach, classes, request.prompt)
         return
     for segment_id in range(request.depth - 1):

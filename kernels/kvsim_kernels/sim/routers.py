@@ -13,6 +13,7 @@ from kvsim_kernels.sim.engines import Engines, cached_prefix, most_cached
 from kvsim_kernels.sim.history import (
     TARGET_CLASSES,
     Topic,
+    bound_prefix,
     bound_prefixes,
     remember,
     remember_prompt,
@@ -100,9 +101,8 @@ def _most_overlap(s: Routing, router: Router, role_id: int, slot: int, tokens: i
 @kernel
 def _kv_cost(router: Router, held: int, prefill: int, overlap: float) -> float:
     """Dynamo's: the prefill that a target would have ahead of it, and the tokens that it would hold."""
-    return router.held_weight * held + router.prefill_weight * (
-        prefill - overlap if prefill > overlap else 0.0
-    )
+    uncached = prefill - overlap if prefill > overlap else 0.0
+    return router.held_weight * held + router.prefill_weight * uncached
 
 
 @kernel
@@ -143,20 +143,25 @@ def _shortlist(s: Routing, router: Router, role_id: int, slot: int, most: float)
         if not router.kv_events:
             guess, guessed = _guess(s, router, role_id, slot)
     count, tokens, cached = 0, 0, 0.0
+    is_large = role.ranks > TARGET_CLASSES * ranks  # so that targets share a class
     for target_class in range(min(TARGET_CLASSES, role.ranks // ranks)):
         if role.kind != RoleKind.DECODE and s.most_shared[target_class] != tokens:
             tokens = s.most_shared[target_class]
             cached = _most_overlap(s, router, role_id, slot, tokens)
-        overlap = guess if guessed >= 0 and s.ranks[guessed].target_class == target_class else cached
+        overlap = (
+            guess if guessed >= 0 and s.ranks[guessed].target % TARGET_CLASSES == target_class else cached
+        )
         target = role.first_rank + target_class * ranks
         while target < role.first_rank + role.ranks:
             booked = s.rank_loads[target]  # its first rank alone rules most targets out
-            if (
-                _kv_cost(router, booked.tokens + prompt - tokens, booked.queued_prefill + prompt, overlap)
-                <= most
-            ):
+            least = _kv_cost(router, booked.tokens + prompt - tokens, booked.queued_prefill + prompt, overlap)
+            if least <= most:
                 held, queued = _booked(s, target, ranks)
-                least = _kv_cost(router, held + prompt - tokens * (held > 0), queued + prompt, overlap)
+                own, own_overlap = tokens, overlap
+                if is_large and tokens > 0 and router.kv_events:
+                    own = bound_prefix(s, Topic.ROUTED + role_id, slot, (target - role.first_rank) // ranks)
+                    own_overlap = _most_overlap(s, router, role_id, slot, own)
+                least = _kv_cost(router, held + prompt - own * (held > 0), queued + prompt, own_overlap)
                 s.shortlist[count].target, s.shortlist[count].least_cost = target, least
                 count += least <= most
                 most = min(most, _kv_cost(router, held + prompt, queued + prompt, 0.0))

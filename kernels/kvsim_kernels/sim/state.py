@@ -151,7 +151,7 @@ class Rank(Record):
     host_write_route: Int32
     transfer_route: Int32  # P/D
     unwritten: Int32  # the backlog of GPU memory that finished requests pin until their writes end
-    target_class: Int32  # see `history.TARGET_CLASSES`
+    target: Int32  # the number, within its role, of what a router picks to reach it
     copies_end_ps: int  # of those that the planned step has started, if the scheduler has to see that end
     peak_usage: float
     # Totals of its own host pool, in bytes on one GPU.
