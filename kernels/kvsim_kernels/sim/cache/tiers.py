@@ -16,7 +16,7 @@ from kvsim_kernels.jit import Record, Table, kernel
 from kvsim_kernels.sim import links
 from kvsim_kernels.sim.cache import stores
 from kvsim_kernels.sim.cache.backlog import Backlogs, add_hold, pinned
-from kvsim_kernels.sim.cache.extents import index, new_extent
+from kvsim_kernels.sim.cache.extents import index, lengthen, new_extent
 from kvsim_kernels.sim.cache.policy import Rule
 from kvsim_kernels.sim.cache.search import (
     cached_run,
@@ -204,7 +204,12 @@ def _insert(s: Tiers, tier_id: int, group_id: int, key: int, start: int, end: in
 
 @kernel
 def _mark(s: Tiers, tier: Tier, group_id: int, key: int, start: int, end: int, following: int) -> int:
-    mark = new_extent(s, NIL, tier.first_mark_namespace + group_id, key, start, end)
+    """Add to a list of marks that end together, and return its head."""
+    namespace, last = tier.first_mark_namespace + group_id, s.extents[following]
+    if last.end == start and last.key == key and last.namespace == namespace:
+        lengthen(s, following, end)
+        return following
+    mark = new_extent(s, NIL, namespace, key, start, end)
     s.extents[mark].next = following
     index(s, mark)
     return mark
@@ -275,7 +280,7 @@ def _put(s: Tiers, tier_id: int, group_id: int, key: int, start: int, end: int, 
             return
         if not store.appends_head_first:
             _write_below(s, s.tiers[tier_id].below, group_id, key, start, stop)
-        start, stop = _next_wanted(s, tier_id, group_id, key, stop, end)
+        start, stop = _next_wanted(s, tier_id, group_id, key, stop, end) if stop < end else (end, end)
 
 
 @kernel
