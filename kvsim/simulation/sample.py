@@ -25,6 +25,11 @@ _Mask = NDArray[np.bool_]
 _Statistics = dict[str, Any]  # by the names in `STATISTICS`, and None for no values
 
 
+def _chosen(rows: NDArray[Any], mask: NDArray[np.bool_]) -> NDArray[Any]:
+    """A mask as an index would copy field by field, and a long replay has no room for a copy of all its rows."""
+    return rows if mask.all() else rows.compress(mask)
+
+
 class Sample:
     """What the formulas read: one run, and what several of them share."""
 
@@ -32,14 +37,14 @@ class Sample:
         self.outcome, self.load, self.gpus = outcome, load, gpus
         self.rows = rows = outcome.rows
         done, rejected, self._measured = _has(rows, Status.DONE), is_rejected(rows), ~rows["warmup"]
-        counted = rows.compress(done & self._measured)  # a mask as an index would copy field by field
+        counted = _chosen(rows, done & self._measured)
         self.source = counted["source"].astype(np.intp)  # each counted request's place in the load
         self.unfinished = int(np.count_nonzero(_has(rows, Status.UNFINISHED)))
         # A lead-in is more of the same load, so it counts only if the run ended there.
         has_lead_in = load.driver != "agentx" and self._measured.any()
         self.rejected = int(np.count_nonzero(rejected & self._measured if has_lead_in else rejected))
 
-        self._behind_hits = rows.compress(done) if hit_window == "with-warmup" else counted
+        self._behind_hits = _chosen(rows, done) if hit_window == "with-warmup" else counted
         self.prompt_tokens = self.tokens("prompt_tokens")
         self.gpu_hit_tokens = self.tokens("gpu_hit_tokens")
         self.host_hit_tokens = self.tokens("host_hit_tokens")
@@ -53,7 +58,7 @@ class Sample:
         if load.is_steady_rate and len(sent):
             assert load.duration_s
             self.elapsed_s, since_s = load.duration_s, rows["finish_ps"] / PS_PER_S - outcome.window_s[0]
-            self.served = rows.compress(done & (since_s > 0) & (since_s <= load.duration_s))
+            self.served = _chosen(rows, done & (since_s > 0) & (since_s <= load.duration_s))
         self.input_tokens = _total(self.served["prompt_tokens"])
         self.output_tokens = _total(self.served["output_tokens"])
         latency_s, has_gaps = (finish - sent) / PS_PER_S, output > 1

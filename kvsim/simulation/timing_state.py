@@ -21,10 +21,9 @@ def scaled_acceptance(deployment: Deployment) -> int:
     return round((deployment.acceptance_length if deployment.draft_tokens else 1) * 2**ACCEPTANCE_BITS)
 
 
-@lru_cache(
-    maxsize=32
-)  # the points of a study mostly share their costs, and so does each member of their ensembles
+@lru_cache(maxsize=32)
 def _weights_ps(costs: StepCosts, most_tokens: int) -> Ints:
+    """The points of a study mostly share their costs, and so does each member of their ensembles."""
     return np.rint(costs.weights_at(np.arange(most_tokens + 1)) * PS_PER_S).astype(np.int64)
 
 

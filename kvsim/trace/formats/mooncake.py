@@ -171,16 +171,25 @@ def in_turn_order(columns: Columns) -> Columns:
     return take(columns, order)
 
 
+def _starts(recorded_s: Floats, delay_s: Floats, opens_session: Ints) -> Floats:
+    """Each is the last timestamp of its session, and the delays since. A long trace has no room for many copies."""
+    anchors = ~np.isnan(recorded_s)
+    waited_s = np.where(anchors, 0, np.nan_to_num(delay_s))
+    start_s = np.where(anchors, recorded_s, waited_s)
+    anchors[opens_session] = True
+    anchor = np.flatnonzero(anchors)[np.cumsum(anchors) - 1]
+    start_s = start_s[anchor]
+    np.cumsum(waited_s, out=waited_s)
+    waited_s -= waited_s[anchor]
+    start_s += waited_s.round(6, out=waited_s)
+    return start_s
+
+
 def _pace(columns: Columns, opens_session: Ints) -> None:
     """Time each turn that has no timestamp by its delay. Where a turn has both, the rest of its gap is service."""
     recorded_s, delay_s = columns["start_s"], columns["delay_s"]
     timed = ~np.isnan(recorded_s)
-    waits_s = np.where(timed, 0, np.nan_to_num(delay_s))
-    anchors = timed.copy()
-    anchors[opens_session] = True
-    anchor = np.flatnonzero(anchors)[np.cumsum(anchors) - 1]
-    waited_s = np.cumsum(waits_s)
-    start_s = np.where(timed, recorded_s, waits_s)[anchor] + np.round(waited_s - waited_s[anchor], 6)
+    start_s = _starts(recorded_s, delay_s, opens_session)
     service_s: Floats = np.where(timed, np.diff(start_s, prepend=0) - delay_s, 0)
     service_s[opens_session] = 0
     api_time_s = np.fmax(np.roll(service_s, -1), 0)
