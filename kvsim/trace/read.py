@@ -27,6 +27,7 @@ from kvsim_kernels.scan.state import Kind
 if TYPE_CHECKING:
     from kvsim.trace.formats.csv import Header
 
+_JOINED_ROWS = 2**22  # a column this long goes back to the system once it is freed, and shorter ones do not
 _INVISIBLE = re.compile(r"[\s\u200b\ufeff]")
 _RESULT_LOG_KEYS = ("metadata", "x_request_id")  # of aiperf's result logs, which are refused by name
 
@@ -169,16 +170,20 @@ def _unify_models(columns: Columns, context: ReadContext) -> None:
 
 def _gather(batches: Iterable[TokenBatch], files: list[Path], context: ReadContext) -> tuple[Format, Columns]:
     """The rows of all batches, by file name: an archive then gives what its folder does."""
-    form, parts = None, []
+    form, joined, parts, rows = None, [], [], 0
     for batch in batches:
         form = form or _detect(batch.records(), context)
         parts.append(_read_batch(batch, form, context))
         _count(parts[-1], files, context)
+        rows += len(parts[-1]["file"])
+        if rows >= _JOINED_ROWS:
+            joined.append(join(parts))
+            parts, rows = [], 0
     if form is None or not context.requests:
         raise _no_requests(form, context)
     for file in () if form.is_log else context.empty_files:
         context.drop(1, f"{context.place(file, 1)}: the file is empty")
-    columns = join(parts)
+    columns = join(joined + parts)
     if context.files != sorted(context.files):
         rank = np.argsort(np.argsort(context.files, kind="stable"))
         columns = take(columns, np.argsort(rank[columns["file"]], kind="stable"))

@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvsim import InputError
+from kvsim.trace import read
 from kvsim.trace.io import json as _json
 from kvsim.trace.io.context import ReadContext
 from kvsim.trace.read import known_keys, read_files
@@ -204,3 +205,17 @@ def test_spoilt_bytes_give_a_trace_or_a_clean_error_under_bounds_checks(tmp_path
     environment = os.environ | {"NUMBA_BOUNDSCHECK": "1"}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
+
+
+def test_batches_that_are_joined_in_stages_give_the_same_trace(cramped, tmp_path, monkeypatch):
+    # Only the later requests name a session, so the first stages lack that column's values.
+    rows = [
+        {"timestamp": at, "input_length": 512, "output_length": 1 + at, "hash_ids": [at % 7]}
+        | ({"session_id": f"s{at % 3}"} if at > 20 else {})
+        for at in range(40)
+    ]
+    (path := tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    whole = read.read_files([path], "t", "t", 512, False)
+    monkeypatch.setattr(read, "_JOINED_ROWS", 6)
+    staged = read.read_files([path], "t", "t", 512, False)
+    assert (len(staged), staged.fingerprint) == (40, whole.fingerprint)

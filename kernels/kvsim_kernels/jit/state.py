@@ -23,6 +23,7 @@ _ARRAY_DTYPES: dict[Any, Any] = {Ints: np.int64, Ints32: np.int32, Floats: np.fl
 
 
 _SMALL_BYTES = 2**16
+_LARGE_BYTES = 2**26  # numpy asks for huge pages itself, and can reuse what the process has freed
 _SMALL_PAGES_BYTES = 2**19  # at the start of an array
 
 
@@ -30,7 +31,7 @@ def zeros(rows: int, dtype: np.dtype[Any]) -> NDArray[Any]:
     """An array that fills from its start: a short run clears only the small pages that it touches, and a long one
     goes on in huge pages, which spare it misses in the processor's page tables."""
     size_bytes = rows * dtype.itemsize
-    if size_bytes <= _SMALL_BYTES:
+    if not _SMALL_BYTES < size_bytes < _LARGE_BYTES:
         return np.zeros(rows, dtype)
     try:
         pages = mmap.mmap(-1, size_bytes, access=mmap.ACCESS_COPY)
