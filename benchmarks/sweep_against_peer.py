@@ -10,6 +10,7 @@ The peer needs a few minutes. Without PEER, only kvsim is timed, with and withou
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -101,6 +102,15 @@ def _in_process_s(weka100: Path) -> float:
     return time.process_time() - start_s
 
 
+def _answers(row: dict[str, Any], report: dict[str, Any]) -> str:
+    return (
+        f"{row['prefill_avoided']:.3f} / {report['first_admission_prefix_cache_reused_ratio']:.3f}, "
+        f"{row['total_tokens_per_s']:,.0f} / {report['total_throughput_tok_s']:,.0f}, "
+        f"{row['p50_ttft_s']:.2f} / {report['median_ttft_ms'] / 1000:.2f}, "
+        f"{row['requests']} / {report['completed_requests']}"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time kvsim sweep beside aisimulate.")
     parser.add_argument("weka100", type=Path, help="from benchmarks/inputs.py")
@@ -109,39 +119,35 @@ def main() -> None:
     weka100 = arguments.weka100.resolve()
     cases.silence_warnings()
 
-    # The first of each kind may compile, so the median of five counts.
-    pairs = [(_run_kvsim(weka100, "--ensemble", "0"), _run_kvsim(weka100)) for _ in range(5)]
-    rows, command_s, peak_mib = sorted((plain for plain, _ in pairs), key=lambda run: run[1])[2]
-    ranged_s = sorted(ranged[1] for _, ranged in pairs)[2]
-    inside_s = sorted(_in_process_s(weka100) for _ in range(5))[2]
+    _run_kvsim(weka100)  # which may compile
+    rows, _, peak_mib = _run_kvsim(weka100, "--ensemble", "0")
+    _in_process_s(weka100)
+    own_s: list[tuple[float, float, float]] = []
+    peer_s = peer_requests = 0.0
+    if arguments.peer:
+        print("sessions, tier: prefill avoided, total tokens/s, p50 TTFT s, requests (kvsim / peer)")
+    for row in rows:
+        # The tools take turns, so that the machine's drift falls on both alike.
+        for _ in range(2):
+            command_s = _run_kvsim(weka100, "--ensemble", "0")[1]
+            own_s.append((command_s, _run_kvsim(weka100)[1], _in_process_s(weka100)))
+        if arguments.peer:
+            size = next(name for name, size_bytes in _TIER_BYTES.items() if size_bytes == row["host.size"])
+            report, cpu_s = _run_peer(arguments.peer, weka100, row["concurrency"], size)
+            peer_s += cpu_s
+            peer_requests += report["completed_requests"]
+            print(f"{row['concurrency']}, {size}: {_answers(row, report)}", flush=True)
+    command_s, ranged_s, inside_s = map(statistics.mean, zip(*own_s, strict=True))
     print(
         f"kvsim: {command_s:.2f} CPU s and {peak_mib:.0f} MiB, of which {inside_s:.2f} s are the runs; "
         f"with ranges {ranged_s:.2f} s, or {ranged_s / command_s:.1f}x"
     )
-    if not arguments.peer:
-        return
-    peer_s = peer_requests = 0.0
-    print("sessions, tier: prefill avoided, total tokens/s, p50 TTFT s, requests (kvsim / peer)")
-    for row in rows:
-        size = next(name for name, size_bytes in _TIER_BYTES.items() if size_bytes == row["host.size"])
-        report, cpu_s = _run_peer(arguments.peer, weka100, row["concurrency"], size)
-        peer_s += cpu_s
-        peer_requests += report["completed_requests"]
+    if arguments.peer:
+        rate, peer_rate = sum(row["requests"] for row in rows) / inside_s, peer_requests / peer_s
+        print(f"Command: peer {peer_s:.0f} CPU s, or {peer_s / command_s:.0f}x")
         print(
-            f"{row['concurrency']}, {size}: "
-            f"{row['prefill_avoided']:.3f} / {report['first_admission_prefix_cache_reused_ratio']:.3f}, "
-            f"{row['total_tokens_per_s']:,.0f} / {report['total_throughput_tok_s']:,.0f}, "
-            f"{row['p50_ttft_s']:.2f} / {report['median_ttft_ms'] / 1000:.2f}, "
-            f"{row['requests']} / {report['completed_requests']}",
-            flush=True,
+            f"Measured requests a CPU second: kvsim {rate:,.0f}, peer {peer_rate:.1f}: {rate / peer_rate:,.0f}x"
         )
-    rate, peer_rate = sum(row["requests"] for row in rows) / inside_s, peer_requests / peer_s
-    print(
-        f"Command: kvsim {command_s:.2f} CPU s and {peak_mib:.0f} MiB, peer {peer_s:.0f}: {peer_s / command_s:.0f}x"
-    )
-    print(
-        f"Measured requests a CPU second: kvsim {rate:,.0f}, peer {peer_rate:.1f}: {rate / peer_rate:,.0f}x"
-    )
 
 
 if __name__ == "__main__":
