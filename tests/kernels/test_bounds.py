@@ -1,5 +1,7 @@
 """Shows that `make test-bounds` can fail: there, an index outside a table of the simulator is an error."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -25,6 +27,7 @@ def with_short_row_terms(s):
 def test_an_index_out_of_range_stops_the_simulator(monkeypatch, spoil, message):
     advance = simulate.advance
 
+    @functools.wraps(advance)
     def spoilt(s, max_events):
         spoil(s)
         return advance(s, max_events)
