@@ -1,7 +1,5 @@
 """Shows that `make test-bounds` can fail: there, an index outside a table of the simulator is an error."""
 
-import functools
-
 import numpy as np
 import pytest
 
@@ -25,13 +23,12 @@ def with_short_row_terms(s):
     ("spoil", "message"), [(without_workers, "outside its table"), (with_short_row_terms, "out of bounds")]
 )
 def test_an_index_out_of_range_stops_the_simulator(monkeypatch, spoil, message):
-    advance = simulate.advance
+    initial_state = simulate.initial_state
 
-    @functools.wraps(advance)
-    def spoilt(s, max_events):
-        spoil(s)
-        return advance(s, max_events)
+    def spoilt(*arguments):
+        spoil(s := initial_state(*arguments))
+        return s
 
-    monkeypatch.setattr(simulate, "advance", spoilt)
+    monkeypatch.setattr(simulate, "initial_state", spoilt)
     with pytest.raises(IndexError, match=message):
         kvsim.run("minimax-m2.5-h100", concurrency=2, settings={"workload.trace": "fixed"}, ensemble=0)
