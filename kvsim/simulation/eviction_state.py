@@ -142,11 +142,11 @@ def _namespaces(role: spec.Role, first_group: int) -> list[Namespace]:
 
     def numbered_by(index: int, checkpoint: int) -> Namespace:
         span = role.groups[index].span_tokens
-        return Namespace(group=first_group + index, span=span, keyed_tokens=span, checkpoint=checkpoint)
+        return Namespace(group=first_group + index, keyed_tokens=span, checkpoint=checkpoint)
 
     def points() -> Namespace:
         is_paged = isinstance(role.engine, PagedOptions)
-        return Namespace(group=-1, span=1, keyed_tokens=1, checkpoint=1) if is_paged else numbered_by(0, 1)
+        return Namespace(group=-1, keyed_tokens=1, checkpoint=1) if is_paged else numbered_by(0, 1)
 
     namespaces = [numbered_by(0, 0)]
     for index, group in enumerate(role.groups[1:], 1):

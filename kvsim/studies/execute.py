@@ -1,6 +1,5 @@
 """Running jobs, on threads or on a cluster. One that fails does not stop the rest."""
 
-import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, as_completed
@@ -11,6 +10,7 @@ from kvsim.simulation.job import Job, Run
 from kvsim.util.errors import InputError
 from kvsim.util.fields import located
 from kvsim.util.units import parse_whole
+from kvsim_kernels.jit.functions import usable_cores
 
 Finished = Generator[tuple[Job, Run | BaseException], None, None]
 Advance = Callable[[float], None]
@@ -94,4 +94,4 @@ def parse_threads(threads: object) -> int:
     if threads is not None:
         with located("--threads"):
             return parse_whole(threads, least=1)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return usable_cores()

@@ -5,12 +5,14 @@ import os
 import subprocess
 import sys
 
+from kvsim_kernels.jit.functions import usable_cores
+
 
 def spare_cores() -> int:
     """0 also in a program that has no Python to start."""
     if not sys.executable or getattr(sys, "frozen", False):
         return 0
-    return (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1) - 1
+    return usable_cores() - 1
 
 
 def start(*arguments: str) -> subprocess.Popen[bytes]:

@@ -9,9 +9,7 @@ from kvsim_kernels.sim.lists import NIL, FreeList, Hashed, Listed
 from kvsim_kernels.sim.paths import segment
 from kvsim_kernels.sim.state import Core
 
-TARGET_CLASSES = (
-    63  # a router's targets are numbered modulo this, so that a set of their classes fits one word
-)
+TARGET_CLASSES = 63  # a router's targets are numbered modulo this, so that a set of classes fits one word
 _OTHER_CLASSES = 61  # few targets share their classes under both numbers
 _ALL_CLASSES = 2**TARGET_CLASSES - 1
 

@@ -180,11 +180,9 @@ def record_preemption(s: Server, slot: int) -> None:
 
 
 @kernel
-def accepted(role: Role, request: Request, steps: int) -> int:
-    """The tokens that a decoding request samples in its next `steps` steps."""
-    return min(
-        (request.carry + steps * role.acceptance) >> ACCEPTANCE_BITS, request.output - request.generated
-    )
+def accepted(request: Request, drafted: int) -> int:
+    """The tokens that a decoding request samples from steps that yield `drafted` in fixed point."""
+    return min((request.carry + drafted) >> ACCEPTANCE_BITS, request.output - request.generated)
 
 
 @kernel
@@ -204,9 +202,8 @@ def decode_pace(s: Server, rank: Rank, steps: int) -> tuple[int, int]:
 @kernel
 def decode(request: Request, pace: tuple[int, int]) -> None:
     """Run decode steps. The last sampled token has no KV yet."""
-    drafted = request.carry + pace[0]
-    tokens = min(drafted >> ACCEPTANCE_BITS, request.output - request.generated)
-    request.carry = drafted & ((1 << ACCEPTANCE_BITS) - 1)
+    tokens = accepted(request, pace[0])
+    request.carry = (request.carry + pace[0]) & ((1 << ACCEPTANCE_BITS) - 1)
     request.generated += tokens
     request.computed += tokens
     request.context_ps += pace[1]

@@ -106,21 +106,6 @@ def _kv_cost(router: Router, held: int, prefill: int, overlap: float) -> float:
 
 
 @kernel
-def _target_cost(s: Routing, router: Router, role_id: int, target: int, slot: int) -> float:
-    role_kind, prompt = s.roles[role_id].kind, s.requests[slot].prompt
-    held = queued = 0
-    added, overlap = prompt, 0.0
-    for rank_id in range(target, target + router.target_ranks):
-        load = s.rank_loads[rank_id]
-        held += load.tokens
-        queued += load.queued_prefill
-        added = min(added, unshared_tokens(s, load, slot))
-        if role_kind != RoleKind.DECODE:
-            overlap = max(overlap, _overlap(s, router, role_id, rank_id, slot))
-    return _kv_cost(router, held + added, queued + prompt, overlap)
-
-
-@kernel
 def _booked(s: Routing, target: int, ranks: int) -> tuple[int, int]:
     """The tokens that a target holds, and those that it has yet to prefill."""
     held, queued = s.rank_loads[target].tokens, s.rank_loads[target].queued_prefill
@@ -128,6 +113,18 @@ def _booked(s: Routing, target: int, ranks: int) -> tuple[int, int]:
         held += s.rank_loads[rank_id].tokens
         queued += s.rank_loads[rank_id].queued_prefill
     return held, queued
+
+
+@kernel
+def _target_cost(s: Routing, router: Router, role_id: int, target: int, slot: int) -> float:
+    role_kind, prompt = s.roles[role_id].kind, s.requests[slot].prompt
+    held, queued = _booked(s, target, router.target_ranks)
+    added, overlap = prompt, 0.0
+    for rank_id in range(target, target + router.target_ranks):
+        added = min(added, unshared_tokens(s, s.rank_loads[rank_id], slot))
+        if role_kind != RoleKind.DECODE:
+            overlap = max(overlap, _overlap(s, router, role_id, rank_id, slot))
+    return _kv_cost(router, held + added, queued + prompt, overlap)
 
 
 @kernel

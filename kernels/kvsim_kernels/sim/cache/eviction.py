@@ -20,20 +20,18 @@ def _due(s: Caches, extent_id: int, spares_copies: bool) -> tuple[float, int]:
     """
     extent = s.extents[extent_id]
     namespace, until = s.namespaces[extent.namespace], extent.end
+    group = group_of(s, namespace)
     if spares_copies:
         is_spare, end = older_copy(s, extent_id, extent.start)
         until = min(until, end)
         if is_spare:
             return NEVER_DUE, until
-    due, reach = next_use(
-        s, extent.key, round_up((extent.start + 1) * namespace.span, namespace.keyed_tokens)
-    )
-    until = min(until, round_down(reach, namespace.keyed_tokens) // namespace.span)
+    due, reach = next_use(s, extent.key, round_up((extent.start + 1) * group.span, namespace.keyed_tokens))
+    until = min(until, round_down(reach, namespace.keyed_tokens) // group.span)
     if namespace.checkpoint > 0 and due < UNCLAIMED:
-        end = lay_found_path(s) // namespace.span
+        end = lay_found_path(s) // group.span
         needed = (
-            last_cached(s, extent.namespace, group_of(s, namespace), SCRATCH_SLOT, extent.start, end)
-            - namespace.checkpoint
+            last_cached(s, extent.namespace, group, SCRATCH_SLOT, extent.start, end) - namespace.checkpoint
         )
         if extent.start < needed:
             return UNCLAIMED, min(until, needed)
@@ -49,7 +47,7 @@ def value_of_due(due: float, used_ps: int) -> float:
 def rank_by_standing(s: Caches, policy_id: int, extent_id: int, end: int, pins: bool) -> int:
     """The rank of an extent's blocks up to `end`."""
     extent, standing = s.extents[extent_id], s.standings[extent_id]
-    span = s.namespaces[extent.namespace].span
+    span = group_of(s, s.namespaces[extent.namespace]).span
     value = value_of(
         s,
         policy_id,

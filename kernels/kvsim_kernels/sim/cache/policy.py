@@ -81,7 +81,6 @@ class Standing(Record):
 
 class Namespace(Record):
     group: int  # the row of the group that numbers its positions; -1 for points
-    span: int  # the tokens of one block, or of one point
     keyed_tokens: int  # that are one object under the key of their last: a position, or a store's chunk
     checkpoint: int  # windows and states: the positions before the end of a hit that it needs. Else 0
     most_hits: int  # that any policy tells apart. Extents whose counts differ cannot merge

@@ -379,7 +379,7 @@ def drop(s: Caches, pool: Pool, extent_id: int, blocks: int) -> int:
 @kernel
 def _evict(s: Caches, pool: Pool, blocks: int) -> None:
     while blocks > 0:
-        blocks -= drop(s, pool, pool.head, blocks) if pool.policy == NIL else evict_head(s, pool, blocks)
+        blocks -= evict_head(s, pool, blocks)
 
 
 @kernel

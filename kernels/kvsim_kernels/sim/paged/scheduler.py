@@ -209,7 +209,9 @@ def _start_copies(s: PagedState, rank: int, running: int, changed: int) -> None:
     for place in range(changed):
         slot = s.changed[(running + place) % changed]
         request = s.requests[slot]
-        outlasts = request.decoding and request.generated + accepted(role, request, 1) < request.output
+        outlasts = (
+            request.decoding and request.generated + accepted(request, role.acceptance) < request.output
+        )
         private = request.generated > 1 and outlasts
         written = s.ranks[rank].host_written
         if copy_computed(s, slot, copying, not private):
@@ -361,7 +363,10 @@ def _settle(s: PagedState, rank_id: int, steps: int, last: bool) -> None:
             decode(request, pace)
             if request.computed > s.paged_requests[slot].quiet_until and not extend(s, slot):
                 _catch_up(
-                    s, slot, since, last and request.generated + accepted(role, request, 1) == request.output
+                    s,
+                    slot,
+                    since,
+                    last and request.generated + accepted(request, role.acceptance) == request.output,
                 )
         slot = request.next
 
@@ -402,7 +407,7 @@ def _sample_decodes(s: PagedState, slot: int, pace: tuple[int, int]) -> int:
     """Sample from a request on, as far as they decode and do not finish. Returns the first that is left."""
     request = s.requests[slot]  # NIL does not decode
     while request.decoding and request.scheduled > 0:
-        if request.generated + ((request.carry + pace[0]) >> ACCEPTANCE_BITS) >= request.output:
+        if request.generated + accepted(request, pace[0]) == request.output:
             break
         decode(request, pace)
         request.scheduled, slot = 0, request.next
